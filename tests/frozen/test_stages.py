@@ -1,0 +1,48 @@
+"""Runs that release 1.0 left in each stage resume to the very bits that it reached."""
+
+import json
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import loops
+from tests.distributed.ranks import Group
+from tools import freeze_runs
+
+ROOT = Path(__file__).parent / "1.0" / "stages"
+ENDINGS = json.loads((ROOT / "endings.json").read_text())
+
+
+def resumed(rank, name, directory):
+    arguments = freeze_runs.job(name, loops.Snapshots(directory, resume="must"))
+    torch.nn.init.zeros_(arguments["model"].slope)  # Only the snapshot leads to the right weights.
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", loops.Notice)
+        # The snapshot is from another torch or processor, which this job does not depend on.
+        warnings.filterwarnings("ignore", "The resumed run is no longer bit-exact")
+        return freeze_runs.ending(arguments)
+
+
+@pytest.mark.parametrize("name", ["simple", "swa", "simple-then-swa"])
+def test_an_unbroken_run_has_the_bits_of_release_1_0(name):
+    assert [freeze_runs.ending(freeze_runs.job(name, None))] == ENDINGS[name]
+
+
+@pytest.mark.parametrize(
+    "stage", sorted(ROOT.glob("s*/*")), ids=lambda path: str(path.relative_to(ROOT))
+)
+def test_a_run_resumes_from_any_stage(stage, tmp_path):
+    name = stage.parent.name
+    assert [resumed(0, name, shutil.copytree(stage, tmp_path / "run"))] == ENDINGS[name]
+
+
+def test_a_run_on_two_ranks_resumes_from_each_phase_and_when_finished(tmp_path):
+    stages = sorted(ROOT.glob("two-ranks/*"))
+    assert len(stages) == 4
+    with Group(2) as ranks:
+        for stage in stages:
+            directory = shutil.copytree(stage, tmp_path / stage.name)
+            assert ranks.run(resumed, "two-ranks", directory) == ENDINGS["two-ranks"], stage.name
