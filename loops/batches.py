@@ -2,8 +2,7 @@
 
 import copy
 import dataclasses
-import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,6 @@ from torch.nn.utils.rnn import PackedSequence
 from loops.data import ResumableLoader
 
 __all__ = ["AmbiguousBatchSize", "batch_size", "on_device", "to_device"]
-
-_IS_CPU = operator.attrgetter("is_cpu")
 
 
 class AmbiguousBatchSize(ValueError):
@@ -42,11 +39,7 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
 def batch_size(batch: Any) -> int:
     """The first dimension that the batch's tensors share. Otherwise `AmbiguousBatchSize`."""
     sizes: set[int] = set()
-    if (tensors := _flat_tensors(batch)) is None:
-        _collect_sizes(batch, sizes)
-    else:
-        for tensor in tensors:
-            sizes.update(tensor.shape[:1])
+    _collect_sizes(batch, sizes)
     if len(sizes) == 1:
         return sizes.pop()
     found = f"its parts have first dimensions {sorted(sizes)}" if sizes else "it holds no tensor"
@@ -59,8 +52,6 @@ def batch_size(batch: Any) -> int:
 def on_device(loader: ResumableLoader[Any], device: torch.device | str) -> Iterator[Any]:
     """The rest of the loader's epoch on `device`. On CUDA the next batch is copied meanwhile."""
     target = torch.device(device)
-    if target.type == "cpu":
-        return (batch if _is_on_cpu(batch) else to_device(batch, target) for batch in loader)
     if target.type != "cuda":
         return (to_device(batch, target) for batch in loader)
     copier = _Copier(target)
@@ -97,21 +88,6 @@ class _Copier:
             # Otherwise the allocator may give the memory to the next copy while a step reads it.
             tensor.record_stream(current)
         return to_device(batch, self._device)
-
-
-def _flat_tensors(batch: Any) -> Iterable[torch.Tensor] | None:
-    """The tensors of the usual batch, a list or a dict of them, which needs no recursion."""
-    kind = type(batch)
-    parts = batch if kind is list or kind is tuple else batch.values() if kind is dict else (batch,)
-    for part in parts:
-        if type(part) is not torch.Tensor:
-            return None
-    return parts
-
-
-def _is_on_cpu(batch: Any) -> bool:
-    tensors = _flat_tensors(batch)
-    return tensors is not None and all(map(_IS_CPU, tensors))
 
 
 def _map(value: Any, function: Callable[[Any], Any]) -> Any:

@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-import tensorstore_fmt.errors
+import tensorstore_fmt as tsf
 
 __all__ = ["Diverged", "Notice", "SettingsChanged"]
 
@@ -12,7 +12,7 @@ class Diverged(ArithmeticError):
     """The loss or the weights are NaN or infinite. No snapshot holds that state."""
 
 
-class SettingsChanged(tensorstore_fmt.errors.Mismatch):
+class SettingsChanged(tsf.Mismatch):
     """The snapshot was made with other settings, and the run cannot go on from it."""
 
 

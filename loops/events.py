@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import torch
 
-    from loops.state import Row
+    from tensorstore_fmt.internal import Row
 
 __all__ = [
     "EpochEnded",

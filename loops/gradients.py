@@ -5,7 +5,6 @@ place. None of these makes the host wait for the device. On sharded parameters t
 of the whole tensors, so every rank must make the call.
 """
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
+
+from tensorstore_fmt.internal import is_dtensor
 
 __all__ = [
     "ClipAverageNorm",
@@ -164,12 +165,6 @@ def _factor(norm: torch.Tensor, limit: float) -> torch.Tensor:
     return (norm / limit).clamp(min=1).reciprocal()
 
 
-def _is_distributed(tensor: torch.Tensor) -> bool:
-    # Importing the module takes a while, and without it there can be no DTensor.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def _gradients(parameters: Parameters) -> dict[str, torch.Tensor]:
     """The gradients there are, with any sums that they still hold in parts carried out."""
     found = {}
@@ -179,7 +174,7 @@ def _gradients(parameters: Parameters) -> dict[str, torch.Tensor]:
             continue
         if gradient.is_sparse:
             gradient = parameter.grad = gradient.coalesce()
-        elif _is_distributed(gradient) and any(p.is_partial() for p in gradient.placements):
+        elif is_dtensor(gradient) and any(p.is_partial() for p in gradient.placements):
             like: Any = parameter
             gradient = parameter.grad = gradient.redistribute(placements=like.placements)
         found[name] = gradient
@@ -189,7 +184,7 @@ def _gradients(parameters: Parameters) -> dict[str, torch.Tensor]:
 def _elements(gradient: Any) -> torch.Tensor:
     """The gradient's elements on this rank, as a real, dense tensor in the same memory."""
     elements: torch.Tensor = gradient
-    if _is_distributed(gradient):
+    if is_dtensor(gradient):
         elements = gradient.to_local()
     elif gradient.is_sparse:
         elements = gradient.values()
@@ -202,7 +197,7 @@ def _norms(gradients: Sequence[Any]) -> torch.Tensor:
     each = list(torch._foreach_norm(elements, 2, dtype=torch.float64 if wide else torch.float32))
     by_layout = defaultdict(list)
     for index, gradient in enumerate(gradients):
-        if _is_distributed(gradient):
+        if is_dtensor(gradient):
             by_layout[gradient.device_mesh, gradient.placements].append(index)
     for (mesh, placements), indices in by_layout.items():
         squares = torch.stack([each[index] for index in indices]).square()

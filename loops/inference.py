@@ -12,19 +12,24 @@ from torch import nn
 
 from loops import gradients as transforms
 from loops.batches import to_device
+from loops.engine.batch_stream import BatchStream, MicroBatches
 from loops.engine.evaluation import Inference, Validation
-from loops.engine.feed import Feed
-from loops.engine.forward import Modes, Precision, Weigher, autocast, autocast_dtype
+from loops.engine.loss import (
+    Loss,
+    LossWeights,
+    Output,
+    Precision,
+    as_output,
+    autocast,
+    autocast_dtype,
+)
 from loops.engine.optimizers import Optimizers
-from loops.engine.placement import place
-from loops.engine.ranks import joined
-from loops.engine.wrappers import bare_name, shards
+from loops.engine.step import TrainingStep
 from loops.errors import Diverged
 from loops.metrics import Accumulators
-from loops.output import Loss, Output, as_output
-from loops.state import Score
-
-__all__ = ["evaluate", "predict", "predict_batch", "train_batch", "validate_batch"]
+from loops.runtime.ranks import RankGroup, joined, place
+from loops.runtime.wrappers import Modes, bare_name, shards
+from tensorstore_fmt.internal import Score
 
 Device = str | torch.device | None
 Forward = Callable[[Any, Any], Any]
@@ -40,7 +45,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in shards(model):
             module.reshard()
-        modes.put_back()
+        modes.restore()
 
 
 def evaluate(
@@ -59,9 +64,9 @@ def evaluate(
         _, ranks = stack.enter_context(joined(model, target, wrap=False))
         stack.enter_context(_evaluating(model))
         validation = Validation(
-            stack.enter_context(closing(Feed("evaluation", loader, seed, target, ranks))),
+            stack.enter_context(closing(BatchStream("evaluation", loader, seed, target, ranks))),
             Inference(model, loss, autocast(target, precision), (seed, ranks.rank)),
-            Weigher(target, needs_weights=ranks.size > 1),
+            LossWeights(target, needs_weights=ranks.size > 1),
             Accumulators(metrics or {}),
             ranks,
         )
@@ -127,18 +132,23 @@ def train_batch(
         raise ValueError("float16 needs a loss scaler that lasts between steps: use fit or Run.")
     target, modes = place(model, None), Modes(model)
     names = {id(p): bare_name(model, name) for name, p in model.named_parameters()}
-    parameters = Optimizers({"main": optimizer}, names).all_parameters
+    optimizers = Optimizers({"main": optimizer}, names)
+    on_host = LossWeights(torch.device("cpu"), needs_weights=False)
+    step = TrainingStep(
+        model, optimizers, target, RankGroup(), on_host, precision=precision, transforms=gradients
+    )
+    outputs: list[Output] = []
+
+    def whole_batch(model: nn.Module, batch: Any) -> Output:
+        outputs.append(output := as_output(loss(model, batch)))
+        if not output.loss.isfinite():
+            raise Diverged(f"The loss is {output.loss.item()}, so no update was made.")
+        return replace(output, weight=1.0)
+
     modes.start_training()
     try:
         optimizer.zero_grad()
-        with autocast(target, precision)():
-            output = as_output(loss(model, to_device(batch, target)))
-        if not output.loss.isfinite():
-            raise Diverged(f"The loss is {output.loss.item()}, so no update was made.")
-        output.loss.backward()
-        for transform in gradients:
-            transform(parameters)
-        optimizer.step()
+        step.run(whole_batch, MicroBatches([to_device(batch, target)], 1), 0)
     finally:
-        modes.put_back()
-    return replace(output, loss=output.loss.detach())
+        modes.restore()
+    return replace(outputs[0], loss=outputs[0].loss.detach())

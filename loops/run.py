@@ -6,6 +6,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field, fields
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -14,18 +15,39 @@ from torch import nn
 from torch.optim import Optimizer
 
 from loops.engine.arguments import Arguments
-from loops.engine.forward import Precision
-from loops.engine.steps import Step
+from loops.engine.loss import Loss, Precision
+from loops.engine.step import Step
+from loops.engine.trainer import Trainer
 from loops.events import Event, Listener
 from loops.gradients import Transform
-from loops.output import Loss
-from loops.plans import Plan
-from loops.result import Result, result_of
-from loops.session import Session
-from loops.snapshot_options import Snapshots
-from loops.stopping import Recovery, StopCriteria
+from loops.machine.plans import Plan, Recovery, StopCriteria
+from loops.machine.state import LoopState, SimplePoint, loop_state, simple_points
+from loops.snapshots.snapshotter import Snapshots
+from tensorstore_fmt.internal import Row
 
-__all__ = ["Run", "fit"]
+
+@dataclass(frozen=True)
+class Result:
+    """What `fit` returns."""
+
+    state: LoopState = field(repr=False)
+    step: int
+    epochs: int
+    finished: bool
+    """The model holds its final weights, and the same call would do no more work."""
+    stop_reason: str | None
+    resumed_from: str | None
+    """The path of the snapshot that this start went on from."""
+    last_loss: float | None
+    """The mean training loss of the last epoch."""
+    last_validation_loss: float | None
+    training_metrics: dict[str, float]
+    validation_metrics: dict[str, float]
+    learning_curve: list[SimplePoint] = field(repr=False)
+    """All phases joined: a point for each epoch, and for each validation in mid-epoch."""
+    history: list[Row] = field(repr=False)
+    """A row for each epoch."""
+    extras: dict[str, Any] = field(repr=False)
 
 
 def fit(
@@ -94,18 +116,17 @@ class Run(Arguments):
     Events are given between steps. Leaving the block early, other than by an error, saves the run.
     """
 
-    _session: Session | None = None
+    _trainer: Trainer | None = None
     _open = False
 
     def __enter__(self) -> Self:
-        if self._session is not None:
+        if self._trainer is not None:
             raise RuntimeError("A Run can be entered once. Make another to go on.")
         self._events: deque[Event] = deque()
         self._between = self._broken = False
         with ExitStack() as stack:
-            self._session = Session(self, stack)
-            self._session.rig.audience.queue = self._events
-            self._session.start()
+            self._trainer = Trainer(self._as_arguments(), stack, self._events)
+            self._trainer.start()
             stack.push(self._leave)
             self._stack, self._open = stack.pop_all(), True
         return self
@@ -121,55 +142,74 @@ class Run(Arguments):
 
     def __iter__(self) -> Iterator[Event]:
         while True:
-            session = self._entered()
+            trainer = self._entered()
             while self._events:
-                session.driver.finish_copy()
+                trainer.wait_for_copy()
                 yield self._events.popleft()
-            if not self._advance(session):
+            if not self._advance(trainer):
                 return
 
     def finish(self) -> Result:
         """Run to the end."""
-        session = self._entered()
-        session.rig.audience.queue = None
-        self._events.clear()
-        if self._between:
-            self._advance(session)
-        self._broken = True
-        while not session.over:
-            session.turn()
-            session.between_turns()
-        self._broken = False
+        trainer = self._entered()
+        while self._advance(trainer):
+            self._events.clear()
         return self.result
 
     def snapshot(self) -> None:
         """Save now, and wait until the snapshot is on disk. All ranks must call this together."""
-        keeper = self._entered().keeper
-        if keeper is None:
-            raise ValueError("This run has no snapshots= directory to save in.")
-        keeper.save("request", wait=True)
+        self._entered().save("request", wait=True)
 
     @property
     def result(self) -> Result:
         """The run so far. Its tensors are the run's own, and change as it goes on."""
-        return result_of(self._session or self._entered())
+        return _result_of(self._trainer or self._entered())
 
-    def _entered(self) -> Session:
-        if self._session is None or not self._open:
+    def _as_arguments(self) -> Arguments:
+        """A copy for the trainer. A cycle with it would keep the model alive after the run."""
+        return Arguments(**{field.name: getattr(self, field.name) for field in fields(Arguments)})
+
+    def _entered(self) -> Trainer:
+        if self._trainer is None or not self._open:
             raise RuntimeError("Use a Run inside its block: `with loops.Run(...) as run:`.")
         if self._broken:
             raise RuntimeError("This run was ended by an error. Make another to go on from disk.")
-        return self._session
+        return self._trainer
 
-    def _advance(self, session: Session) -> bool:
+    def _advance(self, trainer: Trainer) -> bool:
         """Do the next turn, or what comes after it. False once there is nothing left to do."""
-        if not self._between and session.over:
+        if not self._between and trainer.over:
             return False
         self._broken = True
-        session.between_turns() if self._between else session.turn()
+        trainer.between_turns() if self._between else trainer.turn()
         self._between, self._broken = not self._between, False
         return True
 
     def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._session is not None and error is None and not self._broken:
-            self._session.leave(after_a_turn=self._between)
+        if self._trainer is not None and error is None and not self._broken:
+            self._trainer.leave(after_a_turn=self._between)
+
+
+def _result_of(trainer: Trainer) -> Result:
+    state, progress = trainer.state, trainer.state.progress
+    rows = progress.curve
+    validated = [row for row in rows if row.validation_loss is not None]
+    model = state.weights.training()
+    for name in state.weights.parameters:
+        model[name] = model[name].detach()
+    tensors = {"model": model, "optimizer": state.optimizers.state_dict(), **state.weights.copies}
+    return Result(
+        state=loop_state(state.record(), tensors),
+        step=progress.step,
+        epochs=progress.epoch,
+        finished=trainer.finished,
+        stop_reason=trainer.stop_reason,
+        resumed_from=trainer.resumed_from,
+        last_loss=rows[-1].training_loss if rows else None,
+        last_validation_loss=validated[-1].validation_loss if validated else None,
+        training_metrics=dict(rows[-1].training_metrics) if rows else {},
+        validation_metrics=dict(validated[-1].validation_metrics) if validated else {},
+        learning_curve=[point for phase in progress.phases for point in simple_points(phase)],
+        history=[row for row in rows if row.ends_epoch],
+        extras=dict(state.extras.values),
+    )

@@ -1,9 +1,7 @@
 """Fast, checksummed, pickle-free checkpoints. Importing this imports neither torch nor numpy."""
 
 from .api import dumps, load, load_into, loads, open, pack, save, verify
-from .bounds import limits
 from .checkpoints import Checkpoints
-from .descriptors import TensorDescriptor, TensorList
 from .errors import (
     CorruptFile,
     Error,
@@ -16,7 +14,8 @@ from .errors import (
     UnsupportedVersion,
 )
 from .file import File
-from .scalar_types import ScalarType
+from .format.descriptors import ScalarType, TensorDescriptor, TensorList
+from .format.limits import limits
 from .vocabulary import ByteSegmentEncoding
 
 __version__ = "1.0.0"

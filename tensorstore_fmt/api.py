@@ -1,20 +1,22 @@
 """The functions that work on one file."""
 
-import errno
 import io
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
-from . import collector, frameworks, storage, writer
+from . import frameworks, storage
 from .errors import MissingFile
-from .file import File
-from .storage import Location, Reader, Store
-from .storage.buffer import BufferReader
-from .tree import flatten
+from .file import File, open_file
+from .format.encoding import encode_tree
+from .pipeline.stored import FileSet
+from .pipeline.writer import write_file, write_stream
+from .runtime import gc_pause
+from .storage import Location, Reader
+from .storage.readers import BufferReader
 
 
-@collector.paused()
+@gc_pause.paused()
 def save(
     tree: Any,
     path: Location,
@@ -31,39 +33,29 @@ def save(
     """
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
         raise TypeError("The tree comes first, and the path second: save(tree, path).")
-    flat = flatten(tree, metadata, frameworks.adapt)
-    with storage.create(path, durable=durable) as output:
-        writer.write(flat, output, storage.locate(path)[1], compress)
+    encoded = encode_tree(tree, metadata, frameworks.adapt)
+    write_file(encoded, *storage.locate(path), compress=compress, durable=durable)
 
 
 def check(tree: Any) -> None:
     """Raise what `save` would raise for this tree, without copying or writing a tensor."""
-    flatten(tree, None, frameworks.adapt)
+    encode_tree(tree, None, frameworks.adapt)
 
 
-@collector.paused()
+@gc_pause.paused()
 def dumps(tree: Any, *, compress: bool = False, metadata: Mapping[Any, Any] | None = None) -> bytes:
     """The bytes that `save` would write."""
     output = io.BytesIO()
-    writer.write(flatten(tree, metadata, frameworks.adapt), output, "the data", compress)
+    write_stream(encode_tree(tree, metadata, frameworks.adapt), output, "the data", compress)
     return output.getvalue()
 
 
 def open(path: Location, *, verify: bool = True) -> File:
     """Read a file's manifest, to look at it or to load parts of it."""
-    return open_in(*storage.locate(path), verify)
+    return open_file(*storage.locate(path), verify)
 
 
-def open_in(store: Store, name: str, verify: bool = True) -> File:
-    try:
-        reader = store.open_reader(name)
-    except IsADirectoryError:
-        advice = "Is a directory. Give one file, or use tsf.Checkpoints(directory, readonly=True)"
-        raise IsADirectoryError(errno.EISDIR, advice, name) from None
-    return File(reader, lambda location: store.open_reader(store.beside(name, location)), verify)
-
-
-@collector.paused()
+@gc_pause.paused()
 def load(
     path: Location,
     *,
@@ -83,16 +75,16 @@ def load(
         return file.load(device=device, framework=framework, mmap=mmap)
 
 
-@collector.paused()
+@gc_pause.paused()
 def loads(
     data: bytes | bytearray | memoryview, *, device: Any = None, framework: str | None = None
 ) -> Any:
     """Read a tree from the bytes of a file."""
-    with File(BufferReader(data), _nothing_beside, verify=True) as file:
+    with File(FileSet(BufferReader(data), _nothing_beside)) as file:
         return file.load(device=device, framework=framework)
 
 
-@collector.paused()
+@gc_pause.paused()
 def load_into(target: Any, path: Location, *, strict: bool = True) -> None:
     """Fill live tensors, modules, optimizers, objects with `load_state_dict`, or a tree of them.
 
@@ -111,10 +103,8 @@ def verify(path: Location) -> None:
 
 def pack(source: Location, target: Location, *keys: Any, compress: bool = False) -> None:
     """Copy a checkpoint, or the subtree at `keys`, to one file that refers to no other."""
-    # The source closes before the commit, because Windows cannot replace an open file.
-    with storage.create(target) as output, open(source) as file:
-        flat = flatten(file.lazy(*keys), file.metadata, frameworks.adapt)
-        writer.write(flat, output, storage.locate(target)[1], compress)
+    with open(source) as file:
+        save(file.lazy(*keys), target, compress=compress, metadata=file.metadata)
 
 
 def _nothing_beside(location: str) -> Reader:

@@ -1,5 +1,7 @@
 """Everything that the package raises on purpose, apart from the operating system's own errors."""
 
+from collections.abc import Sequence
+
 
 class Error(Exception):
     """The base of this package's errors."""
@@ -35,6 +37,12 @@ class Locked(Error):
 
 class MissingExtra(Error, ImportError):
     """An optional dependency is not installed."""
+
+
+def some(names: Sequence[str], limit: int = 6, separator: str = ", ") -> str:
+    """The first few names for a message, and how many more there are."""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return separator.join(name[:300] for name in names[:limit]) + more
 
 
 def missing_extra(purpose: str, package: str) -> MissingExtra:

@@ -1,22 +1,64 @@
-"""An open checkpoint."""
+"""An open checkpoint, and slices of its tensors."""
 
+import errno
+import operator
 from collections.abc import Callable
-from difflib import get_close_matches
 from functools import cached_property, partial
+from math import prod
 from typing import Any, Self
 
-from . import collector, tree
-from .descriptors import TensorDescriptor, TensorList
 from .errors import Mismatch
-from .loading import Loading
-from .manifest import Broken
-from .parts import Parts
-from .reader import Part
-from .restore import restore
-from .slices import Slice
-from .storage import Reader
-from .stored import StoredTensor, StoredTensors
-from .tree import Path, Sparse, show
+from .format import boxes, tree
+from .format.descriptors import TensorDescriptor, TensorList
+from .format.manifest import FormatViolation
+from .format.tensors import LazyTensor
+from .format.tree import KeyPath, Sparse, show
+from .pipeline.stored import FileSet, StoredTensor
+from .restore import ReadPlan, load_tree, restore
+from .runtime import gc_pause
+from .storage import Store
+
+
+class Slice:
+    """Index it as a tensor, with integers, slices and `...`, to read just those elements."""
+
+    def __init__(self, tensor: LazyTensor, begin: Callable[[], ReadPlan]) -> None:
+        self.dims = tensor.dims
+        self.data_type = tensor.data_type
+        self._tensor = tensor
+        self._begin = begin
+
+    def __getitem__(self, index: Any) -> Any:
+        selection, kept = _select(self.dims, index if isinstance(index, tuple) else (index,))
+        reads = self._begin()
+        reads.reserve(prod(boxes.shape(selection)) * self.data_type.itemsize)
+        result = reads.new(self._tensor, selection)
+        reads.run()
+        return result.reshape(kept)
+
+
+def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, list[int]]:
+    """The indices along each dimension, and the result's shape."""
+    given = [item for item in index if item is not ...]
+    if len(given) > len(dims) or len(index) > len(given) + 1:
+        raise IndexError(f"Too many indices for a tensor of shape {list(dims)}.")
+    gap = next((at for at, item in enumerate(index) if item is ...), len(index))
+    given[gap:gap] = [slice(None)] * (len(dims) - len(given))
+    selection, kept = [], []
+    for size, item in zip(dims, given, strict=True):
+        if isinstance(item, slice):
+            axis = range(size)[item]
+            if axis.step < 0:
+                raise IndexError("A slice's step must be positive. Read it, and then flip it.")
+            kept.append(len(axis))
+        elif isinstance(item, bool) or not hasattr(item, "__index__"):
+            raise IndexError(f"Index with integers, slices and `...`, not {type(item).__name__}.")
+        elif -size <= (position := operator.index(item)) < size:
+            axis = range(position % size, position % size + 1)
+        else:
+            raise IndexError(f"Index {position} is out of range for a dimension of size {size}.")
+        selection.append(axis)
+    return tuple(selection), kept
 
 
 class File:
@@ -25,24 +67,17 @@ class File:
     Methods take `keys` that lead from the root to a subtree: `file.load("optimizer", "state", 0)`.
     """
 
-    @collector.paused()
-    def __init__(self, reader: Reader, open_beside: Callable[[str], Reader], verify: bool) -> None:
-        root = Part(reader)
-        self._parts = Parts(root, open_beside)
-        self._verify = verify
-        self.path = reader.name
-        self.size = reader.size
+    def __init__(
+        self, files: FileSet, verify: bool = True, rank: tuple[int, int] | None = None
+    ) -> None:
+        self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
+        self.path = files.name
+        self.size = files.root.reader.size
         """The bytes in this file, without the files that it refers to."""
-        self.version = root.version
-        self.features: tuple[str, ...] = tuple(root.manifest.features)
-        self.tensor_lists: tuple[TensorList, ...] = tuple(root.manifest.lists)
-        try:
-            decoder = tree.Decoder(root.manifest, StoredTensors(self._parts), self.path)
-            self._tree, self.metadata = decoder.decode()
-        except BaseException:
-            self.close()
-            raise
-        self._parts.name_tensors = partial(_name_tensors, self._tree)
+        self.version = files.root.version
+        self.metadata = files.metadata
+        self.features: tuple[str, ...] = tuple(files.root.manifest.features)
+        self.tensor_lists: tuple[TensorList, ...] = tuple(files.root.manifest.lists)
 
     def __enter__(self) -> Self:
         return self
@@ -51,12 +86,13 @@ class File:
         self.close()
 
     def close(self) -> None:
-        self._parts.close()
+        self._files.close()
 
     @cached_property
-    def descriptors(self) -> dict[Path, TensorDescriptor]:
+    def descriptors(self) -> dict[KeyPath, TensorDescriptor]:
         """Each tensor by its path. A sparse one has an entry for each of its parts."""
-        return {path: tensor.descriptor for path, tensor in _tensors(self._tree)}
+        found = tree.tensors(self._tree)
+        return {path: t.descriptor for path, t in found if isinstance(t, StoredTensor)}
 
     def keys(self, *keys: Any) -> list[Any]:
         """The keys of a mapping in the tree, or the positions in a sequence."""
@@ -69,82 +105,55 @@ class File:
         """The tree with a placeholder for each tensor, which `save` reads as it writes."""
         return tree.map_leaves(self._find(keys), lambda leaf: leaf)
 
-    @collector.paused()
+    @gc_pause.paused()
     def load(
         self, *keys: Any, device: Any = None, framework: str | None = None, mmap: bool = False
     ) -> Any:
         """Read the tree or a subtree. The options are those of `tsf.load`."""
-        stored = self._find(keys)
-        loading = Loading(self._parts, self._verify, device, framework, mmap)
-        loading.want(stored)
-        loading.run()
-        return loading.build(stored)
+        options = {"verify": self._verify, "device": device, "framework": framework, "mmap": mmap}
+        return load_tree(self._find(keys), self.path, **options)
 
-    @collector.paused()
+    @gc_pause.paused()
     def load_into(self, target: Any, *keys: Any, strict: bool = True) -> None:
         """Fill live objects from the tree or a subtree, as `tsf.load_into` does."""
-        loading = Loading(self._parts, self._verify)
-        restore(target, self._find(keys), keys, loading, strict, self.path)
+        stored = self._find(keys)
+        restore(
+            target,
+            stored,
+            self.path,
+            path=keys,
+            strict=strict,
+            verify=self._verify,
+            rank=self._rank,
+        )
 
     def slice(self, *keys: Any, device: Any = None, framework: str | None = None) -> Slice:
         """One dense tensor, to be indexed: `file.slice("model", "fc.weight")[:128]`."""
         tensor = self._find(keys)
-        if type(tensor) is not StoredTensor:
+        if not isinstance(tensor, LazyTensor):
             raise Mismatch(f"In {self.path}, {show(keys)} is not a dense tensor.")
-        return Slice(tensor, partial(Loading, self._parts, self._verify, device, framework))
+        return Slice(tensor, partial(ReadPlan, self.path, self._verify, device, framework))
 
     def verify(self) -> None:
         """Check every byte of this file and of the files that it refers to."""
-        for location in ("", *self._parts.locations):
-            self._parts.gather({location: self._parts.get(location).everything()}, verify=True)
+        for location in ("", *self._files.locations):
+            self._files.read({location: self._files.get(location).everything()})
         sparse = (found for found in tree.walk(self._tree) if type(found[1]) is Sparse)
         for path, tensor in {found[1].stored_pattern: found for found in sparse}.values():
-            from .tree.sparse import problem_in_file  # It imports numpy.
+            from .format.sparse import problem_in_file
 
             if problem := problem_in_file(tensor):
-                raise Broken(f"in {show(path)}, {problem}").in_file(self.path)
+                raise FormatViolation(f"in {show(path)}, {problem}").in_file(self.path)
 
-    def _find(self, keys: Path) -> Any:
-        value = self._tree
-        for depth, key in enumerate(keys):
-            if isinstance(value, dict) and key in value:
-                value = value[key]
-                continue
-            if (
-                type(value) in (list, tuple)
-                and type(key) is int
-                and -len(value) <= key < len(value)
-            ):
-                value = value[key]
-                continue
-            names = [show([name]) for name, _ in tree.children(value) or ()]
-            near = get_close_matches(show([key]), names[:10_000], n=5) or names[:8]
-            hint = f" Keys there include: {', '.join(near)}." if near else ""
-            raise Mismatch(f"{self.path} has no {key!r} in {show(keys[:depth])}.{hint}")
-        return value
+    def _find(self, keys: KeyPath) -> Any:
+        return tree.subtree(self._tree, keys, self.path)
 
 
-_SPARSE_PARTS = {"coo": ("indices", "values"), "csr": ("crow_indices", "col_indices", "values")}
-
-
-def _tensors(root: Any) -> list[tuple[Path, StoredTensor]]:
-    found = []
-    for path, leaf in tree.walk(root):
-        if type(leaf) is StoredTensor:
-            found.append((path, leaf))
-        elif type(leaf) is Sparse:
-            named = zip(_SPARSE_PARTS[leaf.layout], leaf.parts, strict=True)
-            found += [((*path, name), part) for name, part in named]
-    return found
-
-
-def _name_tensors(root: Any, location: str, addresses: range) -> str:
-    names = [
-        show(path)
-        for path, tensor in _tensors(root)
-        for _, place in tensor.shards
-        if place.location == location
-        and max(place.start, addresses.start)
-        < min(place.start + place.descriptor.byte_length, addresses.stop)
-    ]
-    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if len(names) > 4 else "")
+def open_file(
+    store: Store, path: str, verify: bool = True, rank: tuple[int, int] | None = None
+) -> File:
+    try:
+        return File(FileSet.open(store, path), verify, rank)
+    except IsADirectoryError:
+        advice = "Is a directory. Give one file, or use tsf.Checkpoints(directory, readonly=True)"
+        raise IsADirectoryError(errno.EISDIR, advice, path) from None

@@ -3,8 +3,9 @@
 import os
 from typing import Any
 
-from . import api, header, storage
+from . import api, storage
 from .errors import missing_extra
+from .format import header
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -12,9 +13,6 @@ except ImportError as error:
     raise missing_extra("The Lightning plugin", "lightning") from error
 
 __all__ = ["TsfCheckpointIO"]
-
-# A zip archive, or the pickle of torch before 1.6.
-_TORCH_MAGICS = (b"PK\x03\x04", b"\x80\x02")
 
 
 class TsfCheckpointIO(CheckpointIO):
@@ -43,8 +41,9 @@ class TsfCheckpointIO(CheckpointIO):
             raise TypeError("TsfCheckpointIO takes a device as map_location, or None.")
         reader = storage.open_reader(path)
         try:
-            if reader.read(0, min(reader.size, len(header.MAGIC))).startswith(_TORCH_MAGICS):
-                from .convert.torch_file import load_safely
+            # Before version 1.6, torch wrote a bare pickle.
+            if header.other_format(reader.read(0, min(reader.size, 16))) in ("zip", "pickle"):
+                from .foreign.torch_file import load_safely
 
                 checkpoint: dict[str, Any] = load_safely(reader, device=map_location or "cpu")
             else:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from loops.machine import TRANSITIONS, Resumed
-from loops.state import Stage
+from loops.machine.transitions import TRANSITIONS, Resumed
+from tensorstore_fmt.internal import Stage
 
 PAGE = Path(__file__).parent.parent / "spec" / "loop-machine.md"
 

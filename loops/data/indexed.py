@@ -7,13 +7,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from loops.data import sharing
-from loops.data.order import Order
-from loops.data.source import Batches, Position, Share, announce_epoch
+from loops.data.order import Indices, Order, assign_to_ranks, chunks
+from loops.data.source import Batches, Position, RankSlice, announce_epoch
 from loops.data.workers import Workers, pinning
-from loops.randomness import Sandbox, Seeds, drop_spare_normal, seeds
+from loops.runtime.rng import ScopedRng, Seeds, drop_spare_normal, seeds
 
-Task = tuple[int, Seeds, sharing.Indices]
+FetchTask = tuple[int, Seeds, Indices]
 """A batch's epoch, seeds and indices."""
 
 # A training step evicts this code from the processor's caches, so it pays to run it seldom.
@@ -21,17 +20,20 @@ TASKS_AT_A_TIME = 32
 
 
 class IndexedSource:
-    """A mark is the number of samples that all ranks have used of the epoch's order."""
+    """The `BatchSource` for a map-style dataset.
+
+    Its cursor is the number of samples that all ranks have used of the epoch's order.
+    """
 
     def __init__(
-        self, loader: DataLoader[Any], order: Order, seed: int, share: Share, shared: bool
+        self, loader: DataLoader[Any], order: Order, seed: int, share: RankSlice, shared: bool
     ) -> None:
         self.shared = shared
         self._loader = loader
         self._order = order
         self._seed = seed
         self._rank = share.rank
-        self._share = share if shared else Share(0, 1, share.even)
+        self._share = share if shared else RankSlice(0, 1, share.even)
         self._fetch = _Fetch(loader, seed)
         self._keys = _Keys()
         self._workers: Workers | None = None
@@ -41,8 +43,8 @@ class IndexedSource:
         return None if size is None else self._count(size)
 
     def remaining(self, position: Position) -> int | None:
-        size, mark = self._order.size(), position.mark
-        used = mark["samples"] if isinstance(mark, dict) else mark
+        size, cursor = self._order.size(), position.cursor
+        used = cursor["samples"] if isinstance(cursor, dict) else cursor
         # The length of a batch sampler that packs by size is often a guess.
         if size is None or self._order.batch_size is None:
             return None
@@ -62,7 +64,7 @@ class IndexedSource:
 
     def open(self, position: Position) -> Batches:
         self._fetch.enter(position.epoch)
-        tasks = chain.from_iterable(sharing.chunks(self._tasks(position), TASKS_AT_A_TIME))
+        tasks = chain.from_iterable(chunks(self._tasks(position), TASKS_AT_A_TIME))
         if self._loader.num_workers:
             yield from self._from_workers(tasks, position.epoch)
         else:
@@ -71,40 +73,40 @@ class IndexedSource:
                 yield pin(self._fetch[task]), used
         return 0
 
-    def settle(self, mark: Any) -> dict[str, Any]:
-        if isinstance(mark, dict):
-            return mark
-        return {"samples": mark, "sampler_has_memory": self._order.has_memory}
+    def freeze_cursor(self, cursor: Any) -> dict[str, Any]:
+        if isinstance(cursor, dict):
+            return cursor
+        return {"samples": cursor, "sampler_has_memory": self._order.has_memory}
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
         if workers is not None:
             workers.close()
 
-    def _tasks(self, position: Position) -> Iterator[tuple[Task, int]]:
-        epoch, first, mark = position
-        if isinstance(mark, dict):
-            self._order.has_memory |= mark["sampler_has_memory"]
-            mark = mark["samples"]
-        used = mark or 0
-        rounds = sharing.deal(
+    def _tasks(self, position: Position) -> Iterator[tuple[FetchTask, int]]:
+        epoch, first, cursor = position
+        if isinstance(cursor, dict):
+            self._order.has_memory |= cursor["sampler_has_memory"]
+            cursor = cursor["samples"]
+        used = cursor or 0
+        rounds = assign_to_ranks(
             self._order.batches(epoch, used),
             self._share,
             interleave=self._order.batch_size is not None,
             drop_last=self._order.drop_last,
         )
-        if mark is None:
+        if cursor is None:
             used = sum(samples for _, samples in islice(rounds, first))
         for number, (indices, samples) in enumerate(rounds, first):
             used += samples
             yield (epoch, seeds((self._seed, self._rank, epoch, number)), indices), used
 
-    def _from_workers(self, tasks: Iterator[tuple[Task, int]], epoch: int) -> Batches:
-        marks: deque[int] = deque()
+    def _from_workers(self, tasks: Iterator[tuple[FetchTask, int]], epoch: int) -> Batches:
+        cursors: deque[int] = deque()
 
-        def keys() -> Iterator[Task]:
+        def keys() -> Iterator[FetchTask]:
             for task, used in tasks:
-                marks.append(used)
+                cursors.append(used)
                 yield task
 
         self._keys.current = keys()
@@ -119,7 +121,7 @@ class IndexedSource:
             )
         for batch in self._workers:
             drop_spare_normal()
-            yield batch, marks.popleft()
+            yield batch, cursors.popleft()
         if not self._loader.persistent_workers:
             self.close()
 
@@ -127,9 +129,9 @@ class IndexedSource:
 class _Keys:
     """The sampler of a loader whose workers stay on from one epoch to the next."""
 
-    current: Iterator[Task]
+    current: Iterator[FetchTask]
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[FetchTask]:
         return self.current
 
 
@@ -141,20 +143,20 @@ class _Fetch:
         self._collate: Callable[[Any], Any] = loader.collate_fn
         self._batched = loader.batch_sampler is not None
         self._seed = seed
-        self._sandbox = Sandbox()
+        self._rng = ScopedRng()
         self._epoch: int | None = None
 
     def enter(self, epoch: int) -> None:
         self._epoch = epoch
-        self._sandbox.call((self._seed, "dataset", epoch), announce_epoch, self.dataset, epoch)
+        self._rng.call((self._seed, "dataset", epoch), announce_epoch, self.dataset, epoch)
 
-    def __getitem__(self, task: Task) -> Any:
+    def __getitem__(self, task: FetchTask) -> Any:
         epoch, batch_seeds, indices = task
         if epoch != self._epoch:
             self.enter(epoch)
-        return self._sandbox.call_seeded(batch_seeds, self._load, indices)
+        return self._rng.call_seeded(batch_seeds, self._load, indices)
 
-    def _load(self, indices: sharing.Indices) -> Any:
+    def _load(self, indices: Indices) -> Any:
         dataset = self.dataset
         if not self._batched:
             return self._collate(dataset[indices[0]])

@@ -7,12 +7,18 @@ from typing import Any, Generic, Self, TypeVar
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from loops.data import inspection
 from loops.data.indexed import IndexedSource
-from loops.data.lanes import Stream
 from loops.data.order import Order
-from loops.data.source import Batches, Position, Share, Source, Stateful
-from loops.data.streams import StreamSource, loses_samples_on_loading
+from loops.data.source import (
+    Batches,
+    BatchSource,
+    Position,
+    RankSlice,
+    Stateful,
+    fingerprint,
+    owned_generators,
+)
+from loops.data.streams import Stream, StreamSource, loses_samples_on_loading
 from loops.data.workers import unchanged
 from loops.errors import notify
 
@@ -57,12 +63,12 @@ class ResumableLoader(Generic[B]):
             )
         self.data = loader
         self.seed = operator.index(seed)
-        self.fingerprint = inspection.fingerprint(loader)
+        self.fingerprint = fingerprint(loader)
         """The data's `length`, a digest of any `subset`'s indices, `batch_size` and `drop_last`."""
         distributed = dist.is_available() and dist.is_initialized()
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self._process, self._processes = rank, ranks
-        self._share = Share(rank, ranks, even)
+        self._share = RankSlice(rank, ranks, even)
         data: Any = loader
         if isinstance(loader, Sequence) and not isinstance(loader, Stateful):
             data = DataLoader(data, batch_size=None, collate_fn=unchanged)
@@ -108,12 +114,12 @@ class ResumableLoader(Generic[B]):
 
     def __iter__(self) -> Iterator[B]:
         while True:
-            batch, mark = self._next()
+            batch, cursor = self._next()
             epoch, position, _ = self._position
             if batch is _END:
-                self._position = Position(epoch + 1, 0, mark)
+                self._position = Position(epoch + 1, 0, cursor)
                 return
-            self._position = Position(epoch, position + 1, mark)
+            self._position = Position(epoch, position + 1, cursor)
             yield batch
 
     def _ahead(self, prepare: Callable[[B], T]) -> Iterator[T]:
@@ -121,7 +127,9 @@ class ResumableLoader(Generic[B]):
         early: tuple[Any, T] | None = None
         for batch in self:
             prepared = early[1] if early is not None and early[0] is batch else prepare(batch)
-            self._position = self._position._replace(mark=self._source.settle(self._position.mark))
+            self._position = self._position._replace(
+                cursor=self._source.freeze_cursor(self._position.cursor)
+            )
             self._read_ahead = following = self._next()
             early = None if following[0] is _END else (following[0], prepare(following[0]))
             yield prepared
@@ -139,7 +147,7 @@ class ResumableLoader(Generic[B]):
             "epoch": self.epoch,
             "position": self.position,
             "kind": "indexed" if isinstance(self._source, IndexedSource) else "stream",
-            "mark": self._source.settle(self._position.mark),
+            "mark": self._source.freeze_cursor(self._position.cursor),
             "seed": self.seed,
             "ranks": self._share.ranks,
             "shared": self.shared,
@@ -174,7 +182,9 @@ class ResumableLoader(Generic[B]):
 
     def close(self) -> None:
         """End the workers. The position stays, and iterating starts new ones."""
-        self._position = self._position._replace(mark=self._source.settle(self._position.mark))
+        self._position = self._position._replace(
+            cursor=self._source.freeze_cursor(self._position.cursor)
+        )
         batches, self._batches, self._read_ahead = self._batches, None, None
         try:
             if batches is not None:
@@ -189,7 +199,7 @@ class ResumableLoader(Generic[B]):
         self.close()
 
     def _next(self) -> tuple[Any, Any]:
-        """The next batch and the mark after it, or `_END` and the next epoch's mark."""
+        """The next batch and the cursor after it, or `_END` and the next epoch's cursor."""
         if self._read_ahead is not None:
             item, self._read_ahead = self._read_ahead, None
             return item
@@ -229,15 +239,15 @@ class ResumableLoader(Generic[B]):
         )
         return Position(position.epoch, position.batch * ranks // now)
 
-    def _indexed(self, loader: DataLoader[Any], share: bool | None) -> Source:
+    def _indexed(self, loader: DataLoader[Any], share: bool | None) -> BatchSource:
         order = Order(loader, self.seed)
         if order.declared_rank is not None:
-            self._share, share = Share(*order.declared_rank, self._share.even), True
+            self._share, share = RankSlice(*order.declared_rank, self._share.even), True
         self._report_generators(dataset=loader.dataset, collate_fn=loader.collate_fn)
         shared = not order.knows_its_rank if share is None else share
         return IndexedSource(loader, order, self.seed, self._share, shared)
 
-    def _streamed(self, data: Any, share: bool | None, replay: bool | None) -> Source:
+    def _streamed(self, data: Any, share: bool | None, replay: bool | None) -> BatchSource:
         loader = data if _can_be_rebuilt(data) else None
         dataset = data if loader is None else loader.dataset
         if loses_samples_on_loading(dataset):
@@ -265,7 +275,7 @@ class ResumableLoader(Generic[B]):
 
     def _report_generators(self, **owners: object) -> None:
         for name, owner in owners.items():
-            if paths := list(inspection.owned_generators(owner, name)):
+            if paths := list(owned_generators(owner, name)):
                 notify(
                     f"The data owns a random generator ({', '.join(paths[:3])}), so a resumed run "
                     "may not be exact. Draw from the global generators of torch, numpy or random "

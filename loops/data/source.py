@@ -1,12 +1,21 @@
-"""What `ResumableLoader` asks of each kind of data."""
+"""What `ResumableLoader` asks of each kind of data, and what it can tell without reading any."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+
+from loops.runtime.reachable import reachable
+from loops.runtime.rng import GLOBAL_GENERATORS
+from tensorstore_fmt.internal import is_generator
+
 
 @dataclass(frozen=True)
-class Share:
+class RankSlice:
     """Which part of the data is this process's."""
 
     rank: int
@@ -20,17 +29,19 @@ class Position(NamedTuple):
 
     epoch: int = 0
     batch: int = 0
-    mark: Any = None
+    cursor: Any = None
     """The source's own note of the place. Without one it counts batches from the epoch's start."""
 
 
 Batches = Generator[tuple[Any, Any], None, Any]
-"""Yields each batch with the mark after it, and returns the mark for the next epoch's start."""
+"""Yields each batch with the cursor after it, and returns the cursor for the next epoch's start."""
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
+    """One kind of data, as batches from any position on."""
+
     shared: bool
-    """Whether the source divides one body of data among the ranks, so that marks fit any rank."""
+    """Whether the source divides one body of data among the ranks, so that cursors fit any rank."""
 
     def length(self) -> int | None:
         """This rank's batches in a whole epoch."""
@@ -41,8 +52,8 @@ class Source(Protocol):
     def open(self, position: Position) -> Batches:
         """The rest of an epoch."""
 
-    def settle(self, mark: Any) -> Any:
-        """The newest mark as plain values that stay true when more batches are read."""
+    def freeze_cursor(self, cursor: Any) -> Any:
+        """The newest cursor as plain values that stay true when more batches are read."""
 
     def close(self) -> None: ...
 
@@ -64,3 +75,45 @@ def length_of(target: Any) -> int | None:
         return len(target)
     except (TypeError, NotImplementedError):
         return None
+
+
+def owned_generators(root: object, name: str, skip: object = None) -> dict[str, Any]:
+    """The generators, other than the global ones, that `root` holds, by their paths from `name`."""
+    held = reachable(root, name, skip=(*GLOBAL_GENERATORS, skip))
+    return {path: value for path, value in held if is_generator(value)}
+
+
+def fingerprint(loader: Any) -> dict[str, Any]:
+    """What identifies the data and its batching, as plain values. None stands for unknown."""
+    if not isinstance(loader, DataLoader):
+        return {"length": length_of(loader), "subset": None, "batch_size": None, "drop_last": None}
+    # A stream's length is an estimate, and often one rank's.
+    stream = isinstance(loader.dataset, IterableDataset)
+    batching = loader if loader.batch_sampler is None else loader.batch_sampler
+    size = getattr(batching, "batch_size", None)
+    indices = [np.asarray(part, dtype="<i8").tobytes() for part in _subsets(loader.dataset)]
+    if (chosen := _chosen_by(loader.sampler)) is not None:
+        indices.append(chosen.tobytes())
+    return {
+        "length": None if stream else length_of(loader.dataset),
+        "subset": xxhash.xxh3_64_hexdigest(b"|".join(indices)) if indices else None,
+        "batch_size": int(size) if isinstance(size, int | np.integer) else None,
+        "drop_last": bool(getattr(batching, "drop_last", False)),
+    }
+
+
+def _subsets(dataset: object) -> Iterator[Any]:
+    if isinstance(dataset, Subset):
+        yield dataset.indices
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _subsets(part)
+    elif (inner := getattr(dataset, "__dict__", {}).get("dataset")) is not None:
+        yield from _subsets(inner)
+
+
+def _chosen_by(sampler: object) -> np.ndarray | None:
+    """The indices of a split that is made with a sampler instead of a `Subset`."""
+    if isinstance(sampler, torch.utils.data.SubsetRandomSampler):
+        return np.asarray(sampler.indices, dtype="<i8")
+    return None

@@ -1,19 +1,19 @@
 """Iterable datasets, and anything else that can only be read from front to back."""
 
+import copy
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from loops.data import sharing
-from loops.data.lanes import START, Lane, LaneMark, Stream
-from loops.data.source import Batches, Position, Share, announce_epoch, length_of
+from loops.data.order import chunks
+from loops.data.source import Batches, Position, RankSlice, Stateful, announce_epoch, length_of
 from loops.data.workers import Workers, pinning, unchanged
 from loops.errors import notify
-from loops.randomness import Key, Sandbox, drop_spare_normal, seeds
+from loops.runtime.rng import Key, ScopedRng, drop_spare_normal, seeds
 
 _READ_ONCE = (
     "The data is an iterator, which can be read only once. For another pass, give an object whose "
@@ -21,10 +21,115 @@ _READ_ONCE = (
 )
 
 
-class StreamSource:
-    """A mark holds the number of workers, a mark for each lane, and whose turn it is.
+ReaderCursor = dict[str, Any]
+"""The batches and samples read, whether the stream has ended, and any states that it offers."""
 
-    Without workers the lane itself stands for its mark until one is needed, because a dataset's
+START: ReaderCursor = {
+    "batches": 0,
+    "samples": 0,
+    "ended": False,
+    "dataset": None,
+    "iterator": None,
+}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The user's iterable, and how its items become batches."""
+
+    dataset: Any
+    batch_size: int | None
+    """None where the items are batches already."""
+    drop_last: bool
+    collate: Callable[[Any], Any]
+    replay: bool
+    """Find a position by reading up to it, even if the dataset has `state_dict`."""
+
+    def state_of(self, holder: object) -> Any:
+        if self.replay or not isinstance(holder, Stateful):
+            return None
+        return copy.deepcopy(holder.state_dict())
+
+
+class StreamReader:
+    """Reads a stream from a cursor on, in the main process or in one worker.
+
+    Each batch is read under generators seeded from its number.
+    """
+
+    def __init__(self, stream: Stream, key: Key, cursor: ReaderCursor) -> None:
+        self._stream = stream
+        self._key = key
+        self._rng = ScopedRng()
+        self.batches, self._samples, self._ended = (
+            cursor["batches"],
+            cursor["samples"],
+            cursor["ended"],
+        )
+        self._items: Iterator[Any] = self._rng.call(key, self._open, cursor)
+        if cursor["dataset"] is None and cursor["iterator"] is None and not self._ended:
+            self._replay(cursor["samples"])
+
+    def cursor(self) -> ReaderCursor:
+        stream = self._stream
+        return {
+            "batches": self.batches,
+            "samples": self._samples,
+            "ended": self._ended,
+            "dataset": stream.state_of(stream.dataset),
+            "iterator": None if self._items is stream.dataset else stream.state_of(self._items),
+        }
+
+    def __iter__(self) -> Iterator[Any]:
+        while batch := self._rng.call((*self._key, self.batches), self._read):
+            yield batch[0]
+
+    def _open(self, cursor: ReaderCursor) -> Iterator[Any]:
+        dataset = self._stream.dataset
+        if cursor["dataset"] is not None:
+            dataset.load_state_dict(copy.deepcopy(cursor["dataset"]))
+        items: Any = iter(dataset)
+        if cursor["iterator"] is not None:
+            items.load_state_dict(copy.deepcopy(cursor["iterator"]))
+        return items  # type: ignore[no-any-return]
+
+    def _replay(self, samples: int) -> None:
+        self.batches = self._samples = 0
+        while self._samples < samples:
+            size = min(self._stream.batch_size or 1, samples - self._samples)
+            self._rng.call((*self._key, self.batches), self._take, size)
+            if self._ended:
+                raise ValueError(
+                    f"The data ended after {self._samples} items, before the saved position at "
+                    f"{samples}. It has changed since, or is an iterator that was partly used."
+                )
+
+    def _take(self, size: int) -> list[Any]:
+        items = []
+        try:
+            # Not islice, which calls __iter__ again, and that may start a dataset afresh.
+            for _ in range(size):
+                items.append(next(self._items))
+        except StopIteration:
+            self._ended = True
+        self._samples += len(items)
+        self.batches += bool(items)
+        return items
+
+    def _read(self) -> list[Any]:
+        """The next batch in a list, which is empty at the end."""
+        stream = self._stream
+        items = [] if self._ended else self._take(stream.batch_size or 1)
+        if not items or (self._ended and stream.drop_last):
+            return []
+        return [stream.collate(items[0] if stream.batch_size is None else items)]
+
+
+class StreamSource:
+    """The `BatchSource` for a stream.
+
+    Its cursor holds the number of workers, a cursor for each reader, and whose turn it is.
+    Without workers the reader itself stands for its cursor until one is needed, because a dataset's
     `state_dict` can take longer than a batch.
     """
 
@@ -33,7 +138,7 @@ class StreamSource:
         stream: Stream,
         loader: DataLoader[Any] | None,
         seed: int,
-        share: Share,
+        share: RankSlice,
         shared: bool,
     ) -> None:
         self.shared = shared
@@ -42,7 +147,7 @@ class StreamSource:
         self._worker_count = 0 if loader is None else loader.num_workers
         # Ranks that share a stream must all read the same one.
         self._key = (seed, "stream", 0 if shared else share.rank)
-        self._share = share if shared else Share(0, 1, share.even)
+        self._share = share if shared else RankSlice(0, 1, share.even)
         self._start = {**START, "dataset": stream.state_of(stream.dataset)}
         self._workers: Workers | None = None
         self._opened = False
@@ -58,38 +163,44 @@ class StreamSource:
         return None
 
     def open(self, position: Position) -> Batches:
-        epoch, batch, mark = position
+        epoch, batch, cursor = position
         dataset, again, self._opened = self._stream.dataset, self._opened, True
         # An iterator class of the user's own may start afresh in its __iter__.
         maybe_spent = again and isinstance(dataset, Iterator)
         if maybe_spent and not isinstance(dataset.__iter__, types.MethodType):
             raise ValueError(_READ_ONCE)
-        skipped = batch if mark is None else 0
-        mark = self.settle(mark)
-        if mark is not None and mark["workers"] != self._worker_count:
+        skipped = batch if cursor is None else 0
+        cursor = self.freeze_cursor(cursor)
+        if cursor is not None and cursor["workers"] != self._worker_count:
             notify(
-                f"The stream was read by {mark['workers']} workers, which decides its order. "
+                f"The stream was read by {cursor['workers']} workers, which decides its order. "
                 f"The change to {self._worker_count} takes effect when an epoch starts; from then "
                 "on the order differs from an unbroken run's."
             )
-            mark = mark if batch else None
+            cursor = cursor if batch else None
         key = (*self._key, epoch)
-        Sandbox().call(key, announce_epoch, dataset, epoch)
-        count = self._worker_count if mark is None else mark["workers"]
-        lane: list[Lane] = []
-        batches = self._from_workers(key, count, mark) if count else self._read(key, mark, lane)
+        ScopedRng().call(key, announce_epoch, dataset, epoch)
+        count = self._worker_count if cursor is None else cursor["workers"]
+        reader: list[StreamReader] = []
+        batches = (
+            self._from_workers(key, count, cursor) if count else self._read(key, cursor, reader)
+        )
         yield from islice(self._own_part(batches), skipped, None)
-        if maybe_spent and lane and not lane[0].batches:
+        if maybe_spent and reader and not reader[0].batches:
             raise ValueError(_READ_ONCE)
         if count != self._worker_count or count:
             return {"workers": self._worker_count, "turn": 0, "lanes": []}
         # What a dataset carries from one epoch to the next, such as a generator, is in its state.
-        return {"workers": 0, "turn": 0, "lanes": [{**START, "dataset": lane[0].mark()["dataset"]}]}
+        return {
+            "workers": 0,
+            "turn": 0,
+            "lanes": [{**START, "dataset": reader[0].cursor()["dataset"]}],
+        }
 
-    def settle(self, mark: Any) -> Any:
-        if isinstance(mark, Lane):
-            return {"workers": 0, "turn": 0, "lanes": [mark.mark()]}
-        return mark
+    def freeze_cursor(self, cursor: Any) -> Any:
+        if isinstance(cursor, StreamReader):
+            return {"workers": 0, "turn": 0, "lanes": [cursor.cursor()]}
+        return cursor
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
@@ -98,44 +209,46 @@ class StreamSource:
 
     def _own_part(self, batches: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
         share = self._share
-        for round in sharing.chunks(batches, share.ranks):
+        for round in chunks(batches, share.ranks):
             if len(round) == share.ranks or (not share.even and share.rank < len(round)):
                 yield round[share.rank][0], round[-1][1]
 
-    def _read(self, key: Key, mark: Any, used: list[Lane]) -> Iterator[tuple[Any, Lane]]:
+    def _read(
+        self, key: Key, cursor: Any, used: list[StreamReader]
+    ) -> Iterator[tuple[Any, StreamReader]]:
         pin = unchanged if self._loader is None else pinning(self._loader)
-        start = mark["lanes"][0] if mark and mark["lanes"] else self._start
+        start = cursor["lanes"][0] if cursor and cursor["lanes"] else self._start
         while True:
-            lane = Lane(self._stream, (*key, 0), start)
-            used[:] = [lane]
-            for batch in lane:
-                yield pin(batch), lane
-            if lane.batches or start is self._start or start["dataset"] is None:
+            reader = StreamReader(self._stream, (*key, 0), start)
+            used[:] = [reader]
+            for batch in reader:
+                yield pin(batch), reader
+            if reader.batches or start is self._start or start["dataset"] is None:
                 return
             # This dataset takes the state from the end of an epoch to mean that it is used up.
             start = self._start
 
-    def _from_workers(self, key: Key, count: int, mark: Any) -> Iterator[tuple[Any, Any]]:
+    def _from_workers(self, key: Key, count: int, cursor: Any) -> Iterator[tuple[Any, Any]]:
         assert self._loader is not None
-        lanes = mark["lanes"] if mark and mark["lanes"] else [self._start] * count
-        job = _Lanes(self._stream, key, lanes, mark["turn"] if mark else 0)
+        readers = cursor["lanes"] if cursor and cursor["lanes"] else [self._start] * count
+        job = _WorkerJob(self._stream, key, readers, cursor["turn"] if cursor else 0)
         self._workers = Workers(self._loader, job, count=count, seed=seeds(key)[0])
         for item in self._workers:
             if item is not None:
-                worker, batch, lane = item
-                lanes = [*lanes[:worker], lane, *lanes[worker + 1 :]]
+                worker, batch, reader = item
+                readers = [*readers[:worker], reader, *readers[worker + 1 :]]
                 drop_spare_normal()
-                yield batch, {"workers": count, "turn": (worker + 1) % count, "lanes": lanes}
+                yield batch, {"workers": count, "turn": (worker + 1) % count, "lanes": readers}
         self.close()
 
 
 @dataclass
-class _Lanes(IterableDataset[Any]):
+class _WorkerJob(IterableDataset[Any]):
     """What each worker runs."""
 
     stream: Stream
     key: Key
-    marks: list[LaneMark]
+    cursors: list[ReaderCursor]
     turn: int
 
     @property
@@ -147,9 +260,9 @@ class _Lanes(IterableDataset[Any]):
         assert info is not None
         if info.id < self.turn:
             yield None  # torch always starts with worker 0.
-        lane = Lane(self.stream, (*self.key, info.id), self.marks[info.id])
-        for batch in lane:
-            yield info.id, batch, lane.mark()
+        reader = StreamReader(self.stream, (*self.key, info.id), self.cursors[info.id])
+        for batch in reader:
+            yield info.id, batch, reader.cursor()
 
 
 def loses_samples_on_loading(dataset: object) -> bool:

@@ -19,7 +19,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import pin_memory, signal_handling
 
-from loops.signals import STOP_SIGNALS
+from loops.runtime.signals import STOP_SIGNALS
 
 PARENT_CHECK_SECONDS = 0.2
 GRACE_SECONDS = 2.0

@@ -40,9 +40,9 @@ def main(arguments: list[str] | None = None) -> int:
     if options.text is not None and not options.text.is_file():
         parser.error(f"there is no file {options.text}")
     try:
-        from loops.demo import story
+        from loops.demo import train
 
-        story.tell(options.text, options.out, options.epoch_steps)
+        train.train_and_report(options.text, options.out, options.epoch_steps)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except tsf.Mismatch as error:

@@ -1,1 +1,1 @@
-"""The parts of a run that touch torch. `loops.run` puts them together; none is public."""
+"""The trainer behind `fit`, and the parts of a run that touch torch."""

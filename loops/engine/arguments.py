@@ -11,19 +11,19 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from loops.engine.forward import Precision, autocast_dtype
-from loops.engine.steps import Step
+from loops.engine.loss import Loss, Precision, autocast_dtype
+from loops.engine.step import Step
 from loops.events import Listener
 from loops.gradients import Transform
-from loops.output import Loss
-from loops.plans import Plan, Simple
+from loops.machine.plans import Plan, Recovery, Simple, StopCriteria
 from loops.schedules import reduce_on_plateau
-from loops.snapshot_options import Snapshots
-from loops.stopping import Recovery, StopCriteria
+from loops.snapshots.snapshotter import Snapshots
 
 
 @dataclass(eq=False, repr=False)
 class Arguments:
+    """What `fit` was called with. Its docstring describes each field."""
+
     model: nn.Module
     optimizer: Optimizer | Mapping[str, Optimizer]
     train_loader: Iterable[Any]

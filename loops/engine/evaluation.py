@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
-from loops.engine.feed import Feed
-from loops.engine.forward import Sums, Weigher
-from loops.engine.ranks import Ranks
+from loops.engine.batch_stream import BatchStream
+from loops.engine.loss import Loss, LossWeights, Output, Sums, as_output
 from loops.metrics import Accumulators
-from loops.output import Loss, Output, as_output
-from loops.randomness import Sandbox
-from loops.state import Score
+from loops.runtime.ranks import RankGroup
+from loops.runtime.rng import ScopedRng
+from loops.runtime.wrappers import bare_modules
+from tensorstore_fmt.internal import Score
 
 
 @dataclass(frozen=True)
@@ -28,47 +30,126 @@ class Inference:
     autocast: Callable[[], AbstractContextManager[Any]]
     key: tuple[int, int]
     """The seed and the rank."""
-    sandbox: Sandbox = field(default_factory=Sandbox)
+    rng: ScopedRng = field(default_factory=ScopedRng)
 
     def __call__(self, batch: Any, number: int) -> Output:
         with torch.no_grad(), self.autocast():
             key = (*self.key, "inference", number)
-            return as_output(self.sandbox.call(key, self.loss, self.model, batch))
+            return as_output(self.rng.call(key, self.loss, self.model, batch))
 
 
 @dataclass
 class Validation:
-    feed: Feed
+    """One pass over the validation data, a batch at a time, so that a snapshot can fall in it."""
+
+    batches: BatchStream
     inference: Inference
-    weigher: Weigher
+    loss_weights: LossWeights
     metrics: Accumulators
-    ranks: Ranks
+    ranks: RankGroup
     sums: Sums = field(default_factory=Sums)
 
     def start(self) -> None:
         # Always the same pass, so that two validations differ only by their weights.
-        self.feed.start_pass(0)
+        self.batches.start_pass(0)
         self.sums = Sums()
         self.metrics.reset("validation")
 
     def next_batch(self) -> bool:
         """Validate one more batch. False if there was none."""
-        group = self.feed.take(1)
+        group = self.batches.take(1)
         if group is None:
             return False
         batch = group.batches[0]
-        output = self.inference(batch, self.feed.groups)
+        output = self.inference(batch, self.batches.groups)
         if group.real:
-            weight = self.weigher.weight(output, batch)
-            self.sums.add(self.weigher.weighted(output.loss, weight), weight)
+            weight = self.loss_weights.weight(output, batch)
+            self.sums.add(self.loss_weights.weighted(output.loss, weight), weight)
             if self.metrics:
                 self.metrics.update("validation", output.predictions, output.targets)
         return True
+
+    def load_sums(self, shares: list[tuple[float, float]]) -> None:
+        self.sums = Sums()
+        for share in shares:
+            self.sums.add(*share)
 
     def score(self) -> Score:
         loss = Sums(*self.ranks.sum(*self.sums.read())).mean()
         return Score(loss, metric_values(self.metrics, "validation", self.ranks))
 
 
-def metric_values(metrics: Accumulators, key: str, ranks: Ranks) -> dict[str, float]:
+def metric_values(metrics: Accumulators, key: str, ranks: RankGroup) -> dict[str, float]:
     return metrics.compute(key, (lambda sums: [*ranks.sum(*sums)]) if ranks.size > 1 else None)
+
+
+def _batch_norm_layers(model: nn.Module) -> dict[str, Any]:
+    """The layers whose running statistics move in the mode that they are in."""
+    once = {id(module): (name, module) for name, module in bare_modules(model)}
+    return {
+        name: module
+        for name, module in once.values()
+        if isinstance(module, _NormBase)
+        and module.training
+        and module.track_running_stats
+        and module.momentum != 0
+    }
+
+
+class BatchNormPass:
+    """Recomputes batch-norm statistics for averaged weights, in a pass that can be interrupted.
+
+    It sums each batch's statistics outside the layers, where DDP does not overwrite them.
+    """
+
+    def __init__(self, model: nn.Module, ranks: RankGroup) -> None:
+        self.layers, self._ranks = _batch_norm_layers(model), ranks
+        self.sums: dict[str, torch.Tensor] = {}
+        """For each layer, rows of: weighted means, weighted variances, weights, batches."""
+
+    @contextmanager
+    def measuring(self, *, counts: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            # Compiled code would not call hooks that were added after it was compiled.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for name, layer in self.layers.items():
+                stack.callback(setattr, layer, "momentum", layer.momentum)
+                layer.momentum = 1.0
+                if counts:
+                    hook = partial(self._measure, name)
+                    stack.enter_context(layer.register_forward_hook(hook))
+            yield
+
+    def _measure(self, name: str, layer: Any, inputs: Any, output: torch.Tensor) -> None:
+        mean = layer.running_mean
+        wide = torch.float32 if mean.device.type == "mps" else torch.float64
+        ones = torch.ones_like(mean, dtype=wide)
+        size = output.numel() // mean.numel()
+        found = torch.stack(
+            [mean * ones * size, layer.running_var * ones * size, ones * size, ones]
+        )
+        self.add({name: found})
+
+    def load_sums(self, shares: list[dict[str, torch.Tensor]]) -> None:
+        self.sums = {}
+        for share in shares:
+            self.add(share)
+
+    def add(self, sums: dict[str, torch.Tensor]) -> None:
+        for name, found in sums.items():
+            self.sums[name] = self.sums[name].to(found) + found if name in self.sums else found
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        for name, layer in self.layers.items():
+            mean = layer.running_mean
+            sums = self.sums.get(name, torch.zeros(4, len(mean), dtype=torch.float64))
+            if self._ranks.size > 1:
+                sums = sums.to(mean.device, copy=True)
+                self._ranks.add_up(sums)
+            # A layer that no batch reached keeps the statistics that it has.
+            if sums[2, 0] > 0:
+                mean.copy_(sums[0] / sums[2])
+                layer.running_var.copy_(sums[1] / sums[2])
+                layer.num_batches_tracked.fill_(int(sums[3, 0]))
+        self.sums = {}

@@ -1,9 +1,9 @@
-"""The user's extras: what is saved of each kind, and how it is put back."""
+"""What the user brings to a run besides the model: extras, and listeners."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,13 @@ import torch
 from torch import nn
 
 import tensorstore_fmt as tsf
-from loops.describing import describe
-from loops.engine.ranks import is_parallel
-from loops.engine.tensors import is_sharded
 from loops.errors import notify
+from loops.events import Event, Listener
+from loops.runtime.ranks import is_parallel
+from loops.runtime.settings_text import describe
+from loops.snapshots.parts import Stored
+from loops.snapshots.snapshotter import Snapshotter
+from tensorstore_fmt.internal import Growable, generator_state, is_dtensor, is_generator
 
 
 def _has_state(value: object) -> bool:
@@ -22,14 +25,8 @@ def _has_state(value: object) -> bool:
 
 
 def _state(value: Any) -> Any:
-    if isinstance(value, torch.Generator):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, np.random.RandomState):
-        return value.get_state(legacy=False)
-    if isinstance(value, random.Random):
-        return value.getstate()
+    if is_generator(value):
+        return generator_state(value)
     if type(value) is dict:
         return {key: _state(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -37,46 +34,15 @@ def _state(value: Any) -> Any:
     return value.state_dict() if _has_state(value) else value
 
 
-def _put_back(value: Any, saved: Any) -> Any:
-    """The restored value: the user's own object wherever that can be changed in place."""
-    if isinstance(value, torch.Generator):
-        value.set_state(saved)
-    elif isinstance(value, np.random.Generator):
-        value.bit_generator.state = saved
-    elif isinstance(value, np.random.RandomState):
-        value.set_state(saved)
-    elif isinstance(value, random.Random):
-        value.setstate(saved)
-    elif _has_state(value):
-        value.load_state_dict(saved)
-    elif isinstance(value, torch.Tensor) and getattr(saved, "shape", None) == value.shape:
-        value.detach().copy_(saved)
-    elif isinstance(value, np.ndarray) and getattr(saved, "shape", None) == value.shape:
-        value[...] = saved
-    elif isinstance(value, dict) and isinstance(saved, dict):
-        restored = {key: _put_back(value.get(key), item) for key, item in saved.items()}
-        value.clear()
-        dict.update(value, restored) if type(value) is dict else value.update(restored)
-    elif isinstance(value, list | tuple) and isinstance(saved, list | tuple):
-        items = [_put_back(value[i] if i < len(value) else None, x) for i, x in enumerate(saved)]
-        if isinstance(value, tuple):
-            return tuple(items)
-        value[:] = items
-    elif isinstance(value, set) and isinstance(saved, set):
-        value.clear()
-        value.update(saved)
-    else:
-        return saved
-    return value
-
-
 def _is_replicated(value: object) -> bool:
-    return isinstance(value, nn.Module | nn.Parameter | tsf.ByteSegmentEncoding) or is_sharded(
+    return isinstance(value, nn.Module | nn.Parameter | tsf.ByteSegmentEncoding) or is_dtensor(
         value
     )
 
 
 class Extras:
+    """The values and objects in `extras=`, which are saved and restored with the run."""
+
     def __init__(self, given: Mapping[str, Any] | None) -> None:
         self.values = dict(given or {})
         if strange := [name for name in self.values if not isinstance(name, str)]:
@@ -102,7 +68,7 @@ class Extras:
     def vocabularies(self) -> dict[str, tsf.ByteSegmentEncoding]:
         return {k: v for k, v in self.values.items() if isinstance(v, tsf.ByteSegmentEncoding)}
 
-    def record(self, *, replicated: bool) -> dict[str, Any]:
+    def state_dict(self, *, replicated: bool) -> dict[str, Any]:
         """Those that are the same on all ranks, or those that each rank may have its own of."""
         return {
             # A module goes in whole, so that the format sees through its wrappers.
@@ -111,21 +77,61 @@ class Extras:
             if _is_replicated(value) == replicated
         }
 
-    def load(self, file: tsf.File, own: Mapping[str, Any]) -> None:
-        """`own` has this rank's version of the extras that the ranks do not share."""
-        stored = list(file.keys("extras"))
-        if added := [name for name in self.values if name not in stored]:
-            notify(f"The snapshot has no extras {added}, so they start as they were given.")
-        for name in stored:
-            value = self.values.get(name)
-            if isinstance(value, nn.Module) or is_sharded(value):
-                file.load_into(value, "extras", name)
-            elif not isinstance(value, tsf.ByteSegmentEncoding):
-                saved = own[name] if name in own else file.load("extras", name)
-                self.values[name] = _put_back(value, saved)
-                plain = isinstance(value, int | float | str | bytes)
-                if plain and describe(value) != describe(saved):
-                    notify(
-                        f"extras[{name!r}] is given as {value!r}, and the run keeps the snapshot's "
-                        f"{saved!r}. Settings belong in config=."
-                    )
+    def load_state_dict(self, stored: Stored, skip: Collection[str] = ()) -> None:
+        """Restore the extras, in the user's own object wherever that can be changed in place."""
+        given = {name: self.values.get(name) for name in stored.names() if name not in skip}
+        # Only what lies inside a container may have grown. A tensor on its own must fit.
+        targets = {
+            name: value if isinstance(value, torch.Tensor | np.ndarray) else Growable(value)
+            for name, value in given.items()
+            if not isinstance(value, tsf.ByteSegmentEncoding)
+        }
+        for name, target in targets.items():
+            (stored / name).load_into(target)
+            self.values[name] = now = target.value if isinstance(target, Growable) else target
+            plain = isinstance(given[name], int | float | str | bytes)
+            if plain and describe(given[name]) != describe(now):
+                notify(
+                    f"extras[{name!r}] is given as {given[name]!r}, and the run keeps the "
+                    f"snapshot's {now!r}. Settings belong in config=."
+                )
+
+
+class Listeners:
+    """Delivers events to the listeners, and keeps the state of those that have any."""
+
+    def __init__(
+        self, listeners: Sequence[Listener], rank: int, snapshotter: Snapshotter | None
+    ) -> None:
+        self._listeners = [
+            (listener, observes)
+            for listener in listeners
+            for observes in [bool(getattr(listener, "observer", False))]
+            if rank == 0 or not observes
+        ]
+        self._snapshotter = snapshotter
+
+    def emit(self, event: Event) -> None:
+        for listener, observes in self._listeners:
+            if not observes and self._snapshotter is not None:
+                self._snapshotter.wait_for_copy()  # It may change the weights.
+            listener(event)
+
+    def _stateful(self) -> dict[str, Any]:
+        """By class and count, so that adding or removing a listener leaves the others' alone."""
+        seen: Counter[str] = Counter()
+        found = {}
+        for listener, _ in self._listeners:
+            if _has_state(listener):
+                kind = type(listener).__name__
+                found[f"{kind} {seen[kind]}"] = listener
+                seen[kind] += 1
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: listener.state_dict() for key, listener in self._stateful().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for key, listener in self._stateful().items():
+            if key in state:
+                listener.load_state_dict(state[key])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,9 +10,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-import tensorstore_fmt as tsf
-from loops.describing import describe
-from loops.engine.tensors import room_beside
+from loops.runtime.settings_text import describe
+from loops.snapshots.parts import Stored
+from tensorstore_fmt.internal import NamedOptimizer
 
 Group = dict[str, Any]
 
@@ -21,13 +20,6 @@ Group = dict[str, Any]
 # and as it left them. Without this, a decayed learning rate would pass for the initial one.
 _used: weakref.WeakKeyDictionary[Optimizer, tuple[list[Group], list[Group]]]
 _used = weakref.WeakKeyDictionary()
-
-
-_HOOK_WRAPPER = Optimizer.profile_hook_step(print).__code__
-_GLOBAL_HOOKS = [
-    getattr(sys.modules[Optimizer.__module__], f"_global_optimizer_{when}_hooks", True)
-    for when in ("pre", "post")
-]
 
 
 def hyperparameters(group: Group) -> Group:
@@ -43,27 +35,6 @@ def assign(group: Group, values: Group) -> None:
             group[key] = copy.deepcopy(value)
 
 
-def step(optimizer: Any) -> None:
-    """`optimizer.step()`, without torch's wrapper for hooks and profilers while there are none.
-
-    The wrapper takes over 1% of a 5 ms step. Whatever is not as expected gets the usual call.
-    """
-    own, bare = optimizer.__dict__, getattr(type(optimizer).step, "__wrapped__", None)
-    if (
-        bare is None
-        or "step" in own
-        or not bare.__module__.startswith("torch.optim.")
-        or getattr(type(optimizer).step, "__code__", None) is not _HOOK_WRAPPER
-        or own.get("_optimizer_step_pre_hooks", True)
-        or own.get("_optimizer_step_post_hooks", True)
-        or any(_GLOBAL_HOOKS)
-        or torch._C._autograd._profiler_enabled()
-    ):
-        optimizer.step()
-    else:
-        bare(optimizer)
-
-
 def _initial_groups(optimizer: Optimizer) -> list[Group]:
     groups = [hyperparameters(group) for group in optimizer.param_groups]
     for group, found, left in zip(groups, *_used.get(optimizer, ([], [])), strict=False):
@@ -76,6 +47,8 @@ def _initial_groups(optimizer: Optimizer) -> list[Group]:
 
 
 class Optimizers:
+    """The optimizers by name. Their state is stored by parameter name, so groups may change."""
+
     def __init__(self, by_name: Mapping[str, Optimizer], names: Mapping[int, str]) -> None:
         """`names` has the name of each parameter, by its id, in the model's order."""
         self.by_name, self._names = dict(by_name), names
@@ -84,6 +57,8 @@ class Optimizers:
         self.all_parameters = self._in_order(
             {id(p): p for named in self.parameters.values() for p in named.values()}
         )
+        self.saved_groups: list[Group] = []
+        """The parameter groups of the snapshot that was restored last."""
         # A few optimizers, such as Adagrad, are made with state.
         self._unused_state = {
             key: {p: copy.deepcopy(s) for p, s in optimizer.state.items() if s.get("step") == 0}
@@ -132,67 +107,41 @@ class Optimizers:
 
     def zero_grad(self) -> None:
         for optimizer in self.by_name.values():
-            if type(optimizer).zero_grad is not Optimizer.zero_grad:
-                optimizer.zero_grad()
-                continue
-            # The same as torch's own, which spends far longer on its profiler hooks than on this.
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
+            optimizer.zero_grad()
 
     def release(self) -> None:
         for key, optimizer in self.by_name.items():
             _used[optimizer] = self.initial[key], [*map(hyperparameters, optimizer.param_groups)]
 
-    def _numbered(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[Any, str]:
-        """The parameter names behind the numbers in an optimizer's state dict."""
-        return {
+    def state_dict(self) -> dict[str, Any]:
+        """An optimizer record of spec/loop-state.md for each optimizer."""
+        return {key: self._record(key, optimizer) for key, optimizer in self.by_name.items()}
+
+    def _record(self, key: str, optimizer: Optimizer) -> dict[str, Any]:
+        state, live = optimizer.state_dict(), optimizer.param_groups
+        groups = state.get("param_groups") if isinstance(state, dict) else None
+        names = {
             number: name
-            for packed, group in zip(state["param_groups"], optimizer.param_groups, strict=True)
-            for number, name in zip(packed["params"], self.names_in(group), strict=True)
+            for packed, group in zip(groups or (), live, strict=False)
+            for number, name in zip(packed["params"], self.names_in(group), strict=False)
+        }
+        if not names or "state" not in state or state["state"].keys() - names.keys():
+            # State in a form of the optimizer's own cannot be given names, and is stored as it is.
+            named = [hyperparameters(group) | {"params": self.names_in(group)} for group in live]
+            return {"state": {}, "param_groups": named, "state_dict": state}
+        by_name = {names[number]: value for number, value in state["state"].items()}
+        return {
+            **state,
+            "state": {name: by_name[name] for name in self.parameters[key] if name in by_name},
+            "param_groups": [
+                {**group, "params": [names[number] for number in group["params"]]}
+                for group in state["param_groups"]
+            ],
         }
 
-    def record(self) -> dict[str, Any]:
-        records = {}
-        for key, optimizer in self.by_name.items():
-            state = optimizer.state_dict()
-            names = self._numbered(optimizer, state)
-            by_name = {names[number]: value for number, value in state["state"].items()}
-            records[key] = {
-                **state,
-                "state": {name: by_name[name] for name in self.parameters[key] if name in by_name},
-                "param_groups": [
-                    {**group, "params": [names[number] for number in group["params"]]}
-                    for group in state["param_groups"]
-                ],
-            }
-        return records
-
-    def load_state(self, file: tsf.File) -> None:
-        """Put the state back by name, and leave the hyperparameters as they are."""
-        for key, optimizer in self.by_name.items():
-            stored, parameters = file.lazy("optimizer", key), self.parameters[key]
-            optimizer.state.clear()
-            # Fused optimizers are silently wrong unless state is laid out as its parameter is.
-            state: dict[str, Group] = {
-                name: {
-                    entry: None if entry == "step" else room_beside(parameters[name], value)
-                    for entry, value in values.items()
-                }
-                for name, values in stored["state"].items()
-            }
-            file.load_into(state, "optimizer", key, "state")
-            own = optimizer.state_dict()
-            others = stored.keys() - {"state", "param_groups"}
-            own.update({other: file.load("optimizer", key, other) for other in others})
-            numbers = self._numbered(optimizer, own).items()
-            own["state"] = {number: state[name] for number, name in numbers if name in state}
-            optimizer.load_state_dict(own)
-            # That call casts the state to its parameter's dtype, and takes a str for a sequence.
-            for name, values in state.items():
-                loaded = optimizer.state[parameters[name]]
-                for entry, value in values.items():
-                    if isinstance(value, str):
-                        loaded[entry] = value
-                    elif torch.is_tensor(value) and entry != "step":
-                        loaded[entry] = value.to(loaded[entry].device)
+    def load_state_dict(self, stored: Stored) -> None:
+        """Restore the state. The hyperparameters are for the schedule to set."""
+        self.zero_grad()
+        stored.load_into({key: NamedOptimizer(o, self._names) for key, o in self.by_name.items()})
+        groups = ((stored / key / "param_groups").load() for key in self.by_name)
+        self.saved_groups = [group for each in groups for group in each]

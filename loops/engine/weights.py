@@ -8,32 +8,45 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
+import xxhash
 from torch import nn
 
-import tensorstore_fmt as tsf
-from loops.engine import wrappers
-from loops.engine.ranks import Ranks
-from loops.engine.tensors import is_sharded, local, map_tied, room_beside
+from loops.errors import SettingsChanged
+from loops.runtime import wrappers
+from loops.runtime.ranks import RankGroup
+from loops.snapshots.parts import Stored
+from tensorstore_fmt.internal import ShapedLike, is_dtensor, local_shard
 
 Overlay = dict[str, Any]
 COPIES = ("best", "average", "ema", "final", "best_before_ending")
 
 
-def _clone(name: str, value: Any) -> Any:
+def _map_tied(function: Callable[[Any], Any], items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A dict of `function(value)`, called once for a value that stands under several names."""
+    values = dict(items)
+    done = {key: function(value) for key, value in {id(v): v for v in values.values()}.items()}
+    return {name: done[id(value)] for name, value in values.items()}
+
+
+def _clone(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
 
 
-def _widen(name: str, value: torch.Tensor) -> torch.Tensor:
+def _widen(value: torch.Tensor) -> torch.Tensor:
     # In bfloat16, a mean over more than a few hundred models stops moving.
     return value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
 
 
 class Weights:
-    def __init__(self, model: nn.Module, optimized: Iterable[torch.Tensor], ranks: Ranks) -> None:
+    """The model's tensors by name, the overlays in `copies`, and swapping one into the model."""
+
+    def __init__(
+        self, model: nn.Module, optimized: Iterable[torch.Tensor], ranks: RankGroup
+    ) -> None:
         self._model, self._ranks = model, ranks
         self._shards = wrappers.shards(model)
         self._bare: dict[str, str] = {}
@@ -41,12 +54,12 @@ class Weights:
             name: value for name, value in self.live().items() if isinstance(value, nn.Parameter)
         }
         ids = {id(parameter) for parameter in optimized}
-        self._thawable = {name: p for name, p in self.parameters.items() if id(p) in ids}
+        self._not_yet_trained = {name: p for name, p in self.parameters.items() if id(p) in ids}
         self.trained: dict[str, nn.Parameter] = {}
         self.copies: dict[str, Overlay | None] = dict.fromkeys(COPIES)
         self._training: Overlay | None = None
         self._has_buffers = bool(self.buffers())
-        self.note_unfrozen()
+        self.track_trainable()
 
     def live(self) -> OrderedDict[str, Any]:
         """The model's own tensors, under the names that they have without wrappers."""
@@ -81,41 +94,43 @@ class Weights:
             for name, value in self.live().items()
             if name not in self.parameters
             and isinstance(value, torch.Tensor)
-            and not is_sharded(value)
+            and not is_dtensor(value)
         }
 
     def copy_of_buffers(self) -> Overlay:
-        return map_tied(_clone, self.buffers().items()) if self._has_buffers else {}
+        return _map_tied(_clone, self.buffers().items()) if self._has_buffers else {}
 
     @property
-    def standing_in(self) -> bool:
+    def swapped(self) -> bool:
         return self._training is not None
 
-    def note_unfrozen(self) -> None:
-        if names := [name for name, p in self._thawable.items() if p.requires_grad]:
-            self.note_trained(names)
+    def track_trainable(self) -> None:
+        if names := [name for name, p in self._not_yet_trained.items() if p.requires_grad]:
+            self.mark_trained(names)
 
-    def note_trained(self, names: Iterable[str]) -> None:
+    def mark_trained(self, names: Iterable[str]) -> None:
         """Before a parameter is first trained, enter the value that it has had in every copy."""
-        self.trained.update({n: self._thawable.pop(n) for n in names if n in self._thawable})
+        self.trained.update(
+            {n: self._not_yet_trained.pop(n) for n in names if n in self._not_yet_trained}
+        )
         for which, overlay in self.copies.items():
             if overlay and which != "final":
-                take = _widen if which in ("average", "ema") else _clone
+                convert = _widen if which in ("average", "ema") else _clone
                 lacking = (item for item in self.trained.items() if item[0] not in overlay)
-                overlay.update(map_tied(take, lacking))
+                overlay.update(_map_tied(convert, lacking))
 
     def training(self) -> OrderedDict[str, Any]:
-        """The training weights, also while others stand in for them."""
+        """The training weights, also while others are swapped in."""
         state = self.live()
         state.update(self._training or {})
         return state
 
-    def take(self) -> Overlay:
+    def clone(self) -> Overlay:
         """A copy of what is in the model now."""
         frozen = self.frozen()
-        return map_tied(_clone, (item for item in self.live().items() if item[0] not in frozen))
+        return _map_tied(_clone, (item for item in self.live().items() if item[0] not in frozen))
 
-    def put(self, overlay: Mapping[str, Any]) -> None:
+    def load(self, overlay: Mapping[str, Any]) -> None:
         state = self._state_dict()
         for name in list(state):
             if self._bare_name(name) in overlay:
@@ -124,30 +139,32 @@ class Weights:
                 del state[name]
         self._model.load_state_dict(state, strict=False)
 
-    def stand_in(self, overlay: Mapping[str, Any]) -> None:
+    def swap_in(self, overlay: Mapping[str, Any]) -> None:
         """Put other weights in the model, and hold on to the training weights."""
         if self._training is None:
-            self._training = self.take()
-        self.put(overlay)
+            self._training = self.clone()
+        self.load(overlay)
 
-    def back_to_training(self) -> None:
+    def swap_back(self) -> None:
         if self._training is not None:
-            self.put(self._training)
+            self.load(self._training)
             self._training = None
 
-    def agree_on_buffers(self) -> None:
+    def sync_buffers(self) -> None:
         """Take rank 0's buffers, as DDP does, so that all ranks validate one model."""
-        if self._ranks.size > 1 and (different := self._ranks.chiefs(self.buffers())):
-            self.put(different)
+        if self._ranks.size > 1 and (different := self._ranks.diff_from_rank0(self.buffers())):
+            self.load(different)
 
     @torch.no_grad()
-    def blend(self, which: str, share: float) -> None:
+    def update_average(self, which: str, share: float) -> None:
         """Move an average by `share` of the way to the training weights. The first is a copy."""
         average = self.copies[which]
         if average is None:
-            self.copies[which] = map_tied(_widen, self.trained.items())
+            self.copies[which] = _map_tied(_widen, self.trained.items())
             return
-        pairs = {id(p): (local(average[name]), local(p)) for name, p in self.trained.items()}
+        pairs = {
+            id(p): (local_shard(average[name]), local_shard(p)) for name, p in self.trained.items()
+        }
         alike = [pair for pair in pairs.values() if pair[0].dtype == pair[1].dtype]
         if alike:
             torch._foreach_lerp_([mean for mean, _ in alike], [new for _, new in alike], share)
@@ -155,11 +172,72 @@ class Weights:
             if mean.dtype != new.dtype:
                 mean.lerp_(new.to(mean.dtype), share)
 
-    def load_copy(self, file: tsf.File, which: str, keys: tuple[str, ...]) -> None:
-        stored, live = file.lazy(*keys), self.live()
-        self.copies[which] = None
-        if stored is not None:
-            twins = ((name, live.get(name)) for name in stored)
-            overlay = map_tied(lambda name, twin: room_beside(twin, stored[name]), twins)
-            file.load_into(overlay, *keys)
-            self.copies[which] = overlay
+    def load_copy(self, which: str, stored: Stored) -> None:
+        self.copies[which] = None  # So that there are not two at once.
+        stored.load_into(overlay := ShapedLike(self.live()))
+        self.copies[which] = overlay.value
+
+    def overlappable(self) -> list[Any]:
+        """The parameters and copies that no forward or backward pass changes."""
+        renormed = {
+            id(module.weight)
+            for module in self._model.modules()
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        }
+        groups: list[Any] = [self.parameters, *filter(None, self.copies.values())]
+        return [value for group in groups for value in group.values() if id(value) not in renormed]
+
+    def not_finite(self) -> list[str]:
+        """The trained parameters that hold NaN or an infinity."""
+        by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
+        for name, parameter in self.trained.items():
+            values = local_shard(parameter).detach()
+            if values.numel() and values.layout is torch.strided:
+                by_device.setdefault(values.device, {})[name] = values
+        bad = []
+        for group in by_device.values():
+            # A sum is the quickest pass over a tensor. Only one that overflows needs a closer look.
+            sums = torch.stack([values.sum().isfinite() for values in group.values()]).tolist()
+            suspects = [name for name, finite in zip(group, sums, strict=True) if not finite]
+            bad += [name for name in suspects if not group[name].isfinite().all()]
+        return bad
+
+
+def _fingerprint(tensor: torch.Tensor) -> str:
+    whole = tensor.detach()
+    if is_dtensor(whole):
+        whole = whole.full_tensor()  # type: ignore[attr-defined]
+    data = whole.contiguous().reshape(-1).view(torch.uint8).cpu().numpy()
+    return f"{tensor.dtype}{list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data.data)}"
+
+
+class Fingerprints:
+    """What stands in a snapshot for the frozen parameters that it leaves out.
+
+    Each tensor is read once, and again only if something has written to it since.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[int, str]] = {}
+
+    def of(self, frozen: Mapping[str, torch.Tensor], *, afresh: bool = False) -> dict[str, str]:
+        for name, tensor in frozen.items():
+            version, before = self._known.get(name, (None, None))
+            if afresh or version != tensor._version:
+                self._known[name] = tensor._version, _fingerprint(tensor)
+                if before not in (None, self._known[name][1]):
+                    raise ValueError(
+                        f"The frozen parameter {name} has changed during the run, so a snapshot "
+                        "cannot leave it out. Set it before calling fit rather than in init=, "
+                        "or turn skip_frozen off."
+                    )
+        return {name: self._known[name][1] for name in frozen}
+
+    def check(self, stored: Mapping[str, str], live: Mapping[str, torch.Tensor], path: str) -> None:
+        found = self.of({name: live[name] for name in stored if name in live})
+        if changed := [name for name in stored if found.get(name) != stored[name]]:
+            raise SettingsChanged(
+                f"{path} leaves out {len(stored)} frozen parameters, and {len(changed)} of them "
+                f"differ in this model, the first being {changed[0]}. Load the same base weights "
+                "before calling fit; init= does not run on resuming."
+            )

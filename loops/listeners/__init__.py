@@ -8,10 +8,9 @@ import sys
 from loops.events import Listener
 from loops.listeners.divergence import DivergenceCheck
 from loops.listeners.lines import LogLines
-from loops.listeners.measures import Memory, Timing
-from loops.listeners.profiler import Profiler
 from loops.listeners.progress import ProgressBar, is_terminal
 from loops.listeners.tensorboard import TensorBoard
+from loops.listeners.timing import Memory, Profiler, Timing
 
 __all__ = [
     "DivergenceCheck",

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, TextIO
 
 from loops import events
-from loops.listeners.wording import Narrator, scores
+from loops.listeners.lines import LineFormatter, scores
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -29,7 +29,7 @@ class ProgressBar:
     observer = True
 
     def __init__(self) -> None:
-        self._narrator = Narrator()
+        self._formatter = LineFormatter()
         self._live: Live | None = None
         self._total: int | None = None
         self._first = (0, 0.0)
@@ -48,7 +48,7 @@ class ProgressBar:
             self._start(event)
         if self._live is None:
             return
-        for line in self._narrator.lines(event):
+        for line in self._formatter.lines(event):
             self._live.console.print(line, markup=False, highlight=False, emoji=False)
         if isinstance(event, events.ValidationStarted):
             if time.monotonic() - self._drawn >= REDRAW_SECONDS / 2:

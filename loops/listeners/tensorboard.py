@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from loops import events, gradients
-from tensorstore_fmt.errors import missing_extra
+from tensorstore_fmt.internal import COMPILED, is_dtensor, missing_extra, without_wrappers
 
 
 class TensorBoard:
@@ -70,9 +70,9 @@ class TensorBoard:
     def _start(self, event: events.RunStarted) -> None:
         self._close()
         self._parameters = {
-            ".".join(part for part in name.split(".") if part != "_orig_mod"): parameter
+            without_wrappers(name, [COMPILED]): parameter
             for name, parameter in event.model.named_parameters()
-            if not hasattr(parameter, "placements")
+            if not is_dtensor(parameter)
         }
         self._due = 0.0
         # The snapshot's own step is dropped too, because its validation may have come after the

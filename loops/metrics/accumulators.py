@@ -74,12 +74,12 @@ class Accumulators:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Metrics that the state lacks start from nothing, and those that are gone are dropped."""
-        self._totals.clear()
-        self._add_state(state)
+        self._load_sum([state])
 
-    def _add_state(self, state: Mapping[str, Any]) -> None:
-        """Add the totals of another rank, as when a run resumes on fewer ranks."""
-        for key, saved in state.items():
+    def _load_sum(self, states: list[Mapping[str, Any]]) -> None:
+        """Take the totals of several ranks together, as when a run resumes on fewer ranks."""
+        self._totals.clear()
+        for key, saved in (item for state in states for item in state.items()):
             for name, total in self._under(key).items():
                 if name in saved and saved[name].keys() == total.state().keys():
                     total.add(saved[name])
@@ -107,6 +107,8 @@ class _Total(Protocol):
 
 
 class _Ratio:
+    """A sum and a count, for a metric with `counts` or a function that gives a mean."""
+
     def __init__(self, metric: Any) -> None:
         self._metric = metric
         self._amount: Any = 0

@@ -8,12 +8,11 @@ from itertools import islice
 from typing import Any
 
 import tensorstore_fmt as tsf
-from loops.engine.ranks import launched_size
 from loops.errors import Notice
-from loops.randomness import RandomState, seed_from
-from loops.resume_check import digests
-from loops.resume_check.digests import Digests
-from loops.resume_check.subjects import Subject, opened
+from loops.resume_check import subjects
+from loops.resume_check.subjects import Digests, Subject, opened
+from loops.runtime.ranks import launched_size
+from loops.runtime.rng import preserved, seed_from
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,8 @@ def check_resume(
         raise ValueError(f"check_resume needs 0 < at < steps, and got at={at}, steps={steps}.")
     if launched_size() > 1:
         raise RuntimeError("check_resume runs in one process. Start it without torchrun.")
-    callers = RandomState().state_dict()
-    try:
-        with tempfile.TemporaryDirectory(prefix="check-resume-") as directory:
-            return _check(build, steps, at, directory)
-    finally:
-        # If the trial was the first to use CUDA, the caller has no state of it to miss.
-        with warnings.catch_warnings(action="ignore", category=Notice):
-            RandomState().load_state_dict(callers)
+    with preserved(), tempfile.TemporaryDirectory(prefix="check-resume-") as directory:
+        return _check(build, steps, at, directory)
 
 
 @dataclass(frozen=True)
@@ -79,8 +72,8 @@ class _Trace:
 
     @classmethod
     def of(cls, subject: Subject, count: int) -> "_Trace":
-        state, attributes = digests.of_state(subject), digests.of_attributes(subject)
-        steps = [digests.of_step(subject, *step) for step in islice(subject.steps, count)]
+        state, attributes = subjects.of_state(subject), subjects.of_attributes(subject)
+        steps = [subjects.of_step(subject, *step) for step in islice(subject.steps, count)]
         return cls(state, attributes, steps, subject.home)
 
 

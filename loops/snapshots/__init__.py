@@ -1,1 +1,1 @@
-"""The one place that reads and writes checkpoints. Importing it does not import torch."""
+"""Saving and restoring a dict of named parts, whichever trainer they belong to."""

@@ -1,70 +1,21 @@
-"""What a snapshot records of the run's settings, and what a change to each means on resuming."""
+"""What a change to each of a run's settings means on resuming."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-import torch
-from torch import nn
-
-from loops.describing import describe, digest, without_addresses
-from loops.engine.feed import Feed
-from loops.engine.forward import autocast_dtype
-from loops.engine.rig import Rig
-from loops.engine.wrappers import bare_modules
 from loops.errors import SettingsChanged
-from loops.plans import Phase
-from loops.snapshot_options import REFUSED_CHANGES
-from loops.state import Progress, Stage
+from loops.machine.plans import Phase
+from tensorstore_fmt.internal import Progress, Stage, some
 
 Settings = dict[str, dict[str, str]]
 """Descriptions by name, in groups that are each treated in one way."""
 
-# Options of an optimizer that choose its kernels, and not what it computes.
-_KERNELS = ("fused", "foreach", "capturable")
+REFUSED_CHANGES = ("config", "model", "data", "seed", "vocabulary")
 _OPTION = re.compile(r"(?:, )?\b(\w+)=(?:\([^()]*\)|[^,()]*)")
-
-
-def settings_of(rig: Rig) -> Settings:
-    given = rig.given
-    settings: Settings = defaultdict(dict)
-    settings["config"] = _flat("config", rig.config)
-    settings["model"] = {f"module {n or '(root)'}": _module(m) for n, m in bare_modules(rig.model)}
-    settings["seed"] = {"seed": describe(given.seed), "data seed": describe(rig.feed.loader.seed)}
-    settings["vocabulary"] = {
-        f"extras[{name!r}]": f"a vocabulary with digest {digest(describe(vocabulary.to_record()))}"
-        for name, vocabulary in rig.extras.vocabularies().items()
-    }
-    settings["training"] = {
-        "accumulate": describe(given.accumulate),
-        "precision": str(autocast_dtype(given.precision) or torch.float32),
-        "gradients": describe(given.gradients),
-    }
-    settings["limits"] = {"stop": describe(rig.rules.stop), "non_finite": given.non_finite}
-    _add_data(settings, "training", rig.feed)
-    if rig.validation is not None:
-        _add_data(settings, "validation", rig.validation.feed)
-    _add_optimizers(settings, rig)
-    for number, phase in enumerate(rig.rules.phases):
-        settings[f"phase {number}"] = _phase(phase)
-    settings["environment"].update(_environment(rig))
-    return dict(settings)
-
-
-def _flat(name: str, value: Any) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        return {name: describe(value)}
-    return {k: v for key, item in value.items() for k, v in _flat(f"{name}[{key!r}]", item).items()}
-
-
-def _module(module: nn.Module) -> str:
-    kind = type(module).__name__.removeprefix("FSDP")
-    return f"{kind}({without_addresses(module.extra_repr())})"
 
 
 def _same_module(one: str, other: str) -> bool:
@@ -74,61 +25,6 @@ def _same_module(one: str, other: str) -> bool:
         _OPTION.sub(lambda found: found[0] * (found[1] in both), text) for text in (one, other)
     }
     return len(shared) == 1
-
-
-def _add_data(settings: Settings, name: str, feed: Feed) -> None:
-    found = feed.loader.fingerprint
-    settings["data"][f"{name} data's length"] = describe(found["length"])
-    settings["data"][f"{name} data's subset"] = describe(found["subset"])
-    group = "training" if name == "training" else "limits"
-    settings[group][f"{name} batch size"] = describe(found["batch_size"])
-    settings[group][f"{name} drop_last"] = describe(found["drop_last"])
-
-
-def _add_optimizers(settings: Settings, rig: Rig) -> None:
-    optimizers = rig.optimizers
-    for key, optimizer in optimizers.by_name.items():
-        label = "optimizer" if key == "main" else f"optimizer {key!r}"
-        settings["optimizer"][label] = type(optimizer).__name__
-        settings["optimizer"].update(
-            {f"parameter {name} in {label}": "present" for name in optimizers.parameters[key]}
-        )
-        # By parameter rather than by group, so that mere regrouping is no change.
-        holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-        for group, initial in zip(optimizer.param_groups, optimizers.initial[key], strict=True):
-            for option, value in initial.items():
-                holders[option][describe(value)] += optimizers.names_in(group)
-        for option, by_value in holders.items():
-            parts = [
-                f"{value} for {len(names)} parameters ({digest(describe(set(names)))[:6]})"
-                for value, names in sorted(by_value.items())
-            ]
-            text = next(iter(by_value)) if len(by_value) == 1 else " and ".join(parts)
-            settings["environment" if option in _KERNELS else "training"][f"{label} {option}"] = (
-                text
-            )
-
-
-def _phase(phase: Phase) -> dict[str, str]:
-    name = type(phase).__name__
-    return {f"{name} {f.name}": describe(getattr(phase, f.name)) for f in dataclasses.fields(phase)}
-
-
-def _environment(rig: Rig) -> dict[str, str]:
-    found = {
-        "torch's version": torch.__version__,
-        "numpy's version": np.__version__,
-        "the device": rig.device.type,
-        "the number of ranks": rig.ranks.size,
-        "the number of threads": torch.get_num_threads(),
-        "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
-        "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-        "torch.compile": any("_orig_mod" in module._modules for module in rig.model.modules()),
-    }
-    if rig.device.type == "cuda":
-        found["the device"] = torch.cuda.get_device_name(rig.device)
-        found["cuDNN's benchmark mode"] = torch.backends.cudnn.benchmark
-    return {name: str(value) for name, value in found.items()}
 
 
 def _differences(old: Settings, new: Settings, group: str) -> list[tuple[str, str]]:
@@ -142,8 +38,7 @@ def _differences(old: Settings, new: Settings, group: str) -> list[tuple[str, st
 
 
 def _listed(changes: list[tuple[str, str]]) -> str:
-    more = f"; and {len(changes) - 6} more" if len(changes) > 6 else ""
-    return "; ".join(sentence for _, sentence in changes[:6]) + more
+    return some([sentence for _, sentence in changes], 6, "; ")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +47,8 @@ class Comparison:
 
     old: Settings
     new: Settings
+    defaults: Settings
+    """What a setting is taken to have been if the snapshot is older than it."""
     path: str
     progress: Progress
     has_work: bool
@@ -185,7 +82,8 @@ class Comparison:
         return notices
 
     def _of(self, group: str) -> list[tuple[str, str]]:
-        changes = _differences(self.old, self.new, group)
+        defaults = self.defaults.get(group, {}) if group in self.old else {}
+        changes = _differences({group: defaults | self.old.get(group, {})}, self.new, group)
         environment = dict(_differences(self.old, self.new, "environment"))
         if group == "data" and self.own_data and "the number of ranks" in environment:
             return []

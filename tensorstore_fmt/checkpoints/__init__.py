@@ -1,5 +1,5 @@
 """A directory of checkpoints: one writer, retention, background saves and fall-back."""
 
-from .manager import Checkpoints
+from .manager import Checkpoints, resolve
 
-__all__ = ["Checkpoints"]
+__all__ = ["Checkpoints", "resolve"]

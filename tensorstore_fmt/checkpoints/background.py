@@ -1,65 +1,157 @@
-"""At most one save in flight: first its copy, and then its write, each on a thread."""
+"""Background saves: staging a copy of the state, and writing it while the caller goes on."""
 
 import atexit
 import ctypes
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from .. import memory
-from ..threads import Task
-from ..tree import Flat
-from . import staging
-from .team import Team
+from ..format.descriptors import aligned
+from ..format.tensors import Contiguous, Reference, Source, in_batches
+from ..frameworks import is_dtensor, local_shard
+from ..runtime import memory
+from ..runtime.threads import BackgroundThread, OrderedPool, cores
+from .coordinator import Coordinator, Sources
+
+_BATCH_BYTES = 4 << 20
+
+Copies = list[tuple[Source, memoryview]]
 
 
-class Background:
-    def __init__(self, team: Team) -> None:
-        self._team = team
-        self._arena = staging.Arena()
-        self._copying: tuple[Task, staging.Watch, Callable[[], None]] | None = None
-        self._writing: Task | None = None
+class StagingBuffer:
+    """Memory that is kept from save to save, because page faults cost more than the copy."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(b"")
+        self._pinned = False
+
+    def assign(self, sources: Sources) -> tuple[Sources, Copies]:
+        """The same tensors in this buffer, and the copies that will put their bytes there."""
+        live = {n: source for n, source in enumerate(sources) if not isinstance(source, Reference)}
+        size = sum(aligned(source.nbytes) for source in live.values())
+        if size > len(self._memory):
+            self.release()
+            # The margin is never touched, and saves a new start when the state grows a little.
+            self._memory = memory.allocate(size + size // 16)
+        staged, copies, at = list(sources), [], 0
+        for position, source in live.items():
+            if not self._pinned and source.copies is not None:
+                source.copies.pin(self._memory)
+                self._pinned = True
+            place = self._memory[at : at + source.nbytes]
+            staged[position] = Contiguous(source.dims, source.data_type, place)
+            copies.append((source, place))
+            at += aligned(source.nbytes)
+        return staged, copies
+
+    def release(self) -> None:
+        self._memory, self._pinned = memoryview(b""), False
+
+
+def copy(copies: Copies) -> None:
+    """Devices copy on their side streams while the host's tensors are copied on threads."""
+    devices, on_host = set(), []
+    try:
+        for number, (source, place) in enumerate(copies):
+            if source.copies is not None:
+                devices.add(source.copies)
+                source.copies.begin_read(source, place)
+            else:
+                on_host.append((number, source))
+        batches = in_batches(on_host, _BATCH_BYTES)
+
+        def copy_batch(batch: int, scratch: memory.Scratch) -> None:
+            for number, source, start, count in batches[batch]:
+                source.read(start, copies[number][1][start : start + count])
+
+        OrderedPool(len(batches), min(cores(), 8)).run(copy_batch)
+    finally:
+        for device in devices:
+            device.finish()
+
+
+class MutationGuard:
+    """Notices a change to tensors that their owner has promised to leave alone for a while."""
+
+    def __init__(self, tensors: Iterable[Any]) -> None:
+        tensors = list(tensors)
+        tensors += [local_shard(tensor) for tensor in tensors if is_dtensor(tensor)]
+        # An alias keeps the memory alive even if the tensor's `.data` is replaced.
+        self._watched = [(t.detach(), t._version) for t in tensors if not t.is_sparse]
+        self._addresses = {t.data_ptr() for t in tensors if not (t.is_sparse or t.is_sparse_csr)}
+
+    def covers(self, source: Source) -> bool:
+        return hasattr(source.owner, "data_ptr") and source.owner.data_ptr() in self._addresses
+
+    def untouched(self) -> bool:
+        return all(tensor._version == version for tensor, version in self._watched)
+
+
+@dataclass(frozen=True)
+class _Overlap:
+    """A copy that goes on beside the caller, and the write that follows it."""
+
+    thread: BackgroundThread
+    guard: MutationGuard
+    write: Callable[[], None]
+
+
+class BackgroundSaves:
+    """Runs at most one save at a time: first its copy and then its write, each on a thread."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
+        self._buffer = StagingBuffer()
+        self._overlap: _Overlap | None = None
+        self._writing: BackgroundThread | None = None
         self._error: BaseException | None = None
 
-    def start(self, flat: Flat, write: Callable[[], None], overlap: Iterable[Any]) -> None:
-        """Copy the tree's tensors, and then call `write`. Call `wait` first."""
-        later: staging.Copies = []
-        watches = []
+    def start(
+        self, sources: Sources, overlap: Iterable[Any], write: Callable[[Sources], None]
+    ) -> None:
+        """Stage the sources, and then call `write` with the copies. Call `wait` first."""
+        late: Copies = []
+        found: list[tuple[Sources, MutationGuard]] = []
 
-        def copy_the_rest() -> bool:
-            watches.append(watch := staging.Watch(overlap))
-            now: staging.Copies = []
-            for copy in self._arena.assign(flat):
-                (later if watch.covers(copy[0]) else now).append(copy)
-            staging.copy(now)
-            return bool(later)
+        def stage() -> bool:
+            guard = MutationGuard(overlap)
+            staged, copies = self._buffer.assign(sources)
+            found.append((staged, guard))
+            now: Copies = []
+            for one in copies:
+                (late if guard.covers(one[0]) else now).append(one)
+            copy(now)
+            return bool(late)
 
-        overlaps = self._team.any(copy_the_rest)
+        overlaps = self._coordinator.any(stage)
+        staged, guard = found.pop()
         _in_flight[self] = os.getpid()
         if overlaps:
-            self._copying = Task(lambda: staging.copy(later)), watches[0], write
+            self._overlap = _Overlap(
+                BackgroundThread(lambda: copy(late)), guard, partial(write, staged)
+            )
         else:
-            self._writing = Task(write)
+            self._writing = BackgroundThread(partial(write, staged))
 
     def wait_for_copy(self) -> bool:
         """False if the copy was dropped. An error is kept for `wait`."""
-        if self._copying is None:
+        if (overlap := self._overlap) is None:
             return True
-        task, watch, write = self._copying
-        failure = task.wait()
-        self._copying = None
+        overlap.thread.wait()
+        self._overlap = None
 
         def touched() -> bool:
-            if failure is not None:
-                raise failure
+            overlap.thread.finish()
             # Only this thread can judge: torch moves a version after the change, not before it.
-            return not watch.untouched()
+            return not overlap.guard.untouched()
 
         try:
-            if self._team.any(touched):
+            if self._coordinator.any(touched):
                 return False
-            self._writing = Task(write)
+            self._writing = BackgroundThread(overlap.write)
         except Exception as error:
             self._error = error
         return True
@@ -78,22 +170,26 @@ class Background:
             error.add_note("This happened in a background save. Older checkpoints were kept.")
             raise error
 
-    def close(self, hurried: bool = False) -> None:
-        # A write that has begun has begun on all members, and is worth the wait. Before that,
-        # the others may never come.
-        if hurried and self._copying is not None:
-            self._team.hurry()
+    def close(self, after_error: bool = False) -> None:
+        # If the write has begun, it has begun on all ranks and will end. But ranks that know
+        # nothing of this error may never come to agree that the copy is done.
+        if after_error and self._overlap is not None:
+            self._coordinator.abort_soon()
         try:
             self.wait()
         finally:
-            self._arena.release()
+            self._buffer.release()
 
 
-_in_flight: dict[Background, int] = {}
+_in_flight: dict[BackgroundSaves, int] = {}
 
 
 def _fail_the_process() -> None:
-    """Python ignores errors at exit. This sets the status after it has flushed and finalised."""
+    """Make the exit status 1, so that a scheduler does not take a lost checkpoint for a success.
+
+    Python ignores errors at exit, and `os._exit` here would skip other libraries' exit handlers and
+    the flushing of files. So the C library sets the status, once Python has done all that.
+    """
     pointer = ctypes.c_void_p
     if register := memory.linux_call("__cxa_atexit", pointer, pointer, pointer):
         register(ctypes.cast(ctypes.CDLL(None)._exit, pointer), 1, None)
@@ -105,7 +201,7 @@ def _finish_at_exit() -> None:
     for background, process in list(_in_flight.items()):
         try:
             if process == os.getpid():
-                background.close(hurried=True)
+                background.close(after_error=True)
         except Exception as error:
             errors.append(error)
     if errors:

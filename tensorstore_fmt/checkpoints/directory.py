@@ -1,4 +1,4 @@
-"""The files of a checkpoint directory: listing them, pruning them and setting them aside."""
+"""The files of a checkpoint directory: listing, committing, pruning and setting aside."""
 
 import time
 import warnings
@@ -6,17 +6,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import manifest, storage
-from ..arrays import Reference
+from .. import storage
 from ..errors import Error
-from ..reader import Part
-from ..tree import Flat
+from ..format import manifest
+from ..format.encoding import EncodedTree
+from ..format.tensors import Reference
+from ..pipeline.reader import ChunkReader
+from ..pipeline.writer import write_file
 from . import history
 from .history import DATA, Clock, Entry, Retention
 
 
 @dataclass(frozen=True)
-class Facts:
+class ManifestSummary:
     """What retention needs from a checkpoint's manifest."""
 
     locations: frozenset[str]
@@ -24,10 +26,12 @@ class Facts:
 
 
 class Directory:
+    """The files of one directory of checkpoints. It remembers what their manifests said."""
+
     def __init__(self, location: storage.Location) -> None:
         self.store, self.root = storage.locate(location)
         self.root = self.store.absolute(self.root)  # The script may change its directory later.
-        self._facts: dict[Entry, Facts] = {}
+        self._summaries: dict[Entry, ManifestSummary] = {}
 
     def path(self, name: str) -> str:
         return self.store.join(self.root, name)
@@ -44,12 +48,24 @@ class Directory:
         )
         return same and entry in self.entries()
 
-    def check_references(self, flat: Flat, name: str) -> frozenset[str]:
-        """The files that a manifest will refer to. Raises what a reader of it would."""
-        references = [source for source in flat.sources if isinstance(source, Reference)]
+    def commit(
+        self,
+        encoded: EncodedTree,
+        name: str,
+        *,
+        compress: bool,
+        exclusive: bool = True,
+        clock: Clock | None = None,
+    ) -> frozenset[str]:
+        """Write a checkpoint's own file, if a reader could read it. Gives its data files."""
+        references = [source for source in encoded.sources if isinstance(source, Reference)]
         locations = frozenset(reference.location for reference in references)
-        total = sum(reference.nbytes for reference in references)
-        manifest.check_inflation(total, map(self._size, sorted(locations)), self.path(name))
+        self._require_visible(locations)
+        total, path = sum(reference.nbytes for reference in references), self.path(name)
+        manifest.check_inflation(total, map(self._size, sorted(locations)), path)
+        write_file(encoded, self.store, path, compress=compress, exclusive=exclusive, clock=clock)
+        if (entry := history.parse(name)) is not None:
+            self._summaries[entry] = ManifestSummary(locations, clock)
         return locations
 
     def entries(self) -> list[Entry]:
@@ -70,23 +86,20 @@ class Directory:
     def next_clock(self) -> Clock:
         now = time.time()
         for entry in reversed(self.entries()):
-            if not entry.damaged and (facts := self.facts(entry)) and facts.clock is not None:
-                return facts.clock[0], now
+            if not entry.damaged and (summary := self.summary(entry)) and summary.clock is not None:
+                return summary.clock[0], now
         return now, now
 
-    def facts(self, entry: Entry) -> Facts | None:
+    def summary(self, entry: Entry) -> ManifestSummary | None:
         """None if the manifest cannot be read."""
         try:
-            return self._facts_unless_damaged(entry)
+            return self._summary_unless_damaged(entry)
         except OSError:
             return None
 
-    def remember(self, entry: Entry, facts: Facts) -> None:
-        self._facts[entry] = facts
-
     def set_aside(self, entry: Entry) -> None:
         self.store.rename(self.path(entry.name), self.path(replace(entry, damaged=True).name))
-        self._facts.pop(entry, None)
+        self._summaries.pop(entry, None)
 
     def clean(self) -> None:
         """Remove what a writer that died left behind."""
@@ -102,10 +115,24 @@ class Directory:
             expired = retention.expired(entries, self._clock)
             for entry in expired:
                 self.store.remove(self.path(entry.name))
-                self._facts.pop(entry, None)
+                self._summaries.pop(entry, None)
             self._free_data(list(set(entries) - set(expired)))
         except OSError as error:
             warnings.warn(f"Old checkpoints in {self.root} were not removed: {error}", stacklevel=2)
+
+    def _require_visible(self, locations: frozenset[str]) -> None:
+        """A listing can lag on a network file system, so files that it lacks are looked up."""
+        folders = {location.rpartition("/")[0] for location in locations}
+        listed = {f"{f}/{name}" for f in folders for name in self.store.names(self.path(f))}
+        for location in sorted(locations - listed):
+            try:
+                self._size(location)
+            except FileNotFoundError:
+                raise Error(
+                    f"{self.path(location)} was written for this save, and rank 0 cannot see it, "
+                    "so nothing was committed. All ranks need one directory, on a shared file "
+                    "system or an object store, that no other job is saving to."
+                ) from None
 
     def _size(self, location: str) -> int:
         with closing(self.store.open_reader(self.path(location))) as reader:
@@ -113,27 +140,27 @@ class Directory:
 
     def _clock(self, entry: Entry) -> Clock | None:
         # An I/O error stops the pruning: it must not cost a checkpoint that is kept by the hour.
-        facts = self._facts_unless_damaged(entry)
-        return None if facts is None else facts.clock
+        summary = self._summary_unless_damaged(entry)
+        return None if summary is None else summary.clock
 
-    def _facts_unless_damaged(self, entry: Entry) -> Facts | None:
-        if entry not in self._facts:
+    def _summary_unless_damaged(self, entry: Entry) -> ManifestSummary | None:
+        if entry not in self._summaries:
             try:
-                part = Part(self.store.open_reader(self.path(entry.name)))
+                file = ChunkReader(self.store.open_reader(self.path(entry.name)))
             except (Error, FileNotFoundError):
                 return None
-            part.reader.close()
-            locations = frozenset(tensors.location for tensors in part.manifest.lists) - {""}
-            self._facts[entry] = Facts(locations, part.manifest.clock)
-        return self._facts[entry]
+            file.reader.close()
+            locations = frozenset(tensors.location for tensors in file.manifest.lists) - {""}
+            self._summaries[entry] = ManifestSummary(locations, file.manifest.clock)
+        return self._summaries[entry]
 
     def _free_data(self, kept: list[Entry]) -> None:
         unused = self.data_files()
         for entry in kept if unused else ():
-            facts = self.facts(entry)
+            summary = self.summary(entry)
             # A manifest that cannot be read might refer to any file up to its own sequence.
-            unknown = [name for name, n in unused.items() if not facts and n <= entry.sequence]
-            for location in facts.locations if facts else unknown:
+            unknown = [name for name, n in unused.items() if not summary and n <= entry.sequence]
+            for location in summary.locations if summary else unknown:
                 unused.pop(location, None)
         if unused:
             self.store.sync(self.root)  # No manifest may come back after its data has gone.

@@ -19,6 +19,8 @@ Clock = tuple[float, float]
 
 @dataclass(frozen=True)
 class Entry:
+    """What a checkpoint's file name says."""
+
     sequence: int
     step: int
     after: int | None = None
@@ -95,6 +97,8 @@ def lineage(entries: list[Entry], head: int | None = None) -> list[Entry]:
 
 @dataclass(frozen=True)
 class Retention:
+    """Which checkpoints a directory keeps."""
+
     keep_last: int
     keep_every_hours: float | None
 

@@ -6,31 +6,35 @@ the checkpoint that first needed it, so that the checkpoint can be pruned while 
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from .. import writer
-from ..arrays import Reference, Source, bytes_of, in_batches
-from ..descriptors import CHUNK_BYTES
+from .. import frameworks
 from ..errors import CorruptFile, Error
-from ..memory import Scratch
-from ..parts import Parts
-from ..reader import Part
-from ..stored import StoredTensor, StoredTensors
-from ..threads import Crew, cores
-from ..tree import Decoder, Flat, flatten
+from ..format.descriptors import CHUNK_BYTES
+from ..format.encoding import encode_tree
+from ..format.tensors import PLAIN, Reference, Source, bytes_of, in_batches
+from ..format.tree import Dense
+from ..pipeline.stored import FileSet, StoredTensor
+from ..pipeline.writer import write_file
+from ..runtime.memory import Scratch
+from ..runtime.threads import OrderedPool, cores
 from .directory import Directory
-from .history import DATA
 
-_WORTH_A_REFERENCE = 128
+WORTH_A_REFERENCE = 128
+"""Smaller tensors go into the checkpoint's own file: a reference would be as large as they are."""
 _REWRITE_SHARE = 0.005
 
 
 class DataFiles:
-    def __init__(self, directory: Directory, compress: bool) -> None:
+    """Writes one process's data files, and remembers what content those of the last save hold."""
+
+    def __init__(self, directory: Directory, compress: bool, incremental: bool) -> None:
+        self.incremental = incremental
         self._directory = directory
         self._compress = compress
         self._known: dict[bytes, Reference] = {}
@@ -41,44 +45,51 @@ class DataFiles:
         """Take note of what an earlier process stored. It is verified when it is first reused."""
         for location in sorted(locations):
             try:
-                part = self._open(location)
-                part.reader.close()
-                parts = Parts(part, self._directory.store.open_reader)
-                contents, _ = Decoder(part.manifest, StoredTensors(parts), location).decode()
+                files = self._open(location)
             except (Error, FileNotFoundError):
                 continue  # Whatever it held is written afresh.
-            for content, tensor in contents.items() if type(contents) is dict else ():
-                place = tensor.place if type(tensor) is StoredTensor else None
-                if place is not None and not place.location:
-                    found = tensor.dims, tensor.data_type, location, part.digest, place.start
-                    self._known[content] = Reference(*found)
-                    self._unverified.add(content)
+            with closing(files):
+                for content, tensor in files.tree.items() if type(files.tree) is dict else ():
+                    place = tensor.place if type(tensor) is StoredTensor else None
+                    if place is not None and not place.location:
+                        where = location, files.root.digest, place.start
+                        self._known[content] = Reference(tensor.dims, tensor.data_type, *where)
+                        self._unverified.add(content)
 
-    def store(self, flat: Flat, location: str) -> None:
-        """Write new content to `location`, and turn the tree's tensors into references."""
-        sources = {
+    def deduplicate(
+        self, sources: Sequence[Source | Reference], location: str
+    ) -> list[Source | Reference]:
+        """The sources as references to their content. What is new is written to `location`."""
+        large = {
             position: source
-            for position, source in enumerate(flat.sources)
-            if not isinstance(source, Reference) and source.nbytes >= _WORTH_A_REFERENCE
+            for position, source in enumerate(sources)
+            if not isinstance(source, Reference) and source.nbytes >= WORTH_A_REFERENCE
         }
-        hashes = content_hashes(sources)
-        self._keep_reusable(set(hashes.values()), sum(s.nbytes for s in sources.values()))
-        new = {hashes[n]: source for n, source in sources.items() if hashes[n] not in self._known}
+        hashes = content_hashes(large)
+        self._keep_reusable(set(hashes.values()), sum(s.nbytes for s in large.values()))
+        new = {hashes[n]: source for n, source in large.items() if hashes[n] not in self._known}
         if new:
             self._known |= zip(new, self.write(new, location), strict=True)
-        for position, source in sources.items():
-            stored = self._known[hashes[position]]
-            flat.sources[position] = replace(stored, dims=source.dims, data_type=source.data_type)
+        stored = list(sources)
+        for n, source in large.items():
+            stored[n] = replace(
+                self._known[hashes[n]], dims=source.dims, data_type=source.data_type
+            )
+        return stored
 
-    def write(self, sources: dict[Any, Source], location: str) -> list[Reference]:
-        directory = self._directory
+    def write(self, sources: Mapping[Any, Source], location: str) -> list[Reference]:
+        """Commit a data file whose tree maps these keys to these tensors."""
+        store, path = self._directory.store, self._directory.path(location)
         if not self._has_directory:
-            directory.store.make_directory(directory.path(DATA))
+            store.make_directory(self._directory.path(location.rpartition("/")[0]))
             self._has_directory = True
-        flat, path = flatten(sources, None, lambda value: NotImplemented), directory.path(location)
-        with directory.store.create(path, True, True) as output:
-            written = writer.write(flat, output, path, self._compress)
-        return [written.reference(flat, position, location) for position in range(len(sources))]
+        tree = {key: Dense(source, None, PLAIN) for key, source in sources.items()}
+        encoded = encode_tree(tree, None, frameworks.adapt)
+        written = write_file(encoded, store, path, compress=self._compress, exclusive=True)
+        return [
+            Reference(source.dims, source.data_type, location, written.digest, start)
+            for source, start in zip(sources.values(), written.starts, strict=True)
+        ]
 
     def _keep_reusable(self, wanted: set[bytes], total: int) -> None:
         """Forget all that this save will not refer to."""
@@ -99,18 +110,15 @@ class DataFiles:
         doubtful = [found[content] for content in found.keys() & self._unverified]
         try:
             if doubtful:
-                part = self._open(location)
-                try:
-                    part.gather([(r.start, r.nbytes, None, 0) for r in doubtful], verify=True)
-                finally:
-                    part.reader.close()
+                with closing(self._open(location)) as files:
+                    files.root.read([(r.start, r.nbytes, None, 0) for r in doubtful])
         except CorruptFile as error:
             warnings.warn(f"{error}. Its tensors are written afresh.", stacklevel=2)
             return {}
         return found
 
-    def _open(self, location: str) -> Part:
-        return Part(self._directory.store.open_reader(self._directory.path(location)))
+    def _open(self, location: str) -> FileSet:
+        return FileSet.open(self._directory.store, self._directory.path(location))
 
 
 def content_hashes(sources: dict[int, Source]) -> dict[int, bytes]:
@@ -122,7 +130,7 @@ def content_hashes(sources: dict[int, Source]) -> dict[int, bytes]:
         for position, source, start, count in batches[number]:
             digests[position, start] = xxh3_128_digest(bytes_of(source, start, count, scratch))
 
-    Crew(len(batches), min(cores(), 8)).run(hash_batch)
+    OrderedPool(len(batches), min(cores(), 8)).run(hash_batch)
     return {
         n: xxh3_128_digest(b"".join(digests[n, at] for at in range(0, source.nbytes, CHUNK_BYTES)))
         for n, source in sources.items()

@@ -1,25 +1,27 @@
-"""The public face of a checkpoint directory."""
+"""A directory of checkpoints: saving to it, and finding the one to read."""
 
+import errno
 import os
+import re
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from .. import api, frameworks, storage, writer
+from .. import storage
 from ..errors import CorruptFile, Error, Mismatch
-from ..file import File
-from ..storage import Location
-from ..tree import Flat, flatten
+from ..file import File, open_file
+from ..restore.matching import PARTLY_FILLED
+from ..storage import Location, Store
 from . import history
-from .background import Background
-from .directory import Directory, Facts
+from .background import BackgroundSaves
+from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
+from .directory import Directory
 from .history import Entry, Retention
 from .incremental import DataFiles
-from .team import Alone, Team
 
 Result = TypeVar("Result")
 
@@ -42,7 +44,19 @@ class Checkpoints:
         incremental: bool = False,
         readonly: bool = False,
     ) -> None:
-        self._retention = Retention(keep_last, keep_every_hours)
+        retention = Retention(keep_last, keep_every_hours)
+        self._open(directory, retention, compress, incremental, readonly, SingleProcess())
+
+    def _open(
+        self,
+        directory: Location,
+        retention: Retention,
+        compress: bool,
+        incremental: bool,
+        readonly: bool,
+        coordinator: Coordinator,
+    ) -> None:
+        self._retention = retention
         self._compress = compress
         self._incremental = incremental
         self._data_files: DataFiles | None = None
@@ -50,11 +64,11 @@ class Checkpoints:
         self._release: Callable[[], object] | None = None
         self._readonly = readonly
         self._closed = False
-        self._team = self._join()
-        self._background = Background(self._team)
+        self._coordinator = coordinator
+        self._background = BackgroundSaves(self._coordinator)
         try:
-            self._directory = self._team.each(lambda: Directory(directory))
-            self._team.lead(self._take_directory)
+            self._directory = self._coordinator.each(lambda: Directory(directory))
+            self._coordinator.lead(self._take_directory)
         except BaseException:
             self.close()
             raise
@@ -63,11 +77,11 @@ class Checkpoints:
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
-        self._close(hurried=kind is not None)
+        self._close(after_error=kind is not None)
 
     def close(self) -> None:
         """Wait for a background save, raise its error if it failed, and free the directory."""
-        self._close(hurried=sys.exception() is not None)
+        self._close(after_error=sys.exception() is not None)
 
     def save(
         self,
@@ -90,11 +104,12 @@ class Checkpoints:
             state = "was opened with readonly=True" if self._readonly else "has been closed"
             raise Error(f"Cannot save: {self._directory.root} {state}.")
         self.wait()
-        flat, write = self._prepare(step, tree, metadata, tag)
+        plan = self._coordinator.plan(step, tag, tree, metadata)
+        write = partial(self._write, plan, history.checked_step(step, tag), tag)
         if background:
-            self._background.start(flat, write, overlap)
+            self._background.start(plan.sources, overlap, write)
         else:
-            write()
+            write(plan.sources)
 
     def wait_for_copy(self) -> bool:
         """Wait until the `overlap` tensors may change. False: one did, and was not saved."""
@@ -124,14 +139,16 @@ class Checkpoints:
         if step is None:
             found = self.read(load)
         else:
-            found = self._apply(load, _named(self._team.lead(lambda: self._find(step).name)))
+            found = self._read(load, self._entry_from_leader(lambda: self._find(step)))
         if found is None:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory.root}.")
         return found[0]
 
     def restore(self, target: Any, *, strict: bool = True) -> int | None:
         """Fill the target from the newest intact checkpoint. Its step, or None if there is none."""
-        found = self._read_newest(lambda file: file.load_into(target, strict=strict))
+        found = self._newest(
+            partial(self._read, lambda file: file.load_into(target, strict=strict))
+        )
         return None if found is None else found[0].step
 
     def read(self, function: Callable[[File], Result]) -> Result | None:
@@ -139,18 +156,15 @@ class Checkpoints:
 
         None if the directory has no checkpoint.
         """
-        found = self._read_newest(function)
+        found = self._newest(partial(self._read, function))
         return None if found is None else found[1]
 
     def rewind(self, to: int | Location) -> None:
         """Go back to a step or to a file. The next save marks the later ones as abandoned."""
         self.wait()
-        self._head = self._team.lead(
+        self._head = self._coordinator.lead(
             lambda: (self._find(to) if isinstance(to, int) else self._entry_at(to)).sequence
         )
-
-    def _join(self) -> Team:
-        return Alone()
 
     def _take_directory(self) -> None:
         store, root = self._directory.store, self._directory.root
@@ -164,15 +178,15 @@ class Checkpoints:
         self._release = release
         self._directory.clean()
 
-    def _close(self, hurried: bool) -> None:
+    def _close(self, after_error: bool) -> None:
         try:
-            self._background.close(hurried)
+            self._background.close(after_error)
         finally:
             self._closed = True
             release, self._release = self._release, None
             if release is not None:
                 release()
-            self._team.close()
+            self._coordinator.close()
 
     def _entry_at(self, location: Location) -> Entry:
         path = storage.locate(location)[1]
@@ -194,13 +208,15 @@ class Checkpoints:
         steps = f" Its last steps are {self.steps()[-10:]}." if line else ""
         raise FileNotFoundError(f"There is no {wanted} in {self._directory.root}.{steps}")
 
-    def _apply(self, function: Callable[[File], Result], entry: Entry) -> Result:
+    def _read(self, function: Callable[[File], Result], entry: Entry) -> Result:
         store, path = self._directory.store, self._directory.path(entry.name)
         with ExitStack() as stack:
-            file = self._team.each(lambda: stack.enter_context(api.open_in(store, path)))
-            return self._team.each(lambda: function(file))
+            opened = partial(open_file, store, path, rank=self._coordinator.rank)
+            file = self._coordinator.each(lambda: stack.enter_context(opened()))
+            return self._coordinator.each(lambda: function(file))
 
-    def _read_newest(self, function: Callable[[File], Result]) -> tuple[Entry, Result] | None:
+    def _newest(self, attempt: Callable[[Entry], Result]) -> tuple[Entry, Result] | None:
+        """Try the newest checkpoint, and older ones while the attempt meets damage."""
         self.wait()
         damaged: dict[Entry, CorruptFile] = {}
 
@@ -210,21 +226,21 @@ class Checkpoints:
         def present() -> list[str]:
             return [entry.name for entry in self._directory.entries()]
 
-        while names := self._team.lead(untried):
+        while names := self._coordinator.lead(untried):
             entry = _named(names[0])
             try:
-                result = self._apply(function, entry)
+                result = attempt(entry)
             except (CorruptFile, FileNotFoundError) as error:
-                if entry.name not in self._team.lead(present):
+                if entry.name not in self._coordinator.lead(present):
                     continue  # The writer pruned it meanwhile, so there is a newer one.
                 if not isinstance(error, CorruptFile):
                     raise
                 damaged[entry] = error
                 continue
             if damaged:
-                self._team.lead(partial(self._fall_back, damaged, entry))
+                self._coordinator.lead(partial(self._fall_back, damaged, entry))
             return entry, result
-        if not damaged and not self._team.lead(present):
+        if not damaged and not self._coordinator.lead(present):
             return None
         listed = "".join(f"\n  {error}" for error in damaged.values())
         raise CorruptFile(
@@ -235,50 +251,69 @@ class Checkpoints:
     def _fall_back(self, damaged: dict[Entry, CorruptFile], used: Entry) -> None:
         # Only now that one is intact: with none, the next start must fail in the same way.
         for entry, error in damaged.items():
-            reason = str(error).removesuffix(" The target is now partly filled.")
+            reason = str(error).removesuffix(f" {PARTLY_FILLED}")
             warnings.warn(f"{reason} Using step {used.step} ({used.name}) instead.", stacklevel=5)
             if self._release is not None:
                 self._directory.set_aside(entry)
 
-    def _prepare(
-        self, step: int, tree: Any, metadata: Mapping[Any, Any] | None, tag: str | None
-    ) -> tuple[Flat, Callable[[], None]]:
-        """The tensors that this process will write, and what then commits the checkpoint."""
-        number = history.checked_step(step, tag)
-        flat = flatten(tree, metadata, frameworks.adapt)
-
-        def write() -> None:
-            entry = self._next_entry(number, tag)
-            if self._incremental:
-                self._data().store(flat, entry.data_location())
-            self._commit(entry, flat)
-
-        return flat, write
-
-    def _next_entry(self, step: int, tag: str | None) -> Entry:
+    def _write(self, plan: SavePlan, step: int, tag: str | None, sources: Sources) -> None:
+        """What follows planning and staging: write the data files, commit, and prune."""
         directory = self._directory
-        return _named(self._team.lead(lambda: directory.next_entry(step, tag, self._head).name))
+        entry = self._entry_from_leader(lambda: directory.next_entry(step, tag, self._head))
 
-    def _commit(self, entry: Entry, flat: Flat) -> None:
-        directory = self._directory
-        clock = None if self._retention.keep_every_hours is None else directory.next_clock()
-        locations = directory.check_references(flat, entry.name)
-        path = directory.path(entry.name)
-        with directory.store.create(path, True, True) as output:
-            writer.write(flat, output, path, self._compress, clock)
+        def commit(reports: list[Any]) -> None:
+            clock = None if self._retention.keep_every_hours is None else directory.next_clock()
+            directory.commit(
+                plan.assemble(reports), entry.name, compress=self._compress, clock=clock
+            )
+            self._head = None
+            directory.prune(self._retention)
+
+        self._coordinator.gather(lambda: plan.write_data(sources, self._data(), entry), commit)
         self._head = None
-        directory.remember(entry, Facts(locations, clock))
-        directory.prune(self._retention)
 
-    def _data(self, rank: int | None = None) -> DataFiles:
+    def _entry_from_leader(self, find: Callable[[], Entry]) -> Entry:
+        return _named(self._coordinator.lead(lambda: find().name))
+
+    def _data(self) -> DataFiles:
         if self._data_files is None:
-            data_files = DataFiles(self._directory, self._compress)
+            data_files = DataFiles(self._directory, self._compress, self._incremental)
+            own = None, self._coordinator.rank and self._coordinator.rank[0]
             for entry in self._lineage()[-1:] if self._incremental else ():
-                facts = self._directory.facts(entry)
-                found = facts.locations if facts else ()
-                data_files.learn(name for name in found if history.data_rank(name) in (None, rank))
+                summary = self._directory.summary(entry)
+                found = summary.locations if summary else ()
+                data_files.learn(name for name in found if history.data_rank(name) in own)
             self._data_files = data_files
         return self._data_files
+
+
+def resolve(
+    location: Location, attempt: Callable[[Store, str], Result], main_files: Sequence[str] = ()
+) -> Result:
+    """Call `attempt(store, path)` on the file that a path, a URL or a directory stands for.
+
+    A directory of checkpoints stands for its newest one, and for older ones while the attempt meets
+    damage. Any other directory stands for its one file that matches the first of `main_files`.
+    """
+    store, path = storage.locate(location)
+    if not store.is_directory(path):
+        return attempt(store, path)
+    if history.entries_in(names := store.names(path)):
+        with Checkpoints(location, readonly=True) as checkpoints:
+            found = checkpoints._newest(lambda entry: attempt(store, store.join(path, entry.name)))
+        if found is not None:
+            return found[1]
+    for pattern in main_files:
+        matches = sorted(name for name in names if re.fullmatch(pattern, name))
+        if len(matches) == 1:
+            return attempt(store, store.join(path, matches[0]))
+        if matches:
+            problem = f"Holds {len(matches)} files such as {matches[0]}. Name one of them"
+            raise IsADirectoryError(errno.EISDIR, problem, str(store.public(path)))
+    problem = (
+        "Holds no checkpoint and no model" if main_files else "Holds no snapshot or checkpoint"
+    )
+    raise FileNotFoundError(errno.ENOENT, problem, str(store.public(path)))
 
 
 def _named(name: str) -> Entry:

@@ -1,11 +1,18 @@
-"""The commands."""
+"""The table of commands, and the entry point, where failures become messages and exit statuses."""
 
-from typing import Annotated
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
 
 import typer
 
 from .. import __version__
+from ..errors import Error
 from . import converting, diffing, inspecting, plotting, terminal, verifying, vocab
+
+_FAILURE, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
 
 app = typer.Typer(
     name="tsf",
@@ -39,3 +46,24 @@ def _options(
     ] = False,
 ) -> None:
     pass
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    try:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda text, *_: terminal.note(text)
+                app(sys.argv[1:] if arguments is None else list(arguments), prog_name="tsf")
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes once more at exit, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError, MemoryError) as error:
+        terminal.error(terminal.explain(error))
+    except ValueError as error:
+        terminal.error(error)
+        sys.exit(_WRONG_CALL)
+    sys.exit(_FAILURE)

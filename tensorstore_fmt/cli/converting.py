@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ..convert import conversion
-from ..storage.remote.address import without_credentials
+from ..storage.urls import without_credentials
 from . import options, terminal
 
 Target = Annotated[

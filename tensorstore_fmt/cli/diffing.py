@@ -9,13 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from ..convert import formats
 from ..convert.conversion import pick
-from ..convert.document import Document, Unreadable, is_tensor, name_filter, name_of, total_bytes
-from ..convert.opening import open_document
 from ..errors import UnsupportedValue
-from ..loop_records import is_snapshot
-from ..tree import Path, Sparse, children, show
+from ..foreign import formats
+from ..foreign.document import Document, Unreadable, is_tensor, name_filter
+from ..foreign.formats import open_document
+from ..format.loop_record import is_snapshot
+from ..format.tree import KeyPath, Sparse, children, name_of, show, total_bytes
 from . import options, outline, terminal
 from .terminal import Cell, number
 
@@ -66,7 +66,7 @@ def diff(
         raise typer.Exit(1)
 
 
-def _leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """An empty container below the root is a value too, and a sparse tensor is its parts."""
     if isinstance(value, Sparse):
         yield path, f"{value.layout} {list(value.dims)}"

@@ -1,10 +1,21 @@
-"""`tsf inspect`."""
+"""`tsf inspect`: one report as plain data, printed as JSON or for people."""
 
-from typing import Annotated
+from collections.abc import Callable, Hashable
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import typer
 
-from . import options, report
+from ..errors import some
+from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
+from ..foreign.formats import open_document
+from ..format.loop_record import LoopRecord, Progress, Stage, read_loop
+from ..format.tree import KeyPath, Sparse, distinct_tensors, name_of, subtree, walk
+from . import options, outline, terminal
+from .terminal import Cell, counted, number, size
+
+# In a snapshot these repeat the model's names, or are of use to `loops` alone.
+_FOLDED = ("optimizer", "best", "average", "ema", "final", "resume")
 
 
 def inspect(
@@ -21,6 +32,210 @@ def inspect(
     as_json: options.AsJson = False,
 ) -> None:
     """Show what a checkpoint holds, and how its run stands."""
-    report.show(
-        path, tensors=tensors, stats=stats, as_json=as_json, filters=filters or (), key=key or ()
-    )
+    keys, patterns = key or (), filters or ()
+    with open_document(path) as document:
+        tree, loop = (
+            subtree(document.tree, keys, document.path, as_typed=True),
+            read_loop(document.tree, document.path),
+        )
+        listed = tensors or stats or bool(filters)
+        entries = _tensor_entries(tree, name_filter(patterns), stats) if listed or as_json else []
+        summary = _summary(document, tree)
+        if as_json:
+            terminal.print_json(
+                {**summary, "loop": loop and _loop_report(loop), "tensors": entries}
+            )
+            return
+        _print_summary(summary)
+        if loop is not None:
+            terminal.line()
+            _print_loop(loop)
+        terminal.line()
+        if listed:
+            _print_tensors(entries, stats)
+        elif loop is not None and not key:
+            held = {k: v for k, v in tree.items() if k != "loop" and not _is_empty(v)}
+            terminal.table(outline.rows(held, _FOLDED))
+        else:
+            terminal.table(outline.rows(tree))
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, dict) and not value)
+
+
+def _summary(document: Document, tree: Any) -> dict[str, Any]:
+    file, tensors = document.file, distinct_tensors(tree)
+    lists = file.tensor_lists if file else ()
+    return {
+        "path": document.path,
+        "format": document.format,
+        "version": f"{file.version[0]}.{file.version[1]}" if file else None,
+        "features": file.features if file else (),
+        "size": document.size,
+        "references": sorted({entry.location for entry in lists} - {""}),
+        "steps": document.steps,
+        "tensor_count": len(tensors),
+        "tensor_bytes": sum(tensor.nbytes for tensor in tensors),
+        "elements": sum(tensor.nbytes // tensor.data_type.itemsize for tensor in tensors),
+        "metadata": document.metadata,
+        "vocabularies": [
+            {
+                "name": name_of(path),
+                "size": leaf.size,
+                "rule": leaf.rule,
+                "special_tokens": leaf.special_tokens,
+            }
+            for leaf, path in vocabularies(tree).items()
+        ],
+    }
+
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    features = f", with {' and '.join(summary['features'])}" if summary["features"] else ""
+    others = summary["references"]
+    referred = f", and data in {counted(len(others), 'other file')}" if others else ""
+    rows = [
+        ("format", f"{summary['format']} {summary['version'] or ''}".strip() + features),
+        ("on disk", size(summary["size"]) + referred),
+    ]
+    if count := summary["tensor_count"]:
+        elements = counted(summary["elements"], "element")
+        rows.append(("tensors", f"{count:,}, with {elements} in {size(summary['tensor_bytes'])}"))
+    if steps := summary["steps"]:
+        rows.append(
+            ("steps kept", ("…, " if len(steps) > 8 else "") + ", ".join(map(str, steps[-8:])))
+        )
+    for entry in summary["vocabularies"][:8]:
+        special = f", special {outline.brief(list(entry['special_tokens']))}"
+        described = f"{counted(entry['size'], 'id')}, rule {entry['rule']}"
+        where = f"{entry['name']}: " if entry["name"] else ""
+        rows.append(
+            ("vocabulary", where + described + (special if entry["special_tokens"] else ""))
+        )
+    metadata = list(summary["metadata"].items())
+    for n, (key, value) in enumerate(metadata[:12]):
+        is_file = isinstance(value, str) and "\n" in value and len(value) > 60
+        shown = counted(value.count("\n"), "line") if is_file else outline.brief(value)
+        rows.append(("" if n else "metadata", f"{name_of((key,)):.80}: {shown}"))
+    if len(metadata) > 12:
+        rows.append(("", f"… {len(metadata) - 12:,} more"))
+    terminal.line(Cell(summary["path"], "bold"))
+    terminal.fields(rows)
+
+
+def _best_loss(loop: Progress) -> float | None:
+    """The best model's validation loss; with no best model, the lowest of any phase."""
+    phases = [loop.best_phase] if loop.best_phase else loop.phases
+    losses = (phase.min_validation_loss for phase in phases)
+    return min((loss for loss in losses if loss is not None), default=None)
+
+
+def _loop_report(record: LoopRecord) -> dict[str, Any]:
+    loop = record.progress
+    best, phase = loop.best_phase, record.current_phase
+    return {
+        "kind": record.kind,
+        "stage": loop.stage,
+        "finished": loop.stage is Stage.FINISHED,
+        "stop_reason": loop.stop_reason,
+        "phase": phase.kind,
+        "epoch": loop.epoch,
+        "step": loop.step,
+        "best_loss": _best_loss(loop),
+        "best_epoch": best and best.best_epoch,
+        "number_of_averaged_models": phase.number_of_averaged_models,
+        "learning_curve": [
+            {"phase": p.kind, **asdict(row)} for p in loop.phases for row in p.curve
+        ],
+    }
+
+
+def _print_loop(record: LoopRecord) -> None:
+    loop = record.progress
+    phase, curve = record.current_phase, loop.curve
+    reason = f" ({loop.stop_reason})" if loop.stage is Stage.FINISHED and loop.stop_reason else ""
+    averaged = phase.number_of_averaged_models
+    rows = [
+        ("run", f"{record.kind}, {loop.stage}{reason}"),
+        ("phase", phase.kind + (f", {counted(averaged, 'model')} averaged" if averaged else "")),
+        (
+            "done",
+            counted(loop.epoch, "epoch") + (f", {counted(loop.step, 'step')}" if loop.step else ""),
+        ),
+    ]
+    if (best_loss := _best_loss(loop)) is not None:
+        # From 1, as a run's log counts.
+        epoch = loop.best_phase.best_epoch if loop.best_phase else None
+        when = f" in epoch {epoch + 1}" if epoch is not None else ""
+        rows.append(("best loss", number(best_loss) + when))
+    for label in ("training", "validation"):
+        losses = [loss for row in curve if (loss := getattr(row, f"{label}_loss")) is not None]
+        if losses:
+            ends = f"{number(losses[0])} → {number(losses[-1])}"
+            room = min(48, max(8, terminal.width() - 14 - len(ends)))
+            rows.append((label, f"{terminal.sparkline(losses, room)}  {ends}"))
+    if metrics := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
+        rows.append(("metrics", ", ".join(f"{k} {number(v)}" for k, v in metrics.items())))
+    terminal.fields(rows)
+
+
+def _tensor_entries(tree: Any, wanted: Callable[[str], bool], stats: bool) -> list[dict[str, Any]]:
+    found: list[tuple[dict[str, Any], Any]] = []
+    first_names: dict[Hashable, str] = {}
+    for path, leaf in walk(tree):
+        if is_tensor(leaf) or isinstance(leaf, Sparse):
+            name = name_of(path)
+            first = first_names.setdefault(leaf.identity, name) if is_tensor(leaf) else name
+            if wanted(name):
+                values = leaf.parts[-1] if isinstance(leaf, Sparse) else leaf
+                found.append((_entry(path, leaf, None if first == name else first), values))
+    if stats:
+        from .numbers import statistics
+
+        results: dict[Hashable, dict[str, Any]] = {}
+        tensors = [tensor for _, tensor in found]
+        with terminal.progress("Reading") as progress:
+            for (entry, _), tensor in zip(found, reporting(tensors, progress), strict=True):
+                if tensor.identity not in results:
+                    results[tensor.identity] = asdict(statistics(tensor))
+                entry["stats"] = results[tensor.identity]
+    return [entry for entry, _ in found]
+
+
+def _entry(path: KeyPath, leaf: Any, tied_to: str | None) -> dict[str, Any]:
+    parts = leaf.parts if isinstance(leaf, Sparse) else [leaf]
+    return {
+        "name": name_of(path),
+        "path": path,
+        "dtype": parts[-1].data_type.name,
+        "shape": leaf.dims,
+        "layout": getattr(leaf, "layout", "dense"),
+        "bytes": sum(part.nbytes for part in parts),
+        "tied_to": tied_to,
+    }
+
+
+def _print_tensors(entries: list[dict[str, Any]], stats: bool) -> None:
+    if not entries:
+        terminal.line("No tensor matches.")
+        return
+    measures = ("min", "max", "mean", "norm", "nan", "inf") if stats else ()
+    heads = [Cell(head, "dim") for head in ("name", "dtype", "shape")]
+    rows = [[*heads, *(Cell(head, "dim", right=True) for head in ("size", *measures))]]
+    for entry in entries:
+        layout = "" if entry["layout"] == "dense" else f" {entry['layout']}"
+        row = [Cell(entry["name"] or "(root)"), Cell(entry["dtype"] + layout, "cyan")]
+        taken = "tied" if entry["tied_to"] is not None else size(entry["bytes"])
+        row += [Cell(str(list(entry["shape"]))), Cell(taken, right=True)]
+        for measure in measures:
+            value = entry["stats"][measure]
+            alarming = measure in ("nan", "inf") and value
+            row.append(Cell(number(value), "red" if alarming else "", right=True))
+        rows.append(row)
+    terminal.table(rows, headed=True)
+    if stats:
+        bad = [entry["name"] for entry in entries if entry["stats"]["nan"] or entry["stats"]["inf"]]
+        verdict = f"NaN or inf in {counted(len(bad), 'tensor')}: {some(bad, 3)}"
+        terminal.line()
+        terminal.line(Cell(verdict, "red") if bad else "No NaN or inf.")

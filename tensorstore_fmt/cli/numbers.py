@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..arrays import Source
-from ..convert.document import blocks
-from ..scalar_types import ScalarType, numpy_dtype
+from ..format.descriptors import ScalarType, numpy_dtype
+from ..format.tensors import Source, blocks, same_bytes
 
 # Small enough for the temporaries to stay in the cache.
 _ELEMENTS = 1 << 16
@@ -73,7 +72,7 @@ def difference(first: Source, second: Source, atol: float, rtol: float) -> Diffe
     elements = differing = not_finite = 0
     largest = change = size = 0.0
     # Most tensors of two checkpoints are either the same or differ from their first bytes.
-    if same_type and all(map(_same_bytes, blocks(first), blocks(second))):
+    if same_type and same_bytes(first, second):
         return None
     for left, right in zip(_blocks(first), _blocks(second), strict=True):
         a, b = _numbers(left, first.data_type), _numbers(right, second.data_type)
@@ -95,10 +94,6 @@ def difference(first: Source, second: Source, atol: float, rtol: float) -> Diffe
         change, size = math.hypot(change, _norm(gaps)), math.hypot(size, _norm(sizes))
     relative = change / size if size else math.inf if change else 0.0
     return Difference(elements, differing, largest, relative, not_finite) if differing else None
-
-
-def _same_bytes(left: memoryview, right: memoryview) -> bool:
-    return left.tobytes() == right.tobytes()
 
 
 def _blocks(tensor: Source) -> Iterator[memoryview]:

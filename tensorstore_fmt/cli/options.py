@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
-from ..convert import formats, weights
+from ..foreign import formats
+from ..format import weights
 
 
 def _choices(name: str, values: Iterable[str]) -> Any:

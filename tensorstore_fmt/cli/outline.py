@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from ..convert.document import Unreadable, distinct_tensors, is_tensor, name_of
-from ..tree import Sparse, Symbol, children
+from ..foreign.document import Unreadable, is_tensor
+from ..format.tree import Sparse, TorchValue, children, distinct_tensors, name_of
 from ..vocabulary import ByteSegmentEncoding
 from .terminal import Cell, counted, size
 
@@ -32,7 +32,7 @@ def brief(value: Any) -> str:
         return f"vocabulary of {counted(value.size, 'id')}"
     if isinstance(value, Unreadable):
         return f"unreadable: {value.reason}"
-    plain = isinstance(value, Symbol) or type(value).__module__ in ("numpy", "ml_dtypes")
+    plain = isinstance(value, TorchValue) or type(value).__module__ in ("numpy", "ml_dtypes")
     return str(value) if plain else _BRIEF.repr(value)
 
 
@@ -119,16 +119,16 @@ def _span(parts: tuple[str, ...]) -> str:
 
 
 def _row(label: str, value: Any, count: int) -> list[Cell]:
-    if value is _Nothing:
-        return [Cell(label, "dim")]
+    """The name, what the value is, and the size of its tensors."""
     tensors = distinct_tensors(value)
     times = f"{count:,} x " if count > 1 else ""
-    taken = Cell(times + size(sum(tensor.nbytes for tensor in tensors)), right=True)
+    total = times + size(sum(tensor.nbytes for tensor in tensors))
+    taken = Cell(total if tensors else "", right=True)
+    if value is _Nothing:
+        return [Cell(label, "dim"), Cell(""), taken]
     if is_tensor(value) or isinstance(value, Sparse):
-        data_type, shape = type_and_shape(value)
-        return [Cell(label), Cell(data_type, "cyan"), Cell(shape), taken]
-    if tensors:
-        return [Cell(label, "bold"), Cell(""), Cell(counted(len(tensors), "tensor"), "dim"), taken]
-    if _opens(value):
-        return [Cell(label, "bold"), Cell(counted(len(value), "item"), "dim")]
-    return [Cell(label), Cell(brief(value))]
+        return [Cell(label), Cell("{:8} {}".format(*type_and_shape(value)), "cyan"), taken]
+    if tensors or _opens(value):
+        held = counted(len(tensors), "tensor") if tensors else counted(len(value), "item")
+        return [Cell(label, "bold"), Cell(held, "dim"), taken]
+    return [Cell(label), Cell(brief(value)), taken]

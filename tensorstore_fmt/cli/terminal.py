@@ -17,11 +17,13 @@ _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", 
 _ASCII = str.maketrans("├└│─→…▁▂▃▄▅▆▇█", "|`|->~_.-:=+*#")
 _BARS = "▁▂▃▄▅▆▇█"
 _GAP = "  "
-_NARROWEST_NAME = 12
+_NARROWEST_NAME = 20
 
 
 @dataclass(frozen=True)
 class Cell:
+    """Text for a line or a table, with one of `_STYLES`, and whether it is aligned to the right."""
+
     text: str
     style: str = ""
     right: bool = False
@@ -43,14 +45,11 @@ def width() -> int:
 
 def line(*cells: Cell | str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
-    coloured = _is_interactive(stream) and not os.environ.get("NO_COLOR")
-    text = ""
+    coloured, text = _is_coloured(stream), ""
     for cell in cells:
         part, style = (cell, "") if isinstance(cell, str) else (cell.text, cell.style)
-        part = visible(part)
+        part = _encodable(part, stream)
         text += f"\x1b[{_STYLES[style]}m{part}\x1b[0m" if coloured and style and part else part
-    if not text.isascii() and not (encoding := stream.encoding).lower().startswith("utf"):
-        text = text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
     stream.write(text.rstrip(" ") + "\n")
 
 
@@ -88,35 +87,39 @@ def fields(rows: Sequence[tuple[str, str]]) -> None:
 
 
 def table(rows: Sequence[Sequence[Cell]], *, headed: bool = False) -> None:
-    """Aligned columns after a name. Nothing is cut off: what does not fit goes on a further line.
+    """Aligned columns after a name. Nothing is cut off: what does not fit goes on further lines."""
+    widths = [max(_length(cell.text) for cell in column) for column in zip(*rows, strict=True)]
+    if sum(widths) + len(_GAP) * (len(widths) - 1) <= width():
+        # rich takes 0.3 ms for a row, which would be half a minute for 100,000 tensors.
+        for row in rows:
+            padded = [_pad(cell, size) for cell, size in zip(row, widths, strict=True)]
+            line(*(part for cell in padded for part in (cell, _GAP)))
+        return
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
 
-    A row with fewer cells than the longest has a last cell that takes no part in the alignment.
-    """
-    count, room = max(map(len, rows), default=1), width()
-    widths = [0] * count
-    for row in rows:
-        for n, cell in enumerate(row if len(row) == count else row[:1]):
-            widths[n] = max(widths[n], _length(cell.text))
-    rest = sum(widths[1:]) + len(_GAP) * (count - 1)
-    widths[0] = min(widths[0], room - rest)
-    narrow = widths[0] < _NARROWEST_NAME and rest + _NARROWEST_NAME > room
-    for name, *cells in rows[1:] if narrow and headed else rows:
-        if narrow:
-            # Out of its column, a number needs its heading beside it.
-            for n, head in enumerate(rows[0][1:] if headed else ()):
-                if head.right:
-                    cells[n] = Cell(f"{head.text}={cells[n].text}")
-            _stack(name, cells, room)
-        elif len(cells) < count - 1 and sum(_length(cell.text) for cell in cells) > rest - 2:
-            _stack(name, cells, room, column=widths[0])
-        else:
-            if _length(name.text) > widths[0]:
-                line(name)
-                name = Cell(_guides(name.text)[: widths[0]])
-            parts = [_pad(name, widths[0])]
-            for cell, size in zip(cells, widths[1:], strict=False):
-                parts += [Cell(_GAP), _pad(cell, size)]
-            line(*parts)
+    def text(cell: Cell) -> Text:
+        return Text(_encodable(cell.text, sys.stdout), cell.style, overflow="fold")
+
+    if sum(widths[1:]) + len(_GAP) * len(widths) + _NARROWEST_NAME <= width():
+        columns = [
+            Column(justify="right" if c.right else "left", no_wrap=True) for c in rows[0][1:]
+        ]
+    else:
+        # The cells after the name share one column. There a number needs its heading beside it.
+        columns, labels = [Column()], [f"{c.text}=" * (headed and c.right) for c in rows[0][1:]]
+        rows = [
+            [name, Cell(_GAP.join(a + b.text for a, b in zip(labels, cells, strict=True)))]
+            for name, *cells in rows[headed:]
+        ]
+    grid = Table.grid(Column(), *columns, padding=(0, len(_GAP)))
+    for name, *cells in rows:
+        label = name.text.lstrip("├└│─ ")  # A long name folds beside a tree's branches.
+        first = Table.grid(Column(no_wrap=True), Column())
+        first.add_row(text(Cell(name.text.removesuffix(label))), text(Cell(label, name.style)))
+        grid.add_row(first, *map(text, cells))
+    Console(width=width(), force_terminal=_is_coloured(sys.stdout)).print(grid)
 
 
 def print_text(blocks: Iterable[bytes]) -> None:
@@ -187,6 +190,18 @@ def _is_interactive(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
+def _is_coloured(stream: TextIO) -> bool:
+    return _is_interactive(stream) and not os.environ.get("NO_COLOR")
+
+
+def _encodable(text: str, stream: TextIO) -> str:
+    """The visible text in characters that the stream has."""
+    text, encoding = visible(text), stream.encoding
+    if text.isascii() or encoding.lower().startswith("utf"):
+        return text
+    return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
+
+
 def _length(text: str) -> int:
     text = visible(text)
     if text.translate(_ASCII).isascii():
@@ -199,24 +214,6 @@ def _length(text: str) -> int:
 def _pad(cell: Cell, columns: int) -> Cell:
     space = " " * (columns - _length(cell.text))
     return Cell(space + cell.text if cell.right else cell.text + space, cell.style)
-
-
-def _guides(name: str) -> str:
-    """The tree's lines that go on below a name."""
-    branches = name[: len(name) - len(name.lstrip("├└│─ "))]
-    return branches.translate(str.maketrans("├└─", "│  "))
-
-
-def _stack(name: Cell, cells: Sequence[Cell], room: int, column: int = 0) -> None:
-    text = _GAP.join(visible(cell.text) for cell in cells if cell.text)
-    style = cells[0].style if len(cells) == 1 else ""
-    if max(column, _length(name.text)) + len(_GAP) + _length(text) <= room:
-        line(_pad(name, column), _GAP, Cell(text, style))
-        return
-    line(name)
-    indent = _guides(name.text) + _GAP
-    for part in textwrap.wrap(text, max(room - len(indent), 8), break_on_hyphens=False):
-        line(indent, Cell(part, style))
 
 
 def _plain(value: object) -> object:

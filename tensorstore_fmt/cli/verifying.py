@@ -7,14 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from .. import storage
-from ..checkpoints import history
-from ..convert.document import byte_counter
-from ..convert.opening import main_file
+from ..checkpoints import history, resolve
 from ..errors import Error
 from ..file import File
-from ..memory import Scratch
+from ..foreign.document import byte_counter
+from ..foreign.formats import MAIN_FILES
+from ..pipeline.stored import FileSet
+from ..runtime.memory import Scratch
 from ..storage import Reader, Store
-from ..storage.remote.address import without_credentials
+from ..storage.urls import without_credentials
 from . import options, terminal
 from .terminal import Cell
 
@@ -40,8 +41,8 @@ def verify(
 
 def _results(location: str) -> Iterator[tuple[str, str | None]]:
     try:
-        store, path = storage.locate(location)
-        files, is_run = _files(store, path)
+        store = storage.locate(location)[0]
+        files, is_run = _files(location)
     except (Error, OSError) as error:
         yield without_credentials(location), terminal.explain(error)
         return
@@ -51,11 +52,13 @@ def _results(location: str) -> Iterator[tuple[str, str | None]]:
             yield str(store.public(file)), None
         except (Error, OSError) as error:
             # A live run prunes its files while we read.
-            if not is_run or file in _files(store, path)[0]:
+            if not is_run or file in _files(location)[0]:
                 yield str(store.public(file)), terminal.explain(error)
 
 
-def _files(store: Store, path: str) -> tuple[list[str], bool]:
+def _files(location: str) -> tuple[list[str], bool]:
+    """The files to check, and whether they are a run's."""
+    store, path = storage.locate(location)
     if not store.is_directory(path):
         return [path], False
     names = store.names(path)
@@ -66,7 +69,7 @@ def _files(store: Store, path: str) -> tuple[list[str], bool]:
                 terminal.note(f"{entry.name} was set aside earlier")
         return [store.join(path, entry.name) for entry in intact or entries], True
     found = [store.join(path, name) for name in sorted(names) if name.endswith(".tsf")]
-    return found or [main_file(store, path)], False
+    return found or [resolve(location, lambda _, file: file, MAIN_FILES)], False
 
 
 def _verify(store: Store, path: str) -> None:
@@ -81,7 +84,7 @@ def _verify(store: Store, path: str) -> None:
             return _Counted(other, advance)
 
         counted: Any = _Counted(reader, advance)
-        with File(counted, open_beside, verify=True) as file:
+        with File(FileSet(counted, open_beside)) as file:
             file.verify()
 
 

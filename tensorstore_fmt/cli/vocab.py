@@ -11,10 +11,10 @@ import typer
 from .. import storage
 from ..convert import read_vocabulary, token_file, write_vocabulary
 from ..convert.conversion import check_target
-from ..convert.streams import as_file
-from ..convert.target import Target, pieces
 from ..errors import Mismatch
-from ..storage.remote.address import without_credentials
+from ..foreign.document import Target, pieces
+from ..foreign.streams import as_file
+from ..storage.urls import without_credentials
 from ..vocabulary import ByteSegmentEncoding
 from . import options, terminal
 from .terminal import counted

@@ -1,7 +1,7 @@
 """Other programs' files, in and out: safetensors, torch.save, numpy, lamp and vocabularies."""
 
+from ..foreign.document import ConversionWarning
 from .conversion import Conversion, convert, read_vocabulary, write_vocabulary
-from .notices import ConversionWarning
 from .token_file import write_tokens
 
 __all__ = [

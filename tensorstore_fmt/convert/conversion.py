@@ -7,29 +7,35 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .. import bounds, storage
-from ..errors import UnsupportedValue
-from ..loop_records import is_snapshot
-from ..storage import Location
-from ..tree import Path, children, show, walk
-from ..vocabulary import ByteSegmentEncoding
-from . import formats
-from . import weights as run_weights
-from .document import (
+from .. import storage
+from ..errors import UnsupportedValue, some
+from ..foreign import formats
+from ..foreign.document import (
     Document,
-    LazyTensor,
+    Target,
     Unreadable,
-    distinct_tensors,
     is_tensor,
-    map_tensors,
+    notify,
     only_vocabulary,
+    pick_weights,
     reporting,
+)
+from ..foreign.formats import open_document
+from ..format import limits
+from ..format.loop_record import is_snapshot
+from ..format.tensors import LazyTensor
+from ..format.tree import (
+    KeyPath,
+    children,
+    distinct_tensors,
+    map_tensors,
+    show,
     subtree,
     total_bytes,
+    walk,
 )
-from .notices import notify, some
-from .opening import open_document
-from .target import Target
+from ..storage import Location
+from ..vocabulary import ByteSegmentEncoding
 
 _VOCABULARY_FORMATS = ("tiktoken", "tokenizers")
 
@@ -85,7 +91,7 @@ def convert(
         done = Conversion(document.format, to, len(distinct_tensors(tree)), total_bytes(tree))
         if progress is not None:
             tree = reporting(tree, progress)
-        formats.module(to).write(replace(document, tree=tree), output)
+        formats.converter(to).write(replace(document, tree=tree), output)
     return done
 
 
@@ -107,7 +113,7 @@ def write_vocabulary(
 ) -> None:
     """Write a vocabulary alone, as "tsf", "tokenizers", "tiktoken" or "lamp"."""
     to, output = _target(target, to, overwrite)
-    formats.module(to).write(Document(to, _fit(vocabulary, to, skip=False)), output)
+    formats.converter(to).write(Document(to, _fit(vocabulary, to, skip=False)), output)
 
 
 def check_target(target: Location, to: str | None, overwrite: bool) -> None:
@@ -122,8 +128,8 @@ def check_target(target: Location, to: str | None, overwrite: bool) -> None:
 def pick(document: Document, keys: tuple[Any, ...], weights: str | None) -> Any:
     tree = document.tree
     if weights is not None:
-        tree = run_weights.select(tree, weights, document.path)
-    return subtree(tree, keys, document.path)
+        tree = pick_weights(tree, weights, document.path)
+    return subtree(tree, keys, document.path, as_typed=True)
 
 
 def _target(
@@ -148,13 +154,13 @@ def _target(
 
 def _fit(tree: Any, to: str, skip: bool) -> Any:
     """The tree without what the format cannot hold, if the caller has agreed to that."""
-    module = formats.module(to)
-    whole = hasattr(module, "takes_whole") and module.takes_whole(tree)
-    problems: dict[Path, str] = {}
+    converter = formats.converter(to)
+    whole = converter.takes_whole(tree)
+    problems: dict[KeyPath, str] = {}
     for path, leaf in walk(tree):
         if isinstance(leaf, Unreadable):
             problems[path] = leaf.reason
-        elif not whole and (reason := module.lacks(leaf)):
+        elif not whole and (reason := converter.lacks(leaf)):
             problems[path] = reason
     if not problems:
         return tree
@@ -171,7 +177,7 @@ def _fit(tree: Any, to: str, skip: bool) -> Any:
     return _without(tree, (), problems)
 
 
-def _without(value: Any, path: Path, unwanted: dict[Path, str]) -> Any:
+def _without(value: Any, path: KeyPath, unwanted: dict[KeyPath, str]) -> Any:
     if (items := children(value)) is None:
         return None if path in unwanted else value  # None keeps a sequence's positions.
     kept = {key: _without(item, (*path, key), unwanted) for key, item in items}
@@ -186,9 +192,9 @@ def _without(value: Any, path: Path, unwanted: dict[Path, str]) -> Any:
 
 
 def _untie(tree: Any, quietly: bool) -> Any:
-    untied = map_tensors(tree, lambda t: LazyTensor(t.dims, t.data_type, t.read, t.traits))
+    untied = map_tensors(tree, lambda t: LazyTensor(t.dims, t.data_type, t.read, t.options))
     before, after = total_bytes(tree), total_bytes(untied)
-    bounds.current().check("inflated_bytes", after - 1024 * before, "The bytes that untying adds")
+    limits.check("inflated_bytes", after - 1024 * before, "The bytes that untying adds")
     if not quietly and after > before:
         notify("the target has no ties, so a tied tensor is written under each of its names")
     return untied

@@ -7,17 +7,20 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import IO, Any
 
-from .. import header, storage
+from .. import storage
 from ..errors import CorruptFile, Mismatch
-from ..scalar_types import ScalarType, numpy_dtype
+from ..foreign import formats
+from ..foreign.document import Document, Target, pieces
+from ..foreign.formats import open_document
+from ..foreign.streams import as_file
+from ..format import header
+from ..format.descriptors import CHUNK_BYTES, ScalarType, numpy_dtype
+from ..format.tensors import LazyTensor, blocks
+from ..format.tree import distinct_tensors
 from ..storage import Location
 from ..vocabulary import ByteSegmentEncoding
 from ..vocabulary.corpus import Corpus
-from . import formats
-from .document import BLOCK_BYTES, LazyTensor, blocks, distinct_tensors
-from .opening import open_document
-from .streams import as_file
-from .target import Target, pieces
+from .conversion import check_target
 
 _PRINTED = re.compile(rb"(\xef\xbb\xbf)?[\s\d,\[\]]*")
 
@@ -51,20 +54,22 @@ def write_tokens(
             count += len(ids)
             yield ids.astype(f"<u{data_type.itemsize}").tobytes()
 
-    def write_array(output: storage.Output) -> None:
-        # These formats need the length before the first id.
-        with tempfile.TemporaryFile() as spool:
-            spool.writelines(encoded())
-            lock = threading.Lock()
+    if to not in ("npy", "tsf"):
+        destination.write(pieces(encoded()))
+        return count
+    check_target(target, to, overwrite)
+    # These formats need the length before the first id.
+    with tempfile.TemporaryFile() as spool:
+        spool.writelines(encoded())
+        lock = threading.Lock()
 
-            def fill(start: int, out: memoryview) -> None:
-                with lock:
-                    spool.seek(start)
-                    out[:] = spool.read(len(out))
+        def fill(start: int, out: memoryview) -> None:
+            with lock:
+                spool.seek(start)
+                out[:] = spool.read(len(out))
 
-            formats.module(str(to)).writing(LazyTensor((count,), data_type, fill))(output)
-
-    destination.write(write_array if to in ("npy", "tsf") else pieces(encoded()))
+        document = Document(to, LazyTensor((count,), data_type, fill))
+        formats.converter(to).write(document, destination)
     return count
 
 
@@ -74,7 +79,7 @@ def read_tokens(vocabulary: ByteSegmentEncoding, source: Location) -> Iterator[A
 
     with closing(storage.open_reader(source)) as reader:
         head, file = reader.read(0, min(reader.size, 4096)), as_file(reader)
-        if head.startswith((b"\x93NUMPY", header.MAGIC)):
+        if head.startswith(header.MAGIC) or header.other_format(head) == "npy":
             with open_document(source) as document:
                 tensors = distinct_tensors(document.tree)
                 if len(tensors) != 1 or "int" not in tensors[0].data_type.name:
@@ -90,14 +95,14 @@ def read_tokens(vocabulary: ByteSegmentEncoding, source: Location) -> Iterator[A
                 raise CorruptFile(
                     f"{reader.name} is neither printed ids nor whole {data_type.name}s."
                 )
-            while block := file.read(BLOCK_BYTES):
+            while block := file.read(CHUNK_BYTES):
                 yield np.frombuffer(block, numpy_dtype(data_type))
 
 
 def parse_printed(file: IO[bytes], name: str) -> Iterator[list[int]]:
     """Ids with spaces, commas or line ends between them, in a JSON array or not."""
     pending = b""
-    while block := file.read(BLOCK_BYTES):
+    while block := file.read(CHUNK_BYTES):
         text = pending + block
         if not _PRINTED.fullmatch(text) or re.search(rb"\d{11}", text):
             raise CorruptFile(f"{name} holds something other than printed ids.")

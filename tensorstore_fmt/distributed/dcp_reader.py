@@ -1,9 +1,10 @@
-"""Loading through `torch.distributed.checkpoint`."""
+"""ReadPlan through `torch.distributed.checkpoint`."""
 
 import errno
 import io
 import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,15 +22,17 @@ from torch.distributed.checkpoint.storage import StorageReader as DcpReader
 from torch.futures import Future
 from xxhash import xxh3_128_digest
 
-from .. import api, boxes, storage
-from ..checkpoints import history
+from .. import storage
+from ..checkpoints import history, resolve
 from ..errors import Mismatch
-from ..file import File
-from ..frameworks.torch_arrays import DTYPES, as_array
-from ..loading import Loading
+from ..file import File, open_file
+from ..format import boxes
+from ..format.tensors import LazyTensor
+from ..format.tree import KeyPath, show
+from ..frameworks.torch import DTYPES, as_live
+from ..restore.loading import ReadPlan
 from ..storage import Location
-from ..tree import Path
-from . import dcp_tree
+from .dcp_writer import AS_GIVEN, MANIFEST
 
 
 class StorageReader(DcpReader):
@@ -43,7 +46,7 @@ class StorageReader(DcpReader):
     def __init__(self, path: Location, *, cast: bool = False) -> None:
         self._path, self._cast = path, cast
         self._file: File | None = None
-        self._paths: dict[str, tuple[Path, Path]] = {}
+        self._paths: dict[str, tuple[KeyPath, KeyPath]] = {}
 
     def reset(self, checkpoint_id: Location | None = None) -> None:
         self._path = checkpoint_id or self._path
@@ -55,8 +58,8 @@ class StorageReader(DcpReader):
     def read_metadata(self) -> Metadata:
         self._close()
         self._file = file = _open(self._path)
-        as_given = bool(file.metadata.get(dcp_tree.AS_GIVEN))
-        self._paths = dcp_tree.paths_in(file.lazy(), file.path, as_given)
+        as_given = bool(file.metadata.get(AS_GIVEN))
+        self._paths = _paths_in(file.lazy(), file.path, as_given)
         about = {name: _describe(self._stored(name)) for name in self._paths}
         return Metadata(about, {name: path for name, (path, _) in self._paths.items()})
 
@@ -121,7 +124,7 @@ class StorageReader(DcpReader):
         ]
         if problems and not self._cast:
             raise Mismatch(f"To convert these, give StorageReader cast=True:{''.join(problems)}")
-        loading = Loading(stored[0].parts, verify=True)
+        reads = ReadPlan(stored[0].files.name)
         buffers = []
         for item, found, target in zip(items, stored, targets, strict=True):
             if target.shape != item.lengths:
@@ -131,9 +134,9 @@ class StorageReader(DcpReader):
                 target if dtype == target.dtype else torch.empty_like(target, dtype=dtype)
             )
             selection = boxes.placed(item.storage_offsets, item.lengths)
-            loading.fill(found, as_array(buffers[-1]), selection)
-        loading.require_files()
-        loading.run()
+            reads.fill(found, as_live(buffers[-1]), selection)
+        reads.require_files()
+        reads.run()
         for item, buffer, target in zip(items, buffers, targets, strict=True):
             if buffer is not target:
                 target.copy_(buffer)
@@ -152,21 +155,17 @@ class StorageReader(DcpReader):
 
 def _open(location: Location) -> File:
     store, path = storage.locate(location)
-    if not store.is_directory(path):
-        return api.open_in(store, path)
-    names = store.names(path)
-    if dcp_tree.MANIFEST in names:
-        return api.open_in(store, store.join(path, dcp_tree.MANIFEST))
-    if line := history.lineage(history.entries_in(names)):
-        return api.open_in(store, store.join(path, line[-1].name))
-    problem = "Holds no committed checkpoint"
-    if ".metadata" in names:
+    names = store.names(path) if store.is_directory(path) else []
+    if MANIFEST in names:
+        return open_file(store, store.join(path, MANIFEST))
+    if ".metadata" in names and not history.entries_in(names):
         problem = "Holds DCP's own format. Load it with FileSystemReader, and save it again"
-    raise FileNotFoundError(errno.ENOENT, problem, path)
+        raise FileNotFoundError(errno.ENOENT, problem, path)
+    return resolve(location, open_file)
 
 
 def _describe(stored: Any) -> Any:
-    if not dcp_tree.is_tensor(stored):
+    if not _is_tensor(stored):
         return BytesStorageMetadata()
     # One chunk, however many shards: the reader finds them itself, and DCP has less to plan.
     size = torch.Size(stored.dims)
@@ -174,6 +173,40 @@ def _describe(stored: Any) -> Any:
     return TensorStorageMetadata(TensorProperties(DTYPES[stored.data_type]), size, [whole])
 
 
-def _having(key: str, names: set[str], paths: dict[str, Path]) -> set[Path]:
+def _having(key: str, names: set[str], paths: dict[str, KeyPath]) -> set[KeyPath]:
     """The paths of the dicts in which one of the names lies under this key."""
     return {paths[name][: paths[name].index(key)] for name in names if key in paths.get(name, ())}
+
+
+def _paths_in(tree: Any, name: str, as_given: bool) -> dict[str, tuple[KeyPath, KeyPath]]:
+    """For each flat name, such as "model.fc.weight": the path as DCP spells it, and its keys."""
+    if not isinstance(tree, dict):
+        raise Mismatch(f"{name} holds no dict, and torch.distributed.checkpoint loads only those.")
+    found: dict[str, tuple[KeyPath, KeyPath]] = {}
+    for path, keys in [((k,), (k,)) for k in tree] if as_given else _items(tree, (), ()):
+        first = found.setdefault(".".join(map(str, path)), (path, keys))[1]
+        if first != keys:
+            raise Mismatch(f"In {name}, {show(first)} and {show(keys)} have the same flat name.")
+    return found
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, LazyTensor) and value.options.kind != "numpy"
+
+
+def _items(value: Any, path: KeyPath, keys: KeyPath) -> Iterator[tuple[KeyPath, KeyPath]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _items(item, (*path, str(key)), (*keys, key))
+    elif _is_opened(value):
+        for position, item in enumerate(value):
+            yield from _items(item, (*path, position), (*keys, position))
+    else:
+        yield path, keys
+
+
+def _is_opened(value: Any) -> bool:
+    """DCP keeps a list in one piece, unless there is a dict or a tensor somewhere in it."""
+    return type(value) is list and any(
+        isinstance(item, dict) or _is_tensor(item) or _is_opened(item) for item in value
+    )

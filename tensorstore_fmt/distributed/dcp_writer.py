@@ -1,31 +1,50 @@
-"""Saving through `torch.distributed.checkpoint`."""
+"""Saving through `torch.distributed.checkpoint` (DCP), whose plans go to the sharded writer."""
 
 import errno
+import io
 import os
+import pickle
 import re
 import warnings
-from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import StorageWriter as DcpWriter
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
+from xxhash import xxh3_128_digest
 
-from .. import collector, frameworks, storage, writer
-from ..arrays import PLAIN, Reference, Traits
+from .. import frameworks, storage
 from ..checkpoints.directory import Directory
-from ..frameworks.torch_arrays import scalar_type
-from ..storage import Location, Store
-from ..tree import Flat, flatten
-from . import dcp_tree, outline, receipts
-from .dcp_items import Items, Report
-from .dcp_tree import MANIFEST, SHARDS
-from .outline import Slot
-from .sharing import TINY_BYTES
+from ..checkpoints.incremental import DataFiles
+from ..errors import UnsupportedValue, some
+from ..format.encoding import EncodedTree, cannot_save, encode_tree
+from ..format.tensors import PLAIN, TensorOptions
+from ..format.tree import Dense, KeyPath
+from ..frameworks.torch import identity, is_plain, scalar_type
+from ..runtime import gc_pause
+from ..storage import Location
+from .shards import Offsets, RankData, ShardName, collect_shards, joined, write_shards
 
+MANIFEST = "checkpoint.tsf"
+_SHARDS = "shards"
+AS_GIVEN = "dcp_names_as_given"
+"""In the metadata of a checkpoint whose planner did not flatten: the root's keys are the names."""
 _SHARD_FILE = re.compile(r"[0-9a-f]{16}-rank-[0-9]+\.tsf")
+
+
+class _Report(NamedTuple):
+    shards: Any
+    """What `write_shards` gave. The rank's own tree has the other values, by name."""
+    options: dict[str, TensorOptions]
+    ties: list[tuple[str, str, Offsets]]
+    """A name that is written, another name for the same tensor, and the shard in question."""
+    digests: dict[str, bytes]
+    """Of each plain value that the rank has, whether or not it was chosen to write it."""
 
 
 class StorageWriter(DcpWriter):
@@ -58,78 +77,119 @@ class StorageWriter(DcpWriter):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         store, root = storage.locate(self._path)
-        store.make_directory(store.join(root, SHARDS))
+        store.make_directory(store.join(root, _SHARDS))
         if not self._overwrite and MANIFEST in store.names(root):
             raise FileExistsError(errno.EEXIST, "Holds a checkpoint, and overwrite is False", root)
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        items = Items(plan, planner)
-        large = {at: s for at, s in enumerate(items.sources) if s.nbytes >= TINY_BYTES}
-        if large:
-            # A new name each time, so that the old checkpoint stays whole until the commit.
-            location = f"{SHARDS}/{os.urandom(8).hex()}-rank-{self._rank:05d}.tsf"
-            store, root = storage.locate(self._path)
-            path = store.join(root, location)
-            flat = flatten({items.label(at): s for at, s in large.items()}, None, frameworks.adapt)
-            with store.create(path, True, False) as output:
-                written = writer.write(flat, output, path, self._compress)
-            for position, at in enumerate(large):
-                items.sources[at] = written.reference(flat, position, location)
-        size = sum(source.nbytes for source in items.sources)
+        data, report = _take_items(plan, planner)
+        # A new name each time, so that the old checkpoint stays whole until the commit.
+        location = f"{_SHARDS}/{os.urandom(8).hex()}-rank-{self._rank:05d}.tsf"
+        files = DataFiles(Directory(self._path), self._compress, incremental=False)
+        report = report._replace(shards=write_shards(data, data.sources, files, location))
+        size = sum(source.nbytes for source in data.sources)
         done: Future[list[WriteResult]] = Future()
-        done.set_result([WriteResult(MetadataIndex(f"rank {self._rank}"), size, items.report())])
+        done.set_result([WriteResult(MetadataIndex(f"rank {self._rank}"), size, report)])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         reports = [result.storage_data for own in results for result in own]
-        flat = _assemble(metadata, reports)
-        directory = Directory(self._path)
-        store, root = directory.store, directory.root
-        referred = {s.location for s in flat.sources if isinstance(s, Reference)}
-        path = store.join(root, MANIFEST)
+        encoded, directory = _assemble(metadata, reports), Directory(self._path)
         # DCP does not say when a save has failed, so no lock can be held from one call to the next.
-        release = store.lock(root)
+        release = directory.store.lock(directory.root)
         try:
-            present = {f"{SHARDS}/{name}" for name in store.names(store.join(root, SHARDS))}
-            receipts.require_visible(store, root, referred - present)
-            directory.check_references(flat, MANIFEST)
-            with store.create(path, True, not self._overwrite) as output:
-                writer.write(flat, output, path, self._compress)
-            _remove_shards(store, root, present - referred)
+            present = directory.store.names(directory.path(_SHARDS))
+            used = directory.commit(
+                encoded, MANIFEST, compress=self._compress, exclusive=not self._overwrite
+            )
+            _remove_shards(directory, [name for name in present if f"{_SHARDS}/{name}" not in used])
         finally:
             release()
         _warn_of_lost_values(reports)
 
 
-@collector.paused()
-def _assemble(metadata: Metadata, reports: list[Report]) -> Flat:
-    shards: defaultdict[str, dict[Any, receipts.Stored]] = defaultdict(dict)
-    traits: dict[str, Traits] = {}
-    plain: dict[str, Any] = {}
-    in_plain: list[list[receipts.Stored]] = []
-    for number, report in enumerate(reports):
-        stored = receipts.redeem(report.receipt)
-        for (name, offsets, its_traits), shard in zip(report.tensors, stored, strict=False):
-            shards[name][offsets] = shard
-            traits.setdefault(name, its_traits)
-        in_plain.append(list(stored))
-        plain |= outline.unpack(report.plain, number)[0]
+def _take_items(plan: SavePlan, planner: SavePlanner) -> tuple[RankData, _Report]:
+    """This rank's items of a save, taken from the planner without pickle."""
+    # Another planner may transform or leave out what its state dict holds.
+    everything = planner.state_dict if type(planner) is DefaultSavePlanner else {}
+    first_names, report = _first_names(everything), _Report(None, {}, [], {})
+    names, sources, plain = [], [], {}
+    for item in plan.items:
+        name = item.index.fqn
+        if item.type is WriteItemType.BYTE_IO or item.tensor_data is None:
+            plain[name] = _plain_value(item, planner)
+        elif 0 not in item.tensor_data.chunk.sizes:
+            offsets = tuple(item.tensor_data.chunk.offsets)
+            if first_names.get(name, name) != name:
+                report.ties.append((first_names[name], name, offsets))
+                continue
+            dense = _dense(name, planner.resolve_data(item))
+            names.append(ShardName(name, offsets, name))
+            sources.append(dense.source)
+            report.options.setdefault(name, dense.options)
+    data = RankData(names, sources, encode_tree(plain, None, frameworks.adapt), "plain")
+    for name, value in everything.items():
+        if not isinstance(value, torch.Tensor) and not hasattr(value, "__create_write_items__"):
+            nodes = encode_tree({name: value}, None, frameworks.adapt).packed_nodes()
+            report.digests[name] = xxh3_128_digest(nodes)
+    return data, report
+
+
+def _dense(name: str, tensor: Any) -> Dense:
+    try:
+        if type(dense := frameworks.adapt(tensor.detach())) is not Dense:
+            raise UnsupportedValue("DCP handles dense tensors only")
+    except UnsupportedValue as error:
+        raise cannot_save([name], error) from None
+    return dense
+
+
+def _first_names(state: dict[str, Any]) -> dict[str, str]:
+    """For each tensor, the lowest name that it has. DCP itself would store every name's copy."""
+    firsts: dict[Any, str] = {}
+    found = {}
+    for name in sorted(state):
+        local = frameworks.local_shard(state[name])
+        if is_plain(local) and local.layout is torch.strided and local.numel():
+            key = identity(local), getattr(state[name], "_spec", None)
+            found[name] = firsts.setdefault(key, name)
+    return found
+
+
+def _plain_value(item: WriteItem, planner: SavePlanner) -> Any:
+    default = DefaultSavePlanner
+    if isinstance(planner, default) and all(
+        getattr(type(planner), method) is getattr(default, method)
+        for method in ("resolve_data", "transform_object")
+    ):
+        return planner.lookup_object(item.index)
+    data = planner.resolve_data(item)
+    assert isinstance(data, io.BytesIO)
+    try:
+        return torch.load(io.BytesIO(data.getvalue()), weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, IndexError, KeyError) as error:
+        raise UnsupportedValue(
+            f"Cannot save {item.index.fqn}: {type(planner).__name__} turned it into bytes that "
+            "torch.load cannot read with weights_only=True. Give plain values and tensors."
+        ) from error
+
+
+@gc_pause.paused()
+def _assemble(metadata: Metadata, reports: list[_Report]) -> EncodedTree:
+    found = collect_shards(report.shards for report in reports)
+    shards = {name: dict(written) for name, written in found.shards.items()}
+    options = {name: its for report in reversed(reports) for name, its in report.options.items()}
+    plain = {name: value for own in found.own for name, value in own.items()}
     for first, name, offsets in sorted(tie for report in reports for tie in report.ties):
-        shards[name][offsets] = shards[first][offsets]
-        traits.setdefault(name, traits[first])
+        shards.setdefault(name, {})[offsets] = shards[first][offsets]
+        options.setdefault(name, options[first])
 
     def value_of(name: str, about: Any) -> Any:
         if not isinstance(about, TensorStorageMetadata):
             return plain[name]
-        kind, cells = scalar_type(about.properties.dtype), sorted(shards[name].items())
-        return receipts.joined(tuple(about.size), kind, traits.get(name, PLAIN), cells)
-
-    def fill(slot: Any) -> Any:
-        if type(slot) is not Slot or slot.rank is None:
-            return frameworks.adapt(slot)
-        found = [((), in_plain[slot.rank][slot.number])]
-        return receipts.joined(slot.dims, slot.data_type, slot.traits, found)
+        kind, cells = scalar_type(about.properties.dtype), sorted(shards.get(name, {}).items())
+        return joined(tuple(about.size), kind, options.get(name, PLAIN), cells)
 
     paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
     about = metadata.state_dict_metadata
@@ -137,22 +197,43 @@ def _assemble(metadata: Metadata, reports: list[Report]) -> Flat:
     names = dict.fromkeys([*(name for name in paths if name in about), *about])
     values = {name: value_of(name, about[name]) for name in names}
     if all(".".join(map(str, paths.get(name, ()))) == name for name in names):
-        return flatten(dcp_tree.nest(values, paths), None, fill)
-    return flatten(values, {dcp_tree.AS_GIVEN: True}, fill)
+        return encode_tree(_nest(values, paths), None, frameworks.adapt)
+    return encode_tree(values, {AS_GIVEN: True}, frameworks.adapt)
 
 
-def _remove_shards(store: Store, root: str, unused: set[str]) -> None:
+def _nest(values: Mapping[str, Any], paths: Mapping[str, KeyPath]) -> dict[str, Any]:
+    """In DCP's paths, a str is a key in a dict and an int is a position in a list."""
+    root: dict[str, Any] = {}
+    for name, value in values.items():
+        path, container = paths[name], root
+        for key, following in zip(path, (*path[1:], None), strict=True):
+            item = value if following is None else [] if type(following) is int else {}
+            container = _set_default(container, key, item)
+    return root
+
+
+def _set_default(container: Any, key: Any, item: Any) -> Any:
+    if type(key) is not int:
+        return container.setdefault(key, item)
+    # DCP drops empty dicts, and they are what makes gaps in a list.
+    container.extend({} for _ in range(key + 1 - len(container)))
+    if type(container[key]) is dict and not container[key]:
+        container[key] = item
+    return container[key]
+
+
+def _remove_shards(directory: Directory, unused: list[str]) -> None:
+    store = directory.store
     try:
-        store.sync(root)
-        store.clean(store.join(root, SHARDS))
-        for location in sorted(unused):
-            if _SHARD_FILE.fullmatch(location.removeprefix(f"{SHARDS}/")):
-                store.remove(store.join(root, location))
+        store.sync(directory.root)
+        store.clean(directory.path(_SHARDS))
+        for name in filter(_SHARD_FILE.fullmatch, sorted(unused)):
+            store.remove(directory.path(f"{_SHARDS}/{name}"))
     except OSError as error:
-        warnings.warn(f"Old shards in {root} were not removed: {error}", stacklevel=2)
+        warnings.warn(f"Old shards in {directory.root} were not removed: {error}", stacklevel=2)
 
 
-def _warn_of_lost_values(reports: list[Report]) -> None:
+def _warn_of_lost_values(reports: list[_Report]) -> None:
     first: dict[str, bytes] = {}
     differing = {
         name
@@ -162,7 +243,7 @@ def _warn_of_lost_values(reports: list[Report]) -> None:
     }
     if differing:
         warnings.warn(
-            f"The ranks differ in {', '.join(sorted(differing)[:5])}, and DCP saves one rank's "
+            f"The ranks differ in {some(sorted(differing), 5)}, and DCP saves one rank's "
             "value under each name. Put the rank in the keys of each rank's own state.",
             stacklevel=2,
         )

@@ -1,22 +1,24 @@
-"""A directory of checkpoints that all ranks write together."""
+"""A directory of checkpoints that all ranks write together, and how those ranks agree."""
 
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
-from .. import collector
-from ..arrays import Reference
-from ..checkpoints import Checkpoints, history
-from ..checkpoints.history import Entry
-from ..file import File
+import msgpack
+import torch.distributed as dist
+
+from ..checkpoints import Checkpoints
+from ..checkpoints.history import Retention
+from ..errors import CorruptFile, Error
+from ..runtime import gc_pause
 from ..storage import Location
-from ..tree import Flat
-from .assembly import Share, assemble
-from .per_rank import position
-from .planning import Planner
-from .ranks import Ranks
-from .receipts import require_visible
+from .planning import Planner, ShardedSave
 
 Result = TypeVar("Result")
+
+_WAIT_AFTER_AN_ERROR = timedelta(seconds=10)
 
 
 class ShardedCheckpoints(Checkpoints):
@@ -40,55 +42,157 @@ class ShardedCheckpoints(Checkpoints):
         *,
         group: Any = None,
     ) -> None:
-        self._group = group
-        super().__init__(directory, keep_last, keep_every_hours, compress, incremental, readonly)
-        self._planner = Planner(self._ranks)
+        retention = Retention(keep_last, keep_every_hours)
+        self._open(directory, retention, compress, incremental, readonly, RankCoordinator(group))
 
-    def _join(self) -> Ranks:
-        self._ranks = Ranks(self._group)
-        return self._ranks
 
-    def _apply(self, function: Callable[[File], Result], entry: Entry) -> Result:
-        token = position.set((self._ranks.rank, self._ranks.size))
+class RankCoordinator:
+    """The `Coordinator` of a job's ranks. It has its own group, to talk while training does."""
+
+    def __init__(self, group: Any = None) -> None:
+        if not (dist.is_available() and dist.is_initialized()):
+            raise Error(
+                "ShardedCheckpoints needs torch.distributed.init_process_group to have been "
+                "called. In one plain process, tsf.Checkpoints opens the same directory."
+            )
+        self._owns_group = group is None
+        self._group: Any = dist.new_group(backend="gloo") if group is None else group
+        if "gloo" not in dist.get_backend(self._group):
+            raise ValueError("group must be a gloo group: dist.new_group(ranks, backend='gloo').")
+        self._index, self._size = self.rank = (
+            dist.get_rank(self._group),
+            dist.get_world_size(self._group),
+        )
+        self._planner = Planner(self._index)
+        self._aborting = False
+        self._unusable: str | None = None
+
+    def plan(
+        self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
+    ) -> ShardedSave:
+        return self._planner.plan(self.gather_decide_scatter, step, tag, tree, metadata)
+
+    def gather_decide_scatter(
+        self, work: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]
+    ) -> Any:
+        """Rank 0 gets every rank's result, and decides on a reply for each.
+
+        Both are plain values, and lists arrive as tuples.
+        """
+        own: BaseException | None = None
         try:
-            return super()._apply(function, entry)
+            message = _pack((None, work()))
+        except BaseException as error:
+            own, message = error, _pack((_describe(error, self._index), None))
+        replies = []
+        if messages := self._gather(message):
+            with gc_pause.paused():
+                failures, results = zip(*map(_unpack, messages), strict=True)
+            # Damage makes a load fall back, which must not hide another kind of error.
+            verdict = min(filter(None, failures), key=lambda failure: failure[0], default=None)
+            if verdict is None:
+                try:
+                    replies = [_pack((None, reply)) for reply in decide(list(results))]
+                except BaseException as error:
+                    own, verdict = error, _describe(error, 0)
+            replies = replies or [_pack((verdict, None))] * self._size
+        verdict, reply = _unpack(self._scatter(replies))
+        if verdict is None:
+            return reply
+        try:
+            if own is not None and (
+                _describe(own, self._index)[1] == verdict[1] or not isinstance(own, Exception)
+            ):
+                raise own
+            raise _rebuild(*verdict[1:]) from own
         finally:
-            position.reset(token)
+            del own  # No cycle keeps the error's frames and buffers alive.
 
-    def _prepare(
-        self, step: int, tree: Any, metadata: Mapping[Any, Any] | None, tag: str | None
-    ) -> tuple[Flat, Callable[[], None]]:
-        holdings, tensors = self._planner.plan(step, tag, tree, metadata)
-        share = Share(holdings, tensors)
+    def lead(self, work: Callable[[], Result]) -> Result:
+        result: Result = self.gather_decide_scatter(lambda: None, lambda _: [work()] * self._size)
+        return result
 
-        def write() -> None:
-            entry = self._next_entry(history.checked_step(step, tag), tag)
+    def each(self, work: Callable[[], Result]) -> Result:
+        results: list[Result] = []
+        self.gather_decide_scatter(lambda: results.append(work()), lambda nothing: nothing)
+        return results.pop()
 
-            @collector.paused()
-            def commit(reports: list[Any]) -> list[None]:
-                flat = assemble(holdings, reports)
-                directory = self._directory
-                referred = {s.location for s in flat.sources if isinstance(s, Reference)}
-                unlisted = referred - directory.data_files().keys()
-                require_visible(directory.store, directory.root, unlisted)
-                self._commit(entry, flat)
-                return [None] * len(reports)
+    def gather(self, work: Callable[[], Any], then: Callable[[list[Any]], None]) -> None:
+        def decide(results: list[Any]) -> list[None]:
+            with gc_pause.paused():  # A manifest can have a million shards.
+                then(results)
+            return [None] * self._size
 
-            self._ranks.ask(lambda: self._write_share(share, entry), commit)
-            self._head = None
+        self.gather_decide_scatter(work, decide)
 
-        return share.flat, write
+    def any(self, question: Callable[[], bool]) -> bool:
+        # Only the meeting has a time limit. After it, work takes as long as it needs.
+        options = dist.BarrierOptions()
+        if self._aborting:
+            options.timeout, self._aborting = _WAIT_AFTER_AN_ERROR, False
+        with self._talking():
+            self._group.barrier(options).wait()
+        return bool(self.gather_decide_scatter(question, lambda found: [any(found)] * self._size))
 
-    def _write_share(self, share: Share, entry: Entry) -> Any:
-        rank, chosen = self._ranks.rank, share.for_a_file()
-        location = entry.data_location(rank)
-        if self._incremental:
-            part = Flat(sources=list(chosen.values()))
-            self._data(rank).store(part, location)
-            stored: Iterable[Any] = part.sources
-        else:
-            labelled = {share.label(at): source for at, source in chosen.items()}
-            stored = self._data(rank).write(labelled, location) if labelled else ()
-        for at, reference in zip(chosen, stored, strict=True):
-            share.flat.sources[at] = reference
-        return share.report()
+    def abort_soon(self) -> None:
+        self._aborting = True
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        self._unusable = "These checkpoints have been closed."
+        if group is not None and self._owns_group and dist.is_initialized():
+            with suppress(ValueError):  # It went with an earlier default group.
+                dist.destroy_process_group(group)
+
+    def _gather(self, message: bytes) -> list[Any]:
+        messages = [None] * self._size if self._index == 0 else None
+        with self._talking():
+            dist.gather_object(message, messages, group=self._group, group_dst=0)
+        return messages or []
+
+    def _scatter(self, replies: list[bytes]) -> Any:
+        reply = [None]
+        with self._talking():
+            dist.scatter_object_list(reply, replies or None, group=self._group, group_src=0)
+        return reply[0]
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        if self._unusable is not None:
+            raise Error(self._unusable)
+        # After a broken exchange, the next one could be paired with the rest of this one.
+        self._unusable = "The ranks lost contact earlier. Start the job again."
+        try:
+            yield
+        except RuntimeError as error:
+            raise Error(
+                f"Rank {self._index} lost contact with another rank, which has died or has not "
+                "made the same call. Checkpoints that were committed are whole."
+            ) from error
+        self._unusable = None
+
+
+def _pack(value: Any) -> bytes:
+    data: bytes = msgpack.packb(value, unicode_errors="backslashreplace")
+    return data
+
+
+def _unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, use_list=False)
+
+
+def _describe(error: BaseException, rank: int) -> tuple[Any, ...]:
+    kind = type(error)
+    code = error.errno if isinstance(error, OSError) and type(error.errno) is int else None
+    text = str(error).removeprefix(f"[Errno {code}] ")
+    return isinstance(error, CorruptFile), (kind.__module__, kind.__name__), code, text, rank
+
+
+def _rebuild(names: tuple[str, str], code: int | None, text: str, rank: int) -> Exception:
+    """Another rank's error in the same class, so that all ranks take the same `except` branch."""
+    kind = getattr(sys.modules.get(names[0]), names[1], None)
+    if isinstance(kind, type) and issubclass(kind, Exception):
+        with suppress(Exception):
+            message = f"On rank {rank}: {text}"
+            return kind(message) if code is None else kind(code, message)
+    return Error(f"On rank {rank}: {names[1]}: {text}")

@@ -1,40 +1,229 @@
-"""Checking that the ranks hold one tree, and sharing out its tensors when its layout changes."""
+"""Planning a sharded save: what each rank holds, whether all hold one tree, and who writes what."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import msgpack
 from xxhash import xxh3_128_digest
 
-from ..checkpoints import history
-from ..errors import Mismatch
-from .holdings import Cells, Holdings
-from .ranks import Ranks
-from .sharing import share_out
+from .. import frameworks
+from ..checkpoints.coordinator import Sources
+from ..checkpoints.history import Entry, checked_step
+from ..checkpoints.incremental import WORTH_A_REFERENCE, DataFiles
+from ..errors import Mismatch, UnsupportedValue, some
+from ..format import boxes
+from ..format.descriptors import ScalarType
+from ..format.encoding import EncodedTree, cannot_save, encode_tree, has_state_dict
+from ..format.sparse import problem_in_file
+from ..format.tensors import LazyTensor, TensorOptions
+from ..format.tree import Dense, KeyPath, Sparse, map_leaves, map_paths, show, walk
+from ..frameworks.torch import options_of, scalar_type, shard_box
+from ..restore import PerRank as PerRank
+from ..runtime import gc_pause
+from .shards import RankData, Shard, ShardName, collect_shards, joined, write_shards
+
+Cell = tuple[tuple[int, ...], tuple[int, ...]]
+"""A block of a tensor: the index of its first element, and its dims."""
+Boxes = dict[Any, boxes.Box | None]
+"""This rank's box for each DTensor layout met so far. torch is slow to work one out."""
+Exchange = Callable[[Callable[[], Any], Callable[[list[Any]], Sequence[Any]]], Any]
+"""`RankCoordinator.gather_decide_scatter`."""
+
+# Generator states and the like lie beside the manifest, so that reading those of all ranks does
+# not open every rank's file.
+_OWN_BYTES_BESIDE_THE_MANIFEST = 32 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class LocalShard:
+    """A tensor at one path. `cell` and `source` are None if this rank has no element of it."""
+
+    path: KeyPath
+    number: int
+    """Equal for tied tensors."""
+    dims: tuple[int, ...]
+    data_type: ScalarType
+    options: TensorOptions
+    cell: Cell | None
+    source: Any
+
+
+class LocalShards:
+    """What one rank has of a tree: its part of each tensor, and the state that is its own.
+
+    `tree` is a copy with a `LocalShard` for each tensor, and each `PerRank` holding its path. Lists
+    are in the order of their paths, so the ranks' dicts may each have their own order.
+    """
+
+    @gc_pause.paused()
+    def __init__(self, tree: Any, metadata: Mapping[Any, Any] | None, known: Boxes) -> None:
+        self._known = known
+        self._numbers: dict[Hashable, int] = {}
+        self._own: dict[KeyPath, Any] = {}
+        self.tensors: list[LocalShard] = []
+        self.tree = map_paths(tree, self._capture)
+        self.tensors.sort(key=lambda shard: repr(shard.path))
+        self.plain_nodes = encode_tree(self.tree, metadata, _without_tensors).packed_nodes()
+        self.metadata = map_leaves(dict(metadata or {}), lambda leaf: leaf)
+        self.own_paths = sorted(self._own, key=repr)
+        # Keyed by path, so that an error names the place. Two paths can look alike when shown.
+        keys = list(map(show, self.own_paths))
+        if len(set(keys)) < len(keys):
+            keys = [f"{name} ({number})" for number, name in enumerate(keys)]
+        values = dict(zip(keys, map(self._own.pop, self.own_paths), strict=True))
+        self.own = encode_tree(values, None, _adapt_own)
+
+    def structure(self) -> dict[str, str]:
+        """What must be the same on all ranks."""
+        found = {repr(path): "a PerRank" for path in self.own_paths}
+        return found | {repr(t.path): f"{t.data_type.name}{list(t.dims)}" for t in self.tensors}
+
+    def plain_values(self) -> dict[str, str]:
+        """What should be the same on all ranks."""
+        skipped = (LocalShard, PerRank, Sparse)
+        return {show(path): _text(x) for path, x in walk(self.tree) if not isinstance(x, skipped)}
+
+    def item_sizes(self) -> dict[int, int]:
+        """By position, those of the tensors to write: of tied ones, only the first."""
+        first = {shard.number: at for at, shard in reversed(list(enumerate(self.tensors)))}
+        return {at: self.tensors[at].data_type.itemsize for at in sorted(first.values())}
+
+    def _capture(self, path: KeyPath, value: Any) -> Any:
+        if type(value) is PerRank:
+            self._own[path] = value.value
+            return PerRank(path)
+        try:
+            if frameworks.is_dtensor(value):
+                return self._add_dtensor(path, value)
+            stored = _as_stored(value)
+        except UnsupportedValue as error:
+            raise cannot_save(path, error) from None
+        if type(stored) is Dense:
+            return self._add(path, stored)
+        if type(stored) is Sparse:
+            parts = (self._capture((*path, n), part) for n, part in enumerate(stored.parts))
+            return replace(stored, parts=tuple(parts))
+        if has_state_dict(value):
+            return map_paths(value.state_dict(), self._capture, path)
+        return map_leaves(value, lambda leaf: leaf)
+
+    def _add_dtensor(self, path: KeyPath, value: Any) -> LocalShard:
+        layout = value._spec, value.shape
+        if layout not in self._known:
+            self._known[layout] = shard_box(value)
+        box, cell, source = self._known[layout], None, None
+        identity: Hashable = id(value)
+        if box is not None and all(box):
+            local = frameworks.adapt(frameworks.local_shard(value))
+            if type(local) is not Dense or local.dims != boxes.shape(box):
+                raise UnsupportedValue("its shard does not have the shape that its placements give")
+            cell = tuple(axis.start for axis in box), local.dims
+            source, identity = local.source, (local.identity, layout)
+        number = self._number(identity, tuple(value.shape))
+        whole = tuple(value.shape), scalar_type(value.dtype), options_of(value)
+        self.tensors.append(LocalShard(path, number, *whole, cell, source))
+        return self.tensors[-1]
+
+    def _add(self, path: KeyPath, dense: Dense) -> LocalShard:
+        cell = ((0,) * len(dense.dims), dense.dims) if dense.source.nbytes else None
+        number = self._number(dense.identity, dense.dims)
+        whole = dense.dims, dense.data_type, dense.options
+        self.tensors.append(LocalShard(path, number, *whole, cell, dense.source))
+        return self.tensors[-1]
+
+    def _number(self, identity: Hashable, dims: tuple[int, ...]) -> int:
+        """Empty tensors are never tied."""
+        return self._numbers.setdefault(identity if prod(dims) else object(), len(self._numbers))
+
+
+def _as_stored(value: Any) -> Any:
+    if isinstance(value, LazyTensor):
+        return Dense(value, value.identity, value.options)
+    if type(value) is Sparse and (problem := problem_in_file(value)):
+        raise UnsupportedValue(problem)
+    return value if type(value) is Sparse else frameworks.adapt(value)
+
+
+def _without_tensors(value: Any) -> Any:
+    return None if type(value) in (LocalShard, PerRank) else frameworks.adapt(value)
+
+
+def _adapt_own(value: Any) -> Any:
+    if type(value) is PerRank or frameworks.is_dtensor(value):
+        kind = type(value).__name__
+        raise UnsupportedValue(f"it is a {kind} inside a PerRank. Move it out of the PerRank")
+    return frameworks.adapt(value)
+
+
+def _text(value: Any) -> str:
+    if type(value) in (set, frozenset):
+        return repr(sorted(map(_text, value)))
+    return hex(value) if type(value) is int else repr(value)
+
+
+class ShardedSave:
+    """The `SavePlan` of one rank, which writes the tensors at these positions of `local`."""
+
+    def __init__(self, local: LocalShards, positions: Sequence[int], rank: int) -> None:
+        self._local, self._rank = local, rank
+        mine = {at: local.tensors[at] for at in positions}
+        names = [ShardName(at, t.cell[0], show(t.path)) for at, t in mine.items() if t.cell]
+        sources = [shard.source for shard in mine.values()]
+        self.data = RankData(names, sources, local.own, "per rank", _OWN_BYTES_BESIDE_THE_MANIFEST)
+        self.sources = self.data.sources
+
+    def write_data(self, sources: Sources, data: DataFiles, entry: Entry) -> Any:
+        return write_shards(self.data, sources, data, entry.data_location(self._rank))
+
+    @gc_pause.paused()
+    def assemble(self, reports: list[Any]) -> EncodedTree:
+        """Rank 0's tree, with its tensors and each rank's own state put in from the reports."""
+        local, found = self._local, collect_shards(reports)
+        shards: defaultdict[int, list[Shard]] = defaultdict(list)
+        for position, written in found.shards.items():
+            shards[local.tensors[position].number] += written
+        own = zip(*(tree.values() for tree in found.own), strict=True)
+        per_rank = dict(zip(local.own_paths, own, strict=True))
+
+        def fill(leaf: Any) -> Any:
+            if type(leaf) is LocalShard:
+                return joined(leaf.dims, leaf.data_type, leaf.options, shards[leaf.number])
+            return list(per_rank[leaf.value]) if type(leaf) is PerRank else frameworks.adapt(leaf)
+
+        return encode_tree(local.tree, local.metadata, fill)
 
 
 class Planner:
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._cells: Cells = {}
+    """Checks that the ranks hold one tree, and assigns its tensors anew when its layout changes."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._boxes: Boxes = {}
         self._layout = b""
-        self._share: Sequence[int] = ()
+        self._positions: Sequence[int] = ()
         self._warned = False
 
     def plan(
-        self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
-    ) -> tuple[Holdings, Sequence[int]]:
-        """This rank's holdings, and those of its tensors that it is to write."""
-        found: list[tuple[Holdings, bytes]] = []
+        self,
+        exchange: Exchange,
+        step: int,
+        tag: str | None,
+        tree: Any,
+        metadata: Mapping[Any, Any] | None,
+    ) -> ShardedSave:
+        found: list[tuple[LocalShards, bytes]] = []
 
         def summarize() -> Any:
-            call = f"step {history.checked_step(step, tag)} and tag {tag!r}"
-            holdings = Holdings(tree, metadata, self._cells)
-            structure = _digest(holdings.structure())
-            layout = _digest([structure, [(t.slot.number, t.cell) for t in holdings.tensors]])
-            found.append((holdings, layout))
-            return call, structure, xxh3_128_digest(holdings.outline), layout != self._layout
+            call = f"step {checked_step(step, tag)} and tag {tag!r}"
+            local = LocalShards(tree, metadata, self._boxes)
+            structure = _digest(local.structure())
+            layout = _digest([structure, [(t.number, t.cell) for t in local.tensors]])
+            found.append((local, layout))
+            return call, structure, xxh3_128_digest(local.plain_nodes), layout != self._layout
 
         def compare(summaries: list[Any]) -> list[Any]:
             calls, structures, outlines, changes = zip(*summaries, strict=True)
@@ -45,22 +234,26 @@ class Planner:
                 )
             return [(_odd_one(structures), _odd_one(outlines), any(changes))] * len(summaries)
 
-        odd_structure, odd_values, changed = self._ranks.ask(summarize, compare)
-        holdings, layout = found.pop()
+        odd_structure, odd_values, changed = exchange(summarize, compare)
+        local, layout = found.pop()
         if odd_structure is not None:
-            self._with_rank(odd_structure, holdings.structure, _refuse)
+            self._with_rank(exchange, odd_structure, local.structure, _refuse)
         if odd_values is not None and not self._warned:
-            self._warned = self._with_rank(odd_values, holdings.plain_values, _warn)
+            self._warned = self._with_rank(exchange, odd_values, local.plain_values, _warn)
         if changed:
-            self._share = self._ranks.ask(
-                lambda: [held.cell for held in holdings.tensors],
-                lambda cells: share_out(wanted(holdings), cells),
+            self._positions = exchange(
+                lambda: [shard.cell for shard in local.tensors],
+                lambda cells: assign_to_ranks(local.item_sizes(), cells),
             )
             self._layout = layout
-        return holdings, self._share
+        return ShardedSave(local, self._positions, self._rank)
 
     def _with_rank(
-        self, other: int, describe: Callable[[], dict[str, str]], judge: Callable[..., None]
+        self,
+        exchange: Exchange,
+        other: int,
+        describe: Callable[[], dict[str, str]],
+        judge: Callable[..., None],
     ) -> bool:
         """Whether another rank's description differs from rank 0's. If so, `judge` is told how."""
 
@@ -71,14 +264,8 @@ class Planner:
                 judge(other, paths, ours, theirs)
             return [bool(paths)] * len(descriptions)
 
-        involved = self._ranks.rank in (0, other)
-        return bool(self._ranks.ask(lambda: describe() if involved else None, compare))
-
-
-def wanted(holdings: Holdings) -> dict[int, int]:
-    """The item size of each tensor to write: of tied ones, only the first."""
-    first = {held.slot.number: at for at, held in reversed(list(enumerate(holdings.tensors)))}
-    return {at: holdings.tensors[at].slot.data_type.itemsize for at in sorted(first.values())}
+        involved = self._rank in (0, other)
+        return bool(exchange(lambda: describe() if involved else None, compare))
 
 
 def _digest(value: Any) -> bytes:
@@ -99,9 +286,39 @@ def _refuse(rank: int, paths: list[str], ours: dict[str, str], theirs: dict[str,
 
 
 def _warn(rank: int, paths: list[str], *descriptions: Any) -> None:
-    more = f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""
     warnings.warn(
-        f"Rank {rank} differs from rank 0 in {', '.join(paths[:3])}{more}, and only rank 0's "
+        f"Rank {rank} differs from rank 0 in {some(paths, 3)}, and only rank 0's "
         "values are saved. Wrap each rank's own state in PerRank(...).",
         stacklevel=8,
     )
+
+
+@gc_pause.paused()
+def assign_to_ranks(
+    itemsizes: Mapping[int, int], cells: Sequence[Sequence[Cell | None]]
+) -> list[list[int]]:
+    """For each rank, the tensors that it writes its cell of.
+
+    `cells[rank][tensor]` is what a rank holds, and `itemsizes` has the tensors that are wanted.
+    A cell that several ranks hold goes to the one with the least to write, the largest cell first.
+    """
+    shares: list[list[int]] = [[] for _ in cells]
+    loads = [0] * len(cells)
+    choices = []
+    for tensor, itemsize in itemsizes.items():
+        holders: defaultdict[Cell, list[int]] = defaultdict(list)
+        for rank, held in enumerate(cells):
+            if (cell := held[tensor]) is not None:
+                holders[cell].append(rank)
+        for (_, dims), ranks in holders.items():
+            size = prod(dims) * itemsize
+            if len(ranks) == 1 or size < WORTH_A_REFERENCE:
+                shares[ranks[0]].append(tensor)
+                loads[ranks[0]] += size
+            else:
+                choices.append((size, tensor, ranks))
+    for size, tensor, ranks in sorted(choices, key=lambda choice: (-choice[0], choice[1])):
+        rank = min(ranks, key=loads.__getitem__)
+        shares[rank].append(tensor)
+        loads[rank] += size
+    return [sorted(share) for share in shares]

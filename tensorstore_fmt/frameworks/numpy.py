@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import boxes
-from ..arrays import Array, Contiguous, Traits, dimension_order
 from ..errors import UnsupportedValue
-from ..scalar_types import ScalarType, numpy_dtype
-from ..tree.values import Dense, Scalar, Sparse, Symbol
+from ..format import boxes
+from ..format.descriptors import ScalarType, numpy_dtype
+from ..format.tensors import Contiguous, LiveTensor, TensorOptions, dimension_order
+from ..format.tree import Dense, Scalar, Sparse, TorchValue
 
 
 class _Strided:
+    """A live array with gaps, another order or the other endianness."""
+
+    copies = None
+
     def __init__(self, array: NDArray[Any], data_type: ScalarType) -> None:
         self.owner: Any = array
         self.dims: tuple[int, ...] = array.shape
@@ -44,7 +48,7 @@ def scalar_type(dtype: np.dtype[Any]) -> ScalarType:
     return ScalarType[dtype.name]
 
 
-def as_array(array: NDArray[Any]) -> Array:
+def as_live(array: NDArray[Any]) -> LiveTensor:
     data_type = scalar_type(array.dtype)
     if array.flags.c_contiguous and array.dtype.isnative:
         return Contiguous(array.shape, data_type, array.reshape(-1).view(np.uint8).data, array)
@@ -60,26 +64,26 @@ def adapt(value: Any) -> Any:
         return Scalar(scalar_type(value.dtype), np.asarray(value).tobytes())
     if type(value) not in (np.ndarray, np.memmap):
         return NotImplemented
-    array = as_array(value)
+    array = as_live(value)
     strides = tuple(stride // value.itemsize for stride in value.strides)
     order = None if value.flags.c_contiguous else dimension_order(value.shape, strides)
-    return Dense(array, identity(value), Traits("numpy", order=order))
+    return Dense(array, identity(value), TensorOptions("numpy", order=order))
 
 
 def allocate(
     dims: tuple[int, ...], data_type: ScalarType, order: tuple[int, ...] | None, device: Any
-) -> Array:
+) -> LiveTensor:
     dtype = numpy_dtype(data_type)
     if order is None:
-        return as_array(np.empty(dims, dtype))
-    return as_array(np.empty([dims[axis] for axis in order], dtype).transpose(np.argsort(order)))
+        return as_live(np.empty(dims, dtype))
+    return as_live(np.empty([dims[axis] for axis in order], dtype).transpose(np.argsort(order)))
 
 
 def wrap(data: memoryview, dims: tuple[int, ...], data_type: ScalarType) -> NDArray[Any]:
     return np.frombuffer(data, numpy_dtype(data_type), prod(dims)).reshape(dims)
 
 
-def finish(tensor: Any, traits: Traits) -> Any:
+def finish(tensor: Any, options: TensorOptions) -> Any:
     return tensor
 
 
@@ -89,5 +93,5 @@ def sparse(stored: Sparse, parts: list[Any]) -> Any:
     )
 
 
-def symbol(symbol: Symbol) -> Any:
+def symbol(symbol: TorchValue) -> Any:
     return numpy_dtype(symbol.value) if symbol.kind == "dtype" else symbol.value

@@ -1,31 +1,41 @@
-"""torch's tensors, dtypes, devices and sizes."""
+"""torch's tensors, dtypes, devices and sizes, as values that the pipeline can read and fill."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
+from numpy.typing import NDArray
 
-from .. import memory
-from ..arrays import PLAIN, Array, Traits, dimension_order
 from ..errors import UnsupportedValue
-from ..scalar_types import ScalarType
-from ..tree.sparse import problem_with
-from ..tree.values import Dense, Sparse, Symbol
-from .torch_arrays import DTYPES, as_array, identity, scalar_type
+from ..format import boxes
+from ..format.descriptors import ScalarType
+from ..format.sparse import problem_with
+from ..format.tensors import (
+    PLAIN,
+    Contiguous,
+    LiveTensor,
+    TensorOptions,
+    bits_dtype,
+    dimension_order,
+)
+from ..format.tree import Dense, Sparse, TorchValue
+from ..runtime import memory
+from . import devices, is_dtensor
 
-_KINDS = {torch.Tensor: "tensor", torch.nn.Parameter: "parameter"}
+DTYPES: dict[ScalarType, torch.dtype] = {kind: getattr(torch, kind.name) for kind in ScalarType}
+_SCALAR_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
 def adapt(value: Any) -> Any:
     kind = type(value)
-    if kind in _KINDS:
+    if is_plain(value):
         return _adapt_tensor(value)
     if kind is torch.dtype:
-        return Symbol("dtype", scalar_type(value))
+        return TorchValue("dtype", scalar_type(value))
     if kind is torch.device:
-        return Symbol("device", str(value))
+        return TorchValue("device", str(value))
     if kind is torch.Size:
-        return Symbol("size", tuple(value))
+        return TorchValue("size", tuple(value))
     if isinstance(value, torch.Generator):
         raise UnsupportedValue("it is a torch.Generator. Store its .get_state() in its place")
     if isinstance(value, torch.Tensor):
@@ -33,7 +43,29 @@ def adapt(value: Any) -> Any:
     return NotImplemented
 
 
-def traits_of(tensor: torch.Tensor) -> Traits:
+def is_plain(value: object) -> bool:
+    """Whether it is a tensor whose class adds nothing to its elements.
+
+    That holds for a subclass of Parameter which detaches to a Tensor, as it does in a state dict.
+    """
+    if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
+        return True
+    is_parameter = isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value)
+    return is_parameter and type(cast(torch.Tensor, value).detach()) is torch.Tensor
+
+
+def shard_box(tensor: Any) -> boxes.Box | None:
+    """Where this rank's shard of a DTensor lies in the whole. None if the rank has none."""
+    if tensor.device_mesh.get_coordinate() is None:
+        return None
+    try:
+        (chunk,) = tensor.__create_chunk_list__()
+    except (ValueError, RuntimeError) as error:
+        raise UnsupportedValue(f"its shard is not one block of the whole ({error})") from None
+    return boxes.placed(chunk.offsets, chunk.sizes)
+
+
+def options_of(tensor: torch.Tensor) -> TensorOptions:
     is_parameter = type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
     kind = "parameter" if is_parameter else "tensor"
     order = None
@@ -42,7 +74,7 @@ def traits_of(tensor: torch.Tensor) -> Traits:
         order = dimension_order(tuple(tensor.shape), tensor.stride())
     if kind == "tensor" and order is None and not tensor.requires_grad:
         return PLAIN
-    return Traits(kind, tensor.requires_grad, order)
+    return TensorOptions(kind, tensor.requires_grad, order)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -56,7 +88,7 @@ def _adapt_tensor(tensor: torch.Tensor) -> Dense | Sparse:
     if tensor.is_nested:
         raise UnsupportedValue("it is a nested tensor. Store the list that .unbind() gives")
     if tensor.layout is torch.strided:
-        return Dense(as_array(tensor), identity(tensor), traits_of(tensor))
+        return Dense(as_live(tensor), identity(tensor), options_of(tensor))
     if tensor.layout not in (torch.sparse_coo, torch.sparse_csr):
         raise UnsupportedValue(
             f"it has the layout {tensor.layout}. Convert it with .to_dense() or .to_sparse_coo()"
@@ -65,7 +97,7 @@ def _adapt_tensor(tensor: torch.Tensor) -> Dense | Sparse:
     parts = sparse_parts(tensor)
     coalesced = is_coo and tensor.is_coalesced()
     stored = Sparse(
-        "coo" if is_coo else "csr", tuple(tensor.shape), parts, coalesced, traits_of(tensor)
+        "coo" if is_coo else "csr", tuple(tensor.shape), parts, coalesced, options_of(tensor)
     )
     if problem := problem_with(stored, [_as_numpy(part) for part in parts[:-1]]):
         raise UnsupportedValue(problem)
@@ -78,7 +110,7 @@ def _as_numpy(indices: torch.Tensor) -> Any:
 
 def _advice_for_subclass(tensor: torch.Tensor) -> str:
     name = type(tensor).__name__
-    if name == "DTensor":
+    if is_dtensor(tensor):
         return (
             "it is a DTensor, of which this process holds one shard. Save it from all ranks with "
             "tensorstore_fmt.distributed.ShardedCheckpoints, or store its .full_tensor()"
@@ -90,7 +122,7 @@ def _advice_for_subclass(tensor: torch.Tensor) -> str:
 
 def allocate(
     dims: tuple[int, ...], data_type: ScalarType, order: tuple[int, ...] | None, device: Any
-) -> Array:
+) -> LiveTensor:
     options: dict[str, Any] = {
         "dtype": DTYPES[data_type],
         "device": "cpu" if device is None else device,
@@ -101,7 +133,7 @@ def allocate(
         tensor = torch.empty_permuted(dims, order, **options)
     if tensor.is_cpu:
         memory.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return as_array(tensor)
+    return as_live(tensor)
 
 
 def wrap(data: memoryview, dims: tuple[int, ...], data_type: ScalarType) -> torch.Tensor:
@@ -110,10 +142,10 @@ def wrap(data: memoryview, dims: tuple[int, ...], data_type: ScalarType) -> torc
     return torch.frombuffer(data, dtype=DTYPES[data_type]).view(dims).detach()
 
 
-def finish(tensor: Any, traits: Traits) -> Any:
-    if traits.kind == "parameter":
-        return torch.nn.Parameter(tensor, traits.requires_grad)
-    return tensor.detach().requires_grad_() if traits.requires_grad else tensor
+def finish(tensor: Any, options: TensorOptions) -> Any:
+    if options.kind == "parameter":
+        return torch.nn.Parameter(tensor, options.requires_grad)
+    return tensor.detach().requires_grad_() if options.requires_grad else tensor
 
 
 def sparse(stored: Sparse, parts: list[Any]) -> Any:
@@ -130,10 +162,10 @@ def sparse(stored: Sparse, parts: list[Any]) -> Any:
             )
         else:
             tensor = torch.sparse_csr_tensor(indices, *rest, **options)
-    return finish(tensor, stored.traits)
+    return finish(tensor, stored.options)
 
 
-def symbol(symbol: Symbol) -> Any:
+def symbol(symbol: TorchValue) -> Any:
     if symbol.kind == "dtype":
         return DTYPES[symbol.value]
     if symbol.kind == "size":
@@ -142,3 +174,80 @@ def symbol(symbol: Symbol) -> Any:
         return torch.device(symbol.value)
     except RuntimeError:
         raise UnsupportedValue(f"This build of torch knows no device {symbol.value!r}.") from None
+
+
+class TorchTensor:
+    """A tensor with strides or view bits, or on a device. torch copies it a box at a time."""
+
+    def __init__(
+        self, tensor: torch.Tensor, data_type: ScalarType, copies: devices.CopyStream | None
+    ) -> None:
+        self.owner = tensor
+        self.dims = tuple(tensor.shape)
+        self.data_type = data_type
+        self.nbytes = tensor.numel() * data_type.itemsize
+        self.copies = copies
+        self.elements = tensor.detach()
+        if not (tensor.is_conj() or tensor.is_neg()):
+            # As integers, because some dtypes have no kernel for a strided copy.
+            self.elements = self.elements.view(getattr(torch, bits_dtype(data_type.itemsize)))
+        self._linear = self.elements.view(-1) if tensor.is_contiguous() else self.elements
+
+    def read(self, start: int, out: memoryview) -> None:
+        download = torch.Tensor.copy_ if self.copies is None else self.copies.download
+        for box, part in self._cover(start, out):
+            with torch.inference_mode():
+                download(self._on_host(part, box), self._linear[boxes.index(box)])
+
+    def write(self, start: int, data: memoryview) -> None:
+        for box, part in self._cover(start, data):
+            self._upload(self._linear, box, part)
+
+    def put(self, box: boxes.Box, block: NDArray[Any]) -> None:
+        self._upload(self.elements, box, block.ravel().view("uint8").data)
+
+    def _upload(self, target: torch.Tensor, box: boxes.Box, data: memoryview) -> None:
+        upload = torch.Tensor.copy_ if self.copies is None else self.copies.upload
+        with torch.inference_mode():
+            upload(target[boxes.index(box)], self._on_host(data, box))
+
+    def _cover(self, start: int, data: memoryview) -> Any:
+        return boxes.cover_bytes(self._linear.shape, self.data_type.itemsize, start, data)
+
+    def _on_host(self, data: memoryview, box: boxes.Box) -> torch.Tensor:
+        # torch warns about read-only buffers, also when it only reads them.
+        writable = memory.at(memory.address_of(data), len(data)) if data.readonly else data
+        return torch.frombuffer(writable, dtype=self.elements.dtype).view(boxes.shape(box))
+
+
+def scalar_type(dtype: torch.dtype) -> ScalarType:
+    if dtype not in _SCALAR_TYPES:
+        advice = (
+            "Store .dequantize(), or .int_repr() with its scale and zero point"
+            if "qint" in str(dtype) or "quint" in str(dtype)
+            else "Store .view(torch.uint8) in its place"
+        )
+        raise UnsupportedValue(f"the format has no dtype {dtype}. {advice}")
+    return _SCALAR_TYPES[dtype]
+
+
+def as_live(tensor: torch.Tensor) -> LiveTensor:
+    """For a dense tensor. Call it on the thread that computed the tensor, or will use it."""
+    data_type = scalar_type(tensor.dtype)
+    address, size = tensor.data_ptr(), tensor.nbytes
+    if not size:
+        return Contiguous(tuple(tensor.shape), data_type, memory.at(0, 0), tensor)
+    if address == tensor.storage_offset() * data_type.itemsize:
+        raise UnsupportedValue("it has no data: it is on the meta device, or its storage was freed")
+    if (stream := devices.stream_for(tensor)) is not None:
+        stream.follow_caller()
+        return TorchTensor(tensor, data_type, stream)
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return Contiguous(tuple(tensor.shape), data_type, memory.at(address, size), tensor)
+    return TorchTensor(tensor, data_type, None)
+
+
+def identity(tensor: torch.Tensor) -> Any:
+    """Equal for tied tensors."""
+    view = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr(), tensor.is_cpu or tensor.device, view

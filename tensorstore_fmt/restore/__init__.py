@@ -1,5 +1,16 @@
-"""`load_into`: matching a stored tree with live objects, and then filling them."""
+"""From a lazy tree to values: new tensors, or live objects that are filled in place."""
 
+from .loading import ReadPlan, load_tree
 from .matching import restore
+from .plan import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike
 
-__all__ = ["restore"]
+__all__ = [
+    "Growable",
+    "NamedOptimizer",
+    "PartialModule",
+    "PerRank",
+    "ReadPlan",
+    "ShapedLike",
+    "load_tree",
+    "restore",
+]

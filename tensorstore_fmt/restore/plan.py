@@ -1,80 +1,138 @@
-"""What a restore will do. Nothing of the target changes until all of it has been matched."""
+"""What a restore will do, and the targets that ask for a rule of their own."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
 
-from .. import boxes
-from ..arrays import Array, bytes_of
-from ..descriptors import CHUNK_BYTES
-from ..loading import Loading
-from ..memory import Scratch
-from ..scalar_types import ScalarType
-from ..stored import StoredTensor
-from ..tree import Path, Sparse, show
+from ..format.descriptors import ScalarType
+from ..format.tensors import LazyTensor, same_bytes
+from ..format.tree import KeyPath, Sparse, show
+from .loading import ReadPlan
 
+Value = TypeVar("Value")
 Later = Callable[[], Any]
 """Gives a value once the data has been read."""
 
 
-class Plan:
-    def __init__(self, loading: Loading, strict: bool) -> None:
-        self.loading = loading
-        self.strict = strict
+@dataclass(eq=False)
+class PerRank(Generic[Value]):
+    """Marks a part of the tree that differs by rank, such as generators or a loader.
+
+    It is stored as a list with one entry for each rank. As a target, it takes this rank's entry.
+    """
+
+    value: Value
+
+
+@dataclass(eq=False)
+class Growable:
+    """A target whose dicts, lists and sets take the checkpoint's contents, whatever their own.
+
+    A tensor inside one is filled where it fits, and replaced where it does not. A random
+    generator takes its state.
+    """
+
+    value: Any
+
+
+@dataclass(eq=False)
+class ShapedLike:
+    """A target for a dict of new tensors, or for None. `value` has the result.
+
+    Each tensor keeps its dtype, and takes the layout, device and shards of its namesake in `like`.
+    """
+
+    like: Mapping[str, Any]
+    value: Any = None
+
+
+@dataclass(frozen=True)
+class PartialModule:
+    """A module as a target, with tensors that the checkpoint leaves out on purpose."""
+
+    module: Any
+    left_out: Collection[Any]
+
+
+@dataclass(frozen=True)
+class NamedOptimizer:
+    """An optimizer as a target for state by parameter name, in any order and grouping.
+
+    It keeps its own hyperparameters. `names` has each parameter's name by its id.
+    """
+
+    optimizer: Any
+    names: Mapping[int, str]
+
+
+class Trial(Protocol):
+    """A load that only the target's own code can accept or refuse, and that can be undone."""
+
+    def run(self) -> None:
+        """Load, and add to the plan's problems if the target refuses."""
+
+    def undo(self) -> None: ...
+
+
+class RestorePlan:
+    """Collects the differences and the work. Nothing changes until the whole target is matched."""
+
+    def __init__(self, name: str, strict: bool, verify: bool, rank: tuple[int, int]) -> None:
+        self.name, self.strict, self.verify = name, strict, verify
+        self.rank, self.world_size = rank
+        self.reads = ReadPlan(name, verify)
         self.problems: list[str] = []
         self.skipped: list[str] = []
+        self.trials: list[Trial] = []
+        self.tensor_actions: list[Later] = []
+        """What finishes the tensors after the read. Objects' own loading code comes after it."""
         self.actions: list[Later] = []
-        self._claimed: dict[Hashable, tuple[StoredTensor, Path]] = {}
+        self._claimed: dict[Hashable, tuple[LazyTensor, KeyPath]] = {}
 
-    def problem(self, path: Path, text: str) -> None:
+    def problem(self, path: KeyPath, text: str) -> None:
         self.problems.append(f"{show(path)}: {text}")
 
-    def unmatched(self, path: Path, missing: Iterable[Any], unexpected: Iterable[Any]) -> None:
+    def unmatched(self, path: KeyPath, missing: Iterable[Any], unexpected: Iterable[Any]) -> None:
         """Names on one side only: problems if strict, and otherwise left alone."""
         found = self.problems if self.strict else self.skipped
         found += (f"{show((*path, key))}: not in the checkpoint" for key in missing)
         found += (f"{show((*path, key))}: not in the target" for key in unexpected)
 
     def load(self, stored: Any) -> Later:
-        self.loading.want(stored)
-        return lambda: self.loading.build(stored)
+        self.reads.want(stored)
+        return lambda: self.reads.build(stored)
 
-    def fits(self, stored: Any, dims: tuple[int, ...], data_type: ScalarType, path: Path) -> bool:
-        if type(stored) is not StoredTensor:
-            self.problem(path, f"the checkpoint has {describe(stored)}, the target a dense tensor")
+    def mismatch(self, path: KeyPath, stored: Any, wanted: str) -> None:
+        self.problem(path, f"the checkpoint has {describe(stored)}, the target {wanted}")
+
+    def fits(
+        self, stored: Any, dims: tuple[int, ...], data_type: ScalarType, path: KeyPath
+    ) -> bool:
+        if not isinstance(stored, LazyTensor):
+            self.mismatch(path, stored, "a dense tensor")
         elif (stored.dims, stored.data_type) != (dims, data_type):
-            wanted = f"{data_type.name}{list(dims)}"
-            self.problem(path, f"the checkpoint has {describe(stored)}, the target {wanted}")
+            self.mismatch(path, stored, f"{data_type.name}{list(dims)}")
         else:
             return True
         return False
 
-    def claim(self, memory: Hashable, stored: StoredTensor, path: Path) -> bool:
+    def claim(self, memory: Hashable, stored: LazyTensor, path: KeyPath) -> bool:
         """Whether this is the first name for the target's memory. Later ones must agree with it."""
         first, first_path = self._claimed.setdefault(memory, (stored, path))
         if first_path is path:
             return True
-        if first.identity != stored.identity and not _equal(first, stored):
+        if first.identity != stored.identity and not same_bytes(first, stored):
             self.problem(path, f"tied to {show(first_path)} in the target, but stored different")
         return False
 
-    def fill(self, stored: StoredTensor, target: Array, selection: boxes.Box | None = None) -> None:
-        self.loading.fill(stored, target, selection)
+    def is_claimed(self, memory: Hashable, stored: LazyTensor) -> bool:
+        """Whether the target's memory is to be filled from another tensor already."""
+        return memory in self._claimed and self._claimed[memory][0].identity != stored.identity
 
 
 def describe(stored: Any) -> str:
-    if type(stored) is StoredTensor:
+    if isinstance(stored, LazyTensor):
         return f"{stored.data_type.name}{list(stored.dims)}"
     if type(stored) is Sparse:
         return f"a sparse {stored.layout} {stored.parts[-1].data_type.name}{list(stored.dims)}"
     return "None" if stored is None else f"a value of type {type(stored).__name__}"
-
-
-def _equal(first: StoredTensor, second: StoredTensor) -> bool:
-    one, other = Scratch(), Scratch()
-    for start in range(0, first.nbytes, CHUNK_BYTES):
-        count = min(CHUNK_BYTES, first.nbytes - start)
-        if bytes(bytes_of(first, start, count, one)) != bytes(
-            bytes_of(second, start, count, other)
-        ):
-            return False
-    return True

@@ -4,97 +4,116 @@ from typing import Any
 
 import torch
 
-from .. import boxes, memory
-from ..errors import UnsupportedValue
-from ..frameworks.torch_arrays import as_array, identity, scalar_type
-from ..stored import StoredTensor
-from ..tree import Path, Sparse
-from .plan import Plan, describe
+from ..format.tensors import LazyTensor
+from ..format.tree import KeyPath, Sparse
+from ..frameworks import is_dtensor, local_shard
+from ..frameworks.torch import DTYPES, as_live, identity, is_plain, scalar_type, shard_box
+from ..runtime import memory
+from .loading import ReadPlan
+from .plan import RestorePlan, ShapedLike, describe
 
 
-def local_part(tensor: Any) -> tuple[torch.Tensor, boxes.Box | None]:
-    """A DTensor's shard on this rank and its place in the whole; any other tensor as it is."""
-    if not hasattr(tensor, "__create_chunk_list__"):
-        return tensor, None
-    if tensor.device_mesh.get_coordinate() is None:
-        return torch.empty(0, dtype=tensor.dtype), None
-    try:
-        (chunk,) = tensor.__create_chunk_list__()
-    except (ValueError, RuntimeError) as error:
-        raise UnsupportedValue(f"its shard is not one block of the whole ({error})") from None
-    return tensor._local_tensor, boxes.placed(chunk.offsets, chunk.sizes)
+def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> None:
+    if not fits(plan, target, stored, path):
+        return
+    if target.layout is torch.strided and not plan.claim(memory_of(target), stored, path):
+        return
+    if target.layout is not torch.strided or torch.nn.parameter.is_lazy(target):
+        value = plan.load(stored)
+        plan.tensor_actions.append(lambda: _copy(target, value()))
+    elif target.is_meta:
+        fresh = new_like(plan.reads, stored, target)
+        plan.tensor_actions.append(lambda: swap_in(target, fresh))
+    elif any(step == 0 and n > 1 for n, step in zip(stored.dims, target.stride(), strict=True)):
+        plan.problem(path, "the target is an expanded view, whose elements share memory")
+    else:
+        _fill(plan.reads, stored, target)
+        # Autograd must know, as it would after copy_, that the values have changed.
+        plan.tensor_actions.append(lambda: torch.autograd.graph.increment_version(target))
+
+
+def match_new(plan: RestorePlan, target: ShapedLike, stored: Any, path: KeyPath) -> None:
+    if stored is not None and not isinstance(stored, dict):
+        plan.mismatch(path, stored, "a dict of tensors")
+        return
+    shaped, others = {}, {}
+    tied: dict[int, torch.Tensor] = {}
+    for name, found in (stored or {}).items():
+        like = target.like.get(name)
+        is_dense = isinstance(like, torch.Tensor) and like.layout is torch.strided
+        if like is None or not (is_dense and getattr(found, "dims", None) == like.shape):
+            others[name] = plan.load(found)
+        elif id(like) in tied:
+            shaped[name] = tied[id(like)]
+        else:
+            shaped[name] = tied[id(like)] = new_like(plan.reads, found, like)
+
+    def finish() -> None:
+        values = shaped | {name: value() for name, value in others.items()}
+        target.value = None if stored is None else {name: values[name] for name in stored}
+
+    plan.actions.append(finish)
+
+
+def fits(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> bool:
+    """Whether the layout, shape and dtype agree. If not, that is one of the plan's problems."""
+    data_type = scalar_type(target.dtype)
+    if target.layout is torch.strided:
+        lazy = torch.nn.parameter.is_lazy(target)
+        dims = getattr(stored, "dims", ()) if lazy else tuple(target.shape)
+        return plan.fits(stored, dims, data_type, path)
+    layout = str(target.layout).removeprefix("torch.sparse_")
+    wanted = f"a sparse {layout} {data_type.name}{list(target.shape)}"
+    if not (same := type(stored) is Sparse and describe(stored) == wanted):
+        plan.mismatch(path, stored, wanted)
+    return same
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
     """Equal for tensors that are one and the same to fill."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
-        return id(tensor)
-    return identity(tensor) if tensor.data_ptr() and not tensor.is_meta else id(tensor)
+    has_data = is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_meta
+    return identity(tensor) if has_data and tensor.data_ptr() else id(tensor)
 
 
-def match(plan: Plan, target: torch.Tensor, stored: Any, path: Path) -> None:
-    if target.layout is not torch.strided:
-        _match_sparse(plan, target, stored, path)
-        return
-    lazy = torch.nn.parameter.is_lazy(target)
-    dims = getattr(stored, "dims", ()) if lazy else tuple(target.shape)
-    if not plan.fits(stored, dims, scalar_type(target.dtype), path):
-        return
-    if not plan.claim(memory_of(target), stored, path):
-        return
-    if lazy:
-        value = plan.load(stored)
-        plan.actions.append(lambda: _materialize(target, value()))
-    elif target.is_meta:
-        device = target.device_mesh.device_type if hasattr(target, "device_mesh") else "cpu"
-        fresh = fill_new(plan, stored, torch.empty_like(target, device=device))
-        plan.actions.append(lambda: _swap_in(target, fresh))
-    elif any(step == 0 and size > 1 for size, step in zip(dims, target.stride(), strict=True)):
-        plan.problem(path, "the target is an expanded view, whose elements share memory")
-    else:
-        _fill(plan, stored, target)
-        # Autograd must know, as it would after copy_, that the values have changed.
-        plan.actions.append(lambda: torch.autograd.graph.increment_version(target))
+def empty_like(template: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Memory with a tensor's layout, shards and device. The meta device gives way to a real one."""
+    device = template.device_mesh.device_type if is_dtensor(template) else "cpu"
+    like = template.detach()
+    return torch.empty_like(like, dtype=dtype, device=device if like.is_meta else None)
 
 
-def fill_new(plan: Plan, stored: StoredTensor, fresh: torch.Tensor) -> torch.Tensor:
-    local, _ = local_part(fresh)
-    if local.is_cpu:
+def new_like(reads: ReadPlan, stored: LazyTensor, template: torch.Tensor) -> torch.Tensor:
+    """A tensor like the template, in the stored dtype, that `reads` will fill."""
+    fresh = empty_like(template, DTYPES[stored.data_type])
+    if (local := local_shard(fresh)).is_cpu:
         memory.prefer_huge_pages(local.data_ptr(), local.nbytes)
-    _fill(plan, stored, fresh)
+    _fill(reads, stored, fresh)
     return fresh
 
 
-def _fill(plan: Plan, stored: StoredTensor, target: torch.Tensor) -> None:
-    local, selection = local_part(target)
-    plan.fill(stored, as_array(local), selection)
+def swap_in(target: torch.Tensor, fresh: torch.Tensor) -> torch.Tensor:
+    """Give the target other memory, and return a tensor with what it had.
 
-
-def _swap_in(target: torch.Tensor, fresh: torch.Tensor) -> None:
-    """The object stays the same, so ties and an optimizer that holds it stay right."""
+    The object stays the same, so ties and an optimizer that holds it stay right.
+    """
     if isinstance(target, torch.nn.Parameter):
-        fresh = torch.nn.Parameter(fresh, target.requires_grad)
+        fresh = torch.nn.Parameter(fresh.detach(), target.requires_grad)
     vars(fresh).update(vars(target))
     torch.utils.swap_tensors(target, fresh)
+    return fresh
 
 
-def _materialize(target: Any, value: torch.Tensor) -> None:
-    target.materialize(value.shape)
-    _copy(target, value)
+def _fill(reads: ReadPlan, stored: LazyTensor, target: torch.Tensor) -> None:
+    if not is_dtensor(target):
+        reads.fill(stored, as_live(target), None)
+    elif (box := shard_box(target)) is not None:
+        reads.fill(stored, as_live(local_shard(target)), box)
 
 
 @torch.no_grad()
-def _copy(target: torch.Tensor, value: torch.Tensor) -> None:
-    if target.layout is torch.sparse_csr:
+def _copy(target: Any, value: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(target):
+        target.materialize(value.shape)
+    elif target.layout is torch.sparse_csr:
         target.resize_as_sparse_(value.to(target.device))
     target.copy_(value)
-
-
-def _match_sparse(plan: Plan, target: torch.Tensor, stored: Any, path: Path) -> None:
-    layout = str(target.layout).removeprefix("torch.sparse_")
-    wanted = f"a sparse {layout} {scalar_type(target.dtype).name}{list(target.shape)}"
-    if type(stored) is not Sparse or describe(stored) != wanted:
-        plan.problem(path, f"the checkpoint has {describe(stored)}, the target {wanted}")
-        return
-    value = plan.load(stored)
-    plan.actions.append(lambda: _copy(target, value()))

@@ -3,11 +3,25 @@
 import os
 import re
 from contextlib import AbstractContextManager
+from importlib.util import find_spec
 
+from ..errors import missing_extra
+from . import urls
 from .local import LocalStore
-from .protocols import Output, Reader, Store
+from .protocols import Output, Reader, Store, WriteOptions
+from .urls import without_credentials
 
-__all__ = ["Location", "Output", "Reader", "Store", "create", "locate", "open_reader"]
+__all__ = [
+    "Location",
+    "Output",
+    "Reader",
+    "Store",
+    "WriteOptions",
+    "create",
+    "locate",
+    "open_reader",
+    "without_credentials",
+]
 
 Location = str | os.PathLike[str]
 
@@ -22,10 +36,23 @@ def locate(location: Location) -> tuple[Store, str]:
     if path.startswith("file://"):
         return LocalStore(), path.removeprefix("file://")
     if _URL.match(path):
-        from .remote import connect
-
-        return connect(path)
+        return _connect(urls.parse(path))
     return LocalStore(), os.path.expanduser(path)
+
+
+def _connect(address: urls.Address) -> tuple[Store, str]:
+    """The store, and the URL's path in it, which has no credentials and is safe to print."""
+    for package in ("fsspec", "botocore") if address.is_s3 else ("fsspec",):
+        if find_spec(package) is None:
+            wanted = "s3fs" if address.is_s3 else package  # It brings both.
+            raise missing_extra(f"A URL that starts with {address.scheme}://", wanted)
+    if address.is_s3:
+        from .s3 import S3Store
+
+        return S3Store(address), address.path
+    from .filesystems import FsspecStore
+
+    return FsspecStore(address), address.path
 
 
 def open_reader(location: Location) -> Reader:
@@ -37,4 +64,4 @@ def create(
     location: Location, *, durable: bool = True, exclusive: bool = False
 ) -> AbstractContextManager[Output]:
     store, path = locate(location)
-    return store.create(path, durable, exclusive)
+    return store.create(path, WriteOptions(durable, exclusive))

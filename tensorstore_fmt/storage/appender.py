@@ -7,37 +7,38 @@ import sys
 from contextlib import suppress
 from functools import partial
 
-from .. import memory
-from ..threads import Task
+from ..runtime import memory
+from ..runtime.threads import BackgroundThread
+from .protocols import WriteOptions
 
 _WRITE_BACK_BYTES = 4 << 20
 _SYNC_BYTES = 16 << 20
 _BLOCK_BYTES = 8 << 20
+_LARGE = 16 << 20
 _START_WRITING = 2
 
 
 class Appender:
-    def __init__(self, descriptor: int, durable: bool) -> None:
+    """The `Output` of a local file.
+
+    A large file's bytes are gathered into blocks, which a thread writes by direct I/O. That takes a
+    fraction of the processor time that filling the page cache does.
+    """
+
+    def __init__(self, descriptor: int, options: WriteOptions) -> None:
         self._descriptor = descriptor
-        self._eager = durable and sys.platform == "linux"
-        self._written = self._started = self._synced = 0
-        self._syncing: Task | None = None
+        self._written = self._started = self._synced = self._filled = 0
+        self._writing: BackgroundThread | None = None
+        self._syncing: BackgroundThread | None = None
         self._direct = False
         self._blocks: list[memoryview] = []
-        self._filled = 0
-        self._writing: Task | None = None
-
-    def bypass_cache(self, sync_early: bool) -> None:
-        """Before the first write: gather the bytes into blocks, which a thread writes directly.
-
-        That takes a fraction of the processor time that filling the page cache does. Early syncs
-        then pay only if the bytes come more slowly than the disk takes them.
-        """
+        self._syncs_early = options.durable and sys.platform == "linux"
         # A network mount has no device number, and needs the cache to keep many requests in flight.
-        on_a_disk = self._eager and os.major(os.fstat(self._descriptor).st_dev)
-        if on_a_disk and not self._written and self._set_direct(True):
+        on_a_disk = self._syncs_early and os.major(os.fstat(descriptor).st_dev)
+        if on_a_disk and options.size >= _LARGE and self._set_direct(True):
             self._blocks = [memory.allocate(_BLOCK_BYTES) for _ in range(2)]
-            self._eager = sync_early
+            # Direct writes keep the disk busy already, unless it has to wait for them.
+            self._syncs_early = options.slow
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
@@ -50,7 +51,7 @@ class Appender:
             rest, self._filled = rest[count:], (self._filled + count) % _BLOCK_BYTES
             if not self._filled:
                 _finish(self._writing)
-                self._writing = Task(partial(self._append, self._blocks[0]))
+                self._writing = BackgroundThread(partial(self._append, self._blocks[0]))
                 self._blocks.reverse()
 
     def finish(self) -> None:
@@ -86,8 +87,9 @@ class Appender:
                 raise OSError(errno.EIO, "The file system accepts no more bytes")
             self._written += count
             rest = rest[count:]
-        if self._eager:
-            self._start_write_back()
+        if self._syncs_early:
+            if not self._direct:
+                self._start_write_back()
             self._start_sync()
 
     def _start_write_back(self) -> None:
@@ -106,7 +108,7 @@ class Appender:
         ):
             _finish(self._syncing)
             self._synced = self._written
-            self._syncing = Task(partial(os.fdatasync, self._descriptor))
+            self._syncing = BackgroundThread(partial(os.fdatasync, self._descriptor))
 
     def _set_direct(self, direct: bool) -> bool:
         import fcntl
@@ -120,6 +122,6 @@ class Appender:
         return True
 
 
-def _finish(task: Task | None) -> None:
-    if task is not None and (error := task.wait()) is not None:
-        raise error
+def _finish(task: BackgroundThread | None) -> None:
+    if task is not None:
+        task.finish()

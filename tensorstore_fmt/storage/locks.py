@@ -43,16 +43,14 @@ def try_lock(descriptor: int) -> bool | None:
 
 
 def hold_directory(directory: str) -> Callable[[], None]:
+    """Become the directory's one writer, or raise `Locked`. Returns what releases it."""
     descriptor = os.open(os.path.join(directory, LOCK_NAME), os.O_RDWR | os.O_CREAT | BINARY, 0o666)
     try:
         locked = try_lock(descriptor)
         if locked is False:
             owner = os.read(descriptor, 300).decode(errors="replace").strip()
             owner = owner if owner and owner.isprintable() else "another job"
-            raise Locked(
-                f"{directory} is in use by {owner}. "
-                "Give each job a directory of its own, or open this one with readonly=True."
-            )
+            raise in_use(directory, owner)
         if locked is None:
             warnings.warn(
                 f"{directory} is on a file system without locks, so nothing will stop a second "
@@ -81,6 +79,13 @@ def hold_directory(directory: str) -> Callable[[], None]:
             os.close(descriptor)
 
     return release
+
+
+def in_use(directory: str, owner: str) -> Locked:
+    return Locked(
+        f"{directory} is in use by {owner}. "
+        "Give each job a directory of its own, or open this one with readonly=True."
+    )
 
 
 def describe_this_process() -> str:

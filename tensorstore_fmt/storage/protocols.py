@@ -2,10 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ..memory import Scratch
+from ..runtime.memory import Scratch
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    """How a file is to be committed, and what a store may assume in order to write it faster."""
+
+    durable: bool = True
+    """The commit waits until the file would survive a power cut."""
+    exclusive: bool = False
+    """A file that exists is a FileExistsError, where the store can tell."""
+    size: int = 0
+    """About how many bytes will come; 0 if that is unknown."""
+    slow: bool = False
+    """The bytes may come more slowly than a disk takes them, as compressed ones do."""
 
 
 class Output(Protocol):
@@ -37,15 +52,12 @@ class Reader(Protocol):
 
 
 class Store(Protocol):
-    """Failures are OSErrors; a file that is not there is a FileNotFoundError."""
+    """A place that holds files. Failures are OSErrors, such as FileNotFoundError."""
 
     def open_reader(self, path: str) -> Reader: ...
 
-    def create(self, path: str, durable: bool, exclusive: bool) -> AbstractContextManager[Output]:
-        """A file that appears whole when the block ends, or not at all.
-
-        With `exclusive`, one that exists is a FileExistsError, where the store can tell.
-        """
+    def create(self, path: str, options: WriteOptions) -> AbstractContextManager[Output]:
+        """A file that appears whole when the block ends, or not at all."""
 
     def join(self, directory: str, name: str) -> str: ...
 

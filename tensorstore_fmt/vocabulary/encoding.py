@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..errors import CorruptFile, UnsupportedVersion
-from . import validation
 from .corpus import Corpus, Text, as_bytes, blocks_of
 
 if TYPE_CHECKING:
@@ -22,6 +22,22 @@ if TYPE_CHECKING:
 # A token that is no id: encoders give it for a byte that nothing covers when there is no unknown
 # token, with the byte's value subtracted so that the error can name it.
 UNCOVERED = -1
+
+
+LIBRARY_RULES = ("tiktoken", "tokenizers")
+RULES = ("longest", "first", *LIBRARY_RULES)
+MAX_ID = 2**31 - 1
+MAX_SEGMENT_BYTES = 4096
+
+_FIELD_TYPES: dict[str, tuple[type, ...]] = {
+    "rule": (str,),
+    "segments": (list, tuple),
+    "ids": (list, tuple),
+    "unknown_token": (int, type(None)),
+    "unknown_byte": (int,),
+    "special_tokens": (dict,),
+    "definition": (str,),
+}
 
 
 class Encoder(Protocol):
@@ -77,7 +93,7 @@ class ByteSegmentEncoding:
             definition=definition,
             _special=tuple(sorted(special, key=operator.itemgetter(1))),
         )
-        validation.check_vocabulary(self)
+        _check_vocabulary(self)
 
     @classmethod
     def train(
@@ -166,13 +182,13 @@ class ByteSegmentEncoding:
     def from_record(cls, record: object) -> ByteSegmentEncoding:
         """The vocabulary of a stored record, which need not be trusted."""
         rule = record.get("rule") if isinstance(record, dict) else None
-        if isinstance(rule, str) and rule not in validation.RULES:
+        if isinstance(rule, str) and rule not in RULES:
             raise UnsupportedVersion(
                 f"a vocabulary has the rule {rule[:40]!r}, and this reader knows only "
-                f"{', '.join(validation.RULES)}. Upgrade tensorstore-fmt."
+                f"{', '.join(RULES)}. Upgrade tensorstore-fmt."
             )
         try:
-            checked = validation.check_record(record)
+            checked = _check_record(record)
             return cls(
                 zip(checked["segments"], checked["ids"], strict=True),
                 checked["unknown_token"],
@@ -209,10 +225,56 @@ class ByteSegmentEncoding:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        if self.rule in validation.LIBRARY_RULES:
-            from .libraries import LibraryEncoder
+        from .encoders import LibraryEncoder, TableEncoder
 
+        if self.rule in LIBRARY_RULES:
             return LibraryEncoder(self, self._byte_ids())
-        from .matching import TableEncoder
-
         return TableEncoder(self, self._byte_ids())
+
+
+def _check_record(record: object) -> dict[str, Any]:
+    """Raise ValueError unless a stored record has every field, each of its exact type."""
+    if not isinstance(record, dict):
+        raise ValueError("its record is not a map")
+    for name, types in _FIELD_TYPES.items():
+        if name not in record or type(record[name]) not in types:
+            raise ValueError(f"the field {name!r} is missing or has the wrong type")
+    if len(record["segments"]) != len(record["ids"]):
+        raise ValueError(f"it has {len(record['segments'])} segments and {len(record['ids'])} ids")
+    if not set(map(type, record["segments"])) <= {bytes}:
+        raise ValueError("a segment is not a byte string")
+    if not set(map(type, [*record["ids"], *record["special_tokens"].values()])) <= {int}:
+        raise ValueError("an id is not an integer")
+    return record
+
+
+def _check_vocabulary(vocabulary: ByteSegmentEncoding) -> None:
+    """Raise ValueError for a table that cannot encode and decode without doubt."""
+    rule, special = vocabulary.rule, vocabulary.special_tokens
+    if rule not in RULES:
+        raise ValueError(f"the rule must be one of {', '.join(RULES)}, not {rule!r}")
+    if bool(vocabulary.definition) != (rule in LIBRARY_RULES):
+        verb = "takes no" if vocabulary.definition else "needs a"
+        raise ValueError(f"the rule {rule!r} {verb} definition")
+    if not 0 <= vocabulary.unknown_byte <= 255:
+        raise ValueError(f"unknown_byte is {vocabulary.unknown_byte}, which is not in 0..255")
+    if not all(isinstance(name, str) for name in special):
+        raise ValueError("a special token is not a string")
+
+    segments = [segment for segment, _ in vocabulary.encoding]
+    for length in map(len, [*segments, *map(str.encode, special)]):
+        if not 1 <= length <= MAX_SEGMENT_BYTES:
+            raise ValueError(f"a token has {length} bytes, and must have 1 to {MAX_SEGMENT_BYTES}")
+    ids = [*(id_ for _, id_ in vocabulary.encoding), *special.values()]
+    for id_ in (min(ids, default=0), max(ids, default=0), vocabulary.unknown_token or 0):
+        if not 0 <= id_ <= MAX_ID:
+            raise ValueError(f"the id {id_} is not in 0..{MAX_ID}")
+    _check_distinct("id", ids)
+    # A tokenizer.json may add a token whose bytes its model also has; the library tells them apart.
+    if rule != "tokenizers":
+        _check_distinct("segment", segments)
+
+
+def _check_distinct(what: str, values: Collection[Hashable]) -> None:
+    if len(set(values)) != len(values):
+        raise ValueError(f"the {what} {Counter(values).most_common(1)[0][0]!r:.60} is used twice")

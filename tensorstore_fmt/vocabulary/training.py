@@ -15,9 +15,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .corpus import Corpus, sample_of
-from .encoding import ByteSegmentEncoding
-from .matching import Matcher
-from .validation import MAX_SEGMENT_BYTES
+from .encoders import Matcher
+from .encoding import MAX_SEGMENT_BYTES, ByteSegmentEncoding
 
 if TYPE_CHECKING:
     from .encoding import Ids

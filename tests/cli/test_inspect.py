@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import tensorstore_fmt as tsf
-from tests.convert.trees import random_tensor
+from tests.foreign.trees import random_tensor
 
 
 def test_a_run_shows_its_phase_position_best_loss_and_curve(cli, finished_run):

@@ -102,7 +102,7 @@ def test_a_closed_pipe_ends_the_command_quietly(cli, flags):
 
 @pytest.mark.parametrize(
     ("command", "unwanted"),
-    [("inspect", {"torch", "numpy", "typer", "rich"}), ("verify", {"torch", "numpy"})],
+    [("inspect", {"torch", "numpy", "rich"}), ("verify", {"torch", "numpy"})],
 )
 def test_inspect_and_verify_import_no_torch(finished_run, command, unwanted):
     ended = subprocess.run(

@@ -1,20 +1,30 @@
 import json
-import os
 import random
 import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import convert, write_vocabulary
-from tests.convert.trees import assert_same_bits
+from tests.foreign.trees import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorstore_fmt.convert.ConversionWarning")
 TENSORS = {"a": torch.arange(6.0).reshape(2, 3), "b": torch.tensor([True])}
 FORMATS = ["tsf", "safetensors", "torch", "npz", "npy", "lamp", "tiktoken", "tokenizers"]
+PEERS = {
+    "safetensors": safetensors.numpy.load_file,
+    "torch": lambda path: torch.load(path, weights_only=True),
+    "npz": lambda path: dict(np.load(path)),
+    "npy": lambda path: {"": np.load(path)},
+}
+
+
+def as_bytes(arrays):
+    return {name: (np.shape(a), np.asarray(a).tobytes()) for name, a in arrays.items()}
 
 
 def make(to, path="file"):
@@ -39,10 +49,10 @@ def test_a_format_is_recognised_by_content_and_replaced_only_when_asked(to):
 
 
 @pytest.mark.parametrize("to", FORMATS[1:])
-def test_a_cut_or_changed_file_converts_or_raises_our_error(to):
+def test_a_cut_or_changed_file_raises_our_error_or_gives_what_its_own_library_reads(to):
     make(to)
     data, generator = Path("file").read_bytes(), random.Random(0)
-    refused = 0
+    refused = compared = 0
     for _ in range(150):
         changed = bytearray(data)
         for _ in range(generator.randint(1, 3)):
@@ -50,10 +60,19 @@ def test_a_cut_or_changed_file_converts_or_raises_our_error(to):
         cut = generator.randrange(len(data)) if generator.random() < 0.2 else None
         Path("file").write_bytes(changed[:cut])
         try:
-            convert("file", os.devnull, to="tsf", pattern="gpt2", overwrite=True)
+            convert("file", "out.tsf", to="tsf", pattern="gpt2", overwrite=True)
         except tsf.Error:
             refused += 1
-    assert refused > 30
+            continue
+        if to in PEERS:
+            try:
+                expected = PEERS[to]("file")
+            except Exception:  # The library is stricter about something that is unused.
+                continue
+            found = tsf.load("out.tsf", framework="numpy")
+            assert as_bytes({"": found} if to == "npy" else found) == as_bytes(expected)
+            compared += 1
+    assert refused > 30 and (compared or to not in PEERS)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import convert
 from tensorstore_fmt.lightning import TsfCheckpointIO
-from tests.convert.trees import assert_same_bits
+from tests.foreign.trees import assert_same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from tensorstore_fmt.tree import map_leaves, walk
+from tensorstore_fmt.format.tree import map_leaves, walk
 
 
 @cache

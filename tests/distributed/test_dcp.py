@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.distributed import StorageReader, StorageWriter
-from tensorstore_fmt.storage import commit
+from tensorstore_fmt.storage import local
 
 from .jobs import bits, flip_a_bit, job, train
 
@@ -178,7 +178,7 @@ def overwrite(rank, directory):
     save(1.0)
     with pytest.MonkeyPatch.context() as patch:
         if rank:
-            patch.setattr(commit.Appender, "write", full)
+            patch.setattr(local.Appender, "write", full)
         with pytest.raises(dcp.CheckpointException, match="No space"):
             save(2.0)
     assert [t[0] for t in tsf.load(directory / "checkpoint.tsf").values()] == [1, 1]

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.checkpoints import staging
-from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints, ranks
-from tensorstore_fmt.storage import commit
+from tensorstore_fmt.checkpoints import background
+from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints, manager
+from tensorstore_fmt.storage import local
 
 from .jobs import flip_a_bit, mesh
 from .ranks import Group
@@ -85,8 +85,8 @@ def fail_on_one_rank(rank, directory):
     with ShardedCheckpoints(directory, keep_last=1) as checkpoints:
         checkpoints.save(1, state(1))
         for victim in range(2):
-            for owner, name in (commit.Appender, "write"), (staging, "Crew"):
-                for mode in ("foreground", "background", "overlap")[owner is staging :]:
+            for owner, name in (local.Appender, "write"), (background, "OrderedPool"):
+                for mode in ("foreground", "background", "overlap")[owner is background :]:
                     tree = state(2)
                     overlap = [tree["shards"]] if mode == "overlap" else []
                     with pytest.MonkeyPatch.context() as patch:
@@ -176,9 +176,9 @@ def test_a_change_during_one_ranks_copy_drops_that_checkpoint_on_all(on, tmp_pat
 
 
 def train_during_a_save(rank, directory):
-    go, write = threading.Event(), commit.Appender.write
+    go, write = threading.Event(), local.Appender.write
     with pytest.MonkeyPatch.context() as patch, ShardedCheckpoints(directory) as checkpoints:
-        patch.setattr(commit.Appender, "write", lambda *a: go.wait(60) and write(*a))
+        patch.setattr(local.Appender, "write", lambda *a: go.wait(60) and write(*a))
         checkpoints.save(1, tree := state(1), background=True)
         for number in range(20):
             tree["shards"] += 1
@@ -195,7 +195,7 @@ def test_ranks_train_and_talk_during_a_background_save(on, tmp_path):
 
 def leave_alone(rank, directory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ranks, "_HURRIED", timedelta(seconds=0.2))
+        patch.setattr(manager, "_WAIT_AFTER_AN_ERROR", timedelta(seconds=0.2))
         checkpoints, tree = ShardedCheckpoints(directory), state(1)
         with pytest.raises(tsf.Error, match="lost contact"), checkpoints:
             checkpoints.save(1, tree, background=True, overlap=[tree["shards"]])

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints
-from tensorstore_fmt.distributed.sharing import share_out
+from tensorstore_fmt.distributed.planning import assign_to_ranks
 from tensorstore_fmt.storage.local import LocalStore
 
 from .jobs import bits, job, mesh, train
@@ -197,7 +197,7 @@ def test_replicated_state_is_shared_out_evenly(on, tmp_path):
 def test_a_rank_with_large_shards_is_spared_the_replicas():
     whole, top, bottom = ((0,), (100,)), ((0,), (900,)), ((900,), (100,))
     cells = [[top, whole, whole], [bottom, whole, whole], [None, None, None]]
-    assert share_out({0: 4, 1: 4, 2: 4}, cells) == [[0], [0, 1, 2], []]
+    assert assign_to_ranks({0: 4, 1: 4, 2: 4}, cells) == [[0], [0, 1, 2], []]
 
 
 def own_state(rank, fill):

@@ -8,7 +8,7 @@ import pytest
 
 import loops
 import tensorstore_fmt as tsf
-from tensorstore_fmt.storage import commit
+from tensorstore_fmt.storage import local
 from tests import processes
 from tools.drills import corruptions, endurance, jobs, kills, storage
 from tools.drills.jobs import Broken, Options, Overwrite, Saves
@@ -72,14 +72,14 @@ def test_the_power_cut_drill_catches_a_save_that_is_not_durable(tmp_path):
 
 
 def test_the_power_cut_drill_catches_a_commit_that_syncs_directories_only(tmp_path, monkeypatch):
-    sync = commit._sync_file
-    monkeypatch.setattr(commit, "_sync_file", lambda fd: os.path.isdir(fd) and sync(fd))
+    sync = local._sync_file
+    monkeypatch.setattr(local, "_sync_file", lambda fd: os.path.isdir(fd) and sync(fd))
     with pytest.raises(Broken, match="CorruptFile"):
         storage.power_cuts(SAVES, tmp_path)
 
 
 def test_the_power_cut_drill_catches_a_commit_that_syncs_files_only(tmp_path, monkeypatch):
-    monkeypatch.setattr(commit, "sync_directory", lambda directory: None)
+    monkeypatch.setattr(local, "sync_directory", lambda directory: None)
     with pytest.raises(Broken, match=r"committed and is lost|FileNotFoundError"):
         storage.power_cuts(Overwrite(compress=False), tmp_path)
 
@@ -91,7 +91,7 @@ def test_the_failure_drill_catches_a_failed_fsync_that_is_ignored(tmp_path, monk
         except OSError:
             os.fsync(descriptor)
 
-    monkeypatch.setattr(commit, "_sync_file", careless)
+    monkeypatch.setattr(local, "_sync_file", careless)
     with pytest.raises(Broken, match="failed fsync at call"):
         storage.failures(Overwrite(False), tmp_path, among=lambda _, fault: fault == "failed fsync")
 

@@ -3,8 +3,7 @@ import pytest
 import torch
 
 import tensorstore_fmt as tsf
-
-from .compare import assert_same
+from tests.compare import assert_same
 
 COUNT = 700_001
 

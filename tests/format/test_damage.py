@@ -11,8 +11,7 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 import tensorstore_fmt as tsf
-
-from .compare import assert_same, flip
+from tests.compare import assert_same, flip
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "compressed"])

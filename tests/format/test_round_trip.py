@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorstore_fmt as tsf
-
-from .compare import assert_same, bits
+from tests.compare import assert_same, bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf", "ignore:Sparse")
 DTYPES = [getattr(torch, kind.name) for kind in tsf.ScalarType]

@@ -6,20 +6,20 @@ import sys
 import pytest
 
 import loops
-from loops.demo import report, story
+from loops.demo import train
 from loops.demo.__main__ import main
 from tests import processes
 
 
 @pytest.fixture
 def arguments(tmp_path):
-    (tmp_path / "text").write_bytes(story.read(None)[0][:20_000])
+    (tmp_path / "text").write_bytes(train.read(None)[0][:20_000])
     return [str(tmp_path / "text"), "--epoch-steps", "2", "--out"]
 
 
 def stopped_by(number, at, arguments):
     """The demo, with a signal in the middle of a step."""
-    loss, steps = story.next_token_loss, []
+    loss, steps = train.next_token_loss, []
 
     def signalling_loss(model, batch):
         steps.extend([None] * model.training)
@@ -27,7 +27,7 @@ def stopped_by(number, at, arguments):
             os.killpg(0, number)
         return loss(model, batch)
 
-    story.next_token_loss = signalling_loss
+    train.next_token_loss = signalling_loss
     sys.exit(main(arguments))
 
 
@@ -42,13 +42,13 @@ def test_an_interrupted_and_killed_demo_ends_with_the_same_digest(tmp_path, argu
     assert "Resumed at step 1" in resumed.err
     assert main([*arguments, str(tmp_path / "unbroken")]) == 0
     unbroken = capsys.readouterr().out
-    digest = report.digest(loops.read_weights(tmp_path / "unbroken"))
+    digest = train.digest(loops.read_weights(tmp_path / "unbroken"))
     assert f"Digest of the weights: {digest}" in resumed.out
     assert resumed.out.split("Look inside")[0] == unbroken.split("Look inside")[0]
     losses = re.findall(r"(?:simple|SWA) +(\d\.\d+)", unbroken)
     assert len(losses) == 11 and float(losses[-1]) < float(losses[0]) - 0.5
 
-    (tmp_path / "text").write_bytes(story.read(None)[0][20_000:40_000])
+    (tmp_path / "text").write_bytes(train.read(None)[0][20_000:40_000])
     assert main(broken) == 1
     assert "give another --out" in capsys.readouterr().err
 
@@ -68,4 +68,4 @@ def test_a_missing_text_is_a_wrong_call(tmp_path, capsys):
 
 
 def test_a_sample_cannot_send_codes_to_the_terminal():
-    assert report.quoted(b"a\x1b[2Jb\r\n\xffc", "ascii") == "  a[2Jb\n  ?c"
+    assert train.quoted(b"a\x1b[2Jb\r\n\xffc", "ascii") == "  a[2Jb\n  ?c"

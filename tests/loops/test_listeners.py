@@ -159,7 +159,7 @@ def test_the_divergence_check_stops_a_finite_blow_up_also_after_a_restart(tmp_pa
 
 def test_timing_reports_p50_and_p90(monkeypatch, capsys):
     now = [0.0]
-    monkeypatch.setattr("loops.listeners.measures.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("loops.listeners.timing.time.perf_counter", lambda: now[0])
     timing = listeners.Timing()
     for step in range(11):
         now[0] += 0.002

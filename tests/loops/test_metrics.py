@@ -124,7 +124,7 @@ def test_totals_survive_a_snapshot_and_the_merging_of_ranks():
     for totals in (whole, resumed, other_rank):
         totals.update("training", scores[25:], labels[25:])
     merged.load_state_dict(state)
-    merged._add_state(other_rank.state_dict())
+    merged._load_sum([merged.state_dict(), other_rank.state_dict()])
     assert resumed.compute("training") == merged.compute("training") == whole.compute("training")
 
 

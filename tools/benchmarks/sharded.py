@@ -18,15 +18,15 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt import collector, storage, writer
-from tensorstore_fmt.arrays import Reference
+from tensorstore_fmt import storage
 from tensorstore_fmt.checkpoints.history import Entry
-from tensorstore_fmt.descriptors import aligned
-from tensorstore_fmt.distributed import ShardedCheckpoints, StorageReader, StorageWriter, receipts
-from tensorstore_fmt.distributed.assembly import Share, assemble
-from tensorstore_fmt.distributed.holdings import Holdings
-from tensorstore_fmt.distributed.planning import wanted
-from tensorstore_fmt.distributed.sharing import share_out
+from tensorstore_fmt.distributed import ShardedCheckpoints, StorageReader, StorageWriter
+from tensorstore_fmt.distributed.planning import LocalShards, ShardedSave, assign_to_ranks
+from tensorstore_fmt.distributed.shards import RankData, ShardName, report
+from tensorstore_fmt.format.descriptors import aligned
+from tensorstore_fmt.format.tensors import Reference
+from tensorstore_fmt.pipeline.writer import write_file
+from tensorstore_fmt.runtime import gc_pause
 
 from .checkpoints.timing import Samples, evict, interleaved, remove, warm
 
@@ -135,16 +135,15 @@ def simulated(directory: Path) -> None:
     }
     total = sum(t.numel() * 4 for part in tree.values() for t in part.values())
     cells: dict[Any, Any] = {}
-    Holdings(tree, None, cells)
-    holdings = clocked("each rank, every save: describe its tree", Holdings, tree, None, cells)
-    shapes = [held.slot.dims for held in holdings.tensors]
+    LocalShards(tree, None, cells)
+    local = clocked("each rank, every save: describe its tree", LocalShards, tree, None, cells)
+    shapes = [shard.dims for shard in local.tensors]
     held = [[cell(dims, rank) for dims in shapes] for rank in range(SIMULATED_RANKS)]
     messages = list(map(msgpack.packb, held))
     shares = clocked(
         "rank 0, first save only: share the tensors out",
-        lambda: share_out(wanted(holdings), received(messages)),
+        lambda: assign_to_ranks(local.item_sizes(), received(messages)),
     )
-    own = Share(holdings, ()).report()[2]
     messages = []
     for rank, share in enumerate(shares):
         location, digest, start = Entry(1, 0).data_location(rank), os.urandom(16), 64
@@ -152,16 +151,15 @@ def simulated(directory: Path) -> None:
         for dims in (held[rank][number][1] for number in share):
             stored.append(Reference(dims, tsf.ScalarType.float32, location, digest, start))
             start += aligned(stored[-1].nbytes)
-        offsets = [held[rank][number][0] for number in share]
-        messages.append(msgpack.packb((share, offsets, own, receipts.issue(stored))))
+        names = [ShardName(number, held[rank][number][0], "") for number in share]
+        messages.append(msgpack.packb(report(RankData(names, stored, local.own, ""), stored)))
     del held
     path = directory / "manifest.tsf"
 
-    @collector.paused()
+    @gc_pause.paused()
     def commit() -> None:
-        flat = assemble(holdings, received(messages))
-        with storage.create(path) as output:
-            writer.write(flat, output, str(path), False)
+        encoded = ShardedSave(local, (), 0).assemble(received(messages))
+        write_file(encoded, *storage.locate(path))
 
     clocked("rank 0, every save, in the background: write the manifest", commit)
     with tsf.limits(inflated_bytes=total):  # The check would look at the shards' files.
@@ -173,7 +171,7 @@ def simulated(directory: Path) -> None:
     dist.destroy_process_group()
 
 
-@collector.paused()
+@gc_pause.paused()
 def received(messages: list[bytes]) -> list[Any]:
     return [msgpack.unpackb(message, use_list=False) for message in messages]
 

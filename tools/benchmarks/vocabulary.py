@@ -20,8 +20,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import tiktoken
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from tensorstore_fmt.convert.tiktoken_ranks import PATTERNS
-from tensorstore_fmt.convert.tokenizer_json import from_tokenizer_json
+from tensorstore_fmt.foreign.tokenizers import PATTERNS, from_tokenizer_json
 from tensorstore_fmt.vocabulary import ByteSegmentEncoding
 
 SIZE = 4096

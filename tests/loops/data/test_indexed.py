@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from loops.data import ResumableLoader
 from loops.errors import Notice
-from loops.randomness import seed_everything
+from loops.runtime.rng import seed_everything
 from tests.loops.data.support import Noisy, assert_resumes_everywhere, indices, noisy, until
 
 pytestmark = pytest.mark.filterwarnings("error::loops.errors.Notice")

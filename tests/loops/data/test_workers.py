@@ -7,7 +7,7 @@ import pytest
 from torch.utils.data import DataLoader, Dataset
 
 from loops.data import ResumableLoader
-from loops.signals import STOP_SIGNALS, StopSignal
+from loops.runtime.signals import STOP_SIGNALS, StopSignal
 from tests import processes
 from tests.loops.data.support import Noisy, until
 

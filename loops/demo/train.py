@@ -1,0 +1,153 @@
+"""From a text to a trained model, and what is printed along the way."""
+
+import hashlib
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, RandomSampler, TensorDataset
+
+import loops
+import tensorstore_fmt as tsf
+from loops import gradients, schedules
+from loops.demo.model import Transformer
+from loops.machine.state import LoopState, SimpleThenSWALoopState
+
+SHAPE = {"context": 48, "width": 96, "heads": 4, "layers": 2}
+VOCABULARY_SIZE = 1024
+BATCH_SIZE = 32
+VALIDATION_WINDOWS = 256
+MOST_BYTES = 16 << 20
+"""More than a minute of training can read."""
+
+
+def train_and_report(path: Path | None, out: str, epoch_steps: int) -> None:
+    text, name = read(path)
+    vocabulary = tsf.ByteSegmentEncoding.train(text, size=VOCABULARY_SIZE)
+    ids = torch.from_numpy(vocabulary.encode(text))
+    training, validation = loaders(ids, epoch_steps, name)
+    device = choose_device()
+    loops.seed_everything(0)
+    model = Transformer(len(vocabulary), **SHAPE).to(device)
+    size = sum(parameter.numel() for parameter in model.parameters())
+    print(f"Text: {name}, {len(text):,} bytes in {len(ids):,} tokens of {len(vocabulary):,} kinds")
+    print(f"Model: a transformer of {size:,} parameters, on {device}")
+    print(
+        "Interrupt it or kill it whenever you like, then run the same command again.\n", flush=True
+    )
+
+    result = loops.fit(
+        model,
+        torch.optim.AdamW(model.parameters(), lr=6e-3, weight_decay=0.1),
+        training,
+        loss=next_token_loss,
+        plan=loops.SimpleThenSWA(
+            loops.Simple(epochs=8, schedule=schedules.warmup_cosine(epoch_steps // 2, floor=0.3)),
+            loops.SWA(epochs=3, schedule=schedules.constant(0.3)),
+        ),
+        validation=validation,
+        gradients=[gradients.ClipGlobalNorm(1.0)],
+        snapshots=loops.Snapshots(out, every_steps=max(1, epoch_steps // 2)),
+        config={**SHAPE, "text": hashlib.sha256(text).hexdigest()[:16], "epoch_steps": epoch_steps},
+        extras={"vocabulary": vocabulary},
+    )
+
+    prompt = ids[: SHAPE["context"] // 8].tolist()
+    sample = vocabulary.decode(model.continuation(prompt, 120))
+    print(f"\nLearning curve\n{curve(result.state)}")
+    print(f"\nSample\n{quoted(sample, sys.stdout.encoding)}")
+    print(f"\nDigest of the weights: {digest(model.state_dict())}")
+    print(f"Look inside with: {tsf_command()} inspect {shlex.quote(out)}")
+
+
+def read(path: Path | None) -> tuple[bytes, str]:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values()).encode(), "Python's language reference"
+    with path.open("rb") as file:
+        text = file.read(MOST_BYTES)
+        if not text:
+            raise ValueError(f"{path} is empty.")
+        return text, f"the start of {path}" if file.read(1) else str(path)
+
+
+def loaders(
+    ids: torch.Tensor, epoch_steps: int, name: str
+) -> tuple[DataLoader[tuple[torch.Tensor, ...]], DataLoader[tuple[torch.Tensor, ...]]]:
+    """Random windows from nine tenths of the text, and fixed ones from the rest."""
+    window = SHAPE["context"] + 1
+    if len(ids) < 10 * window:
+        raise ValueError(
+            f"{name} is too short to learn from: it has {len(ids)} tokens, and the demo needs "
+            f"{10 * window}. Try a text of 20 kB or more."
+        )
+    held_out = len(ids) // 10
+    training = TensorDataset(ids[:-held_out].unfold(0, window, 1))
+    most = min(VALIDATION_WINDOWS, epoch_steps * BATCH_SIZE // 4)
+    validation = TensorDataset(ids[-held_out:].unfold(0, window, window)[:most])
+    sampler = RandomSampler(training, replacement=True, num_samples=epoch_steps * BATCH_SIZE)
+    return DataLoader(training, BATCH_SIZE, sampler=sampler), DataLoader(validation, BATCH_SIZE)
+
+
+def choose_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    # The same bits need deterministic kernels, which on a GPU have to be asked for.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    return torch.device("cuda")
+
+
+def next_token_loss(model: Transformer, batch: list[torch.Tensor]) -> torch.Tensor:
+    (windows,) = batch
+    return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
+
+
+BAR_WIDTH = 40
+
+
+def curve(state: LoopState) -> str:
+    """A row an epoch, with a bar for the validation loss."""
+    assert isinstance(state, SimpleThenSWALoopState) and state.swa is not None
+    rows = [
+        ("simple", p.training_loss, p.validation_loss or 0) for p in state.simple.learning_curve
+    ]
+    rows += [("SWA", p.training_loss, p.validation_loss or 0) for p in state.swa.learning_curve]
+    highest = max(validation for _, _, validation in rows) or 1
+    block = "▇" if sys.stdout.encoding.lower().startswith("utf") else "#"
+    lines = ["  epoch  phase   training  validation"]
+    for epoch, (phase, training, validation) in enumerate(rows, 1):
+        bar = block * round(BAR_WIDTH * validation / highest)
+        lines.append(f"  {epoch:5}  {phase:6}  {training:8.3f}  {validation:10.3f}  {bar}")
+    return "\n".join(lines)
+
+
+def quoted(sample: bytes, encoding: str) -> str:
+    """A model can produce any bytes, and a terminal would act on some of them."""
+    text = sample.decode(errors="replace").encode(encoding, "replace").decode(encoding)
+    text = "".join(c for c in text if c.isprintable() or c == "\n")
+    lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 76)]
+    return textwrap.indent("\n".join(lines), "  ")
+
+
+def digest(weights: Mapping[str, torch.Tensor]) -> str:
+    sha = hashlib.sha256()
+    for name, tensor in weights.items():
+        sha.update(name.encode() + tensor.cpu().numpy().tobytes())
+    return sha.hexdigest()[:32]
+
+
+def tsf_command() -> str:
+    """How to call `tsf` from here, also when its environment is not activated."""
+    installed = shutil.which("tsf", path=sysconfig.get_path("scripts"))
+    if installed is None or shutil.which("tsf"):
+        return "tsf"
+    return shlex.quote(installed.removeprefix(os.getcwd() + os.sep))

@@ -1,0 +1,119 @@
+"""Passes over data, in groups of batches of which every rank has the same number."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from loops.batches import on_device, to_device
+from loops.data import ResumableLoader
+from loops.runtime.ranks import RankGroup
+
+
+class MicroBatches(NamedTuple):
+    """The batches of one step on this rank."""
+
+    batches: list[Any]
+    real: int
+    """The batches after these are fillers, which keep this rank in step with the others."""
+
+
+class BatchStream:
+    """Gives a loader's batches on the device, pass by pass, with the ranks kept in step."""
+
+    def __init__(
+        self, name: str, data: Iterable[Any], seed: int, device: torch.device, ranks: RankGroup
+    ) -> None:
+        self.loader: ResumableLoader[Any] = (
+            data if isinstance(data, ResumableLoader) else ResumableLoader(data, seed, even=False)
+        )
+        self.one_shot = isinstance(data, Iterator)
+        self._name, self._device, self._ranks = name, device, ranks
+        self._batches: Iterator[Any] | None = None
+        self._pass = -1
+        self.groups = 0
+        """How many groups this pass has given."""
+        self.bookmark: dict[str, Any] | None = None
+        """Where training stopped, while the batch-norm pass uses the data."""
+        length = self.loader.length
+        longest, unknown = ranks.max(length or 0, length is None)
+        self.length = None if unknown else int(longest)
+        if self.length == 0:
+            raise self._empty()
+        differs = self.loader.fingerprint != ranks.broadcast(self.loader.fingerprint)
+        if ranks.max(self.loader.shared and differs)[0]:
+            raise ValueError(
+                f"The {name} data differs between the ranks, so it cannot be divided among them. "
+                "Seed any random split alike on all ranks. If each rank is meant to have its own "
+                "data, pass loops.ResumableLoader(loader, share=False)."
+            )
+
+    def _empty(self) -> ValueError:
+        return ValueError(
+            f"The {self._name} data gives no batch. It is empty, or has fewer samples than a "
+            "batch and drop_last=True."
+        )
+
+    def start_pass(self, number: int | None = None, *, goes_on: bool = False) -> None:
+        """Go to the start of the next pass, or of the one with that number, or else just go on."""
+        if goes_on and self.loader.epoch == self._pass:
+            self.groups = 0
+            return
+        self._pass = self._pass + 1 if number is None else number
+        self._batches, self.groups = None, 0
+        self.loader.seek(self._pass)
+
+    def at_end(self) -> bool:
+        """Whether the pass is known to be over, without reading from it."""
+        loader = self.loader
+        left = 0 if loader.epoch != self._pass else loader.remaining
+        return not self._ranks.max(left != 0)[0]
+
+    def take(self, count: int) -> MicroBatches | None:
+        """Up to `count` batches, or None at the end of the pass."""
+        batches: list[Any] = []
+        if self.loader.epoch == self._pass:
+            if self._batches is None:
+                self._batches = on_device(self.loader, self._device)
+            batches = list(islice(self._batches, count))
+        group = (
+            MicroBatches(batches, len(batches)) if self._ranks.size == 1 else self._evened(batches)
+        )
+        if group.batches:
+            self.groups += 1
+            return group
+        if self.groups == 0:
+            raise self._empty()
+        return None
+
+    def _evened(self, batches: list[Any]) -> MicroBatches:
+        counts = self._ranks.each(len(batches))
+        most = max(counts)
+        filler = batches[-1] if batches else None
+        if most > 0 == min(counts):
+            # Not a batch that this rank had earlier, which it would lack after a restart.
+            lender = counts.index(most)
+            lent = to_device(filler, "cpu") if self._ranks.rank == lender else None
+            lent = self._ranks.broadcast(lent, lender)
+            filler = filler if batches else to_device(lent, self._device)
+        return MicroBatches(batches + [filler] * (most - len(batches)), len(batches))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"pass": self._pass, "groups": self.groups, "loader": self.loader.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._batches = None
+        self._pass, self.groups = state["pass"], state["groups"]
+        self.loader.load_state_dict(state["loader"])
+
+    def back_to_bookmark(self) -> None:
+        bookmark, self.bookmark = self.bookmark, None
+        if bookmark is not None:
+            self.load_state_dict(bookmark)
+
+    def close(self) -> None:
+        self._batches = None
+        self.loader.close()

@@ -1,0 +1,160 @@
+"""A loss function: what it gives back, the precision that it runs in, and its weight in a mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from loops.batches import AmbiguousBatchSize, batch_size
+from loops.errors import notify
+from loops.runtime.ranks import Number
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A batch's loss, as a mean over `weight` items such as samples or tokens.
+
+    Accumulation, epoch means and ranks all combine by that weight, which defaults to the batch's
+    size. Metrics are computed from `predictions` and `targets`.
+    """
+
+    loss: torch.Tensor
+    weight: float | torch.Tensor | None = None
+    predictions: Any = None
+    targets: Any = None
+
+
+Loss = Callable[[Any, Any], torch.Tensor | Output]
+
+
+def supervised(criterion: Callable[[Any, Any], torch.Tensor]) -> Loss:
+    """The loss for batches of (inputs, targets): `criterion(model(inputs), targets)`.
+
+    Several inputs can stand before the targets. Where the criterion is a mean over other items
+    than the samples (tokens that are not padding, say), write a loss that returns an `Output`.
+    """
+
+    def loss(model: Any, batch: Any) -> Output:
+        if not isinstance(batch, (tuple, list)) or len(batch) < 2:
+            found = f"a dict of {list(batch)}" if isinstance(batch, Mapping) else _name(batch)
+            raise TypeError(
+                f"supervised() needs batches of (inputs, targets), and this one is {found}. "
+                "For other batches, give loss= a function of (model, batch)."
+            )
+        *inputs, targets = batch
+        predictions = model(*inputs)
+        return Output(criterion(predictions, targets), None, predictions, targets)
+
+    return loss
+
+
+def as_output(value: object) -> Output:
+    """What a loss function returned, checked."""
+    output = value if isinstance(value, Output) else Output(value)  # type: ignore[arg-type]
+    loss = output.loss
+    if not isinstance(loss, torch.Tensor):
+        raise TypeError(f"The loss is {_name(loss)}. Return a scalar tensor or a loops.Output.")
+    if loss.numel() != 1:
+        raise ValueError(
+            f"The loss has shape {tuple(loss.shape)}, and must be a scalar: the mean over the "
+            "batch, as in loss.mean()."
+        )
+    return output
+
+
+def _name(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+Precision = str | torch.dtype | None
+_DTYPES = {"float32": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def autocast_dtype(precision: Precision) -> torch.dtype | None:
+    name = str(precision or "float32").removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError(f"precision is {precision!r}; it must be one of {', '.join(_DTYPES)}.")
+    return _DTYPES[name]
+
+
+def autocast(
+    device: torch.device, precision: Precision
+) -> Callable[[], AbstractContextManager[Any]]:
+    dtype = autocast_dtype(precision)
+    return lambda: nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+def stays_on_device(device: torch.device) -> bool:
+    """Whether reading a number from the device would hold up work that is queued for it."""
+    return device.type == "cuda"
+
+
+class LossWeights:
+    """Turns an `Output` into numbers: floats, or tensors where they should stay on the device."""
+
+    def __init__(self, device: torch.device, *, needs_weights: bool) -> None:
+        self.device = device if stays_on_device(device) else None
+        """Where the numbers are kept, if they are not floats."""
+        self._needs_weights = needs_weights
+        self._told = False
+
+    def weight(self, output: Output, batch: Any) -> Number:
+        weight = output.weight
+        if weight is None:
+            return self._size(batch)
+        if isinstance(weight, torch.Tensor):
+            if weight.numel() != 1:
+                raise ValueError(
+                    f"Output.weight has shape {tuple(weight.shape)}, and must be one number: how "
+                    "many samples or tokens the loss is a mean of."
+                )
+            if self.device is not None and weight.device == output.loss.device:
+                return weight.detach().double().reshape(())
+        if not 0 <= (number := float(weight)) < math.inf:
+            raise ValueError(f"Output.weight is {number}; it must be finite, and 0 or more.")
+        return number
+
+    def _size(self, batch: Any) -> float:
+        try:
+            return float(batch_size(batch))
+        except AmbiguousBatchSize as error:
+            if self._needs_weights:
+                raise
+            if not self._told:
+                self._told = True
+                notify(f"Mean losses count every batch alike. {error}")
+            return 1.0
+
+    def weighted(self, loss: torch.Tensor, weight: Number) -> Number:
+        """loss·weight. A mean over no items is NaN, and counts as nothing."""
+        if self.device is None:
+            return loss.item() * weight if weight else 0.0
+        value = loss.detach().double().reshape(())
+        if isinstance(weight, torch.Tensor):
+            return torch.where(weight > 0, value * weight, 0.0)
+        return value * weight if weight else torch.zeros_like(value)
+
+
+@dataclass
+class Sums:
+    """A running weighted sum of losses."""
+
+    loss: Number = 0.0
+    weight: Number = 0.0
+
+    def add(self, loss: Number, weight: Number) -> None:
+        self.loss, self.weight = self.loss + loss, self.weight + weight
+
+    def read(self) -> tuple[float, float]:
+        return float(self.loss), float(self.weight)
+
+    def mean(self) -> float:
+        loss, weight = self.read()
+        return loss / weight if weight else math.nan

@@ -1,0 +1,300 @@
+"""One training step: forward, backward, wait for a snapshot's copy, update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from loops import gradients
+from loops.engine.batch_stream import MicroBatches
+from loops.engine.loss import (
+    Loss,
+    LossWeights,
+    Output,
+    Precision,
+    Sums,
+    as_output,
+    autocast,
+    autocast_dtype,
+)
+from loops.engine.optimizers import Optimizers
+from loops.errors import Diverged
+from loops.metrics import Accumulators
+from loops.runtime.ranks import GradientSync, Number, RankGroup
+from loops.snapshots.snapshotter import Snapshotter
+from tensorstore_fmt.internal import local_shard
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What a step found, and whether it changed the weights."""
+
+    sums: Sums
+    """The step's losses times their weights, and those weights, over all ranks."""
+    finite: bool = True
+    updated: bool = True
+
+
+class TrainingStep:
+    """Makes one update from a step's micro-batches, on any device and any number of ranks."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: Optimizers,
+        device: torch.device,
+        ranks: RankGroup,
+        loss_weights: LossWeights,
+        *,
+        precision: Precision,
+        transforms: Sequence[gradients.Transform],
+        skips: bool = False,
+        metrics: Accumulators | None = None,
+        snapshotter: Snapshotter | None = None,
+    ) -> None:
+        gradients.check(transforms, optimizers.all_parameters)
+        self.model, self.optimizers, self.device, self.ranks = model, optimizers, device, ranks
+        self.loss_weights = loss_weights
+        self.check = NonFiniteCheck(skips=skips)
+        self.scaler = LossScaler(device, enabled=autocast_dtype(precision) == torch.float16)
+        self._autocast = autocast(device, precision)
+        self._sync = GradientSync(model)
+        self._transforms: dict[str | None, Sequence[gradients.Transform]] = {None: transforms}
+        for key, named in optimizers.parameters.items():
+            self._transforms[key] = gradients.restricted(transforms, named)
+        self._metrics, self._snapshotter = metrics, snapshotter
+
+    def run(self, loss: Loss, micro_batches: MicroBatches, step: int) -> StepResult:
+        """Update by the mean of the losses, each by its weight, over all batches and ranks."""
+        batches, real = micro_batches
+        count, device, own = len(batches), self.loss_weights.device, Sums()
+        for index, batch in enumerate(batches):
+            with self._sync.no_sync() if index < count - 1 else nullcontext():
+                with self._autocast():
+                    output = as_output(loss(self.model, batch))
+                weight = self.loss_weights.weight(output, batch) if index < real else 0.0
+                own.add(self.loss_weights.weighted(output.loss, weight), weight)
+                if index == 0:
+                    # The total weight is not known yet. This guess keeps the gradients at their
+                    # usual size, which float16 needs, and is right for batches of equal weight.
+                    guess = _positive(count * self.ranks.sum(weight, on=device)[0])
+                self.backward(output.loss, weight * self.ranks.size / guess)
+            if index < real:
+                self.update_metrics(output)
+        sums = self.over_ranks(own)
+        finite = self.check.passes(sums.loss, step + 1)
+        if not finite or (type(sums.weight) is float and sums.weight == 0):
+            return StepResult(sums, finite, updated=False)
+        correction = 1.0 if count == 1 else guess / _positive(sums.weight)
+        return StepResult(sums, finite, self.update(None, correction) and self.scaler.adjust())
+
+    def run_custom(
+        self, function: Step, batches: MicroBatches, step: int, epoch: int
+    ) -> StepResult:
+        """Let the user's function call `backward` and `update`, through a `Context`."""
+        context = Context(self, batches, step, epoch)
+        with self._autocast():
+            returned = function(context, batches.batches[0])
+        return context._result(returned)
+
+    def backward(self, loss: torch.Tensor, share: Number, **options: Any) -> None:
+        """Add the gradients of `share` times the loss."""
+        if type(share) is not float:
+            loss = loss * share.to(loss.dtype)
+        elif share == 0 and self.ranks.size == 1:
+            return  # A mean over no items may have NaN gradients.
+        elif share != 1:
+            loss = loss * share
+        self.scaler.scale(loss).backward(**options)
+
+    def update(self, only: str | None = None, factor: Number = 1.0) -> bool:
+        """Step every optimizer, or one, on the gradients times `factor`. False if it could not."""
+        everything = self.optimizers
+        chosen = list(everything.by_name.values()) if only is None else [everything.by_name[only]]
+        parameters = everything.all_parameters if only is None else everything.parameters[only]
+        if self._snapshotter is not None:
+            self._snapshotter.wait_for_copy()
+        if self.scaler.enabled:
+            self.scaler.unscale(chosen)
+        elif self.check.skips and not _are_finite(parameters):
+            return False
+        if (type(factor) is not float or factor != 1) and (found := _gradients(parameters)):
+            torch._foreach_mul_(found, factor)
+        for transform in self._transforms[only]:
+            transform(parameters)
+        return self.scaler.step(chosen)
+
+    def update_metrics(self, output: Output) -> None:
+        if self._metrics:
+            self._metrics.update("training", output.predictions, output.targets)
+
+    def over_ranks(self, sums: Sums) -> Sums:
+        return Sums(*self.ranks.sum(sums.loss, sums.weight, on=self.loss_weights.device))
+
+
+class Context:
+    """What a custom step is given: `step(context, batch)` calls `backward` and `update` itself.
+
+    The step may return a loss or an `Output`, for the curve and the metrics. Otherwise the step's
+    loss is the sum of those that it gave to `backward`.
+    """
+
+    model: nn.Module
+    optimizers: Mapping[str, torch.optim.Optimizer]
+    step: int
+    """Steps completed so far."""
+    epoch: int
+
+    def __init__(self, owner: TrainingStep, batches: MicroBatches, step: int, epoch: int) -> None:
+        self.model, self.optimizers = owner.model, owner.optimizers.by_name
+        self.step, self.epoch = step, epoch
+        self._owner, self._batches = owner, batches
+        self._losses: list[Output] = []
+        self._finite, self._in_range, self._updated, self._stale = True, True, False, False
+
+    def backward(self, loss: torch.Tensor | Output, **options: Any) -> None:
+        """Add a loss's gradients. The first call after an `update` clears all earlier ones."""
+        owner, output = self._owner, as_output(loss)
+        if self._stale:
+            self._in_range &= owner.scaler.adjust()
+            owner.optimizers.zero_grad()
+            self._stale = False
+        self._losses.append(output)
+        sums, weight = self._sum(output)
+        self._finite &= owner.check.passes(sums.loss, self.step + 1)
+        with torch.autocast(owner.device.type, enabled=False):
+            share = weight * owner.ranks.size / _positive(sums.weight)
+            owner.backward(output.loss, share, **options)
+
+    def update(self, name: str | None = None) -> None:
+        """Apply the gradient transforms and step the optimizer of that name, or all of them."""
+        owner = self._owner
+        if name is not None and name not in self.optimizers:
+            raise KeyError(f"There is no optimizer {name!r}, only {', '.join(self.optimizers)}.")
+        self._stale = True
+        if self._finite:
+            with torch.autocast(owner.device.type, enabled=False):
+                self._updated |= owner.update(name)
+            # Autocast would go on using its casts of the old weights.
+            torch.clear_autocast_cache()
+
+    def _sum(self, output: Output) -> tuple[Sums, Number]:
+        owner, batches = self._owner, self._batches
+        weight = owner.loss_weights.weight(output, batches.batches[0]) if batches.real else 0.0
+        weighted = owner.loss_weights.weighted(output.loss, weight)
+        return owner.over_ranks(Sums(weighted, weight)), weight
+
+    def _result(self, returned: object) -> StepResult:
+        owner = self._owner
+        if returned is not None:
+            output = as_output(returned)
+        elif self._losses:
+            total = sum(given.loss.detach() for given in self._losses)
+            output = Output(torch.as_tensor(total), self._losses[0].weight)
+        else:
+            raise ValueError("The step neither called context.backward(loss) nor returned a loss.")
+        if self._batches.real:
+            owner.update_metrics(output)
+        sums, _ = self._sum(output)
+        finite = self._finite and owner.check.passes(sums.loss, self.step + 1)
+        in_range = owner.scaler.adjust() and self._in_range
+        return StepResult(sums, finite, self._updated and in_range)
+
+
+Step = Callable[[Context, Any], torch.Tensor | Output | None]
+
+
+class NonFiniteCheck:
+    """Notices a loss that is NaN or infinite. On a GPU it keeps a flag there, to be read later."""
+
+    def __init__(self, *, skips: bool) -> None:
+        self.skips = skips
+        self._first_bad: torch.Tensor | None = None
+
+    def passes(self, loss: Number, step: int) -> bool:
+        """Whether to make the update of this step, which is counted from 1."""
+        if type(loss) is not float and not self.skips:
+            bad = torch.where(loss.isfinite(), 0, step)
+            first = self._first_bad
+            self._first_bad = bad if first is None else torch.where(first > 0, first, bad)
+            return True
+        if math.isfinite(loss):
+            return True
+        if self.skips:
+            return False
+        raise Diverged(f"The loss is {float(loss)} at step {step}.")
+
+    def read_flag(self) -> None:
+        first, self._first_bad = self._first_bad, None
+        if first is not None and (step := int(first)):
+            raise Diverged(f"The loss is not finite at step {step}.")
+
+    def forget(self) -> None:
+        self._first_bad = None
+
+
+class LossScaler:
+    """Scales the loss for float16, and steps the optimizers whether or not it is enabled."""
+
+    def __init__(self, device: torch.device, *, enabled: bool) -> None:
+        self._device, self.enabled = device, enabled
+        self.load_state_dict(None)
+
+    def scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return self._scaler.scale(loss) if self.enabled else loss
+
+    def unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        for optimizer in filter(_has_gradients, optimizers):
+            self._scaler.unscale_(optimizer)
+
+    def step(self, optimizers: list[torch.optim.Optimizer]) -> bool:
+        """False if float16 has had no gradient to step on."""
+        for optimizer in optimizers:
+            if not self.enabled:
+                optimizer.step()
+            elif _has_gradients(optimizer):
+                self._scaler.step(optimizer)
+                self._has_stepped = True
+        return self._has_stepped or not self.enabled
+
+    def adjust(self) -> bool:
+        """Call once the gradients at hand are used up. False if an update overflowed in float16."""
+        if not self._has_stepped:
+            return True
+        self._has_stepped = False
+        scale = self._scaler.get_scale()
+        self._scaler.update()
+        return bool(self._scaler.get_scale() >= scale)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return dict(self._scaler.state_dict()) if self.enabled else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        # A new one, because after an error the old one may be in the middle of a step.
+        self._scaler = torch.amp.GradScaler(self._device.type, enabled=self.enabled)
+        self._has_stepped = False
+        if state:
+            self._scaler.load_state_dict(state)
+
+
+def _positive(number: Number) -> Number:
+    return number or 1.0 if type(number) is float else torch.where(number > 0, number, 1.0)
+
+
+def _are_finite(parameters: dict[str, torch.Tensor]) -> bool:
+    norms = gradients.norms(parameters)
+    return not norms or bool(torch.stack([*norms.values()]).isfinite().all())
+
+
+def _gradients(parameters: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    return [local_shard(p.grad) for p in parameters.values() if p.grad is not None]
+
+
+def _has_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])

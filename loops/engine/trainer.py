@@ -1,0 +1,591 @@
+"""One start of a run: the machine's turns, and the snapshots and stops between them."""
+
+from __future__ import annotations
+
+import math
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import tensorstore_fmt as tsf
+from loops import events
+from loops.engine.arguments import Arguments
+from loops.engine.batch_stream import MicroBatches
+from loops.engine.evaluation import Validation, metric_values
+from loops.engine.loss import Sums
+from loops.engine.snapshot_state import SnapshotState, is_from_these_ranks
+from loops.engine.state import TrainingState
+from loops.engine.step import StepResult
+from loops.errors import Diverged, notify
+from loops.machine.plans import SWA, Simple
+from loops.machine.transitions import (
+    Action,
+    Cut,
+    Evaluated,
+    Exhausted,
+    Ready,
+    Report,
+    Resumed,
+    Stepped,
+    Summed,
+    Validated,
+    advance,
+)
+from loops.runtime import rng, wrappers
+from loops.runtime.signals import Interrupted, StopSignal
+from tensorstore_fmt.internal import Progress, Row, Stage
+
+_threads_with_a_run: list[int] = []
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    own = threading.get_ident()
+    if any(thread != own for thread in _threads_with_a_run):
+        notify(
+            "Another thread is training too. The two share the random generators, so neither "
+            "is reproducible or resumes exactly. Use a process for each."
+        )
+    _threads_with_a_run.append(own)
+    try:
+        yield
+    finally:
+        _threads_with_a_run.remove(own)
+
+
+class Trainer:
+    """Does the work of each of the machine's stages, carries out its actions, and saves and stops.
+
+    `outbox` gets each event after the listeners, for a caller who iterates over the run.
+    """
+
+    def __init__(self, arguments: Arguments, stack: ExitStack, outbox: deque[events.Event]) -> None:
+        stack.enter_context(_alone())
+        self._signals = stack.enter_context(StopSignal())
+        self.state = state = TrainingState(arguments, stack)
+        if arguments.recover is not None and state.ranks.size > 1:
+            raise ValueError(
+                "recover= needs a single process, since the other ranks would not know of the "
+                "error. Give torchrun --max-restarts in its place."
+            )
+        self.resumed_from: str | None = None
+        self.paused_by: str | None = None
+        self._outbox = outbox
+        self._snapshotter = state.snapshotter
+        self._announced = False
+        self._recoveries = 0
+        self._before = state.progress
+        """The progress before the latest report."""
+        self._result = StepResult(Sums())
+        self._saved: Progress | None = None
+        self._never_finite: set[str] = set()
+        self._saw_bad_loss = False
+        """A listener has read a loss that is not finite, so the device's flag is worth a read."""
+        self._clock_origin, self._agreed_seconds = time.monotonic(), 0.0
+        stack.push(self._end)
+        if self._snapshotter is not None:
+            self._snapshot_state = SnapshotState(state, self._snapshotter.options)
+            self._snapshot_state.check_that_it_can_be_saved()
+            self._snapshotter.open()
+            stack.push(self._snapshotter.close)
+
+    @property
+    def finished(self) -> bool:
+        return self.state.progress.stage is Stage.FINISHED
+
+    @property
+    def over(self) -> bool:
+        return self.state.progress.stage is Stage.FINISHED or self.paused_by is not None
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self.state.progress.stop_reason if self.finished else self.paused_by
+
+    # The life of a start
+
+    def start(self) -> None:
+        state, given, snapshotter = self.state, self.state.arguments, self._snapshotter
+        self.resumed_from = None if snapshotter is None else snapshotter.resume(self._restore)
+        if self.resumed_from is None:
+            state.optimizers.zero_grad()
+            rng.seed_everything(given.seed)
+            if given.init is not None:
+                given.init(given.model)
+            if state.ranks.rank:
+                rng.seed_from(given.seed, "training", state.ranks.rank)
+        self._agreed_seconds = state.progress.seconds
+        self._clock_origin = time.monotonic() - self._agreed_seconds
+        self._at_start = state.progress
+        self._announce(self.resumed_from)
+        if snapshotter is not None:
+            # A resumed run does not call init, so it would lack what that did to frozen parameters.
+            self._snapshot_state.left_out(afresh=given.init is not None and not self.resumed_from)
+            # A parameter may hold infinities on purpose, as a mask does.
+            self._never_finite = set(state.weights.not_finite())
+            if given.recover is not None and self.resumed_from is None:
+                self.save("start")
+
+    def turn(self) -> None:
+        """Do one piece of work: a step, a validation batch or a decision."""
+        stage = self.state.progress.stage
+        try:
+            if stage is not Stage.TRAINING:
+                self.wait_for_copy()
+            self._advance(_WORK[stage](self) if stage in _WORK else Ready())
+        except Exception as error:
+            self._recover_from(error)
+
+    def between_turns(self) -> None:
+        """Save or stop, if any rank has a reason to."""
+        try:
+            self._between_turns()
+        except Exception as error:
+            self._recover_from(error)
+
+    def leave(self, *, after_a_turn: bool) -> None:
+        """The caller is done with the run, whether or not it has finished."""
+        if after_a_turn:
+            self._between_turns()
+        self._save_for_exit("end")
+        # A signal that came during the last save must not end one rank alone.
+        if number := self.state.ranks.max(self._signals.received or 0)[0]:
+            self._interrupt(signal.Signals(int(number)))
+
+    def _between_turns(self) -> None:
+        state, snapshotter = self.state, self._snapshotter
+        number, late, self._agreed_seconds, suspicious = state.ranks.max(
+            self._signals.received or 0,
+            snapshotter is not None and snapshotter.is_late(),
+            self._seconds(),
+            self._saw_bad_loss,
+        )
+        if suspicious:
+            self._saw_bad_loss = False
+            state.step.check.read_flag()
+        if state.rules.stop.restart_counting:
+            self.paused_by = self._limit_of_this_start()
+        leaving = number or self.paused_by
+        if snapshotter is not None:
+            step, reviewed = state.progress.step, self._before.stage is Stage.REVIEWING
+            is_best = reviewed and state.progress.phase.best_step == step
+            reason = (
+                "end" if self.finished else snapshotter.due(step, is_best=is_best, late=bool(late))
+            )
+            if reason in ("best", "end") or (reason and not leaving):
+                self.save(reason)
+        if leaving:
+            self._save_for_exit("signal" if number else "end")
+        if number:
+            self._interrupt(signal.Signals(int(number)))
+
+    def _seconds(self) -> float:
+        """The run's time, over all its starts, by this rank's clock."""
+        return time.monotonic() - self._clock_origin
+
+    def _limit_of_this_start(self) -> str | None:
+        state, origin, now = self.state, self._at_start, self.state.progress
+        if now.before_ending is not None:
+            return None
+        if not now.phases or now.stage not in (Stage.TRAINING, Stage.BETWEEN_EPOCHS):
+            return None
+        reason = state.rules.stop._limit_reached(
+            now.step - origin.step,
+            now.epoch - origin.epoch,
+            self._agreed_seconds - origin.seconds,
+        )
+        # What needs no further step is still done: an epoch's validation, or the run's end.
+        if reason is None or state.rules.ending(now):
+            return None
+        return None if now.stage is Stage.TRAINING and state.batches.at_end() else reason
+
+    def _interrupt(self, received: signal.Signals) -> None:
+        if self.state.ranks.rank == 0:
+            outcome = "Nothing was saved, because the run has no snapshots= directory."
+            if self._snapshotter is not None:
+                outcome = f"Saved in {self._snapshotter.directory}; run the same command to go on."
+            step = self.state.progress.step
+            print(f"Stopped by {received.name} at step {step}. {outcome}", file=sys.stderr)
+        raise Interrupted(received)
+
+    def _recover_from(self, error: Exception) -> None:
+        recovery, snapshotter = self.state.arguments.recover, self._snapshotter
+        transient = recovery is not None and isinstance(error, recovery.errors)
+        if recovery is None or snapshotter is None or not transient:
+            if isinstance(error, Diverged) and snapshotter is not None:
+                path = snapshotter.newest_path()
+                last = f"The last good snapshot is {path}." if path else "There is no snapshot yet."
+                error.args = (f"{error} {last}",)
+            raise error
+        if self._recoveries == recovery.times:
+            error.add_note(f"The run has recovered {recovery.times} times, which is its limit.")
+            raise error
+        self._recoveries += 1
+        path = snapshotter.restore_newest(self._restore)
+        if path is None:
+            raise error
+        notify(f"Recovering from {error!r} with {path} ({self._recoveries} of {recovery.times}).")
+        self._before = Progress()
+        self._announce(path)
+
+    def _announce(self, resumed_from: str | None) -> None:
+        state, self._announced = self.state, True
+        totals = zip(*map(state.rates.length, state.rules.phases), strict=True)
+        steps, epochs = (None if None in each else sum(each) for each in totals)
+        self._emit(
+            events.RunStarted,
+            state.arguments.model,
+            state.optimizers.by_name,
+            state.device,
+            self._snapshotter and self._snapshotter.directory,
+            resumed_from,
+            self.finished,
+            steps,
+            epochs,
+            state.config,
+        )
+
+    def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self.finished:
+            self._leave_stage()
+        if self._announced:
+            reason = (
+                "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "error"
+            )
+            reason = reason if error else self.stop_reason or "left"
+            self._emit(events.RunEnded, self.finished, reason)
+
+    def _emit(self, kind: type[events.Event], *fields: Any, epoch: int | None = None) -> None:
+        progress = self.state.progress
+        phase = (progress.phases or self.state.rules.phases[:1])[-1].kind
+        event = kind(progress.step, progress.epoch if epoch is None else epoch, phase, *fields)
+        self.state.listeners.emit(event)
+        if kind is not events.StepStarted:
+            self._outbox.append(event)
+
+    # Snapshots
+
+    def save(self, reason: str, *, wait: bool = False) -> None:
+        state, snapshotter, began = self.state, self._snapshotter, time.monotonic()
+        if snapshotter is None:
+            raise ValueError("This run has no snapshots= directory to save in.")
+        snapshotter.wait_for_copy()
+        self._refuse_divergence()
+        background = snapshotter.options.background and not wait and reason != "end"
+        self._emit(events.SnapshotStarted, reason)
+        # Only the usual step is known to leave the weights alone until its update.
+        overlaps = reason in ("steps", "seconds") and state.progress.stage is Stage.TRAINING
+        overlaps = overlaps and state.arguments.step is None
+        snapshotter.save(
+            state.progress.step,
+            self._snapshot_state.parts(),
+            best=reason == "best",
+            background=background,
+            overlap=self._snapshot_state.overlappable_tensors() if overlaps else (),
+        )
+        self._saved = state.progress
+        self._emit(events.SnapshotEnded, reason, background, time.monotonic() - began)
+
+    def wait_for_copy(self) -> None:
+        """Wait until no snapshot is reading the weights."""
+        if self._snapshotter is not None:
+            self._snapshotter.wait_for_copy()
+
+    def _save_for_exit(self, reason: str) -> None:
+        """Make sure that this position is on disk, if the run has a directory."""
+        if (snapshotter := self._snapshotter) is not None:
+            snapshotter.wait_for_copy()
+            if (
+                self._saved is not self.state.progress
+                or self.state.ranks.max(snapshotter.dropped)[0]
+            ):
+                self.save(reason, wait=True)
+            snapshotter.wait()
+
+    def _refuse_divergence(self) -> None:
+        """A finite loss can have NaN gradients, which show in the loss only a step later."""
+        self.state.step.check.read_flag()
+        bad = [name for name in self.state.weights.not_finite() if name not in self._never_finite]
+        if self.state.ranks.max(len(bad))[0]:
+            which = f"The parameter {bad[0]}" if bad else "A parameter on another rank"
+            raise Diverged(f"{which} is not finite after step {self.state.progress.step}.")
+
+    def _restore(self, file: tsf.File) -> int:
+        """Set the whole run from a snapshot, whatever state an error has left it in."""
+        state = self.state
+        progress, notices = self._snapshot_state.compare(file)
+        self._leave_stage()
+        if is_from_these_ranks(file, state):
+            self._warm_up_ddp(progress)
+        own_buffers = self._snapshot_state.restore(file, progress)
+        with rng.preserved():
+            self._advance(Resumed())
+            self._enter_stage()
+            if own_buffers and state.progress.stage is progress.stage:
+                state.weights.load(own_buffers)
+        self._saved = state.progress
+        for notice in notices:
+            notify(notice)
+        return state.progress.step
+
+    def _warm_up_ddp(self, progress: Progress) -> None:
+        """Take a step whose results the restore is about to overwrite.
+
+        DDP regroups its buckets after its first step, and from three ranks up the grouping decides
+        the order in which gradients are added.
+        """
+        state = self.state
+        over = progress.stage is Stage.FINISHED and not state.rules.reopens(progress)
+        if over or state.ranks.size < 3 or not progress.step or not wrappers.replicas(state.model):
+            return
+        if state.batches.one_shot:
+            notify("With data that can be read only once, DDP on three ranks or more is not exact.")
+            return
+        state.batches.start_pass(0)
+        if (batches := state.batches.take(1)) is not None:
+            self._run_step(batches, 0, 0)
+
+    # The work of the stages
+
+    def _advance(self, report: Report) -> None:
+        state = self.state
+        self._report, self._before = report, state.progress
+        state.progress, actions = advance(state.rules, state.progress, report)
+        for action in actions:
+            _ACTIONS[action](self)
+
+    def _train(self) -> Report:
+        state = self.state
+        ending = state.rules.ending(state.progress)
+        batches = None if ending else state.batches.take(state.arguments.accumulate)
+        if batches is None:
+            self.wait_for_copy()
+            return Cut() if ending and not state.batches.at_end() else Exhausted()
+        self._emit(events.StepStarted, batches.batches)
+        self._result = result = self._step(batches)
+        loss = result.sums.mean() if state.rules.stop._watches_loss else None
+        return Stepped(loss, self._seconds() if state.ranks.size == 1 else self._agreed_seconds)
+
+    def _step(self, batches: MicroBatches) -> StepResult:
+        state, progress = self.state, self.state.progress
+        state.weights.track_trainable()
+        state.rates.before_step()
+        buffers = state.weights.copy_of_buffers() if state.step.check.skips else None
+        result = self._run_step(batches, progress.step, progress.epoch)
+        self.wait_for_copy()
+        if result.finite:
+            state.epoch_sums.add(result.sums.loss, result.sums.weight)
+        if result.updated:
+            state.rates.after_update()
+            phase = state.rules.phase(progress)
+            if isinstance(phase, Simple) and phase.ema is not None:
+                state.weights.update_average("ema", 1 - phase.ema)
+        elif buffers and not result.finite:
+            # The forward pass may have put NaN in batch-norm statistics.
+            state.weights.load(buffers)
+        return result
+
+    def _run_step(self, batches: MicroBatches, step: int, epoch: int) -> StepResult:
+        given = self.state.arguments
+        if given.step is not None:
+            return self.state.step.run_custom(given.step, batches, step, epoch)
+        assert given.loss is not None
+        return self.state.step.run(given.loss, batches, step)
+
+    def _validate(self) -> Report:
+        validation = self._validation()
+        return Evaluated() if validation.next_batch() else Validated(validation.score())
+
+    def _validation(self) -> Validation:
+        assert self.state.validation is not None
+        return self.state.validation
+
+    def _sum_up(self) -> Report:
+        state, progress = self.state, self.state.progress
+        state.step.check.read_flag()
+        ends_epoch = progress.epoch_end is not None
+        sums = now = Sums(*state.epoch_sums.read())
+        if not ends_epoch:
+            before, state.sums_at_last_row = state.sums_at_last_row, now
+            sums = Sums(now.loss - before.loss, now.weight - before.weight)
+        row = Row(
+            progress.epoch,
+            sums.mean(),
+            step=progress.step,
+            learning_rate=state.rates.last,
+            training_metrics=metric_values(state.metrics, "training", state.ranks),
+            ends_epoch=ends_epoch,
+        )
+        return Summed(row)
+
+    def _measure_norms(self) -> Report:
+        state, phase = self.state, self.state.rules.phase(self.state.progress)
+        assert isinstance(phase, SWA)
+        # Data without a length may have no end either.
+        trained_on = state.progress.phase.step * state.arguments.accumulate
+        most = phase.norm_batches or (trained_on if state.batches.length is None else math.inf)
+        group = (
+            state.batches.take(1)
+            if state.batch_norm.layers and state.batches.groups < most
+            else None
+        )
+        if group is None:
+            return Exhausted()
+        assert state.inference is not None
+        with state.batch_norm.measuring(counts=group.real > 0):
+            state.inference(group.batches[0], state.batches.groups)
+        return Evaluated()
+
+    # The machine's actions
+
+    def _start_phase(self) -> None:
+        self.state.rates.start_phase(self.state.rules.phase(self.state.progress))
+        self._emit(events.PhaseStarted)
+
+    def _end_phase(self) -> None:
+        self._emit(events.PhaseEnded, self.state.progress.stop_reason)
+
+    def _start_epoch(self) -> None:
+        state, phase = self.state, self.state.progress.phase
+        # A phase that is counted in steps takes the data from where the one before it stopped.
+        takes_over = len(state.progress.phases) > 1 and phase.epoch == 0
+        if not (
+            takes_over and state.rules.phase(state.progress).steps and not state.batches.at_end()
+        ):
+            state.batches.start_pass()
+        state.epoch_sums, state.sums_at_last_row = Sums(), Sums()
+        state.metrics.reset("training")
+        state.rates.start_epoch(state.progress.factor, phase.epoch, phase.new_validation_loss())
+        self._emit(events.EpochStarted)
+
+    def _end_epoch(self) -> None:
+        row = self.state.progress.phase.curve[-1]
+        self._emit(events.EpochEnded, row, epoch=row.epoch)
+
+    def _end_step(self) -> None:
+        state, result = self.state, self._result
+        read_loss = partial(self._read_loss, result)
+        metrics = partial(state.metrics.compute, "training")
+        self._emit(events.StepEnded, state.rates.last, not result.updated, read_loss, metrics)
+        state.optimizers.zero_grad()
+
+    def _read_loss(self, result: StepResult) -> float:
+        loss = result.sums.mean()
+        self._saw_bad_loss |= not math.isfinite(loss)
+        return loss
+
+    def _start_validation(self) -> None:
+        self.state.step.check.read_flag()
+        self.state.weights.sync_buffers()
+        ema = self.state.progress.stage is Stage.VALIDATING_EMA
+        self._validation().start()
+        self._enter_stage()
+        self._emit(events.ValidationStarted, "ema" if ema else "model")
+
+    def _end_validation(self) -> None:
+        assert isinstance(self._report, Validated)
+        self._leave_stage()
+        which = "ema" if self._before.stage is Stage.VALIDATING_EMA else "model"
+        self._emit(
+            events.ValidationEnded, which, self._report.score.loss, self._report.score.metrics
+        )
+
+    def _keep_best(self) -> None:
+        weights = self.state.weights
+        weights.sync_buffers()
+        weights.copies["best"] = None  # So that there are not two at once.
+        weights.copies["best"] = weights.clone()
+
+    def _add_to_average(self) -> None:
+        self.state.weights.update_average(
+            "average", 1 / self.state.progress.phase.number_of_averaged_models
+        )
+
+    def _mark_ending(self) -> None:
+        copies = self.state.weights.copies
+        copies["best_before_ending"] = copies["best"]
+
+    def _reopen(self) -> None:
+        state, copies = self.state, self.state.weights.copies
+        copies.update(best=copies["best_before_ending"], best_before_ending=None, final=None)
+        state.batch_norm.sums = {}
+        state.batches.back_to_bookmark()
+
+    def _hand_over(self) -> None:
+        state, copies = self.state, self.state.weights.copies
+        if state.rules.restores_best(self._before):
+            state.weights.load(copies["best"] or {})
+        copies.update(ema=None, best_before_ending=None)
+        state.optimizers.reset_state()
+
+    def _start_norm_pass(self) -> None:
+        state = self.state
+        state.weights.sync_buffers()
+        if state.batch_norm.layers:
+            state.batches.bookmark = state.batches.state_dict()
+            state.batches.start_pass(goes_on=state.batches.one_shot)
+        self._enter_stage()
+
+    def _finish(self) -> None:
+        state, weights = self.state, self.state.weights
+        if self._before.stage is Stage.RECOMPUTING_NORMS:
+            # Buffers other than the recomputed ones go back to what training left in them.
+            weights.swap_back()
+            weights.swap_in(weights.copies["average"] or {})
+            state.batch_norm.finish()
+            weights.copies["final"] = weights.clone()
+        else:
+            weights.sync_buffers()
+            restores = state.rules.restores_best(state.progress)
+            weights.copies["final"] = weights.copies["best"] if restores else {}
+            self._enter_stage()
+
+    # What a stage needs in the model, whether it was entered just now or in an earlier process
+
+    def _enter_stage(self) -> None:
+        state, stage = self.state, self.state.progress.stage
+        if weights := state.weights.copies.get(_SWAPPED_IN.get(stage, "")):
+            state.weights.swap_in(weights)
+        if stage in (Stage.VALIDATING, Stage.VALIDATING_EMA):
+            state.modes.evaluate()
+
+    def _leave_stage(self) -> None:
+        if self.state.modes.evaluating:
+            self.state.weights.reshard()
+            self.state.modes.train_again()
+        self.state.weights.swap_back()
+
+
+_WORK: dict[Stage, Callable[[Trainer], Report]] = {
+    Stage.TRAINING: Trainer._train,
+    Stage.VALIDATING: Trainer._validate,
+    Stage.VALIDATING_EMA: Trainer._validate,
+    Stage.REVIEWING: Trainer._sum_up,
+    Stage.RECOMPUTING_NORMS: Trainer._measure_norms,
+}
+_ACTIONS: dict[Action, Callable[[Trainer], None]] = {
+    Action.START_PHASE: Trainer._start_phase,
+    Action.END_PHASE: Trainer._end_phase,
+    Action.START_EPOCH: Trainer._start_epoch,
+    Action.END_EPOCH: Trainer._end_epoch,
+    Action.END_STEP: Trainer._end_step,
+    Action.START_VALIDATION: Trainer._start_validation,
+    Action.END_VALIDATION: Trainer._end_validation,
+    Action.KEEP_BEST: Trainer._keep_best,
+    Action.ADD_TO_AVERAGE: Trainer._add_to_average,
+    Action.MARK_ENDING: Trainer._mark_ending,
+    Action.REOPEN: Trainer._reopen,
+    Action.HAND_OVER: Trainer._hand_over,
+    Action.START_NORM_PASS: Trainer._start_norm_pass,
+    Action.FINISH: Trainer._finish,
+}
+_SWAPPED_IN = {
+    Stage.VALIDATING_EMA: "ema",
+    Stage.RECOMPUTING_NORMS: "average",
+    Stage.FINISHED: "final",
+}

@@ -1,0 +1,139 @@
+"""Listeners that measure a run: the time that its parts take, its memory, and profiler traces."""
+
+import mmap
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from loops import events
+from loops.metrics import Recorder
+
+MIB = 2**20
+
+
+class Timing:
+    """Records the milliseconds of each "step", wait for "data", "validation" and "snapshot".
+
+    When the run ends it prints the median (P50) and P90 of each, unless `quiet`. These are times on
+    the host: a GPU works behind it, so there a step's time is right only on average.
+    """
+
+    observer = True
+
+    def __init__(self, recorder: Recorder | None = None, *, quiet: bool = False) -> None:
+        self.recorder = Recorder() if recorder is None else recorder
+        self._quiet = quiet
+        self._last = self._validating = time.perf_counter()
+
+    def __call__(self, event: events.Event) -> None:
+        now = time.perf_counter()
+        match event:
+            case events.StepStarted():
+                self.recorder.record("data", 1000 * (now - self._last), "ms")
+            case events.StepEnded():
+                self.recorder.record("step", 1000 * (now - self._last), "ms")
+            case events.ValidationEnded():
+                self.recorder.record("validation", 1000 * (now - self._validating), "ms")
+            case events.ValidationStarted():
+                self._validating = now
+            case events.SnapshotEnded():
+                self.recorder.record("snapshot", 1000 * event.seconds, "ms")
+            case events.RunEnded() if not self._quiet and self.summary():
+                print(self.summary(), file=sys.stderr, flush=True)
+        self._last = now
+
+    def summary(self) -> str:
+        return "\n".join(
+            f"{name} time: P50 {self.recorder.percentile(name, 50):.2f} ms, "
+            f"P90 {self.recorder.percentile(name, 90):.2f} ms"
+            for name in ("step", "data", "validation", "snapshot")
+            if self.recorder.records(name)
+        )
+
+
+class Memory:
+    """Records "host memory" and, on CUDA, "device memory" and its peak, in MiB.
+
+    It looks every `every_steps` steps and when the run ends, and then prints the highest of each,
+    unless `quiet`. Host memory is this process's resident set: the current one on Linux, its peak
+    on macOS, and not recorded on Windows.
+    """
+
+    observer = True
+
+    def __init__(
+        self, recorder: Recorder | None = None, *, every_steps: int = 100, quiet: bool = False
+    ) -> None:
+        if every_steps < 1:
+            raise ValueError(f"Memory: every_steps is {every_steps}, and must be at least 1.")
+        self.recorder = Recorder() if recorder is None else recorder
+        self._every_steps = every_steps
+        self._quiet = quiet
+        self._device = torch.device("cpu")
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self._device = event.device
+        elif isinstance(event, events.StepEnded) and event.step % self._every_steps == 0:
+            self._measure()
+        elif isinstance(event, events.RunEnded):
+            self._measure()
+            if not self._quiet and self.summary():
+                print(self.summary(), file=sys.stderr, flush=True)
+
+    def summary(self) -> str:
+        return "\n".join(
+            f"{name}: at most {self.recorder.percentile(name, 100):.0f} MiB"
+            for name in ("host memory", "peak device memory")
+            if self.recorder.records(name)
+        )
+
+    def _measure(self) -> None:
+        sizes = {"host memory": _resident_bytes()}
+        if self._device.type == "cuda":
+            sizes["device memory"] = torch.cuda.memory_allocated(self._device)
+            sizes["peak device memory"] = torch.cuda.max_memory_allocated(self._device)
+        for name, size in sizes.items():
+            if size is not None:
+                self.recorder.record(name, size / MIB, "MiB")
+
+
+def _resident_bytes() -> int | None:
+    if sys.platform == "linux":
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    elif sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    else:
+        return None
+
+
+class Profiler:
+    """Traces every `every_steps`-th step into `directory/step-N.json`, for Perfetto or Chrome."""
+
+    observer = True
+
+    def __init__(self, directory: str | os.PathLike[str], every_steps: int = 1000) -> None:
+        if every_steps < 1:
+            raise ValueError(f"Profiler: every_steps is {every_steps}, and must be at least 1.")
+        self._directory = Path(directory)
+        self._every_steps = every_steps
+        self._profile: torch.profiler.profile | None = None
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.StepStarted):
+            if (event.step + 1) % self._every_steps == 0:
+                self._profile = torch.profiler.profile(record_shapes=True, acc_events=True)
+                self._profile.start()
+        elif self._profile is not None:
+            # Anything but the step's end means that the step failed.
+            profile, self._profile = self._profile, None
+            profile.stop()
+            if isinstance(event, events.StepEnded):
+                profile.export_chrome_trace(str(self._directory / f"step-{event.step}.json"))
+        if isinstance(event, events.RunStarted):
+            self._directory.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,248 @@
+"""What to train for how long, and when to stop. Each plan is a list of phases for the machine."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Container
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import ClassVar, Literal
+
+from loops.schedules import Decision, EpochSchedule, Factory, Schedule, by_step, constant
+from tensorstore_fmt.internal import PhaseProgress, Score
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """The options that both kinds of phase have."""
+
+    epochs: int | None = None
+    schedule: Schedule | Factory = constant()  # noqa: RUF009 (it is frozen)
+    """One of `loops.schedules`. A bare factory of (optimizer, total steps) means `by_step`."""
+    _: KW_ONLY
+    steps: int | None = None
+    """The phase's length in steps, in place of `epochs`."""
+    validate_every: int = 1
+    """Validate after each so many epochs."""
+    validate_every_steps: int | None = None
+    """Validate after each so many steps, in place of `validate_every`."""
+    patience: Patience | None = None
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if (self.epochs is None) == (self.steps is None):
+            raise ValueError(f"{name} needs its length as either epochs= or steps=, and not both.")
+        for option, value in vars(self).items():
+            counts = option in ("epochs", "validate_every") or option.endswith(("steps", "batches"))
+            if counts and value is not None and (not isinstance(value, int) or value < 1):
+                raise ValueError(f"{name}: {option} is {value!r}; it must be an integer from 1 up.")
+        if self.validate_every_steps is not None and self.validate_every != 1:
+            raise ValueError(f"{name} takes validate_every or validate_every_steps, not both.")
+        if isinstance(self.patience, int):
+            object.__setattr__(self, "patience", Patience(self.patience))
+        if isinstance(self.schedule, type) or not isinstance(self.schedule, Schedule):
+            if isinstance(self.schedule, type) or not callable(self.schedule):
+                raise TypeError(
+                    f"{name}: the schedule is {self.schedule!r}. Give one of loops.schedules, "
+                    "called, or a function of (optimizer, total steps) that makes a scheduler."
+                )
+            object.__setattr__(self, "schedule", by_step(self.schedule))
+
+    def _decide(self, progress: PhaseProgress) -> Decision:
+        """The schedule's answer for the epoch that comes next."""
+        if not isinstance(self.schedule, EpochSchedule):
+            return Decision(1.0)
+        return self.schedule.decide(
+            progress.schedule_state, progress.epoch, progress.new_validation_loss()
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Simple(_Phase):
+    """Ordinary training, which ends with the best model."""
+
+    kind: ClassVar[Literal["simple"]] = "simple"
+
+    smoothing: float = 1.0
+    """The weight of each new validation loss in the smoothed one."""
+    restore_best: bool | None = None
+    """None goes by the validation loss if there is one. True falls back on the training loss."""
+    eligible: Container[int] | Callable[[int], bool] | None = None
+    """The epochs that can give the best model. By default, all."""
+    ema: float | None = None
+    """The decay of a moving average of the weights, which is validated and can be the best."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.smoothing <= 1:
+            raise ValueError(f"Simple: smoothing is {self.smoothing}; it must be in (0, 1].")
+        if self.ema is not None and not 0 < self.ema < 1:
+            raise ValueError(f"Simple: ema is {self.ema}; it must be a decay between 0 and 1.")
+
+    @property
+    def _phases(self) -> tuple[Simple]:
+        return (self,)
+
+    def _is_eligible(self, epoch: int) -> bool:
+        if self.eligible is None:
+            return True
+        return self.eligible(epoch) if callable(self.eligible) else epoch in self.eligible
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWA(_Phase):
+    """Stochastic weight averaging, which ends with the average and new batch-norm statistics."""
+
+    kind: ClassVar[Literal["swa"]] = "swa"
+
+    average_every_steps: int | None = None
+    """Average after each so many steps, in place of the epochs that the schedule picks."""
+    norm_batches: int | None = None
+    """Batches for the batch-norm pass, at most. By default, one pass over the training data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self._averages_planned(steps_an_epoch=None) == 0:
+            raise ValueError(self._never_averages())
+
+    @property
+    def _phases(self) -> tuple[SWA]:
+        return (self,)
+
+    def _never_averages(self) -> str:
+        length = f"{self.epochs} epochs" if self.epochs else f"{self.steps} steps"
+        return (
+            f"This SWA phase would never average: it ends after {length}, before the first time. "
+            "Make it longer, shorten the schedule's cycle, or set average_every_steps to fewer."
+        )
+
+    def _averages_planned(self, steps_an_epoch: int | None) -> int | None:
+        """How many models the average will hold, up to 2. None where that cannot be known."""
+        steps, epochs = self.steps, self.epochs
+        if steps_an_epoch:
+            steps = steps or (epochs or 0) * steps_an_epoch
+            epochs = steps // steps_an_epoch
+        if self.average_every_steps:
+            return None if steps is None else min(steps // self.average_every_steps, 2)
+        if epochs is None:
+            return None
+        count, state = 0, None
+        for epoch in range(epochs):
+            decision = self._decide(PhaseProgress("swa", epoch, schedule_state=state))
+            count, state = count + (decision.average and not decision.stop), decision.state
+            if count == 2 or decision.stop:
+                break
+        return count
+
+
+@dataclass(frozen=True)
+class SimpleThenSWA:
+    """SWA from the weights that the simple phase ends with, with fresh optimizer state."""
+
+    simple: Simple
+    swa: SWA
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.simple, Simple) and isinstance(self.swa, SWA)):
+            raise TypeError("SimpleThenSWA takes a Simple phase and then an SWA phase.")
+
+    @property
+    def _phases(self) -> tuple[Simple, SWA]:
+        return (self.simple, self.swa)
+
+
+Phase = Simple | SWA
+Plan = Simple | SWA | SimpleThenSWA
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopCriteria:
+    """Ends the run before its plan does, with the final weights of the phase that it is in.
+
+    The run has converged when the loss changes by less than either tolerance in more than
+    `calm_steps` consecutive steps.
+
+    With `restart_counting` the limits count from this start. Reaching one then only pauses the
+    run: it saves and returns unfinished, and the next start goes on.
+    """
+
+    max_steps: int | None = None
+    max_epochs: int | None = None
+    max_seconds: float | None = None
+    absolute_tolerance: float | None = None
+    relative_tolerance: float | None = None
+    calm_steps: int = 10
+    restart_counting: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not value >= 0:
+                raise ValueError(f"StopCriteria: {name} is {value}, and must be 0 or more.")
+
+    @cached_property
+    def _has_limits(self) -> bool:
+        return (self.max_steps, self.max_epochs, self.max_seconds) != (None, None, None)
+
+    @cached_property
+    def _watches_loss(self) -> bool:
+        return self.absolute_tolerance is not None or self.relative_tolerance is not None
+
+    def _is_calm(self, previous: float, loss: float) -> bool:
+        absolute, relative = self.absolute_tolerance or 0.0, self.relative_tolerance or 0.0
+        change = abs(loss - previous)
+        return change < absolute or change < relative * abs(previous) or change == 0 < relative
+
+    def _limit_reached(self, steps: int, epochs: int, seconds: float) -> str | None:
+        if self.max_steps is not None and steps >= self.max_steps:
+            return "max_steps"
+        if self.max_epochs is not None and epochs >= self.max_epochs:
+            return "max_epochs"
+        if self.max_seconds is not None and seconds >= self.max_seconds:
+            return "max_seconds"
+        return None
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Ends a phase after `validations` in a row without a gain of more than `min_gain`.
+
+    It watches the validation loss, or the metric that is named, whose `mode` must then be given.
+    """
+
+    validations: int
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    min_gain: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.validations < 1:
+            raise ValueError(f"Patience needs at least 1 validation, not {self.validations}.")
+        if self.mode not in ("min", "max") and (self.metric, self.mode) != (None, None):
+            raise ValueError(
+                f"Patience on {self.metric or 'the loss'!r} needs mode='max' if higher is better, "
+                "or mode='min' if lower is."
+            )
+
+    def _count(
+        self, mark: float | None, waited: int, scores: list[Score]
+    ) -> tuple[float | None, int]:
+        """The value to beat and the validations waited, after these scores of one validation."""
+        sign = -1 if self.mode == "max" else 1
+        values = [sign * (s.metrics[self.metric] if self.metric else s.loss) for s in scores]
+        lowest = min(filter(math.isfinite, values), default=math.inf)
+        if lowest < (math.inf if mark is None else sign * mark - self.min_gain):
+            return sign * lowest, 0
+        return mark, waited + 1
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """On one of these `errors`, restore the last snapshot and go on, at most `times` times."""
+
+    errors: type[Exception] | tuple[type[Exception], ...]
+    times: int = 3
+
+    def __post_init__(self) -> None:
+        kinds = self.errors if isinstance(self.errors, tuple) else (self.errors,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+            raise TypeError(f"Recovery takes an exception class or a tuple of them, not {kinds!r}.")

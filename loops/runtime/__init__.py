@@ -1,0 +1,1 @@
+"""What a run needs of its process: random generators, signals, ranks and model wrappers."""

@@ -1,0 +1,176 @@
+"""Which device a process trains on, and how the processes of a distributed run agree."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from loops.errors import notify
+from loops.runtime import wrappers
+from tensorstore_fmt.internal import is_dtensor
+
+T = TypeVar("T")
+Number = Any
+"""A float, or a 0-dimensional tensor that stays on the GPU so that nothing waits for it."""
+
+
+def launched_size() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+
+
+def is_parallel(model: nn.Module) -> bool:
+    return bool(wrappers.replicas(model)) or any(map(is_dtensor, model.parameters()))
+
+
+class RankGroup:
+    """The ranks of a run. With one process, every call is trivial.
+
+    Decisions go through a gloo group of their own, so that they never wait for a GPU.
+    """
+
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
+        self.distributed = group is not None
+        self.rank = dist.get_rank() if self.distributed else 0
+        self.size = dist.get_world_size() if self.distributed else 1
+
+    def sum(self, *numbers: Number, on: torch.device | None = None) -> Sequence[Number]:
+        """Each number's sum over the ranks: floats, or with `on`, tensors on that device."""
+        if self.size == 1:
+            return numbers
+        if on is None:
+            return self._reduce(numbers, dist.ReduceOp.SUM)
+        zero = torch.zeros((), dtype=torch.float64, device=on)
+        together = torch.stack([zero + number for number in numbers])
+        dist.all_reduce(together)
+        return together.unbind()
+
+    def max(self, *numbers: float) -> Sequence[float]:
+        return numbers if self.size == 1 else self._reduce(numbers, dist.ReduceOp.MAX)
+
+    def each(self, number: int) -> list[int]:
+        """Every rank's number, in order."""
+        spread = [number if rank == self.rank else 0 for rank in range(self.size)]
+        return [int(found) for found in self.sum(*spread)]
+
+    def _reduce(self, numbers: Sequence[float], operation: Any) -> list[float]:
+        together = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        dist.all_reduce(together, operation, group=self._group)
+        return together.tolist()
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        """The value that rank `source` gave."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, group=self._group)
+        return box[0]
+
+    def add_up(self, tensor: torch.Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+
+    def diff_from_rank0(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Those of rank 0's tensors that differ from this rank's."""
+        different = {}
+        for name, tensor in tensors.items() if self.size > 1 else ():
+            own = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+            found = own.clone()
+            dist.broadcast(found, 0)
+            if not torch.equal(own, found):
+                different[name] = found.view(tensor.dtype).reshape(tensor.shape)
+        return different
+
+
+def _check_restarts() -> None:
+    restarts = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    if restarts and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        notify(
+            "torchrun keeps its store across restarts, so restarted ranks can hang on the old "
+            "ranks' addresses. Launch it with --rdzv-backend=c10d and the environment variable "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+        )
+
+
+@contextmanager
+def joined(
+    model: nn.Module, device: torch.device, *, wrap: bool = True
+) -> Iterator[tuple[nn.Module, RankGroup]]:
+    """The model to call, and its ranks. Under torchrun, a model that is not wrapped gets DDP."""
+    parallel = is_parallel(model)
+    if not parallel and launched_size() == 1:
+        yield model, RankGroup()
+        return
+    if not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    _check_restarts()
+    group = dist.new_group(backend="gloo")
+    try:
+        yield DistributedDataParallel(model) if wrap and not parallel else model, RankGroup(group)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group(group)
+
+
+class GradientSync:
+    """Holds back DDP's and FSDP2's exchange of gradients until a step's last batch."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.replicas, self._shards = wrappers.replicas(model), wrappers.shards(model)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for replica in self.replicas:
+                stack.enter_context(replica.no_sync())
+            for shard in self._shards:
+                shard.set_requires_gradient_sync(False, recurse=False)
+                stack.callback(shard.set_requires_gradient_sync, True, recurse=False)
+            yield
+
+
+def place(
+    model: nn.Module,
+    device: str | torch.device | None,
+    optimizers: Iterable[torch.optim.Optimizer] = (),
+    companions: Iterable[nn.Module] = (),
+) -> torch.device:
+    """The device that batches go to. Without one given, that is where the model already is."""
+    tensors = list(chain(model.parameters(), model.buffers()))
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
+        raise ValueError(
+            "The model has parameters without values. Call lazy modules once, and give a model on "
+            "the meta device memory with to_empty(), before making the optimizer."
+        )
+    if device is None:
+        target = tensors[0].device if tensors else torch.device("cpu")
+    else:
+        target = torch.device(device)
+    if target.type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"device is {str(device)!r}, but torch finds no CUDA device here.")
+        if target.index is None:
+            own = os.environ.get("LOCAL_RANK") if launched_size() > 1 else None
+            index = int(own) % torch.cuda.device_count() if own else torch.cuda.current_device()
+            target = torch.device("cuda", index)
+        torch.cuda.set_device(target)
+    if device is not None:
+        for module in companions:
+            module.to(target)
+        if not is_parallel(model) and any(tensor.device != target for tensor in tensors):
+            model.to(target)
+            for optimizer in optimizers:
+                # This moves the state to where the parameters now are.
+                optimizer.load_state_dict(optimizer.state_dict())
+    return target

@@ -1,0 +1,85 @@
+"""A bounded search through what an object holds, for state that a checkpoint would miss."""
+
+import functools
+import logging
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import numpy as np
+import torch
+
+from tensorstore_fmt.internal import is_generator
+
+# A dataset may hold millions of objects. State sits near the top, in transforms and wrappers.
+OBJECTS_SEARCHED = 5000
+ITEMS_SEARCHED = 64
+
+_PLAIN = (str, bytes, int, float, torch.Tensor, np.ndarray, np.generic)
+_SHARED = (type, types.ModuleType, types.NoneType, logging.Logger)
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def reachable(root: object, name: str, skip: Iterable[object] = ()) -> Iterator[tuple[str, object]]:
+    """The numbers, strings, arrays and generators that `root` holds, with their paths from `name`.
+
+    It follows attributes, containers and closures, nearest first, and calls no property.
+    """
+    seen = {id(value): value for value in skip}
+    queue = deque([(name, root)])
+    while queue and len(seen) < OBJECTS_SEARCHED:
+        path, value = queue.popleft()
+        if id(value) in seen or isinstance(value, _SHARED):
+            continue
+        if isinstance(value, _PLAIN):
+            yield path, value
+            continue
+        # Whether two equal tuples are one object is chance, and must not decide the paths.
+        if not isinstance(value, tuple):
+            seen[id(value)] = value
+        if is_generator(value):
+            yield path, value
+        else:
+            queue.extend((path + step, part) for step, part in _parts(value))
+
+
+def _parts(value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for index, (key, part) in enumerate(islice(value.items(), ITEMS_SEARCHED)):
+            yield f"[{key!r}]" if isinstance(key, str | int) else f"[item {index}]", part
+    elif isinstance(value, list | tuple | deque):
+        for index, part in enumerate(islice(value, ITEMS_SEARCHED)):
+            yield f"[{index}]", part
+    elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+        yield ".__self__", value.__self__
+    elif isinstance(value, functools.partial):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(value, types.FunctionType):
+        yield from _captured(value)
+    else:
+        attributes = dict(getattr(value, "__dict__", {}))
+        if isinstance(value, torch.nn.Module):
+            own = {name: part for name, part in attributes.items() if name not in _OF_EVERY_MODULE}
+            attributes = {**own, **value._parameters, **value._buffers, **value._modules}
+        yield from ((f".{name}", part) for name, part in attributes.items())
+        for name in ("__getitem__", "__getitems__", "__iter__", "__call__", "forward"):
+            if isinstance(method := getattr(type(value), name, None), types.FunctionType):
+                yield from ((f".{name}{step}", part) for step, part in _captured(method))
+
+
+def _captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    """What a function closes over, and what it names of its own module's variables."""
+    if (function.__module__ or "").partition(".")[0] == "torch":
+        return
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield f" -> {name}", cell.cell_contents
+        except ValueError:
+            continue  # The variable has no value yet.
+    for name in code.co_names:
+        value = function.__globals__.get(name)
+        # Following imported functions would search whole libraries.
+        if not isinstance(value, types.FunctionType) or value.__module__ == function.__module__:
+            yield f" -> {name}", value

@@ -1,0 +1,173 @@
+"""The process's global generators: seeding them, saving them, and lending them out."""
+
+import operator
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import xxhash
+
+from loops.errors import Notice, notify
+
+T = TypeVar("T")
+Key = tuple[int | str, ...]
+Seeds = tuple[int, int, int]
+
+GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
+
+# numpy documents these two, but its type stubs do not export them.
+_get_numpy_bits = np.random.mtrand.get_bit_generator
+_set_numpy_bits = np.random.mtrand.set_bit_generator
+
+
+def seed_everything(seed: int) -> None:
+    """Seed torch (every device), numpy and Python. Call it before building the model and data."""
+    seed = operator.index(seed)
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+def seeds(key: Key) -> Seeds:
+    """Seeds for torch, numpy and Python.
+
+    All three use the Mersenne Twister, so one seed would give them the same stream.
+    """
+    digest = xxhash.xxh3_128_intdigest(repr(key).encode())
+    return digest >> 65, digest & 0xFFFFFFFF, (digest >> 32) & 0xFFFFFFFF
+
+
+def seed_from(*key: int | str) -> None:
+    """Seed every global generator from a key such as `(seed, "training", rank)`."""
+    for_torch, for_numpy, for_python = seeds(key)
+    torch.manual_seed(for_torch)
+    np.random.seed(for_numpy)
+    random.seed(for_python)
+
+
+class ScopedRng:
+    """Calls functions under generators seeded from a key, and puts the caller's back afterwards."""
+
+    def __init__(self) -> None:
+        self._numpy = np.random.MT19937(0)
+
+    def call(self, key: Key, function: Callable[..., T], *arguments: Any) -> T:
+        return self.call_seeded(seeds(key), function, *arguments)
+
+    def call_seeded(self, seeds: Seeds, function: Callable[..., T], *arguments: Any) -> T:
+        for_torch, for_numpy, for_python = seeds
+        cpu, cpu_state = torch.default_generator, torch.default_generator.get_state()
+        cuda = None
+        if torch.cuda.is_initialized():
+            cuda = torch.cuda.default_generators[torch.cuda.current_device()]
+            cuda_state = cuda.get_state()
+        python_state = random.getstate()
+        # Swapping numpy's bit generator takes a hundredth of the time of copying its state.
+        numpy_bits = _get_numpy_bits()
+        try:
+            _set_numpy_bits(self._numpy)
+            np.random.seed(for_numpy)
+            random.seed(for_python)
+            cpu.manual_seed(for_torch)
+            if cuda is not None:
+                cuda.manual_seed(for_torch)
+            return function(*arguments)
+        finally:
+            _set_numpy_bits(numpy_bits)
+            random.setstate(python_state)
+            cpu.set_state(cpu_state)
+            if cuda is not None:
+                cuda.set_state(cuda_state)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Put the global generators back after the block."""
+    before = RandomState().state_dict()
+    try:
+        yield
+    finally:
+        # If the block was the first to use CUDA, the caller has no state of it to miss.
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            RandomState().load_state_dict(before)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Seed one generator of torch's, numpy's or Python's."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    else:
+        generator.seed(seed)
+
+
+def drop_spare_normal() -> None:
+    """Forget the second of the pair of normal deviates that numpy draws at a time.
+
+    A `ScopedRng` does so as a side effect. Where one run enters such a scope and its twin does
+    not, because it has workers or did not restart, this keeps the two alike.
+    """
+    _set_numpy_bits(_get_numpy_bits())
+
+
+class RandomState:
+    """The global generators of torch, CUDA, numpy and Python, as one entry of a checkpoint.
+
+    It holds nothing itself: `state_dict` reads the generators and `load_state_dict` sets them.
+    A state from a GPU loads without one, and the reverse, with a notice.
+    """
+
+    def state_dict(self) -> dict[str, Any]:
+        version, words, spare_normal = random.getstate()
+        return {
+            "torch": torch.get_rng_state(),
+            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+            "numpy": np.random.get_state(legacy=False),
+            "python": {
+                "version": version,
+                "words": np.array(words, dtype=np.uint32),
+                "spare_normal": spare_normal,
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if missing := {"torch", "cuda", "numpy", "python"} - state.keys():
+            raise ValueError(f"This is not the state of a RandomState: it lacks {sorted(missing)}.")
+        python = state["python"]
+        torch.set_rng_state(state["torch"].cpu())
+        np.random.set_state(state["numpy"])
+        random.setstate(
+            (python["version"], tuple(python["words"].tolist()), python["spare_normal"])
+        )
+        self._load_cuda(state["cuda"])
+
+    def _load_cuda(self, states: list[torch.Tensor]) -> None:
+        if not torch.cuda.is_available():
+            if states:
+                notify(
+                    "The generators were saved on a GPU and there is none here, so random draws "
+                    "differ from an unbroken run's."
+                )
+            return
+        if not states and not torch.cuda.is_initialized():
+            return
+        # Before CUDA starts, torch queues these calls and runs any queued seeding after them.
+        torch.cuda.init()
+        devices = torch.cuda.device_count()
+        # A device without a saved state must not repeat the draws of the run's first steps.
+        fresh = xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().tobytes())
+        for device in range(devices):
+            if device < len(states):
+                torch.cuda.set_rng_state(states[device].cpu(), device)
+            else:
+                torch.cuda.default_generators[device].manual_seed(seeds((fresh, device))[0])
+        if torch.cuda.current_device() >= len(states):
+            notify(
+                "No generator was saved for this GPU, so random draws differ from an unbroken "
+                "run's."
+            )

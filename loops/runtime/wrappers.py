@@ -1,0 +1,97 @@
+"""A model's layers and their modes, seen through torch.compile, DDP and their like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from tensorstore_fmt.internal import CHECKPOINTED, COMPILED, REPLICATED
+
+
+def _inner(module: nn.Module) -> str | None:
+    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+        return REPLICATED
+    return next((name for name in (COMPILED, CHECKPOINTED) if name in module._modules), None)
+
+
+def bare_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """`named_modules`, as it would be without the wrappers."""
+    while inner := _inner(module):
+        module = getattr(module, inner)
+    yield path, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from bare_modules(child, f"{path}.{name}" if path else name)
+
+
+def bare_name(model: nn.Module, name: str) -> str:
+    """A state dict's key, as it would be without the wrappers."""
+    kept = []
+    module: Any = model
+    for part in name.split("."):
+        inner = _inner(module) if module is not None else None
+        if inner == CHECKPOINTED and part != inner:
+            # This wrapper leaves its own name out of state dicts.
+            module, inner = module._modules[inner], None
+        if part != inner:
+            kept.append(part)
+        module = module._modules.get(part) if module is not None else None
+    return ".".join(kept)
+
+
+def replicas(model: nn.Module) -> list[DistributedDataParallel]:
+    return [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+
+
+def shards(model: nn.Module) -> list[Any]:
+    """The modules that `fully_shard` was applied to."""
+    return [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
+
+
+class Modes:
+    """Switches a model between training and evaluation, and keeps frozen layers frozen.
+
+    A layer is frozen if it is in evaluation mode inside a model that is in training mode.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._found = self._now()
+        self._before: list[tuple[nn.Module, bool]] | None = None
+
+    def _now(self) -> list[tuple[nn.Module, bool]]:
+        return [(module, module.training) for module in self._model.modules()]
+
+    def _apply(self, modes: list[tuple[nn.Module, bool]]) -> None:
+        # Through train(), since some layers do more there than set their flag.
+        self._model.train(modes[0][1])
+        for module, training in modes:
+            module.training = training
+
+    def start_training(self) -> list[nn.Module]:
+        """Returns the frozen layers."""
+        _, root = next(bare_modules(self._model))
+        frozen = [module for module, training in self._found if root.training and not training]
+        self._model.train()
+        for module in frozen:
+            module.training = False
+        return frozen
+
+    @property
+    def evaluating(self) -> bool:
+        return self._before is not None
+
+    def evaluate(self) -> None:
+        self._before = self._now()
+        self._model.eval()
+
+    def train_again(self) -> None:
+        if self._before is not None:
+            self._apply(self._before)
+            self._before = None
+
+    def restore(self) -> None:
+        self._apply(self._found)

@@ -1,0 +1,178 @@
+"""Where a run's snapshots go, when they are taken, and which one a start goes on from."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import tensorstore_fmt as tsf
+from loops.errors import notify
+from loops.runtime.ranks import RankGroup
+from loops.snapshots.parts import Parts, state_of
+from loops.snapshots.settings import REFUSED_CHANGES
+from tensorstore_fmt.internal import without_credentials
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """Snapshots are also taken at the end of a run, and on SIGTERM, SIGINT and SIGUSR1."""
+
+    directory: str | os.PathLike[str]
+    """A path or an fsspec URL."""
+    _: KW_ONLY
+    every_steps: int | None = 1000
+    every_seconds: float | None = 600
+    keep_last: int = 5
+    """0 keeps all."""
+    keep_every_hours: float | None = None
+    keep_best: bool = False
+    """Take a snapshot with each new best model, and keep the latest of those."""
+    resume: str | os.PathLike[str] = "auto"
+    """Also "never" (refuses a used directory), "must", or the path of a snapshot to go back to."""
+    allow_changes: Collection[str] = ()
+    """Go on in spite of a change to "config", "model", "data", "seed" or "vocabulary"."""
+    skip_frozen: bool = False
+    """Leave frozen parameters out, and check them by a fingerprint on resuming."""
+    background: bool = True
+    overlap: bool = True
+    """Copy during the next forward and backward pass. Not for one that writes to `weight.data`."""
+    compress: bool = False
+    incremental: bool = False
+
+    def __post_init__(self) -> None:
+        steps, seconds = self.every_steps, self.every_seconds
+        if steps is not None and (not isinstance(steps, int) or steps < 1):
+            raise ValueError(f"Snapshots: every_steps is {steps!r}; give 1 or more, or None.")
+        if seconds is not None and not seconds >= 0:
+            raise ValueError(f"Snapshots: every_seconds is {seconds!r}; give 0 or more, or None.")
+        if not isinstance(self.resume, str | os.PathLike):
+            raise TypeError(
+                f"Snapshots: resume is {self.resume!r}; give 'auto', 'never', 'must' or a path."
+            )
+        if isinstance(self.allow_changes, str):
+            object.__setattr__(self, "allow_changes", (self.allow_changes,))
+        if unknown := set(self.allow_changes) - set(REFUSED_CHANGES):
+            raise ValueError(
+                f"Snapshots: allow_changes has {sorted(unknown)}; "
+                f"the choices are {', '.join(REFUSED_CHANGES)}."
+            )
+
+
+class Snapshotter:
+    """Takes a trainer's snapshots, and holds their directory between `open` and `close`."""
+
+    def __init__(self, options: Snapshots, ranks: RankGroup) -> None:
+        self.options, self._ranks = options, ranks
+        self.directory = without_credentials(os.fspath(options.directory))
+        if ranks.max(self.directory != ranks.broadcast(self.directory))[0]:
+            raise ValueError(
+                "The ranks were given different snapshot directories. They train one model, and "
+                "need one directory that all of them can reach."
+            )
+        self._checkpoints: Any = None
+        self.overlaps = options.overlap
+        """Whether a copy may go on during the next forward and backward pass."""
+        self.dropped = False
+        """The latest snapshot was dropped, because a tensor changed while it was being copied."""
+        self._copying = False
+        self._saved_step = self._best_step = -1
+        self._saved_at = time.monotonic()
+
+    def open(self) -> None:
+        options = self.options
+        kind: Any = tsf.Checkpoints
+        if self._ranks.distributed:
+            from tensorstore_fmt.distributed import ShardedCheckpoints
+
+            kind = ShardedCheckpoints
+        self._checkpoints = kind(
+            options.directory,
+            keep_last=options.keep_last,
+            keep_every_hours=options.keep_every_hours,
+            compress=options.compress,
+            incremental=options.incremental,
+        )
+
+    def close(self, *error: Any) -> None:
+        """After an error, this does not wait long for ranks that know nothing of it."""
+        checkpoints, self._checkpoints, self._copying = self._checkpoints, None, False
+        if checkpoints is not None:
+            checkpoints.__exit__(*error)
+
+    def resume(self, restore: Callable[[tsf.File], int]) -> str | None:
+        """Call `restore` on the snapshot that the options ask for, and give its path."""
+        resume = self.options.resume
+        if resume == "never" and self._checkpoints.steps():
+            raise FileExistsError(
+                f"{self.directory} holds snapshots of an earlier run, and resume is 'never'. "
+                "Use another directory."
+            )
+        if resume not in ("auto", "never", "must"):
+            self._checkpoints.rewind(resume)
+        path = self.restore_newest(restore)
+        if path is None and resume == "must":
+            raise FileNotFoundError(f"{self.directory} holds no snapshot, and resume is 'must'.")
+        return path
+
+    def restore_newest(self, restore: Callable[[tsf.File], int]) -> str | None:
+        """`restore` gives the step that it restored. It is called again if it meets damage."""
+        self.wait()
+        found = self._checkpoints.read(lambda file: (restore(file), str(file.path)))
+        self._saved_step, path = found or (0, None)
+        self._saved_at = time.monotonic()
+        return path
+
+    def newest_path(self) -> str | None:
+        self.wait()
+        path: str | None = self._checkpoints.read(lambda file: str(file.path))
+        return path
+
+    def is_late(self) -> bool:
+        """Whether this rank's clock asks for a snapshot. The ranks must agree before they act."""
+        seconds = self.options.every_seconds
+        return self.dropped or (
+            seconds is not None and time.monotonic() - self._saved_at >= seconds
+        )
+
+    def due(self, step: int, *, is_best: bool, late: bool) -> str | None:
+        """Why a snapshot is due at this step, if one is."""
+        if is_best and self.options.keep_best and step != self._best_step:
+            return "best"
+        every = self.options.every_steps
+        if every and step % every == 0 and step != self._saved_step:
+            return "steps"
+        return "seconds" if late else None
+
+    def save(
+        self, step: int, parts: Parts, *, best: bool, background: bool, overlap: Iterable[Any] = ()
+    ) -> None:
+        """`overlap` has the tensors that will stay unchanged until `wait_for_copy`."""
+        self.wait_for_copy()
+        late = list(overlap) if background and self.overlaps else []
+        tree, tag = state_of(parts, self._ranks), "best" if best else None
+        self._checkpoints.save(step, tree, background=background, tag=tag, overlap=late)
+        self._copying, self.dropped = bool(late), False
+        self._saved_step, self._saved_at = step, time.monotonic()
+        if best:
+            self._best_step = step
+
+    def wait_for_copy(self) -> None:
+        """Call this before anything changes a tensor that was given as `overlap`."""
+        if not self._copying:
+            return
+        self._copying = False
+        if not self._checkpoints.wait_for_copy():
+            self.overlaps, self.dropped = False, True
+            notify(
+                f"The forward pass changed a parameter while the snapshot of step "
+                f"{self._saved_step} was being copied, so that snapshot was dropped. Later ones "
+                "are copied before training goes on."
+            )
+
+    def wait(self) -> None:
+        """Wait until the latest snapshot is on disk, and raise its error if it failed."""
+        self.wait_for_copy()
+        self._checkpoints.wait()

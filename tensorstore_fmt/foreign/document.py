@@ -1,0 +1,244 @@
+"""What all converters share: a file as a lazy tree, where it comes from and where it goes."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any, TypeGuard
+
+from ..errors import Mismatch, UnsupportedValue, some
+from ..file import File
+from ..format.descriptors import ScalarType
+from ..format.manifest import FormatViolation, is_location
+from ..format.tensors import LazyTensor, Source, blocks
+from ..format.tree import KeyPath, map_tensors, name_of, show, total_bytes, walk
+from ..format.weights import select_weights
+from ..storage import Output, Reader, Store, WriteOptions
+from ..vocabulary import ByteSegmentEncoding
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a value that no format here can take, so that the rest of its file is of use."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file of any format, or a directory that stands for one, as a lazy tree."""
+
+    format: str
+    tree: Any
+    metadata: Mapping[Any, Any] = field(default_factory=dict)
+    check: Callable[[], None] = lambda: None
+    """Checks the checksums that reading the tensors does not."""
+    file: File | None = None
+    path: str = ""
+    size: int = 0
+    steps: Sequence[int] = ()
+    """Where it was taken from a directory of checkpoints, the steps that are there."""
+    ignored: Sequence[str] = ()
+    """Where it was taken from a model's directory, the other files that are there."""
+
+
+@dataclass(frozen=True)
+class Input:
+    """An open file, and the way to the files that it names."""
+
+    store: Store
+    path: str
+    reader: Reader
+    opened: list[Reader]
+    closing: ExitStack
+    pattern: str = ""
+    json: dict[str, Any] = field(default_factory=dict)
+    """Its content, if it is a JSON file."""
+
+    def beside(self, name: object) -> "Input":
+        """Open a file by a name that comes from this one, and so cannot be trusted."""
+        relative = name.removeprefix("./") if isinstance(name, str) else ""
+        if not relative.isprintable() or not is_location(relative):
+            raise FormatViolation(
+                f"it names {name!r:.200}, which is not a file inside its directory"
+            )
+        path = self.store.beside(self.path, relative)
+        try:
+            reader = self.store.open_reader(path)
+        except OSError as error:
+            raise FormatViolation(f"it needs {relative!r:.200}, which {_why_not(error)}") from None
+        self.closing.callback(reader.close)
+        self.opened.append(reader)
+        return replace(self, path=path, reader=reader)
+
+    def tensor(self, offset: int, dims: tuple[int, ...], data_type: ScalarType) -> LazyTensor:
+        def fill(start: int, out: memoryview) -> None:
+            out[:] = self.reader.read(offset + start, len(out))
+
+        return LazyTensor(dims, data_type, fill)
+
+
+Writing = Callable[[Output], object]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a conversion writes, and how."""
+
+    store: Store
+    path: str
+    overwrite: bool = False
+    compress: bool = False
+    shard_bytes: int = 0
+
+    def write(self, writing: Writing) -> None:
+        self.write_files({self.path: writing})
+
+    def write_bytes(self, data: bytes) -> None:
+        self.write(pieces([data]))
+
+    def write_files(self, files: Mapping[str, Writing]) -> None:
+        """Commit none until all are written, and the first, which names the others, last."""
+        with ExitStack() as stack:
+            outputs = [
+                stack.enter_context(
+                    self.store.create(path, WriteOptions(exclusive=not self.overwrite))
+                )
+                for path in files
+            ]
+            for output, writing in zip(outputs, files.values(), strict=True):
+                writing(output)
+
+
+def pieces(content: Iterable[bytes | Source]) -> Writing:
+    def write(output: Output) -> None:
+        for piece in content:
+            for block in [piece] if isinstance(piece, bytes) else blocks(piece):
+                output.write(block)
+
+    return write
+
+
+@dataclass(frozen=True)
+class Converter:
+    """Reads and writes one format."""
+
+    read: Callable[[Input], Document]
+    write: Callable[[Document, Target], None]
+    lacks: Callable[[Any], str | None] = lambda leaf: None
+    """Says why a file of the format cannot hold a value, if it cannot."""
+    takes_whole: Callable[[Any], bool] = lambda tree: False
+    """Whether it has a form for this very kind of tree, whatever `lacks` says of the values."""
+
+
+def _why_not(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "is missing. Copy the whole directory"
+    return f"cannot be read ({error.strerror or error})"
+
+
+def is_tensor(value: object) -> TypeGuard[LazyTensor]:
+    return isinstance(value, LazyTensor)
+
+
+def byte_counter(listener: Callable[[int], object]) -> Callable[[int], None]:
+    """Adds up counts from any thread, and tells each new sum."""
+    lock, done = threading.Lock(), 0
+
+    def add(count: int) -> None:
+        nonlocal done
+        with lock:
+            done += count
+            listener(done)
+
+    return add
+
+
+def reporting(tree: Any, progress: Callable[[int, int], object]) -> Any:
+    """The same tree, whose tensors tell (bytes read, bytes in all) as they are read."""
+    total = total_bytes(tree)
+    advance = byte_counter(lambda done: progress(done, total))
+
+    def wrap(tensor: LazyTensor) -> LazyTensor:
+        def fill(start: int, out: memoryview) -> None:
+            tensor.read(start, out)
+            advance(len(out))
+
+        return LazyTensor(tensor.dims, tensor.data_type, fill, tensor.options, tensor.identity)
+
+    return map_tensors(tree, wrap)
+
+
+def name_filter(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """Passes a name that contains a pattern or matches it as a glob; with no pattern, any name."""
+    return lambda name: not patterns or any(p in name or fnmatchcase(name, p) for p in patterns)
+
+
+def by_dotted_name(tree: Any) -> dict[str, LazyTensor]:
+    """The dense tensors under the names that a format without nesting gives them."""
+    found: dict[str, LazyTensor] = {}
+    for path, leaf in walk(tree):
+        if is_tensor(leaf):
+            name = name_of(path, ".") if path else "tensor"
+            if not name.isascii() and name.encode(errors="replace").decode() != name:
+                raise UnsupportedValue(f"The name {name!r:.200} is not valid Unicode.")
+            if name in found:
+                raise UnsupportedValue(f"Two tensors would be named {name!r}. Pick a subtree.")
+            found[name] = leaf
+    return found
+
+
+def vocabularies(tree: Any) -> dict[ByteSegmentEncoding, KeyPath]:
+    """Each distinct vocabulary, with the first path that it has."""
+    found: dict[ByteSegmentEncoding, KeyPath] = {}
+    seen = set()  # A hash goes through the whole table, and a file can name one many times.
+    for path, leaf in walk(tree):
+        if isinstance(leaf, ByteSegmentEncoding) and id(leaf) not in seen:
+            seen.add(id(leaf))
+            found.setdefault(leaf, path)
+    return found
+
+
+def only_vocabulary(tree: Any, source: str) -> ByteSegmentEncoding:
+    found = vocabularies(tree)
+    if len(found) > 1:
+        paths = some(list(map(show, found.values())))
+        raise Mismatch(f"{source} has several vocabularies: {paths}. Pick one with --key.")
+    if not found:
+        raise Mismatch(f"{source} has no vocabulary.")
+    return next(iter(found))
+
+
+class ConversionWarning(UserWarning):
+    """The target lacks something that the source has, or holds it in another form."""
+
+
+def notify(message: str) -> None:
+    """The warning points at the caller's line, not at ours."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("tensorstore_fmt.", "contextlib")
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ConversionWarning, stacklevel=level)
+
+
+def pick_weights(tree: Any, which: str, source: str) -> dict[Any, Any]:
+    """One of a run's models, with a notice of each way in which it is not the stored one."""
+    weights, left_out, casts = select_weights(tree, which, source)
+    if left_out:
+        notify(f"the snapshot does not hold the frozen parameters {some(left_out)}")
+    if casts:
+        notify(f"the {which} weights are cast to the model's dtype: {some(casts)}")
+    return weights
+
+
+def kind_of(leaf: object) -> str:
+    """What a value of a lazy tree is, in a word or two."""
+    if hasattr(leaf, "data_type"):
+        return f"{leaf.data_type.name} tensor"
+    names = {"Sparse": "sparse tensor", "ByteSegmentEncoding": "vocabulary", "NoneType": "None"}
+    return str(getattr(leaf, "kind", names.get(type(leaf).__name__, type(leaf).__name__)))

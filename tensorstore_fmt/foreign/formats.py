@@ -1,0 +1,158 @@
+"""The table of formats, and opening a file or a directory whose format its content tells.
+
+To add a format, write a module with a `Converter`, add its line to `FORMATS`, and have `_recognise`
+know its content.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from importlib import import_module
+
+from .. import frameworks, storage
+from ..checkpoints import history, resolve
+from ..errors import CorruptFile, UnsupportedValue
+from ..file import File
+from ..format import header
+from ..format.encoding import encode_tree
+from ..format.manifest import FormatViolation
+from ..pipeline.stored import FileSet
+from ..pipeline.writer import write_file
+from ..storage import Location, Store
+from .document import Converter, Document, Input, Target
+from .streams import decode_text, open_archive, parse_json, read_text
+
+
+@dataclass(frozen=True)
+class Format:
+    """What is known of a format before its converter is imported."""
+
+    converter: str
+    """Its module in this package, and its name there."""
+    suffixes: tuple[str, ...] = ()
+    nests: bool = False
+    """Whether it keeps a tree's structure and ties."""
+    has_metadata: bool = False
+    compresses: bool = False
+
+
+FORMATS = {
+    "tsf": Format("formats.TSF", (".tsf",), nests=True, has_metadata=True, compresses=True),
+    "safetensors": Format("safetensors_file.FILE", (".safetensors",), has_metadata=True),
+    "huggingface": Format("model_directory.DIRECTORY", ("/", "\\"), has_metadata=True),
+    "torch": Format("torch_file.TORCH", (".pt", ".pth", ".ckpt", ".bin"), nests=True),
+    "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
+    "npy": Format("numpy_files.NPY", (".npy",)),
+    "lamp": Format("lamp.LAMP"),
+    "tiktoken": Format("tokenizers.TIKTOKEN", (".tiktoken",)),
+    "tokenizers": Format("tokenizers.TOKENIZER_JSON", (".json",)),
+}
+_HEAD_BYTES = 512
+_RANK_LINE = re.compile(r"\s*(?:[A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*(?:[\r\n]|$)")
+_JSON_FORMATS = {
+    "weight_map": "huggingface",
+    "pre_tokenizer": "tokenizers",
+    "added_tokens": "tokenizers",
+    **dict.fromkeys(("location", "type", "unknownToken", "activeFactor"), "lamp"),
+}
+# What stands for a directory that holds no run, in order of preference.
+MAIN_FILES = (
+    r"model\.safetensors",
+    r".*\.safetensors\.index\.json",
+    r".*\.safetensors",
+    r"pytorch_model\.bin(\.index\.json)?",
+    r".*\.tsf",
+)
+
+
+def converter(name: str) -> Converter:
+    """Imported on first use, since some take longer to import than `tsf inspect` may run."""
+    module, _, attribute = FORMATS[name].converter.partition(".")
+    found: Converter = getattr(import_module(f"{__package__}.{module}"), attribute)
+    return found
+
+
+def for_target(path: str) -> str | None:
+    path = path.lower()
+    return next((name for name, entry in FORMATS.items() if path.endswith(entry.suffixes)), None)
+
+
+@contextmanager
+def open_document(source: Location, *, pattern: str = "") -> Iterator[Document]:
+    """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree."""
+    given = storage.locate(source)[1]
+    with ExitStack() as opened:
+
+        def attempt(store: Store, path: str) -> Document:
+            reader = opened.enter_context(closing(store.open_reader(path)))
+            file = Input(store, path, reader, [reader], opened, pattern)
+            document, names = read(file), [] if path == given else store.names(given)
+            if document.file is not None:
+                steps = (entry.step for entry in history.lineage(history.entries_in(names)))
+                return replace(document, steps=list(dict.fromkeys(steps)))
+            document = replace(document, path=reader.name, size=sum(r.size for r in file.opened))
+            if path == given:
+                return document
+            from .model_directory import with_settings
+
+            return with_settings(document, file, names)
+
+        yield resolve(source, attempt, MAIN_FILES)
+
+
+def read(source: Input, allowed: tuple[str, ...] | None = None) -> Document:
+    """Read an open file as the format that its content shows, if that is one of `allowed`."""
+    reader, kind, content = source.reader, "", None
+    try:
+        kind = _recognise(source)
+        # What is no known format counts as ours, whose reader says what else it looks like.
+        document = _read_tsf(source) if kind == "tsf" else None
+        if allowed is not None and kind not in allowed:
+            raise CorruptFile(f"{reader.name} is a {kind} file, not {' or '.join(allowed)}.")
+        if kind == "JSON":
+            content = parse_json(read_text(reader), reader.name)
+            kind = next((name for key, name in _JSON_FORMATS.items() if key in content), "")
+        if not kind:
+            raise UnsupportedValue(
+                f"{reader.name} is JSON, but not an index of shards, a tokenizer.json or one of "
+                "lamp's files."
+            )
+        return document or converter(kind).read(replace(source, json=content or {}))
+    except FormatViolation as violation:
+        what = f"a valid {kind} file" if kind else "valid"
+        raise CorruptFile(f"{reader.name} is not {what}: {violation}.") from None
+
+
+def _recognise(source: Input) -> str:
+    head = source.reader.read(0, min(source.reader.size, _HEAD_BYTES))
+    signature = header.other_format(head)
+    if signature == "zip":
+        names = open_archive(source.reader).namelist()
+        return "torch" if any(name.endswith("/data.pkl") for name in names) else "npz"
+    if signature is not None:
+        return "torch" if signature == "pickle" else signature
+    text = decode_text(head, errors="replace")
+    if text.lstrip().startswith("{"):
+        return "JSON"
+    if _RANK_LINE.match(text):
+        return "tiktoken"
+    is_text = text[:8].replace("\r", "").replace("\n", "").isprintable() and head[:8].isascii()
+    return "safetensors" if head[8:10] == b'{"' and not is_text else "tsf"
+
+
+def _read_tsf(source: Input) -> Document:
+    store, path = source.store, source.path
+    files = FileSet(source.reader, lambda name: store.open_reader(store.beside(path, name)))
+    file = source.closing.enter_context(File(files))
+    return Document("tsf", file.lazy(), file.metadata, file=file, path=file.path, size=file.size)
+
+
+def _write_tsf(document: Document, target: Target) -> None:
+    encoded = encode_tree(document.tree, document.metadata, frameworks.adapt)
+    write_file(
+        encoded, target.store, target.path, compress=target.compress, exclusive=not target.overwrite
+    )
+
+
+TSF = Converter(_read_tsf, _write_tsf)

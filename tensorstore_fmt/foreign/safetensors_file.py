@@ -1,0 +1,192 @@
+"""One safetensors file: a length, a JSON header, and the tensors' bytes without gaps."""
+
+import json
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from ..errors import UnsupportedValue, some
+from ..format import limits
+from ..format.descriptors import ScalarType
+from ..format.manifest import FormatViolation, decode_dims, is_size, require
+from ..format.tensors import LazyTensor
+from .document import (
+    Converter,
+    Document,
+    Input,
+    Target,
+    Unreadable,
+    Writing,
+    by_dotted_name,
+    is_tensor,
+    kind_of,
+    notify,
+    pieces,
+)
+from .streams import parse_json
+
+_NAMES = {
+    ScalarType.bool: "BOOL",
+    ScalarType.uint8: "U8",
+    ScalarType.uint16: "U16",
+    ScalarType.uint32: "U32",
+    ScalarType.uint64: "U64",
+    ScalarType.int8: "I8",
+    ScalarType.int16: "I16",
+    ScalarType.int32: "I32",
+    ScalarType.int64: "I64",
+    ScalarType.float16: "F16",
+    ScalarType.bfloat16: "BF16",
+    ScalarType.float32: "F32",
+    ScalarType.float64: "F64",
+    ScalarType.complex64: "C64",
+    ScalarType.float8_e5m2: "F8_E5M2",
+    ScalarType.float8_e4m3fn: "F8_E4M3",
+    ScalarType.float8_e5m2fnuz: "F8_E5M2FNUZ",
+    ScalarType.float8_e4m3fnuz: "F8_E4M3FNUZ",
+    ScalarType.float8_e8m0fnu: "F8_E8M0",
+    ScalarType.float4_e2m1fn_x2: "F4",
+}
+_TYPES = {name: data_type for data_type, name in _NAMES.items()}
+# The header's shape counts its 4-bit numbers, and torch's counts their pairs.
+_PAIRED = ScalarType.float4_e2m1fn_x2
+_METADATA = "__metadata__"
+_TIES = "tensorstore_fmt.ties"
+
+
+def read(source: Input) -> Document:
+    tensors, metadata = _read_untied(source)
+    return _tied(tensors, metadata, source.reader.name)
+
+
+def _read_untied(source: Input) -> tuple[dict[str, Any], dict[str, str]]:
+    reader = source.reader
+    length = int.from_bytes(reader.read(0, 8), "little")
+    require(8 + length <= reader.size, "its header is longer than the file, which may be cut short")
+    limits.check("manifest_bytes", length, f"The header of {reader.name}")
+    header = parse_json(reader.read(8, length), reader.name)
+    metadata = header.pop(_METADATA, None) or {}
+    all_text = isinstance(metadata, dict) and all(isinstance(v, str) for v in metadata.values())
+    require(all_text, "its metadata is not a map of strings")
+
+    tensors, end = {}, 0
+    for (start, stop), name in sorted((_offsets(n, entry), n) for n, entry in header.items()):
+        if start != end:
+            raise FormatViolation(f"{name!r:.200} overlaps the tensor before it, or leaves a gap")
+        tensors[name] = _tensor(source, name, header[name], 8 + length + start, stop - start)
+        end = stop
+    if (held := reader.size - 8 - length) != end:
+        hint = ". It is cut short: copy or download it again" if held < end else ""
+        raise FormatViolation(
+            f"its header describes {end:,} bytes of tensors, and it has {held:,}{hint}"
+        )
+    return _in_natural_order(tensors), dict(sorted(metadata.items()))
+
+
+def _in_natural_order(tensors: dict[str, Any]) -> dict[str, Any]:
+    """By name, with layer 2 before layer 10. The file's own order is only by element size."""
+
+    def key(name: str) -> str:
+        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), name)
+
+    return {name: tensors[name] for name in sorted(tensors, key=key)}
+
+
+def _tied(tensors: dict[str, Any], metadata: dict[str, str], name: str) -> Document:
+    """Put back the names that a writer left out because they share a tensor."""
+    if _TIES in metadata:
+        ties = parse_json(metadata.pop(_TIES), name)
+    else:
+        # safetensors.torch.save_model marks them only by a parameter's name for key and value.
+        ties = {alias: kept for alias, kept in metadata.items() if "." in alias}
+    for alias, kept in ties.items():
+        if isinstance(kept, str) and kept in tensors and alias not in tensors:
+            tensors[alias] = tensors[kept]
+            metadata.pop(alias, None)
+    return Document("safetensors", tensors, metadata)
+
+
+def _offsets(name: str, entry: Any) -> tuple[int, int]:
+    pair = entry.get("data_offsets") if isinstance(entry, dict) else None
+    if not (type(pair) is list and len(pair) == 2 and all(map(is_size, pair))) or pair[0] > pair[1]:
+        raise FormatViolation(f"{name!r:.200} has no valid data_offsets")
+    return pair[0], pair[1]
+
+
+def _tensor(source: Input, name: str, entry: dict[str, Any], offset: int, length: int) -> object:
+    code = entry.get("dtype")
+    if not isinstance(code, str):
+        raise FormatViolation(f"{name!r:.200} has no dtype")
+    if code not in _TYPES:
+        return Unreadable(f"it has the dtype {code!r:.40}, which torch lacks")
+    dims = decode_dims(entry.get("shape"), _TYPES[code].itemsize)
+    if _TYPES[code] is _PAIRED:
+        if not dims or dims[-1] % 2:
+            return Unreadable("its 4-bit numbers do not pair up along the last dimension")
+        dims = (*dims[:-1], dims[-1] // 2)
+    tensor = source.tensor(offset, dims, _TYPES[code])
+    if tensor.nbytes != length:
+        raise FormatViolation(f"the shape of {name!r:.200} does not agree with its offsets")
+    return tensor
+
+
+def lacks(leaf: object) -> str | None:
+    holds = is_tensor(leaf) and leaf.data_type in _NAMES
+    if is_tensor(leaf) and leaf.data_type is _PAIRED and not leaf.dims:
+        holds = False
+    return None if holds else kind_of(leaf)
+
+
+def write(document: Document, target: Target) -> None:
+    target.write(writing(*prepare(document.tree, document.metadata)))
+
+
+def prepare(tree: Any, metadata: Mapping[Any, Any]) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The tensors with each tie under its first name, as Transformers expects, and the metadata."""
+    tensors: dict[str, LazyTensor] = {}
+    first_names: dict[Hashable, str] = {}
+    ties = {}
+    for name, tensor in by_dotted_name(tree).items():
+        if name == _METADATA:
+            raise UnsupportedValue(f"safetensors reserves the name {name}.")
+        if (first := first_names.setdefault(tensor.identity, name)) == name:
+            tensors[name] = tensor
+        else:
+            ties[name] = first
+    texts = {str(key): _as_text(value) for key, value in metadata.items()}
+    if changed := [str(key) for key, value in metadata.items() if texts.get(key) != value]:
+        notify(f"safetensors holds only strings as metadata, so these are JSON: {some(changed)}")
+    if ties:
+        listed = some([f"{alias} = {kept}" for alias, kept in ties.items()])
+        notify(f"tied tensors are stored once, with their ties in the metadata: {listed}")
+        texts = {**ties, **texts, _TIES: json.dumps(ties)}
+    # Transformers refuses a file whose metadata does not name a framework.
+    return tensors, {"format": "pt", **texts}
+
+
+def writing(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> Writing:
+    header: dict[str, Any] = {_METADATA: metadata}
+    # With the widest types first, every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].data_type.itemsize)
+    end = 0
+    for name, tensor in ordered:
+        shape = list(tensor.dims)
+        if tensor.data_type is _PAIRED:
+            shape[-1] *= 2
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _NAMES[tensor.data_type], "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return pieces([len(text).to_bytes(8, "little") + text, *(tensor for _, tensor in ordered)])
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, default=str)
+    except (TypeError, ValueError):  # A key that JSON cannot have, or an endless integer.
+        raise UnsupportedValue("The metadata cannot be written as JSON for safetensors.") from None
+
+
+FILE = Converter(read, write, lacks)

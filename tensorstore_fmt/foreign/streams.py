@@ -1,0 +1,138 @@
+"""A Reader as an ordinary file, as text, as JSON and as a zip archive, and an Output as a file."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ..errors import CorruptFile, LimitExceeded
+from ..format import limits
+from ..format.manifest import FormatViolation, require
+from ..storage import Output, Reader
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
+
+# Deflate cannot expand its input by more than this.
+_MAX_INFLATION = 1032
+
+
+class _RawFile(io.RawIOBase):
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        position = offset + (0, self._position, self._reader.size)[whence]
+        if position < 0:
+            raise OSError("Cannot seek before the start of a file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._reader.size - self._position, self._reader.window))
+        if count:
+            buffer[:count] = self._reader.read(self._position, count)
+        self._position += count
+        return count
+
+
+def as_file(reader: Reader) -> io.BufferedReader:
+    return io.BufferedReader(_RawFile(reader), 1 << 16)
+
+
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """Text in UTF-8, 16 or 32, with or without a byte-order mark."""
+    encoding = json.detect_encoding(data)
+    return data.decode(encoding, errors)
+
+
+def read_text(reader: Reader) -> str:
+    limits.check("manifest_bytes", reader.size, f"The size of {reader.name}")
+    try:
+        return decode_text(reader.read(0, reader.size))
+    except UnicodeDecodeError as error:
+        raise FormatViolation(f"byte {error.start} is not valid {error.encoding}") from None
+
+
+def parse_json(text: str | bytes, name: str) -> dict[str, Any]:
+    try:
+        content = json.loads(text, object_pairs_hook=_unique_keys)
+    except RecursionError:
+        raise LimitExceeded(f"The JSON in {name} nests too deeply to be read.") from None
+    except ValueError as error:
+        raise FormatViolation(f"its JSON is malformed ({error})") from None
+    if not isinstance(content, dict):
+        raise FormatViolation("its JSON is not an object")
+    return content
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    if len(content) != len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise FormatViolation(f"its JSON has the key {key!r:.100} twice")
+    return content
+
+
+def open_archive(reader: Reader) -> ZipFile:
+    """A zip archive whose entries claim no more than the file can hold."""
+    import zipfile
+
+    with archive_errors(reader.name):
+        archive = zipfile.ZipFile(as_file(reader))
+    entries = archive.infolist()
+    require(len(set(archive.namelist())) == len(entries), "two entries have the same name")
+    stored = sum(entry.compress_size for entry in entries)
+    require(stored <= reader.size, "its entries overlap, or are larger than the file")
+    most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_INFLATION}
+    for entry in entries:
+        require(bool(entry.filename), "an entry has no name")
+        name = f"the entry {entry.filename!r:.100}"
+        require(entry.compress_type in most, f"{name} is neither stored nor deflated")
+        fits = entry.file_size <= most[entry.compress_type] * entry.compress_size
+        require(fits, f"{name} claims more bytes than it can hold")
+        require(0 <= entry.header_offset < reader.size, f"{name} lies outside the file")
+    return archive
+
+
+@contextmanager
+def archive_errors(name: str) -> Iterator[None]:
+    import zipfile
+    import zlib
+
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise CorruptFile(f"{name} is a damaged or incomplete zip archive: {error}") from None
+
+
+class OutputFile(io.RawIOBase):
+    """An Output for a library that wants a file. It keeps the error that the library may hide."""
+
+    def __init__(self, output: Output) -> None:
+        self._output = output
+        self.error: BaseException | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data)
+        try:
+            if view.nbytes and self.error is None:
+                self._output.write(view.cast("B"))
+        except BaseException as error:
+            self.error = error
+            raise
+        return view.nbytes

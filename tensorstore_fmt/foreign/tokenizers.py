@@ -1,0 +1,330 @@
+"""Vocabularies: Hugging Face's tokenizer.json, where it is a byte-level BPE, and tiktoken's."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from ..errors import CorruptFile, MissingExtra, UnsupportedValue, some
+from ..format.manifest import FormatViolation
+from ..vocabulary import ByteSegmentEncoding
+from .document import Converter, Document, Input, Target, kind_of, notify
+from .streams import read_text
+
+# A byte-level vocabulary spells each byte as a visible character: itself where Latin-1 has one,
+# and otherwise the next free one from U+0100.
+_HIDDEN = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_SPELLING = {byte: 0x100 + n for n, byte in enumerate(_HIDDEN)}
+_READING = {chr(_SPELLING.get(byte, byte)): byte for byte in range(256)}
+
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
+}
+
+
+def _read_json(source: Input) -> Document:
+    return document_of("tokenizers", from_tokenizer_json(source.json))
+
+
+def document_of(kind: str, vocabulary: ByteSegmentEncoding) -> Document:
+    def check() -> None:
+        """Where the library is installed, its objections come now and not at the first use."""
+        with suppress(MissingExtra, ValueError):
+            vocabulary.encode("a")
+
+    return Document(kind, vocabulary, check=check)
+
+
+def lacks(leaf: object) -> str | None:
+    return None if isinstance(leaf, ByteSegmentEncoding) else kind_of(leaf)
+
+
+def _write_json(document: Document, target: Target) -> None:
+    target.write_bytes(_to_tokenizer_json(document.tree))
+
+
+def from_tokenizer_json(content: dict[str, Any]) -> ByteSegmentEncoding:
+    try:
+        _check_byte_level(content)
+        model, added = content["model"], content.get("added_tokens") or []
+        special = {token["content"]: token["id"] for token in added if token.get("special")}
+        table = {id_: _read(token) for token, id_ in model["vocab"].items()}
+        table.update((token["id"], token["content"].encode()) for token in added)
+        for id_ in special.values():
+            table.pop(id_, None)
+        vocabulary = ByteSegmentEncoding(
+            [(table[id_], id_) for id_ in sorted(table)],
+            model["vocab"].get(model.get("unk_token")),
+            special_tokens=special,
+            rule="tokenizers",
+            # One spelling, so that files that differ only in layout give equal vocabularies.
+            definition=_dump(content).decode(),
+        )
+        if changes := _text_changes(content):
+            notify(f"this tokenizer changes text ({some(changes)}), so decoding may differ from it")
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        raise FormatViolation(f"a field is missing or malformed ({error!r:.200})") from None
+    return vocabulary
+
+
+def _to_tokenizer_json(vocabulary: ByteSegmentEncoding) -> bytes:
+    """A tokenizer.json with which `tokenizers` gives the vocabulary's own ids."""
+    if vocabulary.rule == "tokenizers":
+        return vocabulary.definition.encode()
+    tokens = {_spell(segment): id_ for segment, id_ in vocabulary.encoding}
+    if vocabulary.rule == "tiktoken":
+        steps, merges = (
+            [_split(_for_oniguruma(vocabulary.definition)), _BYTE_LEVEL],
+            _merges(tokens),
+        )
+    else:
+        # The split does all the matching, and the model only looks each piece up.
+        steps, merges = [_BYTE_LEVEL, _split(_table_pattern(list(tokens), vocabulary.rule))], []
+    special = vocabulary.special_tokens
+    if clashes := sorted(special.keys() & tokens.keys()):
+        raise UnsupportedValue(f"special tokens are spelled like segments: {some(clashes)}")
+    tokens.update(special)
+    unknown = None
+    if vocabulary.unknown_token is not None:
+        names = {id_: token for token, id_ in tokens.items()}
+        unknown = names.get(vocabulary.unknown_token, "<| unknown |>")
+        tokens[unknown] = vocabulary.unknown_token
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    model = {"type": "BPE", "vocab": tokens, "merges": merges, "unk_token": unknown}
+    return _dump(
+        {
+            "version": "1.0",
+            "added_tokens": [
+                {"id": id_, "content": name, "special": True, **flags}
+                for name, id_ in special.items()
+            ],
+            "normalizer": None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "post_processor": None,
+            "decoder": _BYTE_LEVEL,
+            "model": {**model, "ignore_merges": True},
+        }
+    )
+
+
+def merges_by_rank(vocabulary: ByteSegmentEncoding) -> bool:
+    """Whether the vocabulary merges pairs in the order of their ids, as tiktoken does."""
+    if vocabulary.rule != "tokenizers":
+        return vocabulary.rule == "tiktoken"
+    try:
+        content = json.loads(vocabulary.definition)
+        model = content["model"]
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"])
+        ids = [model["vocab"]["".join(pair)] for pair in pairs]
+        return bool(ids) and all(a <= b for a, b in pairwise(ids)) and not _text_changes(content)
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
+        raise CorruptFile("the vocabulary's definition is not a valid tokenizer.json") from None
+
+
+def _check_byte_level(content: dict[str, Any]) -> None:
+    model = content["model"]
+    kind = model.get("type", "BPE" if "merges" in model else "unnamed")
+    byte_level = any(step["type"] == "ByteLevel" for step in _steps(content.get("pre_tokenizer")))
+    marks = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
+    if kind != "BPE":
+        found = f"has a model of the type {kind!r:.40}"
+    elif marks:
+        found = f"marks parts of words with {marks!r:.40}"
+    elif not byte_level:
+        found = "has no ByteLevel pre-tokenizer"
+    else:
+        return
+    raise UnsupportedValue(f"This tokenizer {found}. Only a byte-level BPE can be imported.")
+
+
+def _steps(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if step:
+        yield step
+        for inner in step.get("pretokenizers", ()):
+            yield from _steps(inner)
+
+
+def _text_changes(content: dict[str, Any]) -> list[str]:
+    changes = []
+    normalizer = content.get("normalizer")
+    if normalizer and normalizer.get("normalizers") != []:
+        changes.append(f"a normalizer, {normalizer['type']}")
+    for step in _steps(content.get("pre_tokenizer")):
+        if step.get("add_prefix_space"):
+            changes.append("a space in front")
+        if step["type"].startswith(("Whitespace", "Bert")) or step.get("behavior") == "Removed":
+            changes.append(f"what {step['type']} removes")
+    for token in content.get("added_tokens") or []:
+        if token.get("lstrip") or token.get("rstrip"):
+            changes.append(f"spaces next to {token['content']}")
+    return changes
+
+
+def _spell(segment: bytes) -> str:
+    return segment.decode("latin-1").translate(_SPELLING)
+
+
+def _read(token: str) -> bytes:
+    try:
+        return bytes(map(_READING.__getitem__, token))
+    except KeyError:  # The library's decoder also takes such a token as plain text.
+        return token.encode()
+
+
+def _merges(tokens: dict[str, int]) -> list[list[str]]:
+    """Every pair that makes a token, in the order of that token's rank."""
+    return [
+        [token[:cut], token[cut:]]
+        for token in sorted(tokens, key=tokens.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in tokens and token[cut:] in tokens
+    ]
+
+
+def _table_pattern(tokens: list[str], rule: str) -> str:
+    """A regular expression whose first match is the token that the rule takes."""
+    if rule == "longest":
+        tokens = sorted(tokens, key=len, reverse=True)
+    tails: dict[str, list[str]] = {}
+    for token in tokens:
+        tails.setdefault(token[0], []).append(re.escape(token[1:]))
+    groups = [f"{re.escape(head)}(?:{'|'.join(rest)})" for head, rest in tails.items()]
+    return "|".join([*groups, "."])
+
+
+def _for_oniguruma(pattern: str) -> str:
+    """There `{1,3}+` repeats the group instead of holding it, and `$` ends any line."""
+    same = {"$": r"\z"}
+    syntax = r"\\[pP]\{\w+\}|\\.|\[(?:\\.|[^\]\\])*\]|(\{\d+(?:,\d*)?\})\+|\$"
+    return re.sub(syntax, lambda match: match[1] or same.get(match[0], match[0]), pattern)
+
+
+def _split(pattern: str) -> dict[str, Any]:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
+def _dump(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, sort_keys=True, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+# tiktoken's files have a line for each segment, with its bytes in base64 and its rank.
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+
+# How each family of OpenAI's encodings splits text. A file of ranks does not say.
+PATTERNS = {
+    "gpt2": r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s",
+    "cl100k": (
+        rf"{_CONTRACTION}|{_LEAD}+\p{{L}}++|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]++[\r\n]*+"
+        r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+    ),
+    "o200k": (
+        rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
+
+# The published files, by the SHA-256 that tiktoken expects of each: pattern and special tokens.
+_END = "<|endoftext|>"
+PUBLISHED = {
+    "306cd27f03c1a714eca7108e03d66b7dc042abe8c258b44c199a7ed9838dd930": ("gpt2", {_END: 50256}),
+    "94b5ca7dff4d00767bc256fdd1b27e5b17361d7b8a5f968547f9f23eb70d2069": ("gpt2", {_END: 50256}),
+    "223921b76ee99bde995b7ff738513eef100fb51d18c93597a113bcffe865b2a7": (
+        "cl100k",
+        {
+            _END: 100257,
+            "<|fim_prefix|>": 100258,
+            "<|fim_middle|>": 100259,
+            "<|fim_suffix|>": 100260,
+            "<|endofprompt|>": 100276,
+        },
+    ),
+    "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d": (
+        "o200k",
+        {_END: 199999, "<|endofprompt|>": 200018},
+    ),
+}
+
+
+def _read_ranks(source: Input) -> Document:
+    vocabulary = _from_ranks(_parse(read_text(source.reader)), source.pattern)
+    return document_of("tiktoken", vocabulary)
+
+
+def _write_ranks(document: Document, target: Target) -> None:
+    target.write_bytes(_to_ranks(document.tree))
+
+
+def _parse(text: str) -> list[tuple[bytes, int]]:
+    ranks = []
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.strip():
+            try:
+                segment, rank = line.split()
+                ranks.append((base64.b64decode(segment, validate=True), int(rank)))
+            except ValueError:
+                raise FormatViolation(
+                    f"line {number} is not base64 and a rank: {line!r:.60}"
+                ) from None
+    return sorted(ranks, key=lambda entry: entry[1])
+
+
+def _from_ranks(ranks: list[tuple[bytes, int]], pattern: str) -> ByteSegmentEncoding:
+    """`pattern` is a key of PATTERNS or a regular expression; empty if the file is published."""
+    published, special = PUBLISHED.get(hashlib.sha256(_lines(ranks)).hexdigest(), ("", {}))
+    pattern = pattern or published
+    if not pattern:
+        raise UnsupportedValue(
+            "A tiktoken file does not say how text is split, and this is not one of OpenAI's. "
+            f"Convert it with --pattern: {', '.join(PATTERNS)} or a regular expression."
+        )
+    if pattern not in PATTERNS and re.fullmatch(r"[\w-]+", pattern):
+        raise UnsupportedValue(
+            f"The pattern {pattern!r} is not {', '.join(PATTERNS)} or a regular expression."
+        )
+    try:
+        return ByteSegmentEncoding(
+            ranks,
+            special_tokens=special,
+            rule="tiktoken",
+            definition=PATTERNS.get(pattern, pattern),
+        )
+    except ValueError as error:
+        raise FormatViolation(str(error)) from None
+
+
+def _to_ranks(vocabulary: ByteSegmentEncoding) -> bytes:
+    same_ids = merges_by_rank(vocabulary)
+    if len(dict(vocabulary.encoding)) != len(vocabulary.encoding):
+        raise UnsupportedValue("two ids have the same bytes, which a tiktoken file cannot hold")
+    if not same_ids:
+        notify(
+            "tiktoken merges by rank, which is not this vocabulary's rule: ids decode the same, "
+            "but a text will be cut differently. A tokenizer.json keeps the rule."
+        )
+    if vocabulary.rule == "tiktoken":
+        names = {pattern: name for name, pattern in PATTERNS.items()}
+        pattern = names.get(vocabulary.definition, vocabulary.definition)
+        notify(f"a tiktoken file does not hold the pattern, which is {pattern}")
+    elif same_ids:
+        notify("a tiktoken file does not hold the pattern that splits the text")
+    if special := vocabulary.special_tokens:
+        notify(f"a tiktoken file does not hold the special tokens: {dict(special)!r:.400}")
+    return _lines(sorted(vocabulary.encoding, key=lambda entry: entry[1]))
+
+
+def _lines(ranks: Iterable[tuple[bytes, int]]) -> bytes:
+    return b"".join(b"%s %d\n" % (base64.b64encode(segment), rank) for segment, rank in ranks)
+
+
+TOKENIZER_JSON = Converter(_read_json, _write_json, lacks)
+TIKTOKEN = Converter(_read_ranks, _write_ranks, lacks)

@@ -1,0 +1,281 @@
+"""From untrusted nodes to a tree of values, checking every rule on the way."""
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from ..errors import CorruptFile, LimitExceeded, UnsupportedVersion
+from ..vocabulary import ByteSegmentEncoding
+from . import boxes, limits
+from .descriptors import MAX_DIMS, ScalarType, numpy_dtype
+from .manifest import (
+    SHARDS,
+    FormatViolation,
+    Manifest,
+    decode_dims,
+    decode_scalar_type,
+    is_size,
+    require,
+)
+from .tensors import PLAIN, TensorOptions
+from .tree import Sparse, TorchValue, is_key, problem_with_keys
+
+_DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
+_NOT_PLAIN = ("dtype", "device", "size", "tensor", "sharded", "coo", "csr")
+_INDEX_TYPES = {"coo": (ScalarType.int64,), "csr": (ScalarType.int32, ScalarType.int64)}
+
+
+class TensorTable(Protocol):
+    """A file's tensors by number. It makes what stands for each in the decoded tree."""
+
+    @property
+    def descriptors(self) -> Sequence[Any]:
+        """For each number, something with the tensor's `dims` and `data_type`."""
+
+    def whole(self, number: int, options: TensorOptions) -> Any: ...
+
+    def sharded(
+        self,
+        dims: tuple[int, ...],
+        data_type: ScalarType,
+        shards: list[tuple[boxes.Box, int]],
+        options: TensorOptions,
+    ) -> Any: ...
+
+
+def decode_tree(manifest: Manifest, tensors: TensorTable, name: str) -> tuple[Any, dict[Any, Any]]:
+    """The tree and the metadata of the file called `name`."""
+    try:
+        return _Decoder(manifest, tensors, name).decode()
+    except FormatViolation as violation:
+        raise violation.in_file(name) from None
+    except RecursionError:
+        raise LimitExceeded(f"{name} nests beyond Python's recursion limit.") from None
+
+
+class _Decoder:
+    def __init__(self, manifest: Manifest, tensors: TensorTable, name: str) -> None:
+        self._manifest = manifest
+        self._descriptors = tensors.descriptors
+        self._tensors = tensors
+        self._name = name
+        self._limits = limits.current()
+        self._depth = 0
+        self._plain_only = True
+        self._wholes: dict[tuple[tuple[boxes.Box, int], ...], int] = {}
+        self._owners: dict[int, int] = {}
+        self._vocabularies: list[ByteSegmentEncoding] = []
+
+    def decode(self) -> tuple[Any, dict[Any, Any]]:
+        self._vocabularies = list(map(self._record, self._manifest.vocabularies))
+        metadata = self._node(self._manifest.metadata)
+        require(type(metadata) is dict, "its metadata is not a dict")
+        self._plain_only = False
+        return self._node(self._manifest.tree), metadata
+
+    def _record(self, record: Any) -> ByteSegmentEncoding:
+        require(type(record) is dict, "a vocabulary is not a map")
+        try:
+            return ByteSegmentEncoding.from_record(record)
+        except CorruptFile as error:
+            raise FormatViolation(str(error).rstrip(".")) from None
+        except UnsupportedVersion as error:
+            raise UnsupportedVersion(f"{self._name}: {error}") from None
+
+    def _node(self, node: Any) -> Any:
+        if type(node) is not list:
+            if type(node) is dict:
+                raise FormatViolation("a node of its tree is a map")
+            return node
+        if not node or type(node[0]) is not str:
+            raise FormatViolation("a node of its tree has no tag")
+        if (decode := _DECODERS.get(node[0])) is None:
+            raise FormatViolation(f"its tree has the unknown tag {node[0][:40]!r}")
+        if self._plain_only and node[0] in _NOT_PLAIN:
+            raise FormatViolation(f"its metadata holds a {node[0]} node")
+        return decode(self, node)
+
+    def _items(self, nodes: list[Any]) -> list[Any]:
+        self._depth += 1
+        if self._depth > self._limits.depth:
+            self._limits.check("depth", self._depth, f"The depth of the tree in {self._name}")
+        items = list(map(self._node, nodes))
+        self._depth -= 1
+        return items
+
+    def _unique(self, nodes: list[Any], items: list[Any] | None) -> dict[Any, Any]:
+        found = self._items(nodes)
+        require(all(map(is_key, nodes)), "a key is of a type that keys cannot have")
+        if problem := problem_with_keys(found):
+            raise FormatViolation(problem)
+        try:
+            mapping = dict(zip(found, found if items is None else items, strict=True))
+        except (OverflowError, ValueError, TypeError):  # numpy, comparing its scalar with a key
+            raise FormatViolation("two keys cannot be told apart") from None
+        require(len(mapping) == len(found), "a mapping or a set has the same key twice")
+        return mapping
+
+    def _pairs(self, nodes: list[Any]) -> dict[Any, Any]:
+        require(len(nodes) % 2 == 0, "a mapping has a key without a value")
+        return self._unique(nodes[::2], self._items(nodes[1::2]))
+
+    def _ordered(self, node: list[Any]) -> Any:
+        require(len(node) >= 2, "an ordered mapping lacks its metadata")
+        mapping: Any = OrderedDict(self._pairs(node[2:]))
+        if node[1] is not None:
+            was_plain, self._plain_only = self._plain_only, True
+            mapping._metadata = self._items(node[1:2])[0]
+            self._plain_only = was_plain
+        return mapping
+
+    def _int(self, node: list[Any]) -> int:
+        return int.from_bytes(_fields(node, bytes)[0], "little", signed=True)
+
+    def _scalar(self, node: list[Any]) -> Any:
+        import numpy as np
+
+        code, data = _fields(node, int, bytes)
+        data_type = _numpy_type(decode_scalar_type(code))
+        require(len(data) == data_type.itemsize, "a scalar has the wrong length")
+        return np.frombuffer(data, numpy_dtype(data_type))[0]
+
+    def _device(self, node: list[Any]) -> TorchValue:
+        require(_DEVICE.fullmatch(_fields(node, str)[0]), "a device's name is malformed")
+        return TorchValue("device", node[1])
+
+    def _size(self, node: list[Any]) -> TorchValue:
+        fits = all(type(size) is int and size < 1 << 63 for size in node[1:])
+        require(fits, "a size holds something other than 64-bit integers")
+        return TorchValue("size", tuple(node[1:]))
+
+    def _vocabulary(self, node: list[Any]) -> ByteSegmentEncoding:
+        number: int = _fields(node, int)[0]
+        require(0 <= number < len(self._vocabularies), "a vocabulary's number is out of range")
+        return self._vocabularies[number]
+
+    def _number(self, number: Any) -> int:
+        if type(number) is not int or not 0 <= number < len(self._descriptors):
+            raise FormatViolation("a tensor's number is out of range")
+        return number
+
+    def _tensor(self, node: list[Any]) -> Any:
+        if len(node) == 2:
+            return self._tensors.whole(self._number(node[1]), PLAIN)
+        number, options = _fields(node, int, dict)
+        found = self._descriptors[self._number(number)]
+        return self._tensors.whole(number, _options(options, len(found.dims), found.data_type))
+
+    def _sharded(self, node: list[Any]) -> Any:
+        require(
+            SHARDS in self._manifest.features, "it has shards, and that feature is not declared"
+        )
+        sizes, code, rows, options = _fields(node, list, int, list, dict)
+        data_type = decode_scalar_type(code)
+        dims = decode_dims(sizes, data_type.itemsize)
+        shards = []
+        for row in rows:
+            offsets, number = _fields(
+                ["shard", *row] if type(row) is list else ["shard"], list, int
+            )
+            found = self._descriptors[self._number(number)]
+            require(found.data_type == data_type, "a shard has another data type than its tensor")
+            same_rank = len(offsets) == len(found.dims) == len(dims)
+            require(same_rank and all(map(is_size, offsets)), "a shard's offsets are malformed")
+            shards.append((boxes.placed(offsets, found.dims), number))
+        cells = [cell for cell, _ in shards]
+        require(boxes.form_grid(dims, cells), "a tensor's shards do not form a grid that covers it")
+        require(len({number for _, number in shards}) == len(shards), "a shard is used twice")
+        # Otherwise a small file could make any number of large tensors out of the same shards.
+        owner = self._wholes.setdefault(tuple(shards), len(self._wholes))
+        alone = all(self._owners.setdefault(number, owner) == owner for _, number in shards)
+        require(alone, "a shard belongs to two different tensors")
+        return self._tensors.sharded(
+            dims, data_type, shards, _options(options, len(dims), data_type)
+        )
+
+    def _sparse(self, node: list[Any]) -> Sparse:
+        layout = node[0]
+        sizes, nodes, options = _fields(node, list, list, dict)
+        dims = decode_dims(sizes, 1)
+        dense = all(type(part) is list and part[:1] == ["tensor"] for part in nodes)
+        require(
+            dense and len(nodes) == (2 if layout == "coo" else 3), "a sparse tensor lacks parts"
+        )
+        *indices, values = parts = tuple(map(self._tensor, nodes))
+        require(all(len(part) == 2 or "kind" not in part[2] for part in nodes), "a part has a kind")
+        index_type = indices[0].data_type
+        same = all(index.data_type == index_type for index in indices)
+        require(same and index_type in _INDEX_TYPES[layout], "sparse indices have the wrong type")
+        shapes = [part.dims for part in parts]
+        require(_sparse_shapes_agree(layout, dims, shapes), "a sparse tensor's parts do not fit it")
+        found = _options(options, len(dims), values.data_type)
+        require(found.kind != "numpy", "a sparse tensor is of the kind numpy")
+        return Sparse(layout, dims, parts, options.get("coalesced", False), found)
+
+
+_DECODERS: dict[str, Callable[[_Decoder, list[Any]], Any]] = {
+    "dict": lambda decoder, node: decoder._pairs(node[1:]),
+    "ordered": _Decoder._ordered,
+    "counter": lambda decoder, node: Counter(decoder._pairs(node[1:])),
+    "list": lambda decoder, node: decoder._items(node[1:]),
+    "tuple": lambda decoder, node: tuple(decoder._items(node[1:])),
+    "set": lambda decoder, node: set(decoder._unique(node[1:], None)),
+    "frozenset": lambda decoder, node: frozenset(decoder._unique(node[1:], None)),
+    "int": _Decoder._int,
+    "complex": lambda _, node: complex(*_fields(node, float, float)),
+    "scalar": _Decoder._scalar,
+    "dtype": lambda _, node: TorchValue("dtype", decode_scalar_type(*_fields(node, int))),
+    "device": _Decoder._device,
+    "size": _Decoder._size,
+    "vocabulary": _Decoder._vocabulary,
+    "tensor": _Decoder._tensor,
+    "sharded": _Decoder._sharded,
+    "coo": _Decoder._sparse,
+    "csr": _Decoder._sparse,
+}
+
+
+def _fields(node: list[Any], *kinds: type) -> list[Any]:
+    if tuple(map(type, node[1:])) != kinds:
+        raise FormatViolation(f"a {node[0]} node has the wrong fields")
+    return node[1:]
+
+
+def _numpy_type(data_type: ScalarType) -> ScalarType:
+    lacking = (ScalarType.complex32, ScalarType.float4_e2m1fn_x2)
+    require(data_type not in lacking, f"a numpy value has the type {data_type.name}")
+    return data_type
+
+
+def _options(options: dict[str, Any], rank: int, data_type: ScalarType) -> TensorOptions:
+    kind, requires_grad = options.get("kind", "tensor"), options.get("requires_grad", False)
+    require(kind in ("tensor", "parameter", "numpy"), "a tensor is of an unknown kind")
+    if kind == "numpy":
+        _numpy_type(data_type)
+    differentiable = "float" in data_type.name or "complex" in data_type.name
+    valid = requires_grad is False or (requires_grad is True and differentiable)
+    require(valid, "requires_grad is not a boolean, or is set for whole numbers")
+    require(type(options.get("coalesced", False)) is bool, "coalesced is not a boolean")
+    if (order := options.get("order")) is not None:
+        is_list = type(order) is list and len(order) <= MAX_DIMS and all(map(is_size, order))
+        require(is_list and sorted(order) == list(range(rank)), "a dimension order is malformed")
+        order = tuple(order)
+    return TensorOptions(kind, requires_grad, order)
+
+
+def _sparse_shapes_agree(layout: str, dims: tuple[int, ...], parts: list[tuple[int, ...]]) -> bool:
+    if layout == "coo":
+        indices, values = parts
+        if len(indices) != 2 or indices[0] > len(dims):
+            return False
+        return values == (indices[1], *dims[indices[0] :])
+    starts, columns, values = parts
+    batch = len(starts) - 1
+    return (
+        0 <= batch <= len(dims) - 2
+        and starts == (*dims[:batch], dims[batch] + 1)
+        and len(columns) == batch + 1
+        and columns[:batch] == dims[:batch]
+        and values == (*columns, *dims[batch + 2 :])
+    )

@@ -1,0 +1,294 @@
+"""From a tree of values to nodes and a flat list of the tensors to write."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import msgpack
+
+from ..errors import LimitExceeded, UnsupportedValue
+from ..runtime import gc_pause
+from ..vocabulary import ByteSegmentEncoding
+from . import boxes, limits
+from .manifest import FormatViolation, decode_dims
+from .tensors import PLAIN, LazyTensor, Reference, Source, TensorOptions
+from .tree import (
+    MAPPINGS,
+    SEQUENCES,
+    SETS,
+    Dense,
+    Scalar,
+    Sharded,
+    Sparse,
+    TorchValue,
+    is_key,
+    problem_with_keys,
+    show,
+)
+
+Adapter = Callable[[Any], Any]
+"""Gives what to store for a library's object: one of `tree`'s values, or NotImplemented."""
+
+
+class SourceIndex:
+    """Stands in a node for a tensor's number, which is known once the file has been laid out."""
+
+    __slots__ = ("position",)
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+@dataclass(frozen=True)
+class EncodedTree:
+    """A tree as the manifest's nodes and the tensors to write. No node changes with the tree."""
+
+    tree: Any
+    metadata: Any
+    vocabularies: Sequence[Any]
+    sources: tuple[Source | Reference, ...]
+    groups: tuple[int, ...]
+    """For each source, the number of its TensorList: one for each of the root's containers."""
+    sharded: bool
+
+    def with_sources(self, sources: Iterable[Source | Reference]) -> Self:
+        """The same tree with its tensors' bytes elsewhere: in a staging buffer, or in a file."""
+        return replace(self, sources=tuple(sources))
+
+    def packed_nodes(self) -> bytes:
+        """The nodes as msgpack, with each tensor numbered by its position in `sources`."""
+        nodes = self.tree, self.metadata, self.vocabularies
+        data: bytes = msgpack.packb(nodes, default=lambda index: index.position)
+        return data
+
+
+@gc_pause.paused()
+def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
+    """Take a tree apart. Raises `UnsupportedValue`, with its path, for what cannot be stored."""
+    encoder = _Encoder(adapt)
+    try:
+        encoder.path.append("metadata")
+        if metadata is not None and not isinstance(metadata, Mapping):
+            raise UnsupportedValue(f"it must be a dict, not {type(metadata).__name__}")
+        metadata_node = encoder.node(dict(metadata or {}))
+        encoder.plain_only = False
+        encoder.path.clear()
+        root = encoder.node(tree)
+    except (UnsupportedValue, FormatViolation) as error:
+        raise cannot_save(encoder.path, error) from None
+    except RecursionError:
+        raise LimitExceeded("The tree nests too deeply for Python's recursion limit.") from None
+    sources, groups = tuple(encoder.sources), tuple(encoder.groups)
+    return EncodedTree(root, metadata_node, encoder.vocabularies, sources, groups, encoder.sharded)
+
+
+def cannot_save(path: Iterable[Any], cause: Exception) -> UnsupportedValue:
+    return UnsupportedValue(f"Cannot save {show(path)}: {str(cause).rstrip('.')}.")
+
+
+def has_state_dict(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and not isinstance(value, type)
+
+
+class _Encoder:
+    def __init__(self, adapt: Adapter) -> None:
+        self.vocabularies: list[Any] = []
+        self.sources: list[Source | Reference] = []
+        self.groups: list[int] = []
+        self.sharded = False
+        self.path: list[Any] = []
+        self.plain_only = True
+        """Metadata, and an OrderedDict's, can be read without torch and without tensor data."""
+        self._adapt = adapt
+        self._limits = limits.current()
+        self._open: list[int] = []
+        self._group = 0
+        self._numbers: dict[Hashable, int] = {}
+        self._patterns: set[Hashable] = set()
+        self._wholes: dict[Hashable, int] = {}
+        self._vocabularies: dict[int, tuple[int, Any]] = {}
+
+    def node(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind is bool or kind is float or kind is bytes:
+            return value
+        if (encode := _ENCODERS.get(kind)) is not None:
+            return encode(self, value)
+        if isinstance(value, LazyTensor):
+            return self._dense(Dense(value, value.identity, value.options))
+        if (adapted := self._adapt(value)) is not NotImplemented:
+            return self.node(adapted)
+        if has_state_dict(value):
+            return self.node(value.state_dict())
+        if all(hasattr(value, name) for name in ("dims", "data_type", "nbytes", "read")):
+            return self.node(LazyTensor(value.dims, value.data_type, value.read, PLAIN, id(value)))
+        raise UnsupportedValue(_advice(value))
+
+    def _str(self, value: str) -> str:
+        if not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                raise UnsupportedValue(f"{value!r} is not valid Unicode. Store bytes") from None
+        return value
+
+    def _int(self, value: int) -> Any:
+        if -(1 << 63) <= value < 1 << 64:
+            return value
+        return ["int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
+
+    def _enter(self, container: Any) -> None:
+        if id(container) in self._open:
+            raise UnsupportedValue("it contains itself")
+        self._open.append(id(container))
+        if len(self._open) > self._limits.depth:
+            self._limits.check("depth", len(self._open), f"The depth of {show(self.path[:5])}/...")
+        self._group += len(self._open) == 2
+
+    def _leave(self) -> None:
+        self._group += len(self._open) == 2
+        self._open.pop()
+
+    def _mapping(self, value: dict[Any, Any]) -> list[Any]:
+        self._enter(value)
+        node: list[Any] = [MAPPINGS[type(value)]]
+        if node[0] == "ordered":
+            was_plain, self.plain_only = self.plain_only, True
+            node.append(self.node(getattr(value, "_metadata", None)))
+            self.plain_only = was_plain
+        for key, item in value.items():
+            self.path.append(key)
+            node += (self._str(key) if type(key) is str else self._key(key), self.node(item))
+            self.path.pop()
+        self._check_keys(value)
+        self._leave()
+        return node
+
+    def _sequence(self, value: list[Any] | tuple[Any, ...]) -> list[Any]:
+        self._enter(value)
+        node = [SEQUENCES[type(value)]]
+        for position, item in enumerate(value):
+            self.path.append(position)
+            node.append(self.node(item))
+            self.path.pop()
+        self._leave()
+        return node
+
+    def _set(self, value: set[Any] | frozenset[Any]) -> list[Any]:
+        self._enter(value)
+        members = sorted(map(self._key, value), key=msgpack.packb)
+        self._check_keys(value)
+        self._leave()
+        return [SETS[type(value)], *members]
+
+    def _key(self, key: Any) -> Any:
+        node = self.node(key)
+        if not is_key(node):
+            raise UnsupportedValue(
+                f"a {type(key).__name__} cannot be a key or a set's member. "
+                "Use strings, bytes, real numbers, None, or tuples of them"
+            )
+        return node
+
+    def _check_keys(self, container: Any) -> None:
+        if problem := problem_with_keys(list(container)):
+            raise UnsupportedValue(problem)
+
+    def _vocabulary(self, value: ByteSegmentEncoding) -> list[Any]:
+        if id(value) not in self._vocabularies:
+            self._vocabularies[id(value)] = len(self.vocabularies), value
+            self.vocabularies.append(value.to_record())
+        return ["vocabulary", self._vocabularies[id(value)][0]]
+
+    def _require_tree(self) -> None:
+        if self.plain_only:
+            raise UnsupportedValue(
+                "metadata holds no tensor, dtype, device or Size. Put it in the tree, or use str()"
+            )
+
+    def _symbol(self, value: TorchValue) -> list[Any]:
+        self._require_tree()
+        if value.kind == "size":
+            return ["size", *value.value]
+        return [value.kind, value.value]
+
+    def _tensor_node(self, first: Any, source: Source | Reference, identity: Hashable) -> list[Any]:
+        self._require_tree()
+        number = len(self.sources)
+        if identity is not None and source.nbytes:
+            number = self._numbers.setdefault(identity, number)
+        if number == len(self.sources):
+            if len(source.dims) > 8 or not source.nbytes:
+                decode_dims(list(source.dims), source.data_type.itemsize)
+            self.sources.append(source)
+            self.groups.append(self._group)
+        return [first, SourceIndex(number)]
+
+    def _dense(self, value: Dense) -> list[Any]:
+        node = self._tensor_node("tensor", value.source, value.identity)
+        if value.options != PLAIN:
+            node.append(_options(value.options))
+        return node
+
+    def _sparse_tensor(self, value: Sparse) -> list[Any]:
+        if (pattern := value.stored_pattern) is not None and pattern not in self._patterns:
+            from .sparse import problem_in_file
+
+            self._patterns.add(pattern)
+            if problem := problem_in_file(value):
+                raise UnsupportedValue(problem)
+        parts = [self.node(part) for part in value.parts]
+        options = _options(value.options) | ({"coalesced": True} if value.coalesced else {})
+        return [value.layout, list(value.dims), parts, options]
+
+    def _sharded(self, value: Sharded) -> list[Any]:
+        cells = [boxes.placed(offsets, source.dims) for offsets, source in value.shards]
+        if not boxes.form_grid(value.dims, cells):
+            raise UnsupportedValue("its shards do not cover it exactly once, as a grid")
+        if any(source.data_type != value.data_type for _, source in value.shards):
+            raise UnsupportedValue("its shards differ in dtype")
+        self._require_tree()
+        self.sharded = True
+        blocks = tuple((at, id(source)) for at, source in value.shards)
+        whole = self._wholes.setdefault(blocks, len(self._wholes))
+        shards = [self._tensor_node(list(at), source, (whole, at)) for at, source in value.shards]
+        return ["sharded", list(value.dims), value.data_type, shards, _options(value.options)]
+
+
+_ENCODERS: dict[type, Callable[[_Encoder, Any], Any]] = {
+    str: _Encoder._str,
+    int: _Encoder._int,
+    complex: lambda _, value: ["complex", value.real, value.imag],
+    **dict.fromkeys(MAPPINGS, _Encoder._mapping),
+    **dict.fromkeys(SEQUENCES, _Encoder._sequence),
+    **dict.fromkeys(SETS, _Encoder._set),
+    ByteSegmentEncoding: _Encoder._vocabulary,
+    TorchValue: _Encoder._symbol,
+    Scalar: lambda _, value: ["scalar", value.data_type, value.data],
+    Dense: _Encoder._dense,
+    Reference: lambda encoder, value: encoder._dense(Dense(value, id(value), PLAIN)),
+    Sparse: _Encoder._sparse_tensor,
+    Sharded: _Encoder._sharded,
+}
+
+
+def _options(options: TensorOptions) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value, default in zip(TensorOptions._fields, options, PLAIN, strict=True)
+        if value != default
+    }
+
+
+def _advice(value: Any) -> str:
+    kind = type(value)
+    found = f"it is a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
+    for base in (dict, list, tuple, set, str, int, float, bytes):
+        if isinstance(value, base):
+            return f"{found}, which would not keep its type. Convert it with {base.__name__}(...)"
+    if callable(value):
+        return f"{found}, and code is never stored. Leave it out, and make it again in your script"
+    return (
+        f"{found}, which the format does not hold. Store plain values and tensors in its place, "
+        "or give it state_dict and load_state_dict methods"
+    )

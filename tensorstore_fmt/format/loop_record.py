@@ -1,0 +1,244 @@
+"""A run's position as plain values (spec/loop-state.md): the one schema, and its checker.
+
+`loops` keeps its progress in these classes. The command and the converters read them without it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cache
+from types import UnionType
+from typing import Any, Literal
+
+from ..errors import CorruptFile, Mismatch, UnsupportedVersion
+
+VERSION = 1
+KINDS: dict[str, tuple[Literal["simple", "swa"], ...]] = {
+    "SimpleLoopState": ("simple",),
+    "SWALoopState": ("swa",),
+    "SimpleThenSWALoopState": ("simple", "swa"),
+}
+"""Each kind of record, with the kinds of its plan's phases."""
+
+
+class InvalidRecord(CorruptFile, Mismatch):
+    """A loop record breaks a rule. Callers catch it under either name."""
+
+
+class Stage(StrEnum):
+    """The machine's states. A run can be interrupted in any of them."""
+
+    NEW = "new"
+    BETWEEN_EPOCHS = "between_epochs"
+    TRAINING = "training"
+    VALIDATING = "validating"
+    VALIDATING_EMA = "validating_ema"
+    REVIEWING = "reviewing"
+    HANDING_OVER = "handing_over"
+    FINISHING = "finishing"
+    RECOMPUTING_NORMS = "recomputing_norms"
+    FINISHED = "finished"
+
+
+@dataclass(frozen=True)
+class Row:
+    """The results of an epoch, or of the steps up to a validation in mid-epoch."""
+
+    epoch: int
+    training_loss: float
+    smoothed_validation_loss: float | None = None
+    validation_loss: float | None = None
+    ema_validation_loss: float | None = None
+    step: int | None = None
+    learning_rate: float | None = None
+    training_metrics: Mapping[str, float] = field(default_factory=dict)
+    validation_metrics: Mapping[str, float] = field(default_factory=dict)
+    ends_epoch: bool = True
+
+
+@dataclass(frozen=True)
+class Score:
+    """What one validation found."""
+
+    loss: float
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PhaseProgress:
+    """How far one phase of a plan has come, and what it has found."""
+
+    kind: Literal["simple", "swa"]
+    epoch: int = 0
+    step: int = 0
+    last_validation_loss: float | None = None
+    min_validation_loss: float | None = None
+    best_epoch: int | None = None
+    best_step: int | None = None
+    number_of_averaged_models: int = 0
+    schedule_state: Any = None
+    curve: tuple[Row, ...] = ()
+    best_loss: float | None = None
+    """What the best model was chosen by: a training loss where there is no validation."""
+    patience_mark: float | None = None
+    patience_waited: int = 0
+
+    def new_validation_loss(self) -> float | None:
+        """The latest validation loss of the last completed epoch, if it had one."""
+        for row in reversed(self.curve):
+            if row.epoch != self.curve[-1].epoch:
+                break
+            if row.validation_loss is not None:
+                return row.validation_loss
+        return None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The machine's whole state."""
+
+    stage: Stage = Stage.NEW
+    step: int = 0
+    phases: tuple[PhaseProgress, ...] = ()
+    stop_reason: str | None = None
+    seconds: float = 0.0
+    factor: float = 1.0
+    """The schedule's factor on the learning rate for this epoch."""
+    averages: bool = False
+    """The schedule wants this epoch's weights in the average."""
+    epoch_end: Literal["complete", "cut"] | None = None
+    """How this epoch's training ended, or None while it goes on."""
+    score: Score | None = None
+    ema_score: Score | None = None
+    last_loss: float | None = None
+    calm_steps: int = 0
+    """Consecutive steps whose change of loss was within the tolerance."""
+    before_ending: Progress | None = None
+    """Where the phase began to end, which is where it goes on if it is given more to do."""
+
+    @property
+    def phase(self) -> PhaseProgress:
+        return self.phases[-1]
+
+    @property
+    def epoch(self) -> int:
+        return sum(phase.epoch for phase in self.phases)
+
+    @property
+    def curve(self) -> list[Row]:
+        return [row for phase in self.phases for row in phase.curve]
+
+    @property
+    def best_phase(self) -> PhaseProgress | None:
+        """The phase that the best model comes from."""
+        return next((p for p in reversed(self.phases) if p.best_epoch is not None), None)
+
+
+@dataclass(frozen=True)
+class LoopRecord:
+    """The entry `loop` of a snapshot."""
+
+    kind: str
+    progress: Progress
+    left_out: tuple[str, ...] = ()
+    """The frozen parameters that the snapshot does not hold."""
+
+    @property
+    def current_phase(self) -> PhaseProgress:
+        """Before the run has started, this is its first phase with nothing done."""
+        return (self.progress.phases or (PhaseProgress(KINDS[self.kind][0]),))[-1]
+
+    def to_plain(self) -> dict[str, Any]:
+        position = _plain(self.progress)
+        return {"kind": self.kind, "version": VERSION, **position, "left_out": list(self.left_out)}
+
+
+def _plain(progress: Progress) -> dict[str, Any]:
+    return {
+        **vars(progress),
+        "stage": progress.stage.value,
+        "phases": [
+            {**vars(phase), "curve": [dict(vars(row)) for row in phase.curve]}
+            for phase in progress.phases
+        ],
+        "score": progress.score and dict(vars(progress.score)),
+        "ema_score": progress.ema_score and dict(vars(progress.ema_score)),
+        "before_ending": progress.before_ending and _plain(progress.before_ending),
+    }
+
+
+def is_snapshot(tree: object) -> bool:
+    record = tree.get("loop") if isinstance(tree, Mapping) else None
+    kind = record.get("kind") if isinstance(record, Mapping) else None
+    return isinstance(kind, str) and kind in KINDS
+
+
+def read_loop(tree: Any, source: str) -> LoopRecord | None:
+    """The loop record of a tree, which need not be trusted, or None if it is no snapshot."""
+    if not is_snapshot(tree):
+        return None
+    record = tree["loop"]
+    try:
+        if (version := _checked(record.get("version"), int, "version")) != VERSION:
+            raise UnsupportedVersion(
+                f"{source} holds a loop record of version {version}, and this release reads "
+                f"version {VERSION}. Upgrade tensorstore-fmt."
+            )
+        progress = _checked(record, Progress, "loop")
+        if not progress.phases and record.get("stage") != Stage.NEW:
+            raise ValueError("it has no phase")
+        left_out = _checked(record.get("left_out") or (), tuple[str, ...], "left_out")
+    except ValueError as error:
+        raise InvalidRecord(f"In {source}, the loop record is invalid: {error}.") from None
+    return LoopRecord(record["kind"], progress, left_out)
+
+
+def _checked(value: Any, kind: Any, name: str) -> Any:
+    """The value as the type that its field declares. Raises ValueError if it is of another."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (UnionType, typing.Union):  # Each union here is "X | None".
+        return None if value is None else _checked(value, arguments[0], name)
+    if origin is tuple and isinstance(value, list | tuple):
+        return tuple(_checked(item, arguments[0], name) for item in value)
+    if origin is Mapping and isinstance(value, Mapping):
+        return {str(key): _checked(item, arguments[1], key) for key, item in value.items()}
+    if isinstance(value, str) and (kind is str or (origin is Literal and value in arguments)):
+        return value
+    if kind is Stage and value in list(Stage):
+        return Stage(value)
+    if kind is bool and isinstance(value, typing.SupportsInt) and value in (False, True):
+        return bool(value)
+    fits = not isinstance(value, int) or value.bit_length() < 64
+    if kind in _NUMBERS and isinstance(value, _NUMBERS[kind]) and fits:
+        return kind(value)
+    if dataclasses.is_dataclass(kind):
+        if not isinstance(value, Mapping):
+            raise ValueError(f"an entry in {name!r:.60} is not a dict")
+        # An entry that an older snapshot lacks takes its field's default.
+        given = {
+            key: _checked(value.get(key), its_kind, key)
+            for key, its_kind, required in _fields(typing.cast(Any, kind))
+            if required or value.get(key) is not None
+        }
+        return typing.cast(Any, kind)(**given)
+    raise ValueError(f"{name!r:.60} is not of type {getattr(origin or kind, '__name__', kind)}")
+
+
+_NUMBERS: dict[Any, type] = {int: numbers.Integral, float: numbers.Real}
+
+
+@cache
+def _fields(kind: type) -> list[tuple[str, Any, bool]]:
+    """Each field's name and type, and whether it lacks a default."""
+    types = typing.get_type_hints(kind)
+    return [
+        (each.name, types[each.name], each.default is each.default_factory)
+        for each in dataclasses.fields(kind)
+    ]

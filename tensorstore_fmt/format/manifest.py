@@ -1,0 +1,255 @@
+"""The manifest as bytes and as values, with the rules for its tables. `decoding` has the tree's."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import msgpack
+
+from ..errors import CorruptFile, LimitExceeded
+from . import header, limits
+from .descriptors import (
+    ALIGNMENT,
+    MAX_CHUNK_BYTES,
+    MAX_DIMS,
+    RAW,
+    Chunk,
+    ScalarType,
+    TensorDescriptor,
+    TensorList,
+)
+
+COMPRESSION, REFERENCES, SHARDS = "compression", "references", "shards"
+_FEATURES = (COMPRESSION, REFERENCES, SHARDS)
+_SCALAR_TYPES = {int(member): member for member in ScalarType}
+_MAX_SIZE = (1 << 63) - 1
+_FREE_INFLATION = 1024
+_NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\\:]")
+
+
+class FormatViolation(Exception):
+    """A rule of the format is broken. The reader adds the file's name."""
+
+    def in_file(self, name: str) -> CorruptFile:
+        return CorruptFile(f"{name} is not a valid .tsf file: {self}.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What follows the data in a file: where each chunk and tensor lies, and the tree's nodes."""
+
+    features: list[str]
+    chunks: list[Chunk]
+    lists: list[TensorList]
+    tree: Any
+    metadata: Any = None
+    vocabularies: Sequence[Any] = ()
+    clock: tuple[float, float] | None = None
+    """For retention by the hour: when the directory's clock started, and when this was saved."""
+
+
+def encode(manifest: Manifest, name: str, number_of: Callable[[Any], int]) -> bytes:
+    """`number_of` gives the number that stands in the file for each tensor in the tree."""
+    fields = {
+        "features": manifest.features,
+        "chunks": manifest.chunks,
+        "lists": [_encode_list(tensors) for tensors in manifest.lists],
+        "tree": manifest.tree,
+        "metadata": manifest.metadata,
+        "vocabularies": manifest.vocabularies,
+    }
+    if manifest.clock is not None:
+        fields["clock"] = manifest.clock
+    data: bytes = msgpack.packb(fields, default=number_of)
+    check_size(len(data), name)
+    _check_inflation(manifest.chunks, name)
+    return data
+
+
+def _encode_list(tensors: TensorList) -> dict[str, Any]:
+    return {
+        "location": tensors.location,
+        "digest": tensors.digest,
+        "byte_offset": tensors.byte_offset,
+        "byte_length": tensors.byte_length,
+        "tensors": [(t.dims, t.data_type, t.byte_offset, t.byte_length) for t in tensors.tensors],
+    }
+
+
+def check_size(length: int, name: str) -> None:
+    limits.check("manifest_bytes", length, f"The manifest of {name}")
+
+
+def decode(data: bytes, data_end: int, version: tuple[int, int], name: str) -> Manifest:
+    """Read a manifest that starts at `data_end` and has passed its checksum."""
+    try:
+        fields = _unpack(data, name)
+        features = _field(fields, "features", list)
+        for feature in features:
+            require(type(feature) is str, "a feature's name is not a string")
+            if feature not in _FEATURES:
+                raise header.too_new(name, version, f" with the feature {feature[:80]!r}")
+        chunks = _decode_chunks(_field(fields, "chunks", list), data_end, features)
+        _check_inflation(chunks, name)
+        lists = [_decode_list(entry, features) for entry in _field(fields, "lists", list)]
+        end = header.HEADER_BYTES
+        for own in (tensors for tensors in lists if not tensors.location):
+            require(own.byte_offset >= end, "a list overlaps the header or the list before it")
+            end = own.byte_offset + own.byte_length
+        held = header.HEADER_BYTES + sum(chunk.length for chunk in chunks)
+        require(end <= held, "a list reaches past the end of the data")
+        require("tree" in fields and "metadata" in fields, "its tree or its metadata is missing")
+        vocabularies = _field(fields, "vocabularies", list)
+        clock = _decode_clock(fields.get("clock"))
+    except FormatViolation as violation:
+        raise violation.in_file(name) from None
+    tree, metadata = fields["tree"], fields["metadata"]
+    return Manifest(features, chunks, lists, tree, metadata, vocabularies, clock)
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise FormatViolation(problem)
+
+
+def is_size(value: object) -> bool:
+    return type(value) is int and 0 <= value <= _MAX_SIZE
+
+
+def decode_dims(dims: Any, itemsize: int) -> tuple[int, ...]:
+    if type(dims) is not list or len(dims) > MAX_DIMS:
+        raise FormatViolation(f"dims are not a list of at most {MAX_DIMS} sizes")
+    # Zeros are left out of the product, because strides are computed from the other sizes.
+    extent = itemsize
+    for size in dims:
+        if type(size) is not int or size < 0:
+            raise FormatViolation("a dimension is not a size")
+        extent *= size or 1
+    if extent > _MAX_SIZE:
+        raise FormatViolation("a tensor's dims overflow")
+    return tuple(dims)
+
+
+def decode_scalar_type(code: Any) -> ScalarType:
+    if type(code) is not int or code not in _SCALAR_TYPES:
+        raise FormatViolation("a data type is not one of the format's")
+    return _SCALAR_TYPES[code]
+
+
+def is_location(location: str) -> bool:
+    """Whether it is a relative path that stays inside its directory on every system."""
+    return (
+        len(location.encode()) <= 1024
+        and not _NOT_IN_A_NAME.search(location)
+        and all(part.strip(". ") for part in location.split("/"))
+    )
+
+
+def _unpack(data: bytes, name: str) -> Any:
+    try:
+        # msgpack makes a list of the declared length before it reads the items. Skipping through
+        # first allocates nothing, and shows that every declared length is real.
+        dry_run = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+        dry_run.feed(data)
+        dry_run.skip()
+        return msgpack.unpackb(
+            data, object_pairs_hook=_unique_keys, max_ext_len=0, ext_hook=_no_ext
+        )
+    except msgpack.StackError:
+        raise LimitExceeded(f"The manifest of {name} nests too deeply to be read.") from None
+    except (ValueError, msgpack.UnpackException) as error:
+        raise FormatViolation(
+            f"its manifest is not well-formed msgpack ({type(error).__name__})"
+        ) from None
+
+
+def _no_ext(code: int, data: bytes) -> None:
+    raise FormatViolation("its manifest has a msgpack extension type")
+
+
+def _unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    fields = dict(pairs)
+    require(len(fields) == len(pairs), "a map in its manifest has the same key twice")
+    return fields
+
+
+def _field(fields: Any, key: str, kind: type) -> Any:
+    if type(fields) is not dict or type(fields.get(key)) is not kind:
+        raise FormatViolation(f"the field {key!r} is missing or is not of type {kind.__name__}")
+    return fields[key]
+
+
+def _decode_clock(clock: Any) -> tuple[float, float] | None:
+    if clock is None:
+        return None
+    is_pair = type(clock) is list and len(clock) == 2
+    require(is_pair and all(type(t) is float and 0 <= t < 1e15 for t in clock), "a bad clock")
+    return clock[0], clock[1]
+
+
+def _decode_chunks(rows: list[Any], data_end: int, features: list[str]) -> list[Chunk]:
+    chunks = []
+    for number, row in enumerate(rows):
+        if type(row) is not list or len(row) < 4 or not all(map(is_size, row[:3])):
+            raise FormatViolation(f"chunk {number} is not a row of four numbers")
+        chunk = Chunk(*row[:4])
+        if type(chunk.checksum) is not int or chunk.checksum < 0:
+            raise FormatViolation(f"chunk {number} has no checksum")
+        if not 0 < chunk.length <= MAX_CHUNK_BYTES or chunk.length % ALIGNMENT:
+            raise FormatViolation(
+                f"the length of chunk {number} is not a multiple of 64 up to 16 MiB"
+            )
+        if not chunk.fits_codec():
+            raise FormatViolation(
+                f"chunk {number} has an unknown codec, or the wrong stored length for it"
+            )
+        if chunk.codec != RAW and COMPRESSION not in features:
+            raise FormatViolation(f"chunk {number} is compressed, and that feature is not declared")
+        chunks.append(chunk)
+    stored = sum(chunk.stored_length for chunk in chunks)
+    require(header.HEADER_BYTES + stored == data_end, "its chunks do not add up to its data")
+    return chunks
+
+
+def _check_inflation(chunks: list[Chunk], name: str) -> None:
+    length, stored = (sum(chunk[field] for chunk in chunks) for field in (0, 1))
+    check_inflation(length, [stored], name)
+
+
+def check_inflation(length: int, stored: Iterable[int], name: str) -> None:
+    """Refuse `length` bytes from too few stored ones, looking at no more of those than needed."""
+    allowed, sizes = limits.current().inflated_bytes, iter(stored)
+    while length > allowed and (size := next(sizes, None)) is not None:
+        length -= _FREE_INFLATION * size
+    limits.check("inflated_bytes", length, f"The bytes that {name} expands to")
+
+
+def _decode_list(fields: Any, features: list[str]) -> TensorList:
+    location, digest = _field(fields, "location", str), _field(fields, "digest", bytes)
+    offset, length = _field(fields, "byte_offset", int), _field(fields, "byte_length", int)
+    require(is_size(offset) and is_size(length), "a list's offset or length is not a size")
+    require(offset % ALIGNMENT == 0, "a list is not aligned to 64 bytes")
+    require(len(digest) == (16 if location else 0), "a list's digest has the wrong length")
+    if location:
+        require(REFERENCES in features, "it refers to a file, and that feature is not declared")
+        require(is_location(location), f"the location {location[:200]!r} leaves its directory")
+    tensors = []
+    end = 0
+    for row in _field(fields, "tensors", list):
+        if type(row) is not list or len(row) < 4:
+            raise FormatViolation("a descriptor is not a row of four fields")
+        data_type = decode_scalar_type(row[1])
+        dims = decode_dims(row[0], data_type.itemsize)
+        start, size = row[2], row[3]
+        if type(size) is not int or size != prod(dims) * data_type.itemsize:
+            raise FormatViolation("a tensor's byte length does not agree with its dims")
+        if type(start) is not int or start < end or start % ALIGNMENT:
+            raise FormatViolation(
+                "a tensor is not aligned to 64 bytes, or overlaps the one before it"
+            )
+        end = start + size
+        tensors.append(TensorDescriptor(dims, data_type, start, size))
+    require(end <= length, "a tensor reaches past the end of its list")
+    return TensorList(tuple(tensors), location, offset, length, digest)

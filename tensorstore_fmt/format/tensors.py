@@ -1,0 +1,211 @@
+"""What the pipeline needs of a tensor, whichever library owns it and wherever its bytes are."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+
+from ..runtime import memory
+from . import boxes
+from .descriptors import CHUNK_BYTES, ScalarType
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+
+class TensorOptions(NamedTuple):
+    """What a tree remembers of a tensor besides its elements."""
+
+    kind: str = "tensor"
+    """One of "tensor", "parameter" and "numpy"."""
+    requires_grad: bool = False
+    order: tuple[int, ...] | None = None
+    """The dimensions from the outermost in memory to the innermost; None for row-major."""
+
+
+PLAIN = TensorOptions()
+
+
+class DeviceCopies(Protocol):
+    """The copies between one device and the host, which run beside the caller."""
+
+    def pin(self, buffer: memoryview) -> None:
+        """Keep the buffer page-locked for as long as it lives."""
+
+    def begin_read(self, source: Any, pinned: memoryview) -> None:
+        """Start to copy all of one of this device's sources into pinned memory."""
+
+    def finish(self) -> None:
+        """Wait for the copies that have begun."""
+
+
+class Source(Protocol):
+    """A tensor whose bytes are read on demand."""
+
+    @property
+    def dims(self) -> tuple[int, ...]: ...
+    @property
+    def data_type(self) -> ScalarType: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def owner(self) -> Any:
+        """The torch tensor or numpy array that it stands for, or None."""
+
+    @property
+    def copies(self) -> DeviceCopies | None:
+        """None where reading and writing have ended when the call returns."""
+
+    def read(self, start: int, out: memoryview) -> None:
+        """Fill `out` with row-major bytes, whole elements only. Several threads call this."""
+
+
+class LiveTensor(Source, Protocol):
+    """A tensor in memory, which can be filled too."""
+
+    def write(self, start: int, data: memoryview) -> None:
+        """Take row-major bytes, whole elements only. Several threads call this."""
+
+    def put(self, box: boxes.Box, block: NDArray[Any]) -> None:
+        """Set a part of the tensor from an array of `bits_dtype`."""
+
+
+class Contiguous:
+    """A live tensor that lies in host memory just as it lies in a file."""
+
+    __slots__ = ("data_type", "dims", "memory", "nbytes", "owner")
+    copies = None
+
+    def __init__(
+        self, dims: tuple[int, ...], data_type: ScalarType, memory: memoryview, owner: Any = None
+    ) -> None:
+        self.dims = dims
+        self.data_type = data_type
+        self.memory = memory
+        self.nbytes = len(memory)
+        self.owner = owner
+
+    def read(self, start: int, out: memoryview) -> None:
+        memory.copy(out, self.memory[start : start + len(out)])
+
+    def write(self, start: int, data: memoryview) -> None:
+        memory.copy(self.memory[start : start + len(data)], data)
+
+    def put(self, box: boxes.Box, block: NDArray[Any]) -> None:
+        as_block(self.memory, self.dims, self.data_type.itemsize)[boxes.index(box)] = block
+
+
+class LazyTensor:
+    """A tensor that has not been read. Two with the same identity are tied.
+
+    This class gets its bytes from a function. `StoredTensor` gets them from a `.tsf` file.
+    """
+
+    __slots__ = ("_fill", "data_type", "dims", "identity", "nbytes", "options")
+    owner = copies = None
+
+    def __init__(
+        self,
+        dims: tuple[int, ...],
+        data_type: ScalarType,
+        fill: Callable[[int, memoryview], None],
+        options: TensorOptions = PLAIN,
+        identity: Hashable = None,
+    ) -> None:
+        self.dims = dims
+        self.data_type = data_type
+        self.nbytes = prod(dims) * data_type.itemsize
+        self.options = options
+        self.identity = object() if identity is None else identity
+        self._fill = fill
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.data_type.name}{list(self.dims)})"
+
+    def read(self, start: int, out: memoryview) -> None:
+        self._fill(start, out)
+
+    def with_options(self, options: TensorOptions) -> Self:
+        changed = copy.copy(self)
+        changed.options = options
+        return changed
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    """A tensor that already lies in another file. The writer points at it and copies nothing."""
+
+    dims: tuple[int, ...]
+    data_type: ScalarType
+    location: str
+    digest: bytes
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.dims) * self.data_type.itemsize
+
+
+def bits_dtype(itemsize: int) -> str:
+    """A dtype of both numpy and torch that moves elements of this size without changing a bit."""
+    return {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}[itemsize]
+
+
+def as_block(data: memoryview, dims: tuple[int, ...], itemsize: int) -> NDArray[Any]:
+    import numpy as np
+
+    return np.frombuffer(data, bits_dtype(itemsize)).reshape(dims)
+
+
+def dimension_order(dims: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The order of `TensorOptions`, for strides counted in elements. Views with gaps have none."""
+    order = sorted(range(len(dims)), key=lambda axis: (-strides[axis], dims[axis] == 1))
+    expected = 1
+    for axis in reversed(order):
+        if dims[axis] != 1 and strides[axis] != expected:
+            return None
+        expected *= dims[axis]
+    return None if order == sorted(order) or expected == 0 else tuple(order)
+
+
+def bytes_of(source: Source, start: int, length: int, scratch: memory.Scratch) -> memoryview:
+    """Part of a tensor: in place where that is possible, and otherwise copied into scratch."""
+    if type(source) is Contiguous:
+        return source.memory[start : start + length]
+    out = scratch.get("gathered", length)
+    source.read(start, out)
+    return out
+
+
+def in_batches(
+    sources: Iterable[tuple[int, Source]], size: int
+) -> list[list[tuple[int, Source, int, int]]]:
+    """Tasks of about `size` bytes, each a list of (number, source, first byte, byte count)."""
+    batches: list[list[tuple[int, Source, int, int]]] = []
+    filled = size
+    for number, source in sources:
+        for start in range(0, source.nbytes, size):
+            count = min(size, source.nbytes - start)
+            if filled + count > size:
+                batches.append([])
+                filled = 0
+            batches[-1].append((number, source, start, count))
+            filled += count
+    return batches
+
+
+def blocks(source: Source, size: int = CHUNK_BYTES) -> Iterator[memoryview]:
+    """A tensor's bytes in order. Each block lasts until the next."""
+    buffer = memoryview(bytearray(min(size, source.nbytes)))
+    for start in range(0, source.nbytes, size):
+        block = buffer[: source.nbytes - start]
+        source.read(start, block)
+        yield block
+
+
+def same_bytes(one: Source, other: Source) -> bool:
+    pairs = zip(blocks(one), blocks(other), strict=True)
+    return one.nbytes == other.nbytes and all(a.tobytes() == b.tobytes() for a, b in pairs)

@@ -1,0 +1,240 @@
+"""Nested state: what stands for a library's objects in a tree, and ways to go through one."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+from ..errors import Mismatch, some
+from . import limits
+from .descriptors import ScalarType
+from .tensors import PLAIN, LazyTensor, Reference, Source, TensorOptions
+
+KeyPath = tuple[Any, ...]
+
+MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered", Counter: "counter"}
+SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple"}
+SETS: dict[type, str] = {set: "set", frozenset: "frozenset"}
+
+
+@dataclass(frozen=True)
+class TorchValue:
+    """A torch.dtype (a ScalarType), a torch.device (a str) or a torch.Size (a tuple)."""
+
+    kind: str
+    value: Any
+
+    def __str__(self) -> str:
+        shown = self.value.name if self.kind == "dtype" else self.value
+        return f"{self.kind}({shown})"
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A numpy scalar."""
+
+    data_type: int
+    data: bytes
+
+
+class Dense(NamedTuple):
+    """A tensor to store. Two with the same identity, other than None, are tied."""
+
+    source: Source | Reference
+    identity: Hashable
+    options: TensorOptions
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.source.dims
+
+    @property
+    def data_type(self) -> ScalarType:
+        return self.source.data_type
+
+
+_SPARSE_PARTS = {"coo": ("indices", "values"), "csr": ("crow_indices", "col_indices", "values")}
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """A sparse tensor: (indices, values) for "coo", (row starts, columns, values) for "csr"."""
+
+    layout: str
+    dims: tuple[int, ...]
+    parts: tuple[Any, ...]
+    coalesced: bool = False
+    options: TensorOptions = PLAIN
+
+    @property
+    def stored_pattern(self) -> Hashable:
+        """Equal for tensors whose indices need one check between them. None if not in a file."""
+        if not all(isinstance(part, LazyTensor) for part in self.parts):
+            return None
+        return self.dims, self.coalesced, *(part.identity for part in self.parts[:-1])
+
+
+@dataclass(frozen=True, eq=False)
+class Sharded:
+    """A tensor to store as a grid of non-empty shards, each with the index of its first element.
+
+    Two that have the same shard objects are tied.
+    """
+
+    dims: tuple[int, ...]
+    data_type: ScalarType
+    shards: tuple[tuple[tuple[int, ...], Source | Reference], ...]
+    options: TensorOptions = PLAIN
+
+
+def show(path: Iterable[Any]) -> str:
+    """A path for a message. Keys can come from any file, so control codes are spelled out."""
+    return "/".join(map(_show_key, path)) or "the root"
+
+
+def _show_key(key: Any) -> str:
+    try:
+        text = key if type(key) is str and key.isprintable() else repr(key)
+    except ValueError:
+        return "(a huge integer)"
+    return text if len(text) <= 200 else text[:200] + "..."
+
+
+def name_of(path: KeyPath, separator: str = "/") -> str:
+    """A path as one name, with its strings unchanged."""
+    return separator.join(key if isinstance(key, str) else show([key]) for key in path)
+
+
+def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and items of a mapping or a sequence; None for anything else."""
+    if type(value) in MAPPINGS:
+        items: Iterable[tuple[Any, Any]] = value.items()
+        return items
+    return enumerate(value) if type(value) in SEQUENCES else None
+
+
+def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value that is not a mapping or a sequence, with its path."""
+    items = children(value)
+    if items is None:
+        yield path, value
+        return
+    for key, item in items:
+        if type(item) in MAPPINGS or type(item) in SEQUENCES:
+            yield from walk(item, (*path, key))
+        else:
+            yield (*path, key), item
+
+
+def tensors(tree: Any) -> Iterator[tuple[KeyPath, LazyTensor]]:
+    """Every tensor of a lazy tree, with its path. A sparse tensor gives each of its parts."""
+    for path, leaf in walk(tree):
+        if isinstance(leaf, LazyTensor):
+            yield path, leaf
+        elif type(leaf) is Sparse:
+            for name, part in zip(_SPARSE_PARTS[leaf.layout], leaf.parts, strict=True):
+                yield (*path, name), part
+
+
+def distinct_tensors(tree: Any) -> list[LazyTensor]:
+    """The tensors of a lazy tree, with tied ones once."""
+    return list({tensor.identity: tensor for _, tensor in tensors(tree)}.values())
+
+
+def total_bytes(tree: Any) -> int:
+    return sum(tensor.nbytes for tensor in distinct_tensors(tree))
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy that shares no container with `value`, with `change` applied to all else."""
+    kind = type(value)
+    if kind in MAPPINGS:
+        return _with_items(value, {key: map_leaves(item, change) for key, item in value.items()})
+    if kind in SEQUENCES or kind in SETS:
+        return kind([map_leaves(item, change) for item in value])
+    return change(value)
+
+
+def map_paths(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
+    """`map_leaves` for a `change` that takes each leaf's path too. A set counts as a leaf."""
+    if (items := children(value)) is None:
+        return change(path, value)
+    limits.check("depth", len(path), f"The depth of {show(path[:5])}/...")
+    changed = {key: map_paths(item, change, (*path, key)) for key, item in items}
+    return _with_items(value, changed) if isinstance(value, dict) else type(value)(changed.values())
+
+
+def map_tensors(tree: Any, change: Callable[[LazyTensor], LazyTensor]) -> Any:
+    """A copy of a lazy tree with `change` applied to each tensor that `tensors` gives."""
+
+    def visit(leaf: Any) -> Any:
+        if type(leaf) is Sparse:
+            return replace(leaf, parts=tuple(map(change, leaf.parts)))
+        return change(leaf) if isinstance(leaf, LazyTensor) else leaf
+
+    return map_leaves(tree, visit)
+
+
+def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
+    """The items in a mapping of this one's type, with a state dict's `_metadata`."""
+    if type(mapping) is dict:
+        return items
+    copy = type(mapping)(items)
+    if hasattr(mapping, "_metadata"):
+        copy._metadata = map_leaves(mapping._metadata, lambda leaf: leaf)
+    return copy
+
+
+def subtree(tree: Any, keys: Sequence[Any], source: str, *, as_typed: bool = False) -> Any:
+    """The value that the keys lead to. A `Mismatch` names `source` and suggests other keys.
+
+    as_typed: the keys may come from a command line, where "0" finds 0 and "a/b" goes deeper.
+    """
+    pending = list(keys)
+    path: list[Any] = []
+    while pending:
+        key = pending.pop(0)
+        is_position = type(tree) in SEQUENCES and type(key) is int and -len(tree) <= key < len(tree)
+        if not is_position and not (isinstance(tree, dict) and key in tree):
+            by_name = {name_of((found,)): found for found, _ in children(tree) or ()}
+            if as_typed and key not in by_name and isinstance(key, str) and "/" in key:
+                pending[:0] = key.split("/", 1)
+                continue
+            if not as_typed or key not in by_name:
+                names = [show([found]) for found in by_name.values()]
+                near = get_close_matches(show([key]), names[:10_000], n=5) or names
+                hint = f" Keys there include: {some(near, 8)}." if near else ""
+                raise Mismatch(f"{source} has no {key!r} in {show(path)}.{hint}")
+            key = by_name[key]
+        tree = tree[key]
+        path.append(key)
+    return tree
+
+
+# The rules for a mapping's keys and a set's members, which the writer and the reader share.
+
+_KEY_TAGS = ("int", "scalar", "tuple")
+_MAX_COLLISIONS = 256
+
+
+def is_key(node: Any) -> bool:
+    if type(node) is not list:
+        return True
+    known = bool(node) and node[0] in _KEY_TAGS
+    return known and (node[0] != "tuple" or all(map(is_key, node[1:])))
+
+
+def problem_with_keys(keys: list[Any]) -> str | None:
+    """What keeps these keys from being stored together, if anything."""
+    others = [key for key in keys if type(key) is not str]
+    if any(map(_has_nan, others)):
+        return "a key is NaN"
+    # Python's hash of a number is predictable, and equal hashes make a dict take quadratic time.
+    if len(others) > _MAX_COLLISIONS and max(Counter(map(hash, others)).values()) > _MAX_COLLISIONS:
+        return f"more than {_MAX_COLLISIONS} keys have the same hash"
+    return None
+
+
+def _has_nan(key: Any) -> bool:
+    return any(map(_has_nan, key)) if type(key) is tuple else bool(key != key)

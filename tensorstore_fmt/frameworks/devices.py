@@ -1,0 +1,111 @@
+"""Copies between a CUDA device and the host, on a side stream and through pinned memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from ..format.descriptors import CHUNK_BYTES
+from ..runtime import memory
+
+_SLOTS = 8
+_PORTABLE = 1  # Pinned for every device, not only the current one.
+
+
+@dataclass
+class _Slot:
+    buffer: torch.Tensor | None = None
+    busy_until: Any = None
+
+
+class CopyStream:
+    """One device's side stream, whose work runs in order and apart from the training's.
+
+    A few pinned buffers are used in turn, so that reading goes on while the device copies. Only
+    this stream is ever waited for, and never the whole device.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = self._new_stream()
+        self._slots: SimpleQueue[_Slot] = SimpleQueue()
+        for _ in range(_SLOTS):
+            self._slots.put(_Slot())
+
+    # The calls that are CUDA's own. A test replaces these.
+
+    def _new_stream(self) -> Any:
+        return torch.cuda.Stream(self._device)
+
+    def follow_caller(self) -> None:
+        """Make later copies wait for what the calling thread has launched so far."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+
+    def begin_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with torch.cuda.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+
+    def record_event(self) -> Any:
+        return self._stream.record_event()
+
+    def pin(self, buffer: memoryview) -> None:
+        # torch's pinned allocator would round a large buffer up to a power of two, and keep it.
+        runtime, address = torch.cuda.cudart(), memory.address_of(buffer)
+        with torch.cuda.device(self._device):
+            torch.cuda.check_error(runtime.cudaHostRegister(address, len(buffer), _PORTABLE))
+        memory.before_release(buffer, lambda: runtime.cudaHostUnregister(address))
+
+    # What is built on them.
+
+    def begin_read(self, source: Any, pinned: memoryview) -> None:
+        with torch.inference_mode():
+            elements = source.elements
+            host = torch.frombuffer(pinned, dtype=elements.dtype).view(elements.shape)
+            self.begin_copy(host, elements)
+
+    def finish(self) -> None:
+        self.record_event().synchronize()
+
+    def download(self, host: torch.Tensor, tensor: torch.Tensor) -> None:
+        with self._pinned_like(host) as pinned:
+            self.begin_copy(pinned, tensor)
+            self.finish()
+            _copy_on_host(host, pinned)
+
+    def upload(self, tensor: torch.Tensor, host: torch.Tensor) -> None:
+        """The host's memory is free on return. The copy may last until `finish`."""
+        with self._pinned_like(host) as pinned:
+            _copy_on_host(pinned, host)
+            self.begin_copy(tensor, pinned)
+
+    @contextmanager
+    def _pinned_like(self, host: torch.Tensor) -> Iterator[torch.Tensor]:
+        slot = self._slots.get()
+        try:
+            if slot.busy_until is not None:
+                slot.busy_until.synchronize()
+            if slot.buffer is None or len(slot.buffer) < host.nbytes:
+                buffer = memory.allocate(max(host.nbytes, CHUNK_BYTES))
+                self.pin(buffer)
+                slot.buffer = torch.frombuffer(buffer, dtype=torch.uint8)
+            yield slot.buffer[: host.nbytes].view(host.dtype).view(host.shape)
+            slot.busy_until = self.record_event()
+        finally:
+            self._slots.put(slot)
+
+
+def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
+    # Tensor.copy_ would start a team of OpenMP threads for each of the pipeline's threads.
+    memory.copy(*(memory.at(tensor.data_ptr(), tensor.nbytes) for tensor in (target, source)))
+
+
+def stream_for(tensor: torch.Tensor) -> CopyStream | None:
+    """None for a tensor on the host, and for devices other than CUDA's, which torch copies."""
+    return _stream_of(tensor.device) if tensor.is_cuda else None
+
+
+_stream_of = cache(CopyStream)

@@ -1,0 +1,60 @@
+"""What `loops` uses of this package beyond the public API. It is not for other programs.
+
+The two packages are released together, so these names can change in any release. import-linter
+keeps `loops` from importing any other private module. Importing this imports no torch.
+"""
+
+from .api import check
+from .checkpoints import resolve
+from .errors import missing_extra, some
+from .file import open_file
+from .format.loop_record import (
+    KINDS,
+    InvalidRecord,
+    LoopRecord,
+    PhaseProgress,
+    Progress,
+    Row,
+    Score,
+    Stage,
+    read_loop,
+)
+from .format.weights import select_weights
+from .frameworks import generator_state, is_dtensor, is_generator, local_shard, set_generator_state
+from .frameworks.wrappers import CHECKPOINTED, COMPILED, REPLICATED, without_wrappers
+from .restore import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike, load_tree
+from .storage import without_credentials
+
+__all__ = [
+    "CHECKPOINTED",
+    "COMPILED",
+    "KINDS",
+    "REPLICATED",
+    "Growable",
+    "InvalidRecord",
+    "LoopRecord",
+    "NamedOptimizer",
+    "PartialModule",
+    "PerRank",
+    "PhaseProgress",
+    "Progress",
+    "Row",
+    "Score",
+    "ShapedLike",
+    "Stage",
+    "check",
+    "generator_state",
+    "is_dtensor",
+    "is_generator",
+    "load_tree",
+    "local_shard",
+    "missing_extra",
+    "open_file",
+    "read_loop",
+    "resolve",
+    "select_weights",
+    "set_generator_state",
+    "some",
+    "without_credentials",
+    "without_wrappers",
+]

@@ -1,0 +1,1 @@
+"""Chunks of tensors on their way to and from storage, on several threads."""

@@ -1,0 +1,172 @@
+"""Reading one physical file: its manifest, and verified bytes by their uncompressed address."""
+
+import threading
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from typing import Protocol
+
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from ..errors import CorruptFile
+from ..format import header, manifest
+from ..format.descriptors import RAW, ScalarType
+from ..format.tensors import Contiguous
+from ..runtime.memory import Scratch
+from ..runtime.threads import OrderedPool
+from ..storage import Reader
+
+
+class Sink(Protocol):
+    def write(self, start: int, data: memoryview) -> None:
+        """Take a tensor's row-major bytes, whole elements only. Several threads call this."""
+
+
+Extent = tuple[int, int, Sink | None, int]
+"""(address, byte count, where they go, at which byte of it). With no sink they are only checked."""
+
+_Piece = tuple[int, int, Sink | None, int]
+"""The same, with the address counted from the start of a chunk."""
+
+
+class ChunkCache(threading.local):
+    """Each thread's last chunk. Small tensors share chunks, and a stream reads them one by one."""
+
+    def __init__(self) -> None:
+        self.scratch = Scratch()
+        self.key: tuple[bytes, int] | None = None
+
+
+class DamagedChunk(CorruptFile):
+    """Raised with the addresses, for a caller who knows which tensors lie there."""
+
+    addresses = range(0)
+
+
+class ChunkReader:
+    """One open `.tsf` file whose header, footer and tables have been checked."""
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        try:
+            self.version, footer, data = _read_ends(reader)
+            self.manifest = manifest.decode(data, footer.offset, self.version, reader.name)
+        except BaseException:
+            reader.close()
+            raise
+        self.digest = xxh3_128_digest(data)
+        chunks, first = self.manifest.chunks, header.HEADER_BYTES
+        self._addresses = list(accumulate((chunk.length for chunk in chunks), initial=first))
+        self._offsets = list(accumulate((chunk.stored_length for chunk in chunks), initial=first))
+        self.end = self._addresses[-1]
+
+    def everything(self) -> list[Extent]:
+        return [(header.HEADER_BYTES, self.end - header.HEADER_BYTES, None, 0)]
+
+    def read(
+        self, extents: Iterable[Extent], verify: bool = True, cache: ChunkCache | None = None
+    ) -> None:
+        """Read the chunks that hold these extents, each once.
+
+        That happens on several threads, or with a cache on the calling thread alone.
+        """
+        pieces = self._cut(extents)
+        if cache is not None:
+            for chunk, wanted in pieces.items():
+                _scatter(self._cached(chunk, cache), wanted)
+            return
+        windows = list(self._windows(sorted(pieces)))
+
+        def read_window(number: int, scratch: Scratch) -> None:
+            window = windows[number]
+            base = self._offsets[window.start]
+            with self.reader.view(base, self._offsets[window.stop] - base, scratch) as data:
+                for chunk in window:
+                    stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
+                    self._deliver(chunk, stored, pieces[chunk], verify, scratch)
+
+        OrderedPool(len(windows), self.reader.threads).run(read_window)
+
+    def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
+        entry = self.manifest.chunks[chunk]
+        out = cache.scratch.get("chunk", entry.length)
+        if cache.key != (self.digest, chunk):
+            cache.key = None
+            piece = (0, entry.length, Contiguous((entry.length,), ScalarType.uint8, out), 0)
+            with self.reader.view(self._offsets[chunk], entry.stored_length, cache.scratch) as data:
+                self._deliver(chunk, data, [piece], True, cache.scratch)
+            cache.key = self.digest, chunk
+        return out
+
+    def _cut(self, extents: Iterable[Extent]) -> dict[int, list[_Piece]]:
+        pieces: defaultdict[int, list[_Piece]] = defaultdict(list)
+        addresses = self._addresses
+        for address, count, sink, at in extents:
+            chunk = bisect_right(addresses, address) - 1
+            while count:
+                taken = min(count, addresses[chunk + 1] - address)
+                pieces[chunk].append((address - addresses[chunk], taken, sink, at))
+                address, count, at, chunk = address + taken, count - taken, at + taken, chunk + 1
+        return pieces
+
+    def _windows(self, chunks: list[int]) -> Iterator[range]:
+        """Neighbouring chunks, as many together as the storage likes to read at once."""
+        window = range(0)
+        for chunk in chunks:
+            size = self._addresses[chunk + 1] - self._addresses[window.start]
+            if window and chunk == window.stop and size <= self.reader.window:
+                window = range(window.start, chunk + 1)
+            else:
+                if window:
+                    yield window
+                window = range(chunk, chunk + 1)
+        if window:
+            yield window
+
+    def _deliver(
+        self, chunk: int, stored: memoryview, pieces: list[_Piece], verify: bool, scratch: Scratch
+    ) -> None:
+        length, _, codec, checksum = self.manifest.chunks[chunk]
+        if verify and xxh3_64_intdigest(stored) != checksum:
+            raise self._damaged(chunk, "fails its checksum")
+        if codec == RAW:
+            _scatter(stored, pieces)
+            return
+        from ..format import codecs
+
+        _, count, sink, at = pieces[0]
+        if len(pieces) == 1 and count == length and type(sink) is Contiguous:
+            out, pieces = sink.memory[at : at + length], []
+        else:
+            out = scratch.get("decoded", length)
+        try:
+            codecs.decode(codec, stored, out, scratch)
+        except ValueError as error:
+            raise self._damaged(chunk, f"is invalid, as {error}") from None
+        _scatter(out, pieces)
+
+    def _damaged(self, chunk: int, problem: str) -> DamagedChunk:
+        error = DamagedChunk(f"{self.reader.name} is damaged: chunk {chunk} {problem}")
+        error.addresses = range(self._addresses[chunk], self._addresses[chunk + 1])
+        return error
+
+
+def _scatter(data: memoryview, pieces: list[_Piece]) -> None:
+    for start, count, sink, at in pieces:
+        if sink is not None:
+            sink.write(at, data[start : start + count])
+
+
+def _read_ends(reader: Reader) -> tuple[tuple[int, int], header.Footer, bytes]:
+    name, size = reader.name, reader.size
+    version = header.decode_header(reader.read(0, min(size, header.HEADER_BYTES)), size, name)
+    tail = reader.read(size - header.FOOTER_BYTES, header.FOOTER_BYTES)
+    footer = header.decode_footer(tail, size, name)
+    manifest.check_size(footer.length, name)
+    data = reader.read(footer.offset, footer.length)
+    if xxh3_64_intdigest(data) != footer.checksum:
+        raise CorruptFile(
+            f"{name} is damaged: its manifest fails its checksum, so nothing in it can be found."
+        )
+    return version, footer, data

@@ -1,0 +1,289 @@
+"""An open checkpoint as a tree of unread tensors, and the extents that hold any part of one."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from math import prod
+from typing import NamedTuple
+
+from ..errors import CorruptFile, MissingFile, some
+from ..format import boxes
+from ..format.decoding import decode_tree
+from ..format.descriptors import CHUNK_BYTES, ScalarType, TensorDescriptor, TensorList
+from ..format.header import HEADER_BYTES
+from ..format.manifest import REFERENCES, FormatViolation, check_inflation
+from ..format.tensors import Contiguous, LazyTensor, LiveTensor, TensorOptions, as_block
+from ..format.tree import show, tensors
+from ..runtime import gc_pause
+from ..storage import Reader, Store
+from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent
+
+Extents = defaultdict[str, list[Extent]]
+"""What to read, by location. The checkpoint's own file has the location ""."""
+
+# A checkpoint from thousands of ranks has more files than a process may hold open.
+_MAX_OPEN = 64
+
+
+class FileSet:
+    """A checkpoint's own file and the files that it refers to, which open when first needed.
+
+    `tree` has a `StoredTensor` for each tensor.
+    """
+
+    @gc_pause.paused()
+    def __init__(self, reader: Reader, open_beside: Callable[[str], Reader]) -> None:
+        self.root = ChunkReader(reader)
+        self.name = reader.name
+        self._open_beside = open_beside
+        self._lists: defaultdict[str, list[TensorList]] = defaultdict(list)
+        for entry in self.root.manifest.lists:
+            if entry.location:
+                self._lists[entry.location].append(entry)
+        self._open: OrderedDict[str, ChunkReader] = OrderedDict()
+        self._checked = {""}
+        self._lock = threading.Lock()
+        self._cache = ChunkCache()
+        self._closed = False
+        # Any number of references can share the same bytes. A modest total opens no file.
+        referred = (t for lists in self._lists.values() for entry in lists for t in entry.tensors)
+        sizes = (self.get(location).reader.size for location in self._lists)
+        try:
+            check_inflation(sum(t.byte_length for t in referred), sizes, self.name)
+            self.tree, self.metadata = decode_tree(self.root.manifest, _Table(self), self.name)
+        except BaseException:
+            self.close()
+            raise
+
+    @classmethod
+    def open(cls, store: Store, path: str) -> FileSet:
+        return cls(
+            store.open_reader(path), lambda name: store.open_reader(store.beside(path, name))
+        )
+
+    @property
+    def locations(self) -> list[str]:
+        return list(self._lists)
+
+    def get(self, location: str) -> ChunkReader:
+        if self._closed:
+            raise ValueError(f"{self.name} has been closed. Read inside its with block.")
+        if not location:
+            return self.root
+        with self._lock:
+            if location not in self._open:
+                self._open[location] = self._open_referred(location)
+                self._checked.add(location)
+                if len(self._open) > _MAX_OPEN:
+                    self._open.popitem(last=False)  # It closes when its last reader is done.
+            self._open.move_to_end(location)
+            return self._open[location]
+
+    def require(self, location: str) -> None:
+        """Make sure that the file is there, is the right one and holds what is claimed of it."""
+        if location not in self._checked:
+            self.get(location)
+
+    def read(
+        self, extents: Mapping[str, list[Extent]], verify: bool = True, *, streaming: bool = False
+    ) -> None:
+        """`streaming` is for many small reads in a row, which keep their last chunk."""
+        for location, wanted in extents.items():
+            try:
+                self.get(location).read(wanted, verify, self._cache if streaming else None)
+            except DamagedChunk as error:
+                names = self._tensors_at(location, error.addresses)
+                held = f" ({some(names, 4)})" if names else ""
+                raise CorruptFile(f"{error}{held}. Tensors in other chunks can be read.") from None
+
+    def close(self) -> None:
+        self._closed = True
+        for file in (self.root, *self._open.values()):
+            file.reader.close()
+        self._open.clear()
+        # Its tensors refer back to this object, and no cycle may wait for the collector.
+        self._cache, self.tree = ChunkCache(), None
+
+    def _tensors_at(self, location: str, addresses: range) -> list[str]:
+        return [
+            show(path)
+            for path, tensor in tensors(self.tree)
+            if isinstance(tensor, StoredTensor)
+            for _, place in tensor.shards
+            if place.location == location
+            and max(place.start, addresses.start)
+            < min(place.start + place.descriptor.byte_length, addresses.stop)
+        ]
+
+    def _open_referred(self, location: str) -> ChunkReader:
+        name = self.name
+        try:
+            file = ChunkReader(self._open_beside(location))
+        except OSError as error:
+            absent = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
+            if not isinstance(error, FileNotFoundError) and error.errno not in absent:
+                raise
+            raise MissingFile(
+                f"{name} needs {location!r}, which is missing. Copy the whole directory, or make "
+                "a standalone file with `tsf pack` where the directory is whole."
+            ) from None
+        try:
+            for entry in self._lists[location]:
+                if entry.digest != file.digest:
+                    raise MissingFile(
+                        f"{name} needs {location!r}, and a different file has taken that name."
+                    )
+                if not HEADER_BYTES <= entry.byte_offset <= file.end - entry.byte_length:
+                    raise FormatViolation(f"a list lies outside the data of {location!r}").in_file(
+                        name
+                    )
+            if REFERENCES in file.manifest.features:
+                raise FormatViolation(f"it refers to {location!r}, which refers further").in_file(
+                    name
+                )
+        except BaseException:
+            file.reader.close()
+            raise
+        return file
+
+
+class Place(NamedTuple):
+    """Where a tensor or a shard lies: the file, the address in it, and its shape."""
+
+    location: str
+    start: int
+    descriptor: TensorDescriptor
+
+
+class StoredTensor(LazyTensor):
+    """A tensor in a `.tsf` file. It is valid while the file is open, and can be saved."""
+
+    __slots__ = ("files", "shards")
+
+    def __init__(
+        self,
+        files: FileSet,
+        dims: tuple[int, ...],
+        data_type: ScalarType,
+        shards: list[tuple[boxes.Box | None, Place]],
+        identity: Hashable,
+        options: TensorOptions,
+    ) -> None:
+        self.dims, self.data_type, self.nbytes = dims, data_type, prod(dims) * data_type.itemsize
+        self.identity, self.options = identity, options
+        self.files = files
+        self.shards = shards
+        """Each shard's box and place. A tensor that is stored whole has one, with no box."""
+
+    @property
+    def place(self) -> Place | None:
+        """Where it lies, unless it is sharded."""
+        return self.shards[0][1] if self.shards and self.shards[0][0] is None else None
+
+    @property
+    def descriptor(self) -> TensorDescriptor:
+        if (place := self.place) is not None:
+            return place.descriptor
+        return TensorDescriptor(self.dims, self.data_type, 0, self.nbytes)
+
+    def read(self, start: int, out: memoryview) -> None:
+        """Fill `out` with verified row-major bytes, whole elements only."""
+        if start < 0 or start + len(out) > self.nbytes:
+            raise ValueError(f"{self!r} has no bytes {start} to {start + len(out)}.")
+        extents: Extents = defaultdict(list)
+        if (place := self.place) is not None:
+            sink = Contiguous((len(out),), ScalarType.uint8, out)
+            extents[place.location].append((place.start + start, len(out), sink, 0))
+        else:
+            for box, part in boxes.cover_bytes(self.dims, self.data_type.itemsize, start, out):
+                self.add_extents(extents, Contiguous(boxes.shape(box), self.data_type, part), box)
+        self.files.read(extents, streaming=True)
+
+    def add_extents(
+        self, extents: Extents, target: LiveTensor, selection: boxes.Box | None
+    ) -> None:
+        """Plan to fill `target` with the selection, or with the whole tensor."""
+        for cell, place in self.shards:
+            if found := extents_at(place, cell, target, selection):
+                extents[place.location] += found
+
+
+def extents_at(
+    place: Place, cell: boxes.Box | None, target: LiveTensor, selection: boxes.Box | None
+) -> list[Extent]:
+    """What one shard, or with no cell a whole tensor, gives to a target that takes a selection."""
+    if not target.nbytes:
+        return []
+    if cell is None and selection is None:
+        return [(place.start, target.nbytes, target, 0)]
+    held = boxes.whole(place.descriptor.dims) if cell is None else cell
+    shared = boxes.meet(held, boxes.whole(target.dims) if selection is None else selection)
+    return [] if shared is None else _extents(place, *shared, target)
+
+
+def _extents(place: Place, taken: boxes.Box, filled: boxes.Box, target: LiveTensor) -> list[Extent]:
+    dims, itemsize = place.descriptor.dims, place.descriptor.data_type.itemsize
+    source_span, target_span = boxes.span(dims, taken), boxes.span(target.dims, filled)
+    if len(source_span) == len(target_span) == prod(boxes.shape(taken)):
+        start, count = source_span.start * itemsize, len(source_span) * itemsize
+        return [(place.start + start, count, target, target_span.start * itemsize)]
+    picker = _Picker(dims, taken, filled, target)
+    step = CHUNK_BYTES // itemsize
+    extents: list[Extent] = []
+    for edge in range(source_span.start // step * step, source_span.stop, step):
+        first, end = max(edge, source_span.start), min(edge + step, source_span.stop)
+        if any(boxes.meet(box, taken) is not None for box in boxes.cover(dims, first, end)):
+            at = first * itemsize
+            extents.append((place.start + at, (end - first) * itemsize, picker, at))
+    return extents
+
+
+class _Picker(NamedTuple):
+    """Takes a stored tensor's bytes, and passes on the elements that were asked for."""
+
+    dims: tuple[int, ...]
+    taken: boxes.Box
+    filled: boxes.Box
+    target: LiveTensor
+
+    def write(self, start: int, data: memoryview) -> None:
+        itemsize = self.target.data_type.itemsize
+        for box, part in boxes.cover_bytes(self.dims, itemsize, start, data):
+            if (shared := boxes.meet(box, self.taken)) is not None:
+                block = as_block(part, boxes.shape(box), itemsize)[boxes.index(shared[0])]
+                within = zip(self.filled, shared[1], strict=True)
+                self.target.put(tuple(axis[at.start : at.stop] for axis, at in within), block)
+
+
+class _Table:
+    """The `TensorTable` of one file."""
+
+    def __init__(self, files: FileSet) -> None:
+        self._files = files
+        self._places = [
+            Place(entry.location, entry.byte_offset + tensor.byte_offset, tensor)
+            for entry in files.root.manifest.lists
+            for tensor in entry.tensors
+        ]
+        self.descriptors = [place.descriptor for place in self._places]
+
+    def whole(self, number: int, options: TensorOptions) -> StoredTensor:
+        place, found = self._places[number], self.descriptors[number]
+        identity = id(self._files), number
+        return StoredTensor(
+            self._files, found.dims, found.data_type, [(None, place)], identity, options
+        )
+
+    def sharded(
+        self,
+        dims: tuple[int, ...],
+        data_type: ScalarType,
+        shards: list[tuple[boxes.Box, int]],
+        options: TensorOptions,
+    ) -> StoredTensor:
+        identity = id(self._files), dims, data_type, *shards
+        placed: list[tuple[boxes.Box | None, Place]] = [(box, self._places[n]) for box, n in shards]
+        return StoredTensor(self._files, dims, data_type, placed, identity, options)

@@ -1,0 +1,189 @@
+"""One read of many tensors: say what is wanted, run the pipeline once, and build the values."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from math import prod
+from typing import Any
+
+from .. import frameworks
+from ..errors import LimitExceeded, UnsupportedValue
+from ..format import boxes, limits
+from ..format.descriptors import CHUNK_BYTES, TensorDescriptor
+from ..format.manifest import COMPRESSION, FormatViolation
+from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions
+from ..format.tree import Sparse, TorchValue, map_leaves, tensors
+from ..pipeline.reader import Sink
+from ..pipeline.stored import Extents, FileSet, Place, StoredTensor, extents_at
+from ..runtime.memory import Scratch
+from ..runtime.threads import OrderedPool, cores
+
+
+def load_tree(tree: Any, name: str, **options: Any) -> Any:
+    """The values of a lazy tree from the file `name`. The options are those of `ReadPlan`."""
+    reads = ReadPlan(name, **options)
+    reads.want(tree)
+    reads.run()
+    return reads.build(tree)
+
+
+class ReadPlan:
+    """Collects the tensors to fill, so that each chunk is read once however many share it."""
+
+    def __init__(
+        self,
+        name: str,
+        verify: bool = True,
+        device: Any = None,
+        framework: str | None = None,
+        mmap: bool = False,
+    ) -> None:
+        if framework is not None:
+            frameworks.named(framework)
+        on_host = device is None or str(device).partition(":")[0] == "cpu"
+        if not on_host and (mmap or framework == "numpy"):
+            other = "mmap=True" if mmap else "framework='numpy'"
+            raise ValueError(f"{other} gives tensors on the CPU, so it cannot go with {device=}.")
+        self._name = name
+        self._verify = verify
+        self._device = device
+        self._framework = framework
+        self._mmap = mmap
+        self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
+        self._blocks: list[tuple[LazyTensor, int, int, Sink, int]] = []
+        """What tensors from other sources give: each with an extent of at most one chunk."""
+        self._devices: set[DeviceCopies] = set()
+        self._tensors: dict[Hashable, Any] = {}
+        self._finished: dict[Hashable, Any] = {}
+        self._allocated = 0
+        self._limits = limits.current()
+        self._mappings: dict[tuple[str, int], memoryview] = {}
+        self._mapped: Counter[tuple[str, int]] = Counter()
+
+    def want(self, tree: Any) -> None:
+        """Allocate the tensors of a lazy tree, for `build`."""
+        new: dict[Hashable, LazyTensor] = {}
+        for _, tensor in tensors(tree):
+            if (key := self._key(tensor)) not in self._tensors:
+                new.setdefault(key, tensor)
+        if not self._mmap:
+            self.reserve(sum(tensor.nbytes for tensor in new.values()))
+        for key, tensor in new.items():
+            self._tensors[key] = self._map(tensor) if self._mmap else self.new(tensor, None)
+
+    def reserve(self, size: int) -> None:
+        self._allocated += size
+        self._limits.check("loaded_bytes", self._allocated, f"The bytes to load from {self._name}")
+
+    def new(self, tensor: LazyTensor, selection: boxes.Box | None) -> Any:
+        """A new tensor that `run` will fill."""
+        if isinstance(tensor, StoredTensor) and tensor.shards:
+            tensor.files.require(tensor.shards[0][1].location)
+        dims = tensor.dims if selection is None else boxes.shape(selection)
+        order = tensor.options.order if selection is None else None
+        framework = frameworks.named(self._framework_of(tensor.options))
+        try:
+            array = framework.allocate(dims, tensor.data_type, order, self._device)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+                raise
+            size = prod(dims) * tensor.data_type.itemsize
+            raise LimitExceeded(
+                f"There is no memory left for a tensor of {size:,} bytes in {self._name}. "
+                "Load a subtree, or use mmap=True."
+            ) from None
+        self.fill(tensor, array, selection)
+        return array.owner
+
+    def fill(self, tensor: LazyTensor, target: LiveTensor, selection: boxes.Box | None) -> None:
+        """Have `run` fill a live tensor with the selection, or with all of the lazy one."""
+        if target.copies is not None:
+            self._devices.add(target.copies)
+        if isinstance(tensor, StoredTensor):
+            tensor.add_extents(self._extents[tensor.files], target, selection)
+            return
+        place = Place("", 0, TensorDescriptor(tensor.dims, tensor.data_type, 0, tensor.nbytes))
+        for start, count, sink, at in extents_at(place, None, target, selection):
+            assert sink is not None
+            self._blocks += (
+                (tensor, start + done, min(CHUNK_BYTES, count - done), sink, at + done)
+                for done in range(0, count, CHUNK_BYTES)
+            )
+
+    def require_files(self) -> None:
+        """Raise now for a file that is missing, before any tensor has changed."""
+        for files, extents in self._extents.items():
+            for location in extents:
+                files.require(location)
+
+    def run(self) -> None:
+        try:
+            for files, extents in self._extents.items():
+                files.read(extents, self._verify)
+            OrderedPool(len(self._blocks), min(cores(), 8)).run(self._read_block)
+        finally:
+            for device in self._devices:
+                device.finish()
+
+    def _read_block(self, number: int, scratch: Scratch) -> None:
+        tensor, start, count, sink, at = self._blocks[number]
+        data = scratch.get("block", CHUNK_BYTES)[:count]
+        tensor.read(start, data)
+        sink.write(at, data)
+
+    def build(self, tree: Any) -> Any:
+        """The values of a lazy tree that was wanted before the run."""
+        return map_leaves(tree, self._value)
+
+    def _value(self, leaf: Any) -> Any:
+        kind = type(leaf)
+        if isinstance(leaf, LazyTensor):
+            key = self._key(leaf)
+            if leaf.options.kind != "parameter" and not leaf.options.requires_grad:
+                return self._tensors[key]
+            if (key, leaf.options) not in self._finished:
+                framework = frameworks.named(self._framework_of(leaf.options))
+                self._finished[key, leaf.options] = framework.finish(
+                    self._tensors[key], leaf.options
+                )
+            return self._finished[key, leaf.options]
+        if kind is TorchValue:
+            return frameworks.named(self._framework or "torch").symbol(leaf)
+        if kind is Sparse:
+            parts = [self._tensors[self._key(part)] for part in leaf.parts]
+            try:
+                return frameworks.named(self._framework or "torch").sparse(leaf, parts)
+            except ValueError as error:
+                raise FormatViolation(str(error)).in_file(self._name) from None
+        return leaf
+
+    def _framework_of(self, options: TensorOptions) -> str:
+        return self._framework or ("numpy" if options.kind == "numpy" else "torch")
+
+    def _key(self, tensor: LazyTensor) -> Hashable:
+        return (tensor.identity, "numpy") if tensor.options.kind == "numpy" else tensor.identity
+
+    def _map(self, tensor: LazyTensor) -> Any:
+        place = tensor.place if isinstance(tensor, StoredTensor) else None
+        if not isinstance(tensor, StoredTensor) or place is None:
+            raise self._cannot_map("sharded")
+        file = tensor.files.get(place.location)
+        if COMPRESSION in file.manifest.features:
+            raise self._cannot_map("compressed")
+        # Equal but separate tensors can share bytes in a file, and must not share memory.
+        key = place.location, self._mapped[place.location, place.start]
+        self._mapped[place.location, place.start] += bool(tensor.nbytes)
+        if key not in self._mappings:
+            self._mappings[key] = file.reader.map()
+        if self._verify and tensor.nbytes:
+            self._extents[tensor.files][place.location].append(
+                (place.start, tensor.nbytes, None, 0)
+            )
+        data = self._mappings[key][place.start : place.start + tensor.nbytes]
+        framework = frameworks.named(self._framework_of(tensor.options))
+        return framework.wrap(data, tensor.dims, tensor.data_type)
+
+    def _cannot_map(self, kind: str) -> UnsupportedValue:
+        return UnsupportedValue(
+            f"{self._name} is {kind}, so it cannot be mapped. Load it without mmap=True, or make "
+            "a plain copy with `tsf pack`."
+        )

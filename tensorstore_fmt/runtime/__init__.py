@@ -1,0 +1,1 @@
+"""Buffers and threads. Nothing here knows of tensors or files."""

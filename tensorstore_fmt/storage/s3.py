@@ -1,0 +1,361 @@
+"""S3 and the servers that speak its protocol, through botocore. Nothing is cached."""
+
+import errno
+import io
+import os
+import re
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import botocore.session
+import fsspec
+from botocore import exceptions as boto
+from botocore.config import Config
+
+from ..runtime.threads import BackgroundThread
+from .protocols import Output
+from .remote import OWN_NAMES, Found, RemoteStore
+from .retries import Fault, Retries
+from .urls import Address
+
+MAX_PARTS = 10_000
+_FIRST_PART_BYTES = 8 << 20
+_LARGEST_PART_BYTES = 5 << 30
+_IN_FLIGHT_BYTES = 32 << 20
+_MARK = "tsf-upload"
+# An access point's name stands in the bucket's place, and has slashes of its own.
+_BUCKET_AND_KEY = re.compile(
+    r"s3a?://(arn:[^/]*?(?:outpost[/:][^/:]+[/:])?(?:accesspoint|bucket)[/:][^/]+|[^/]*)/?(.*)",
+    re.DOTALL,
+)
+# S3 sends these with a status of 200, 400 or 409, which would otherwise be final.
+_PASSING_CODES = frozenset(
+    {"BadDigest", "ConditionalRequestConflict", "IncompleteBody", "InternalError"}
+    | {"OperationAborted", "RequestTimeout", "ServiceUnavailable", "SlowDown"}
+    | {"XAmzContentSHA256Mismatch"}
+)
+_NETWORK_ERRORS = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
+_CONFIG = {"max_pool_connections": 32, "connect_timeout": 5, "read_timeout": 15}
+
+
+class S3Store(RemoteStore):
+    """The store for s3:// URLs. It takes the settings that fsspec has for s3fs."""
+
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
+        key, secret = address.user_and_password
+        if address.query or bool(key) != bool(secret):
+            raise ValueError(
+                f"{address.path} is given with a query or half a login. Write s3://bucket/key, "
+                "and set AWS_ENDPOINT_URL, AWS_PROFILE and the like in the environment."
+            )
+        given = fsspec.config.conf.get("s3", {})
+        environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+        self._client, has_answered = _connect(key, secret, repr((os.getpid(), environment, given)))
+        self._defaults = dict(given.get("s3_additional_kwargs") or {})
+        if _is_set(given.get("requester_pays")):
+            self._defaults["RequestPayer"] = "requester"
+        secrets = [given.get(name) for name in ("key", "secret", "token", "username", "password")]
+        self._retry = Retries(_judge, lambda text: address.scrub(text, *secrets), has_answered)
+
+    def find(self, path: str, tail: int) -> Found:
+        try:
+            answer, data = self._get(path, Range=f"bytes=-{tail}")
+        except OSError as error:
+            if error.errno != errno.ERANGE:
+                raise
+            # An empty object has no last bytes, and some servers refuse a tail longer than it is.
+            answer, data = self._get(path)
+        total = answer.get("ContentRange", "").rpartition("/")[2]
+        return Found(int(total) if total.isdecimal() else len(data), answer.get("ETag"), data)
+
+    def read(self, path: str, version: str | None, offset: int, out: memoryview) -> None:
+        request = {"Range": f"bytes={offset}-{offset + len(out) - 1}"}
+        request |= {"IfMatch": version} if version else {}
+
+        def fetch() -> None:
+            answer = self._send("get_object", **_split(path), **request)
+            with closing(answer["Body"]) as body:
+                if answer["ContentLength"] != len(out):
+                    raise OSError(errno.EIO, "The server did not send the range that was asked for")
+                filled = 0
+                while piece := body.read(1 << 20):  # It raises if the answer is cut short.
+                    out[filled : filled + len(piece)] = piece
+                    filled += len(piece)
+
+        try:
+            self._retry(path, fetch)
+        except OSError as error:
+            if error.errno == errno.ESTALE:
+                error.strerror = "It was replaced while it was being read. Open it again"
+            raise
+
+    @contextmanager
+    def upload(self, path: str, exclusive: bool) -> Iterator[Output]:
+        if not _split(path)["Key"]:
+            raise IsADirectoryError(errno.EISDIR, "Is a bucket. Name a file in it", path)
+        upload = Upload(path, partial(self._call, path), exclusive)
+        try:
+            yield upload
+            upload.commit()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def is_directory(self, path: str) -> bool:
+        try:
+            page = self._list(path, "list_objects_v2", MaxKeys=1)
+        except (FileNotFoundError, PermissionError):
+            return False  # One may be allowed to read an object and not to list.
+        return bool(page.get("Contents")) or not _split(path)["Key"]
+
+    def names(self, directory: str) -> list[str]:
+        names, start = [], len(_prefix(directory))
+        more: dict[str, str] = {}
+        while True:
+            page = self._list(directory, "list_objects_v2", Delimiter="/", **more)
+            names += [item["Key"][start:] for item in page.get("Contents", ())]
+            names += [item["Prefix"][start:-1] for item in page.get("CommonPrefixes", ())]
+            if not page.get("IsTruncated"):
+                return list(dict.fromkeys(filter(None, names)))
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def make_directory(self, directory: str) -> None:
+        """A prefix needs no making, and a bucket is not ours to make."""
+
+    def delete(self, path: str) -> None:
+        self._call(path, "delete_object")
+
+    def move(self, path: str, target: str) -> None:
+        size, source = self._call(path, "head_object")["ContentLength"], _split(path)
+        if size <= _LARGEST_PART_BYTES:
+            self._call(target, "copy_object", CopySource=source)
+        else:
+            upload_id = self._call(target, "create_multipart_upload")["UploadId"]
+            call, parts = partial(self._call, target, UploadId=upload_id), []
+            for number, start in enumerate(range(0, size, _LARGEST_PART_BYTES), 1):
+                span = f"bytes={start}-{min(start + _LARGEST_PART_BYTES, size) - 1}"
+                answer = call(
+                    "upload_part_copy", PartNumber=number, CopySource=source, CopySourceRange=span
+                )
+                parts.append({"PartNumber": number, "ETag": answer["CopyPartResult"]["ETag"]})
+            call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        self.delete(path)
+
+    def clean(self, directory: str) -> None:
+        start = len(_prefix(directory))
+        more: dict[str, str] = {}
+        try:
+            while True:
+                page = self._list(directory, "list_multipart_uploads", **more)
+                for upload in page.get("Uploads", ()):
+                    if re.fullmatch(OWN_NAMES, name := upload["Key"][start:]):
+                        with suppress(FileNotFoundError):
+                            path = f"{directory}/{name}"
+                            self._call(path, "abort_multipart_upload", UploadId=upload["UploadId"])
+                if not page.get("IsTruncated"):
+                    return
+                more = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.ENOSYS):
+                raise
+            warnings.warn(
+                f"Unfinished uploads to {directory} cannot be removed: {error.strerror}. Give the "
+                "bucket a lifecycle rule that aborts them, or they keep their space.",
+                stacklevel=2,
+            )
+
+    def _send(self, method: str, **arguments: Any) -> Any:
+        """One attempt, with those of the user's default arguments that this operation takes."""
+        meta = self._client.meta
+        operation = meta.service_model.operation_model(meta.method_to_api_mapping[method])
+        defaults = {k: v for k, v in self._defaults.items() if k in operation.input_shape.members}
+        if isinstance(body := arguments.get("Body"), io.BytesIO):
+            body.seek(0)
+        return getattr(self._client, method)(**defaults | arguments)
+
+    def _call(self, path: str, method: str, *, once: bool = False, **arguments: Any) -> Any:
+        request = partial(self._send, method, **_split(path), **arguments)
+        return self._retry(path, request, once=once)
+
+    def _list(self, directory: str, method: str, **arguments: Any) -> Any:
+        where = {"Bucket": _split(directory)["Bucket"], "Prefix": _prefix(directory)}
+        return self._retry(directory, partial(self._send, method, **where, **arguments))
+
+    def _get(self, path: str, **arguments: str) -> tuple[Any, bytes]:
+        if not _split(path)["Key"]:
+            raise IsADirectoryError(errno.EISDIR, "Is a bucket", path)
+
+        def fetch() -> tuple[Any, bytes]:
+            answer = self._send("get_object", **_split(path), **arguments)
+            with closing(answer["Body"]) as body:
+                return answer, body.read()
+
+        return self._retry(path, fetch)
+
+
+def _split(path: str) -> dict[str, str]:
+    return dict(zip(("Bucket", "Key"), _BUCKET_AND_KEY.findall(path)[0], strict=True))
+
+
+def _prefix(directory: str) -> str:
+    key = _split(directory)["Key"]
+    return f"{key}/" if key else ""
+
+
+def _is_set(flag: object) -> bool:
+    """fsspec gives a setting from the environment as its text."""
+    return str(flag).lower() not in ("none", "false", "0", "no", "")
+
+
+@lru_cache(maxsize=16)
+def _connect(key: str, secret: str, all_settings: str) -> tuple[Any, threading.Event]:
+    """One client for each process and set of settings, and whether its server has answered."""
+    given = fsspec.config.conf.get("s3", {})
+    arguments = {
+        "endpoint_url": given.get("endpoint_url"),
+        "use_ssl": _is_set(given.get("use_ssl", True)),
+        "aws_access_key_id": given.get("key") or given.get("username"),
+        "aws_secret_access_key": given.get("secret") or given.get("password"),
+        "aws_session_token": given.get("token"),
+        **(given.get("client_kwargs") or {}),
+        **({"aws_access_key_id": key, "aws_secret_access_key": secret} if key else {}),
+    }
+    # Retries in two layers would multiply, and botocore's cannot resume a lost response.
+    config = {**_CONFIG, **(given.get("config_kwargs") or {}), "retries": {"total_max_attempts": 1}}
+    for name in ("connector_args", "http_session_cls"):  # These are for s3fs's own HTTP client.
+        config.pop(name, None)
+    if _is_set(given.get("anon")):
+        config["signature_version"] = botocore.UNSIGNED
+    session = botocore.session.Session(profile=given.get("profile"))
+    try:
+        return session.create_client("s3", config=Config(**config), **arguments), threading.Event()
+    except boto.BotoCoreError as error:
+        fault = _judge(error)
+        raise OSError(fault.code, fault.text) from None
+
+
+def _judge(error: Exception) -> Fault:
+    if isinstance(error, boto.ClientError):
+        details = error.response.get("Error", {})
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code = details.get("Code") or status
+        fault = Fault.of_status(status, f"{details.get('Message') or 'Failed'} ({code})")
+        return Fault(fault.code, fault.text, fault.passing or code in _PASSING_CODES)
+    if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
+        advice = "Set AWS_PROFILE or AWS_ACCESS_KEY_ID, or FSSPEC_S3_ANON=true for a public bucket"
+        return Fault(errno.EACCES, f"{error}. {advice}")
+    if isinstance(error, _NETWORK_ERRORS) and not isinstance(error, boto.SSLError):
+        return Fault(errno.EIO, str(error) or type(error).__name__, passing=True)
+    return Fault.of(error)
+
+
+def part_bytes(number: int) -> int:
+    """The size of a part, counted from 1. S3 takes 10,000 parts of 5 MiB to 5 GiB.
+
+    The total is not known in advance, so parts grow: after 39 GiB they double every 500.
+    """
+    doublings = max(0, (number - 4501) // 500)
+    return min(_FIRST_PART_BYTES << doublings, _LARGEST_PART_BYTES)
+
+
+class Upload:
+    """An object that is sent part by part while it is written, and appears only when whole."""
+
+    def __init__(self, path: str, call: Callable[..., Any], exclusive: bool) -> None:
+        self._path, self._call, self._exclusive = path, call, exclusive
+        self._mark = {_MARK: os.urandom(16).hex()}
+        self._filling = io.BytesIO()
+        self._id: str | None = None
+        self._sending: deque[tuple[BackgroundThread, io.BytesIO]] = deque()
+        self._tags: dict[int, str] = {}
+        self._count = 0
+        # Before the work rather than after it, and for servers that ignore the condition.
+        if exclusive and self._mark_there() is not None:
+            raise self._exists()
+
+    def write(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        while rest:
+            room = part_bytes(self._count + 1) - self._filling.tell()
+            if not room:
+                self._send()
+            self._filling.write(rest[:room])
+            rest = rest[room:]
+
+    def commit(self) -> None:
+        if self._id is None:
+            self._publish("put_object", Body=self._filling.getvalue(), Metadata=self._mark)
+            return
+        self._send()
+        self._wait_for_parts(0)
+        parts = {"Parts": [{"PartNumber": n, "ETag": tag} for n, tag in sorted(self._tags.items())]}
+        self._publish("complete_multipart_upload", UploadId=self._id, MultipartUpload=parts)
+
+    def abort(self) -> None:
+        """One attempt only. What it misses is invisible, and a directory's next writer drops it."""
+        # A part that arrives after the abort would keep its space.
+        for part, _ in self._sending:
+            part.wait()
+        if self._id is not None:
+            with suppress(OSError):
+                self._call("abort_multipart_upload", UploadId=self._id, once=True)
+
+    def _send(self) -> None:
+        if self._count == MAX_PARTS:
+            raise OSError(errno.EFBIG, "The file is too large for S3", self._path)
+        if self._id is None:
+            self._id = self._call("create_multipart_upload", Metadata=self._mark)["UploadId"]
+        self._count += 1
+        free = self._wait_for_parts(max(0, _IN_FLIGHT_BYTES // part_bytes(self._count) - 1))
+        self._filling.truncate()
+        # As a file, because the HTTP client would make a copy of bytes.
+        part = BackgroundThread(partial(self._send_part, self._count, self._filling))
+        self._sending.append((part, self._filling))
+        self._filling = free or io.BytesIO()
+        self._filling.seek(0)
+
+    def _send_part(self, number: int, body: io.BytesIO) -> None:
+        answer = self._call("upload_part", UploadId=self._id, PartNumber=number, Body=body)
+        self._tags[number] = answer["ETag"]
+
+    def _wait_for_parts(self, left: int) -> io.BytesIO | None:
+        """Wait until only so many parts are under way. Gives a buffer that can be used again."""
+        free = None
+        while len(self._sending) > left:
+            self._sending[0][0].finish()
+            free = self._sending.popleft()[1]
+        return free
+
+    def _publish(self, method: str, **arguments: Any) -> None:
+        try:
+            try:
+                self._call(method, **arguments, **({"IfNoneMatch": "*"} if self._exclusive else {}))
+            except OSError as error:
+                if error.errno != errno.ENOSYS or not self._exclusive:
+                    raise
+                if self._mark_there() is not None:  # This server has no conditional writes.
+                    raise self._exists() from None
+                self._call(method, **arguments)
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.ENOENT):
+                raise
+            # If the answer to a first attempt was lost, the second one has met our own object.
+            if self._mark_there() != self._mark[_MARK]:
+                raise (self._exists() if error.errno == errno.ESTALE else error) from None
+
+    def _mark_there(self) -> str | None:
+        """None if there is no such object, or if we may not know."""
+        try:
+            found = self._call("head_object").get("Metadata", {})
+        except (FileNotFoundError, PermissionError):
+            return None
+        return str({name.lower(): value for name, value in found.items()}.get(_MARK, ""))
+
+    def _exists(self) -> FileExistsError:
+        return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), self._path)

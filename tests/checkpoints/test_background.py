@@ -1,0 +1,131 @@
+import errno
+import os
+import subprocess
+import sys
+import threading
+import tracemalloc
+
+import pytest
+import torch
+
+import tensorstore_fmt as tsf
+from tensorstore_fmt.checkpoints import background
+from tensorstore_fmt.runtime import memory
+from tests.compare import assert_same
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds every write back until it is set."""
+    event, write = threading.Event(), os.write
+
+    def held(descriptor, data):
+        if threading.current_thread() is not threading.main_thread():
+            assert event.wait(100)
+        return write(descriptor, data)
+
+    monkeypatch.setattr(os, "write", held)
+    yield event
+    event.set()
+
+
+@pytest.mark.parametrize("options", [{}, {"compress": True, "incremental": True}])
+def test_the_file_holds_the_state_at_the_call(tmp_path, gate, options):
+    weights = torch.randn(1500, 1000)
+    tree = {"w": weights, "t": weights.t()[1:], "list": [1], "array": torch.ones(3).numpy()}
+    expected = tsf.loads(tsf.dumps(tree))
+    with tsf.Checkpoints(tmp_path, **options) as checkpoints:
+        checkpoints.save(1, tree, background=True)
+        weights.zero_()
+        tree["list"].append(2)
+        tree["array"][:] = 0
+        assert checkpoints.steps() == []
+        gate.set()
+        assert_same(checkpoints.load(), expected)
+
+
+def test_hundreds_of_saves_reuse_one_arena_and_leave_nothing_behind(tmp_path, monkeypatch):
+    sizes, allocate = [], memory.allocate
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    tree = [torch.randn(320_000)]
+    monkeypatch.setattr(memory, "allocate", lambda size: sizes.append(size) or allocate(size))
+    threads = threading.active_count()
+    with tsf.Checkpoints(tmp_path, keep_last=2) as checkpoints:
+        for step in range(200):
+            checkpoints.save(step, tree, background=True)
+            if step == 100:
+                tracemalloc.start()
+    grown = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert sum(size >= tree[0].nbytes for size in sizes) == 1
+    assert grown < 300_000 and threading.active_count() == threads
+
+
+@pytest.mark.parametrize("then", ["save", "wait", "close"])
+def test_a_failure_is_raised_once_by_the_next_call_and_nothing_was_pruned(
+    tmp_path, monkeypatch, then
+):
+    def no_space(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    checkpoints = tsf.Checkpoints(tmp_path, keep_last=1)
+    checkpoints.save(1, "old")
+    monkeypatch.setattr(os, "fsync", no_space)
+    checkpoints.save(2, "new", background=True)
+    with pytest.raises(OSError, match="No space") as caught:
+        getattr(checkpoints, then)(*((3, "newer", True) if then == "save" else ()))
+    assert "background save" in caught.value.__notes__[0]
+    checkpoints.close()
+    monkeypatch.undo()
+    with tsf.Checkpoints(tmp_path) as again:
+        assert again.load() == "old"
+
+
+EXITING = """
+import os, sys, time, numpy, tensorstore_fmt as tsf
+fsync = os.fsync
+checkpoints = tsf.Checkpoints(sys.argv[1])
+os.fsync = lambda fd: (time.sleep(0.2), fsync(fd if sys.argv[2] == "works" else 999))
+checkpoints.save(1, numpy.ones(3_000_000), background=True)
+del checkpoints
+"""
+
+
+@pytest.mark.parametrize(("disk", "steps"), [("works", [1]), ("fails", [])])
+def test_exit_waits_for_the_save_and_reports_its_failure(tmp_path, disk, steps):
+    done = subprocess.run([sys.executable, "-c", EXITING, tmp_path, disk], capture_output=True)
+    assert tsf.Checkpoints(tmp_path, readonly=True).steps() == steps
+    assert (b"Bad file descriptor" in done.stderr) == (disk == "fails")
+    assert (done.returncode != 0) == (disk == "fails")
+
+
+def test_overlapped_tensors_are_saved_and_the_others_are_copied_at_once(tmp_path, monkeypatch):
+    passed, copy = threading.Event(), background.copy
+
+    def after_the_forward_pass(copies):
+        assert threading.current_thread() is threading.main_thread() or passed.wait(60)
+        copy(copies)
+
+    monkeypatch.setattr(background, "copy", after_the_forward_pass)
+    model = torch.nn.BatchNorm1d(1000)
+    expected = tsf.loads(tsf.dumps(model))
+    with tsf.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, model, background=True, overlap=model.parameters())
+        model(torch.randn(4, 1000)).square().sum().backward()
+        passed.set()
+        assert checkpoints.wait_for_copy()
+        torch.optim.SGD(model.parameters(), 1.0).step()
+        assert_same(checkpoints.load(), expected)
+
+
+def test_a_change_to_an_overlapped_tensor_drops_that_checkpoint(tmp_path):
+    embedding = torch.nn.Embedding(10, 50, max_norm=0.1)
+    with tsf.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, embedding, background=True, overlap=embedding.parameters())
+        embedding(torch.tensor([1]))
+        assert not checkpoints.wait_for_copy()
+        checkpoints.save(2, embedding, background=True, overlap=embedding.parameters())
+        embedding(torch.tensor([2]))
+        with pytest.warns(UserWarning, match="dropped"):
+            checkpoints.wait()
+        assert checkpoints.steps() == []

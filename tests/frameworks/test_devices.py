@@ -1,0 +1,106 @@
+"""The device path: on a stand-in stream that runs copies late, and on CUDA where there is one."""
+
+import threading
+
+import pytest
+import torch
+
+import tensorstore_fmt as tsf
+from tensorstore_fmt.frameworks import devices
+from tensorstore_fmt.frameworks.devices import CopyStream
+from tests.compare import assert_same
+
+
+class LateStream(CopyStream):
+    """Copies happen only when waited for, so a missing wait gives wrong values.
+
+    The caller's own stream is late too: work in `launched` runs only once the copies follow it.
+    """
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.queue, self.done, self.pinned, self.lock = [], 0, [], threading.Lock()
+        self.launched = []
+
+    def _new_stream(self):
+        return None
+
+    def follow_caller(self):
+        while self.launched:
+            self.launched.pop(0)()
+
+    def pin(self, buffer):
+        self.pinned.append(len(buffer))
+
+    def begin_copy(self, target, source):
+        with self.lock:
+            self.queue.append((target, source))
+
+    def record_event(self):
+        stream, end = self, len(self.queue)
+
+        class Event:
+            def synchronize(self):
+                with stream.lock, torch.inference_mode():
+                    for target, source in stream.queue[stream.done : end]:
+                        target.copy_(source)
+                    stream.done = max(stream.done, end)
+
+        return Event()
+
+
+@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("device-wide wait"))
+        yield "cuda"
+        return
+    stream = LateStream()
+    monkeypatch.setattr(devices, "stream_for", lambda tensor: stream)
+    yield "cpu"
+    assert stream.queue and stream.done == len(stream.queue)
+    assert 0 < stream.pinned.count(1 << 20) <= 8
+
+
+def state(device):
+    big = torch.randn(3001, 1000, device=device)
+    image = torch.randn(8, 3, 5, 5, device=device).to(memory_format=torch.channels_last)
+    return [big, big.t()[1:], image, big[0].bfloat16(), big[0, 0] > 0, torch.ones(0, device=device)]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_device_tensors_are_saved_loaded_filled_and_sliced(path, device, compress):
+    tree = state(device)
+    tsf.save(tree, path, compress=compress)
+    found = tsf.load(path, device=device)
+    assert_same(found, tree)
+    assert {tensor.device.type for tensor in found} == {device}
+    targets = [torch.zeros_like(tensor) for tensor in tree]
+    tsf.load_into(targets, path)
+    assert_same(targets, tree)
+    with tsf.open(path) as file:
+        assert_same(file.slice(0, device=device)[::9, 5:8], tree[0][::9, 5:8])
+
+
+@pytest.mark.parametrize("overlapped", [0, 3])
+def test_a_background_save_holds_device_tensors_as_they_were(tmp_path, device, overlapped):
+    tree = state(device)
+    expected = [tensor.clone() for tensor in tree]
+    with tsf.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, tree, background=True, overlap=tree[:overlapped])
+        assert checkpoints.wait_for_copy()
+        for tensor in tree:
+            tensor.zero_()
+        assert_same(checkpoints.load(), expected)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_save_follows_the_work_that_its_caller_has_launched(tmp_path, monkeypatch, background):
+    stream, weights = LateStream(), torch.zeros(5)
+    monkeypatch.setattr(devices, "stream_for", lambda tensor: stream)
+    stream.launched.append(lambda: weights.add_(1))
+    with tsf.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, weights, background)
+        assert checkpoints.load(framework="numpy").tolist() == [1] * 5
