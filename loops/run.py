@@ -1,7 +1,5 @@
 """`fit` and `Run`: training that can be stopped at any moment and started again."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,8 +12,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from loops.engine.arguments import Arguments
 from loops.engine.loss import Loss, Precision
+from loops.engine.state import Arguments
 from loops.engine.step import Step
 from loops.engine.trainer import Trainer
 from loops.events import Event, Listener
@@ -152,8 +150,15 @@ class Run(Arguments):
     def finish(self) -> Result:
         """Run to the end."""
         trainer = self._entered()
-        while self._advance(trainer):
+        if self._between:
+            self._advance(trainer)
+        self._broken = True
+        while not trainer.over:
+            trainer.turn()
+            trainer.between_turns()
             self._events.clear()
+        self._broken = False
+        self._events.clear()
         return self.result
 
     def snapshot(self) -> None:

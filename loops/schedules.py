@@ -5,8 +5,6 @@ Most give a factor on each parameter group's initial learning rate before every 
 of torch's schedulers. Epochs and steps count from 0 in each phase.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,6 +42,8 @@ class Decision:
 
 @runtime_checkable
 class EpochSchedule(Protocol):
+    """Gives the factor on the learning rate before each epoch."""
+
     def decide(self, state: Any, epoch: int, validation_loss: float | None) -> Decision:
         """`state` is None at first; `validation_loss` is None unless the last epoch gave one."""
 
@@ -214,6 +214,8 @@ Factory = Callable[[Any, Any], Any]
 
 @dataclass(frozen=True)
 class TorchSchedule:
+    """What `by_step` and `by_epoch` give."""
+
     factory: Factory
     unit: Literal["step", "epoch"]
 

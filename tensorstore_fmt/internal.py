@@ -18,43 +18,18 @@ from .format.loop_record import (
     Score,
     Stage,
     read_loop,
+    select_weights,
 )
-from .format.weights import select_weights
-from .frameworks import generator_state, is_dtensor, is_generator, local_shard, set_generator_state
-from .frameworks.wrappers import CHECKPOINTED, COMPILED, REPLICATED, without_wrappers
+from .frameworks import (
+    CHECKPOINTED,
+    COMPILED,
+    REPLICATED,
+    generator_state,
+    is_dtensor,
+    is_generator,
+    local_shard,
+    set_generator_state,
+    without_wrappers,
+)
 from .restore import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike, load_tree
 from .storage import without_credentials
-
-__all__ = [
-    "CHECKPOINTED",
-    "COMPILED",
-    "KINDS",
-    "REPLICATED",
-    "Growable",
-    "InvalidRecord",
-    "LoopRecord",
-    "NamedOptimizer",
-    "PartialModule",
-    "PerRank",
-    "PhaseProgress",
-    "Progress",
-    "Row",
-    "Score",
-    "ShapedLike",
-    "Stage",
-    "check",
-    "generator_state",
-    "is_dtensor",
-    "is_generator",
-    "load_tree",
-    "local_shard",
-    "missing_extra",
-    "open_file",
-    "read_loop",
-    "resolve",
-    "select_weights",
-    "set_generator_state",
-    "some",
-    "without_credentials",
-    "without_wrappers",
-]

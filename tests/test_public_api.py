@@ -20,6 +20,7 @@ MODULES = [
     "tensorstore_fmt.distributed",
     "tensorstore_fmt.lightning",
     "loops",
+    "loops.batches",
     "loops.events",
     "loops.gradients",
     "loops.listeners",

@@ -1,7 +1,5 @@
 """Passes over data, in groups of batches of which every rank has the same number."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple

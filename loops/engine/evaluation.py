@@ -1,7 +1,5 @@
 """Passes that do not train: validation, and the batch-norm pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field

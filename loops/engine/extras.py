@@ -1,7 +1,5 @@
 """What the user brings to a run besides the model: extras, and listeners."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

@@ -1,11 +1,10 @@
 """A loss function: what it gives back, the precision that it runs in, and its weight in a mean."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,7 +87,7 @@ def autocast(
     device: torch.device, precision: Precision
 ) -> Callable[[], AbstractContextManager[Any]]:
     dtype = autocast_dtype(precision)
-    return lambda: nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+    return nullcontext if dtype is None else partial(torch.autocast, device.type, dtype)
 
 
 def stays_on_device(device: torch.device) -> bool:

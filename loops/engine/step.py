@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -31,8 +30,7 @@ from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.internal import local_shard
 
 
-@dataclass(frozen=True)
-class StepResult:
+class StepResult(NamedTuple):
     """What a step found, and whether it changed the weights."""
 
     sums: Sums
@@ -135,6 +133,8 @@ class TrainingStep:
             self._metrics.update("training", output.predictions, output.targets)
 
     def over_ranks(self, sums: Sums) -> Sums:
+        if self.ranks.size == 1:
+            return sums
         return Sums(*self.ranks.sum(sums.loss, sums.weight, on=self.loss_weights.device))
 
 

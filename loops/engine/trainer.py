@@ -1,7 +1,5 @@
 """One start of a run: the machine's turns, and the snapshots and stops between them."""
 
-from __future__ import annotations
-
 import math
 import signal
 import sys
@@ -15,12 +13,11 @@ from typing import Any
 
 import tensorstore_fmt as tsf
 from loops import events
-from loops.engine.arguments import Arguments
 from loops.engine.batch_stream import MicroBatches
 from loops.engine.evaluation import Validation, metric_values
 from loops.engine.loss import Sums
 from loops.engine.snapshot_state import SnapshotState, is_from_these_ranks
-from loops.engine.state import TrainingState
+from loops.engine.state import Arguments, TrainingState
 from loops.engine.step import StepResult
 from loops.errors import Diverged, notify
 from loops.machine.plans import SWA, Simple

@@ -4,8 +4,6 @@ A copy is an overlay: the entries of the state dict that training can change. Fr
 never copied, and neither is the model.
 """
 
-from __future__ import annotations
-
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """A run's state as users see it. The machine's own state is the format's `Progress`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

@@ -9,13 +9,11 @@ All that decides what a run does next is in this file, in this order: the report
 guards and updates, the table, and `advance`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
-from typing import Any
+from typing import Any, TypeVar
 
 from loops.machine.plans import SWA, Phase, Simple, StopCriteria
 from tensorstore_fmt.internal import PhaseProgress, Progress, Row, Score, Stage
@@ -92,8 +90,16 @@ class Action(StrEnum):
     FINISH = auto()
 
 
+T = TypeVar("T")
 _RUN_ENDINGS = ("max_steps", "max_epochs", "max_seconds", "converged")
 _LAST_STAGES = (Stage.FINISHING, Stage.RECOMPUTING_NORMS, Stage.FINISHED)
+
+
+def _quick_replace(value: T, **changes: Any) -> T:
+    """`dataclasses.replace` for each step's count, where that would cost 1% of a 5 ms step."""
+    result = object.__new__(type(value))
+    result.__dict__.update(value.__dict__, **changes)
+    return result
 
 
 def _with_phase(progress: Progress, **changes: Any) -> Progress:
@@ -206,10 +212,10 @@ class Rules:
     def count_step(self, progress: Progress, loss: float | None, seconds: float) -> Progress:
         previous, phase = progress.last_loss, progress.phases[-1]
         calm = loss is not None and previous is not None and self.stop._is_calm(previous, loss)
-        return replace(
+        return _quick_replace(
             progress,
             step=progress.step + 1,
-            phases=(*progress.phases[:-1], replace(phase, step=phase.step + 1)),
+            phases=(*progress.phases[:-1], _quick_replace(phase, step=phase.step + 1)),
             seconds=seconds,
             last_loss=loss,
             calm_steps=progress.calm_steps + 1 if calm else 0,

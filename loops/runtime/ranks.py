@@ -1,7 +1,5 @@
 """Which device a process trains on, and how the processes of a distributed run agree."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Iterable, Iterator, Sequence

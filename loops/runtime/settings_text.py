@@ -1,7 +1,5 @@
 """Settings as text that stays the same from one process to the next."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import enum

@@ -1,7 +1,5 @@
 """A model's layers and their modes, seen through torch.compile, DDP and their like."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reading a run's state or weights, also while it is running. Only tensors need torch."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar

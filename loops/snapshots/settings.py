@@ -1,7 +1,5 @@
 """What a change to each of a run's settings means on resuming."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Collection

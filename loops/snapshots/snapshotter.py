@@ -1,7 +1,5 @@
 """Where a run's snapshots go, when they are taken, and which one a start goes on from."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Collection, Iterable

@@ -16,7 +16,7 @@ from ..foreign.document import Document, Unreadable, is_tensor, name_filter
 from ..foreign.formats import open_document
 from ..format.loop_record import is_snapshot
 from ..format.tree import KeyPath, Sparse, children, name_of, show, total_bytes
-from . import options, outline, terminal
+from . import inspecting, options, terminal
 from .terminal import Cell, number
 
 _STYLES = {"added": "green", "removed": "red"}
@@ -143,7 +143,9 @@ def _same_value(a: Any, b: Any, atol: float, rtol: float) -> bool:
 
 
 def _described(value: Any) -> str:
-    return " ".join(outline.type_and_shape(value)) if is_tensor(value) else outline.brief(value)
+    return (
+        " ".join(inspecting.type_and_shape(value)) if is_tensor(value) else inspecting.brief(value)
+    )
 
 
 def _detail(change: dict[str, Any]) -> str:

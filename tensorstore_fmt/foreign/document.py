@@ -12,11 +12,11 @@ from typing import Any, TypeGuard
 from ..errors import Mismatch, UnsupportedValue, some
 from ..file import File
 from ..format.descriptors import ScalarType
+from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, is_location
 from ..format.tensors import LazyTensor, Source, blocks
 from ..format.tree import KeyPath, map_tensors, name_of, show, total_bytes, walk
-from ..format.weights import select_weights
-from ..storage import Output, Reader, Store, WriteOptions
+from ..storage import OutputStream, Reader, Store, WriteOptions
 from ..vocabulary import ByteSegmentEncoding
 
 
@@ -81,7 +81,7 @@ class Input:
         return LazyTensor(dims, data_type, fill)
 
 
-Writing = Callable[[Output], object]
+Writing = Callable[[OutputStream], object]
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Target:
 
 
 def pieces(content: Iterable[bytes | Source]) -> Writing:
-    def write(output: Output) -> None:
+    def write(output: OutputStream) -> None:
         for piece in content:
             for block in [piece] if isinstance(piece, bytes) else blocks(piece):
                 output.write(block)

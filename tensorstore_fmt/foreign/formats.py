@@ -39,8 +39,8 @@ class Format:
 
 FORMATS = {
     "tsf": Format("formats.TSF", (".tsf",), nests=True, has_metadata=True, compresses=True),
-    "safetensors": Format("safetensors_file.FILE", (".safetensors",), has_metadata=True),
-    "huggingface": Format("model_directory.DIRECTORY", ("/", "\\"), has_metadata=True),
+    "safetensors": Format("safetensors.FILE", (".safetensors",), has_metadata=True),
+    "huggingface": Format("safetensors.DIRECTORY", ("/", "\\"), has_metadata=True),
     "torch": Format("torch_file.TORCH", (".pt", ".pth", ".ckpt", ".bin"), nests=True),
     "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
     "npy": Format("numpy_files.NPY", (".npy",)),
@@ -94,7 +94,7 @@ def open_document(source: Location, *, pattern: str = "") -> Iterator[Document]:
             document = replace(document, path=reader.name, size=sum(r.size for r in file.opened))
             if path == given:
                 return document
-            from .model_directory import with_settings
+            from .safetensors import with_settings
 
             return with_settings(document, file, names)
 

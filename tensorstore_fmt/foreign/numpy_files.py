@@ -17,7 +17,7 @@ from ..format.descriptors import CHUNK_BYTES, ScalarType
 from ..format.manifest import FormatViolation, decode_dims, require
 from ..format.tensors import LazyTensor, TensorOptions
 from ..format.tree import show, walk
-from ..storage import Output
+from ..storage import OutputStream
 from .document import (
     Converter,
     Document,
@@ -186,7 +186,7 @@ def _write_npz(document: Document, target: Target) -> None:
         if zipfile.ZipInfo(name).filename != name or len(name.encode()) > 65_000:
             raise UnsupportedValue(f"An entry of a zip archive cannot be named {name!r:.200}.")
 
-    def pack(output: Output) -> None:
+    def pack(output: OutputStream) -> None:
         with zipfile.ZipFile(OutputFile(output), "w") as archive:
             for name, tensor in tensors.items():
                 entry = zipfile.ZipInfo(f"{name}.npy")

@@ -1,4 +1,4 @@
-"""A Reader as an ordinary file, as text, as JSON and as a zip archive, and an Output as a file."""
+"""A Reader as an ordinary file, as text, as JSON and as a zip archive, and an OutputStream as a file."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import CorruptFile, LimitExceeded
 from ..format import limits
 from ..format.manifest import FormatViolation, require
-from ..storage import Output, Reader
+from ..storage import OutputStream, Reader
 
 if TYPE_CHECKING:
     from zipfile import ZipFile
@@ -118,9 +118,9 @@ def archive_errors(name: str) -> Iterator[None]:
 
 
 class OutputFile(io.RawIOBase):
-    """An Output for a library that wants a file. It keeps the error that the library may hide."""
+    """An OutputStream for a library that wants a file. It keeps the error that the library may hide."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputStream) -> None:
         self._output = output
         self.error: BaseException | None = None
 

@@ -19,7 +19,7 @@ from ..format.tensors import LazyTensor
 from ..format.tree import Dense, Sparse, map_leaves, show, total_bytes, walk
 from ..frameworks import torch as framework
 from ..restore import load_tree
-from ..storage import Output, Reader
+from ..storage import OutputStream, Reader
 from ..storage.local import LocalStore
 from ..vocabulary import ByteSegmentEncoding
 from .document import Converter, Document, Input, Target, Unreadable, is_tensor, notify
@@ -132,7 +132,7 @@ def write(document: Document, target: Target) -> None:
             f"Python's, and vocabularies their records: {some(foreign)}"
         )
 
-    def save(output: Output) -> None:
+    def save(output: OutputStream) -> None:
         file = OutputFile(output)
         live = load_tree(map_leaves(tree, _as_torch_value), document.path, framework="torch")
         try:

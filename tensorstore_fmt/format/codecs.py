@@ -11,6 +11,7 @@ import threading
 from typing import Any, Final
 
 import numpy as np
+import zstandard
 from numpy.typing import NDArray
 
 from ..runtime.memory import Scratch
@@ -29,6 +30,8 @@ _REPETITIVE = 0.2
 
 # Looking for matches takes a third of zstd's time, and weights have none. A long step all but ends
 # the search. zstd then stops coding literals too, unless ZSTD_c_literalCompressionMode tells it to.
+# Only the standard library's module can set that. `zstandard` does the decompressing, because with
+# it a compressed restore takes a sixth less time.
 _LITERAL_COMPRESSION_MODE = 1002
 _HUFFMAN_ONLY = {
     zstd.CompressionParameter.strategy: zstd.Strategy.fast,
@@ -45,6 +48,7 @@ class _Coders(threading.local):
     def __init__(self) -> None:
         self.huffman = zstd.ZstdCompressor(options=_HUFFMAN_ONLY).compress
         self.matching = zstd.ZstdCompressor(level=1).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
 
 
 _coders = _Coders()
@@ -113,16 +117,13 @@ def _shrink(plane: Array) -> bytes | None:
 def _expand(packed: memoryview, length: int) -> Array:
     if len(packed) == length:
         return np.frombuffer(packed, np.uint8)
-    decompressor = zstd.ZstdDecompressor()
     try:
-        if zstd.get_frame_info(packed).decompressed_size != length:
+        # zstandard allocates what a frame declares, so look before it does.
+        if zstandard.frame_content_size(packed) != length:
             raise ValueError(f"a plane does not declare the {length:,} bytes that it must hold")
-        plane = decompressor.decompress(packed, length + 1)
-    except zstd.ZstdError as error:
+        return np.frombuffer(_coders.decompress(packed, allow_extra_data=False), np.uint8)
+    except zstandard.ZstdError as error:
         raise ValueError(f"a plane does not decompress ({error})") from None
-    if len(plane) != length or not decompressor.eof or decompressor.unused_data:
-        raise ValueError("a plane does not decompress (it is not exactly one whole frame)")
-    return np.frombuffer(plane, np.uint8)
 
 
 def _temporary(scratch: Scratch, purpose: str, count: int, width: int) -> Array:

@@ -30,20 +30,12 @@ Adapter = Callable[[Any], Any]
 """Gives what to store for a library's object: one of `tree`'s values, or NotImplemented."""
 
 
-class SourceIndex:
-    """Stands in a node for a tensor's number, which is known once the file has been laid out."""
-
-    __slots__ = ("position",)
-
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-
 @dataclass(frozen=True)
 class EncodedTree:
     """A tree as the manifest's nodes and the tensors to write. No node changes with the tree."""
 
     tree: Any
+    """Its tensors are numbered by their positions in `sources`."""
     metadata: Any
     vocabularies: Sequence[Any]
     sources: tuple[Source | Reference, ...]
@@ -56,9 +48,8 @@ class EncodedTree:
         return replace(self, sources=tuple(sources))
 
     def packed_nodes(self) -> bytes:
-        """The nodes as msgpack, with each tensor numbered by its position in `sources`."""
         nodes = self.tree, self.metadata, self.vocabularies
-        data: bytes = msgpack.packb(nodes, default=lambda index: index.position)
+        data: bytes = msgpack.packb(nodes)
         return data
 
 
@@ -80,6 +71,19 @@ def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
         raise LimitExceeded("The tree nests too deeply for Python's recursion limit.") from None
     sources, groups = tuple(encoder.sources), tuple(encoder.groups)
     return EncodedTree(root, metadata_node, encoder.vocabularies, sources, groups, encoder.sharded)
+
+
+def renumbered(node: Any, numbers: Sequence[int]) -> Any:
+    """A copy of a node in which each tensor's number n is `numbers[n]`."""
+    if type(node) is not list:
+        return node
+    if node[0] == "tensor":
+        return ["tensor", numbers[node[1]], *node[2:]]
+    if node[0] == "sharded":
+        return [*node[:3], [(offsets, numbers[number]) for offsets, number in node[3]], node[4]]
+    if node[0] in ("coo", "csr"):
+        return [*node[:2], [renumbered(part, numbers) for part in node[2]], node[3]]
+    return [renumbered(item, numbers) for item in node]
 
 
 def cannot_save(path: Iterable[Any], cause: Exception) -> UnsupportedValue:
@@ -117,7 +121,7 @@ class _Encoder:
         if isinstance(value, LazyTensor):
             return self._dense(Dense(value, value.identity, value.options))
         if (adapted := self._adapt(value)) is not NotImplemented:
-            return self.node(adapted)
+            return self._dense(adapted) if type(adapted) is Dense else self.node(adapted)
         if has_state_dict(value):
             return self.node(value.state_dict())
         if all(hasattr(value, name) for name in ("dims", "data_type", "nbytes", "read")):
@@ -222,7 +226,7 @@ class _Encoder:
                 decode_dims(list(source.dims), source.data_type.itemsize)
             self.sources.append(source)
             self.groups.append(self._group)
-        return [first, SourceIndex(number)]
+        return [first, number]
 
     def _dense(self, value: Dense) -> list[Any]:
         node = self._tensor_node("tensor", value.source, value.identity)

@@ -1,7 +1,7 @@
 """The manifest as bytes and as values, with the rules for its tables. `decoding` has the tree's."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -50,8 +50,7 @@ class Manifest:
     """For retention by the hour: when the directory's clock started, and when this was saved."""
 
 
-def encode(manifest: Manifest, name: str, number_of: Callable[[Any], int]) -> bytes:
-    """`number_of` gives the number that stands in the file for each tensor in the tree."""
+def encode(manifest: Manifest, name: str) -> bytes:
     fields = {
         "features": manifest.features,
         "chunks": manifest.chunks,
@@ -62,7 +61,7 @@ def encode(manifest: Manifest, name: str, number_of: Callable[[Any], int]) -> by
     }
     if manifest.clock is not None:
         fields["clock"] = manifest.clock
-    data: bytes = msgpack.packb(fields, default=number_of)
+    data: bytes = msgpack.packb(fields)
     check_size(len(data), name)
     _check_inflation(manifest.chunks, name)
     return data

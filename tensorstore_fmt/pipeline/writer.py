@@ -17,11 +17,11 @@ from ..format.descriptors import (
     TensorList,
     aligned,
 )
-from ..format.encoding import EncodedTree
+from ..format.encoding import EncodedTree, renumbered
 from ..format.tensors import Contiguous, Reference, Source, bytes_of
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
-from ..storage import Output, Store, WriteOptions
+from ..storage import OutputStream, Store, WriteOptions
 
 _PADDING = bytes(ALIGNMENT)
 _OWNS_ITS_CHUNKS = 256 << 10
@@ -52,15 +52,14 @@ def write_file(
     clock: tuple[float, float] | None = None,
 ) -> Written:
     """Commit a `.tsf` file. Every save, pack, conversion and shard is written by this function."""
-    own = [source for source in encoded.sources if not isinstance(source, Reference)]
-    size = sum(source.nbytes for source in own)
+    size = sum(source.nbytes for source in encoded.sources if type(source) is not Reference)
     with store.create(path, WriteOptions(durable, exclusive, size, slow=compress)) as output:
         return write_stream(encoded, output, path, compress, clock)
 
 
 def write_stream(
     encoded: EncodedTree,
-    output: Output,
+    output: OutputStream,
     name: str,
     compress: bool,
     clock: tuple[float, float] | None = None,
@@ -76,10 +75,12 @@ def write_stream(
         manifest.SHARDS: encoded.sharded,
     }
     features = [feature for feature, used in needed.items() if used]
+    # Tensors in other files come after the file's own.
+    tree = encoded.tree if len(own) == len(numbers) else renumbered(encoded.tree, numbers)
     contents = manifest.Manifest(
-        features, chunks, lists, encoded.tree, encoded.metadata, encoded.vocabularies, clock
+        features, chunks, lists, tree, encoded.metadata, encoded.vocabularies, clock
     )
-    data = manifest.encode(contents, name, lambda index: numbers[index.position])
+    data = manifest.encode(contents, name)
     offset = header.HEADER_BYTES + sum(chunk.stored_length for chunk in chunks)
     output.write(data + header.encode_footer(offset, data))
     starts = [entry.byte_offset + t.byte_offset for entry in lists for t in entry.tensors]
@@ -165,7 +166,7 @@ def _batches(sources: list[Source], compress: bool) -> list[WriteBatch]:
     return batches
 
 
-def _write_chunks(batches: list[WriteBatch], output: Output, compress: bool) -> list[Chunk]:
+def _write_chunks(batches: list[WriteBatch], output: OutputStream, compress: bool) -> list[Chunk]:
     """Each thread prepares a batch and then writes it in its turn, while it is still in cache."""
     table: list[Chunk] = []
     threads = min(cores(), _MAX_THREADS if compress else _MAX_THREADS_UNCOMPRESSED)

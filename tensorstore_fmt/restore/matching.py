@@ -6,14 +6,15 @@ and dtypes are checked before anything changes, nothing is cast, and wrappers' p
 
 import sys
 import warnings
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
+from functools import lru_cache
 from typing import Any
 
 from .. import frameworks
 from ..errors import CorruptFile, Mismatch, UnsupportedValue, some
 from ..format.tensors import LazyTensor
 from ..format.tree import Dense, KeyPath, children, show
-from ..frameworks.wrappers import pair_names
+from ..frameworks import pair_names
 from .plan import (
     Growable,
     Later,
@@ -202,8 +203,8 @@ def _match_object(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) ->
     elif isinstance(target, Growable):
         value = _match_growable(plan, target.value, stored, path)
         plan.actions.append(lambda: setattr(target, "value", value()))
-    elif "torch" in sys.modules and _match_torch_object(plan, target, stored, path):
-        pass
+    elif "torch" in sys.modules and (match := _torch_matcher(target.__class__)):
+        match(plan, target, stored, path)
     elif hasattr(target, "load_state_dict"):
         state = plan.load(stored)
         plan.actions.append(lambda: target.load_state_dict(state()))
@@ -211,27 +212,22 @@ def _match_object(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) ->
         _match_numpy_array(plan, target, stored, path)
 
 
-def _match_torch_object(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> bool:
-    """False if the target is not one of torch's."""
+@lru_cache(maxsize=64)
+def _torch_matcher(kind: type) -> Callable[[RestorePlan, Any, Any, KeyPath], None] | None:
+    """What plans for a target of this class, if it is one of torch's."""
     import torch
 
     from . import modules, optimizers, tensors
 
-    if isinstance(target, torch.Tensor):
-        tensors.match(plan, target, stored, path)
-    elif isinstance(target, ShapedLike):
-        tensors.match_new(plan, target, stored, path)
-    elif isinstance(target, torch.nn.Module):
-        modules.match(plan, PartialModule(target, ()), stored, path)
-    elif isinstance(target, PartialModule):
-        modules.match(plan, target, stored, path)
-    elif isinstance(target, torch.optim.Optimizer):
-        optimizers.match(plan, target, stored, path)
-    elif isinstance(target, NamedOptimizer):
-        optimizers.match_by_name(plan, target, stored, path)
-    else:
-        return False
-    return True
+    matchers: dict[type, Callable[[RestorePlan, Any, Any, KeyPath], None]] = {
+        torch.Tensor: tensors.match,
+        ShapedLike: tensors.match_new,
+        torch.nn.Module: modules.match,
+        PartialModule: modules.match,
+        torch.optim.Optimizer: optimizers.match,
+        NamedOptimizer: optimizers.match_by_name,
+    }
+    return next((match for base, match in matchers.items() if issubclass(kind, base)), None)
 
 
 def _match_numpy_array(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> None:

@@ -19,9 +19,8 @@ from torch.nn.parameter import is_lazy
 
 from ..format.tensors import LazyTensor
 from ..format.tree import KeyPath, show
-from ..frameworks import is_dtensor
+from ..frameworks import CHECKPOINTED, POSSIBLE_WRAPPERS, is_dtensor, pair_names, without_wrappers
 from ..frameworks.torch import DTYPES, is_plain
-from ..frameworks.wrappers import CHECKPOINTED, POSSIBLE_WRAPPERS, pair_names, without_wrappers
 from . import tensors
 from .loading import ReadPlan
 from .plan import Later, PartialModule, RestorePlan
@@ -37,17 +36,19 @@ _ONLY_COPIES = (
 )
 
 
-def match(plan: RestorePlan, target: PartialModule, stored: Any, path: KeyPath) -> None:
+def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, path: KeyPath) -> None:
     if not isinstance(stored, dict):
         plan.mismatch(path, stored, "a module")
         return
-    module = target.module
+    module, left_out = (
+        (target, ()) if isinstance(target, nn.Module) else (target.module, target.left_out)
+    )
     keeps_vars = _accepts(module.state_dict, "keep_vars")
     state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
     own = {id(tensor) for tensor in _tensors_in(module)}
     pairs, missing, unexpected = pair_names(state, stored)
     # A file that came from safetensors has only one name for each tied weight.
-    covered = {id(state[name]) for name in pairs} & own | set(map(id, target.left_out))
+    covered = {id(state[name]) for name in pairs} & own | set(map(id, left_out))
     missing = [name for name in missing if id(state[name]) not in covered]
 
     code = _LoadingCode(module)

@@ -13,9 +13,8 @@ from torch.optim import Optimizer
 
 from ..format.tensors import LazyTensor
 from ..format.tree import KeyPath, map_leaves, walk
-from ..frameworks import is_dtensor
+from ..frameworks import is_dtensor, pair_names
 from ..frameworks.torch import DTYPES, is_plain
-from ..frameworks.wrappers import pair_names
 from . import tensors
 from .plan import Later, NamedOptimizer, RestorePlan, describe
 

@@ -8,12 +8,12 @@ from importlib.util import find_spec
 from ..errors import missing_extra
 from . import urls
 from .local import LocalStore
-from .protocols import Output, Reader, Store, WriteOptions
+from .protocols import OutputStream, Reader, Store, WriteOptions
 from .urls import without_credentials
 
 __all__ = [
     "Location",
-    "Output",
+    "OutputStream",
     "Reader",
     "Store",
     "WriteOptions",
@@ -62,6 +62,6 @@ def open_reader(location: Location) -> Reader:
 
 def create(
     location: Location, *, durable: bool = True, exclusive: bool = False
-) -> AbstractContextManager[Output]:
+) -> AbstractContextManager[OutputStream]:
     store, path = locate(location)
     return store.create(path, WriteOptions(durable, exclusive))

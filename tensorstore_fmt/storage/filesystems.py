@@ -11,9 +11,8 @@ from typing import Any
 import fsspec
 
 from ..errors import MissingExtra
-from .protocols import Output
-from .remote import OWN_NAMES, Found, RemoteStore
-from .retries import Fault, Retries
+from .protocols import OutputStream
+from .remote import OWN_NAMES, Fault, Found, RemoteStore, Retries
 from .urls import Address
 
 
@@ -58,7 +57,7 @@ class FsspecStore(RemoteStore):
         out[:] = data
 
     @contextmanager
-    def upload(self, path: str, exclusive: bool) -> Iterator[Output]:
+    def upload(self, path: str, exclusive: bool) -> Iterator[OutputStream]:
         if self._is_web:
             raise OSError(errno.EROFS, "A web address can be read, but not written", path)
         self._refuse_existing(path, exclusive)

@@ -23,7 +23,9 @@ class WriteOptions:
     """The bytes may come more slowly than a disk takes them, as compressed ones do."""
 
 
-class Output(Protocol):
+class OutputStream(Protocol):
+    """A file that is being written, from front to back."""
+
     def write(self, data: bytes | memoryview, /) -> object:
         """Append all of `data`, which the caller may reuse as soon as this returns."""
 
@@ -56,7 +58,7 @@ class Store(Protocol):
 
     def open_reader(self, path: str) -> Reader: ...
 
-    def create(self, path: str, options: WriteOptions) -> AbstractContextManager[Output]:
+    def create(self, path: str, options: WriteOptions) -> AbstractContextManager[OutputStream]:
         """A file that appears whole when the block ends, or not at all."""
 
     def join(self, directory: str, name: str) -> str: ...

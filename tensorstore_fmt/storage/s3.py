@@ -18,9 +18,8 @@ from botocore import exceptions as boto
 from botocore.config import Config
 
 from ..runtime.threads import BackgroundThread
-from .protocols import Output
-from .remote import OWN_NAMES, Found, RemoteStore
-from .retries import Fault, Retries
+from .protocols import OutputStream
+from .remote import OWN_NAMES, Fault, Found, RemoteStore, Retries
 from .urls import Address
 
 MAX_PARTS = 10_000
@@ -96,7 +95,7 @@ class S3Store(RemoteStore):
             raise
 
     @contextmanager
-    def upload(self, path: str, exclusive: bool) -> Iterator[Output]:
+    def upload(self, path: str, exclusive: bool) -> Iterator[OutputStream]:
         if not _split(path)["Key"]:
             raise IsADirectoryError(errno.EISDIR, "Is a bucket. Name a file in it", path)
         upload = Upload(path, partial(self._call, path), exclusive)

@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .corpus import Corpus, sample_of
 from .encoders import Matcher
-from .encoding import MAX_SEGMENT_BYTES, ByteSegmentEncoding
+from .encoding import MAX_SEGMENT_BYTES, ByteSegmentEncoding, Corpus, sample_of
 
 if TYPE_CHECKING:
     from .encoding import Ids

@@ -131,7 +131,7 @@ def test_on_a_terminal_a_bar_is_drawn_below_the_lines(tmp_path, monkeypatch):
         def isatty(self):
             return True
 
-    monkeypatch.setattr("loops.listeners.progress.REDRAW_SECONDS", 0)
+    monkeypatch.setattr("loops.listeners.console.REDRAW_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "100")

@@ -6,8 +6,10 @@ import traceback
 import tracemalloc
 from urllib.parse import quote
 
+import fsspec
 import numpy as np
 import pytest
+from s3fs import S3FileSystem
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
@@ -232,3 +234,49 @@ def test_a_url_is_shown_whole_but_for_its_credentials(url, shown):
     found = urls.parse(url)
     assert found.public(found.path) == shown
     assert found.before + found.private(found.path) + found.after == url
+
+
+def test_fsspecs_settings_for_s3_apply(bucket, server, monkeypatch):
+    endpoint = server.environment["AWS_ENDPOINT_URL"]
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{endpoint}/not-this-one")
+    variables = {
+        "FSSPEC_S3_ENDPOINT_URL": endpoint,
+        "FSSPEC_S3_KEY": "OTHERKEY",
+        "FSSPEC_S3_SECRET": "other-secret",
+        "FSSPEC_S3_ANON": "false",
+        "FSSPEC_S3": '{"requester_pays": true, "s3_additional_kwargs": {"ACL": "public-read"}}',
+    }
+    fsspec.config.set_conf_env(settings := {}, variables)
+    monkeypatch.setitem(fsspec.config.conf, "s3", settings["s3"])
+    tsf.save(1, bucket / "a.tsf")
+    assert tsf.load(bucket / "a.tsf") == 1
+    sent = {request.method: request.environ for request in server.requests}
+    assert all("OTHERKEY" in headers["HTTP_AUTHORIZATION"] for headers in sent.values())
+    assert sent["GET"]["HTTP_X_AMZ_REQUEST_PAYER"] == "requester"
+    assert sent["PUT"]["HTTP_X_AMZ_ACL"] == "public-read" and "HTTP_X_AMZ_ACL" not in sent["GET"]
+    settings["s3"]["anon"] = "true"
+    assert tsf.load(bucket / "a.tsf") == 1
+    assert "HTTP_AUTHORIZATION" not in server.requests[-1].environ
+
+
+def test_an_object_too_large_for_one_copy_is_renamed_in_parts(bucket, server, monkeypatch):
+    monkeypatch.setattr(s3, "_LARGEST_PART_BYTES", 5 << 20)
+    bucket.put("a", data := np.random.default_rng(0).bytes(11 << 20))
+    store, path = storage.locate(bucket / "a")
+    store.rename(path, f"{path}.damaged")
+    assert sum(request.is_part for request in server.requests) == 3
+    assert bucket.keys() == ["a.damaged"] and bucket.get("a.damaged") == data
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "bucket",
+        "arn:aws:s3:us-west-2:123456789012:accesspoint/point",
+        "arn:aws:s3-outposts:us-west-2:123456789012:outpost/op-1/accesspoint/point",
+        "arn:aws:s3-object-lambda:us-west-2:123456789012:accesspoint:point",
+    ],
+)
+def test_a_url_is_split_as_s3fs_splits_it(place):
+    url = f"s3://{place}/runs/bucket/a.tsf"
+    assert tuple(s3._split(url).values()) == S3FileSystem(anon=True).split_path(url)[:2]

@@ -31,6 +31,11 @@ class Samples:
         gc.collect()
         self.add(measure, tool, milliseconds(action, *args))
 
+    def paired_ratio(self, measure: str, tool: str, other: str) -> float:
+        """The median of the rounds' own ratios, from which the machine's drift cancels out."""
+        pairs = zip(self._values[measure][tool], self._values[measure][other], strict=True)
+        return median(one / another for one, another in pairs)
+
     def medians(self) -> Table:
         return {
             measure: {tool: median(values) for tool, values in tools.items()}
