@@ -50,6 +50,11 @@ def _initial_groups(optimizer: Optimizer) -> list[Group]:
     return groups
 
 
+def _is_unused(state: Any) -> bool:
+    """Some optimizers also keep counters of their own there, which they cannot do without."""
+    return not isinstance(state, dict) or state.get("step") == 0
+
+
 class Optimizers:
     """The optimizers by name. Their state is stored by parameter name, so groups may change."""
 
@@ -65,7 +70,7 @@ class Optimizers:
         """The parameter groups of the snapshot that was restored last."""
         # A few optimizers, such as Adagrad, are made with state.
         self._unused_state = {
-            key: {p: copy.deepcopy(s) for p, s in optimizer.state.items() if s.get("step") == 0}
+            key: {p: copy.deepcopy(s) for p, s in optimizer.state.items() if _is_unused(s)}
             for key, optimizer in by_name.items()
         }
 

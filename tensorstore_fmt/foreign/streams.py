@@ -1,4 +1,4 @@
-"""A Reader as an ordinary file, as text, as JSON and as a zip archive, and an OutputStream as a file."""
+"""A Reader as an ordinary file, as text, as JSON and as a zip archive, and an output as a file."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ def archive_errors(name: str) -> Iterator[None]:
 
 
 class OutputFile(io.RawIOBase):
-    """An OutputStream for a library that wants a file. It keeps the error that the library may hide."""
+    """An output for a library that wants a file. It keeps the error that the library may hide."""
 
     def __init__(self, output: OutputStream) -> None:
         self._output = output

@@ -301,8 +301,12 @@ class Nesting(optim.SGD):
 class Counting(optim.Adam):
     """Like MADGRAD, it has state that belongs to no parameter."""
 
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.state["k"] = 0
+
     def step(self, closure=None):
-        self.state["k"] = self.state.get("k", 0) + torch.ones(1)
+        self.state["k"] = self.state["k"] + torch.ones(1)
         super().step(closure)
         self.param_groups[0]["params"][0].data.mul_(1 - 0.01 * self.state["k"])
 
