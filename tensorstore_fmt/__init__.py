@@ -16,6 +16,7 @@ from .errors import (
 from .file import File
 from .format.descriptors import ScalarType, TensorDescriptor, TensorList
 from .format.limits import limits
+from .frameworks.classes import register
 from .vocabulary import ByteSegmentEncoding
 
 __version__ = "1.0.0"
@@ -43,6 +44,7 @@ __all__ = [
     "loads",
     "open",
     "pack",
+    "register",
     "save",
     "verify",
 ]

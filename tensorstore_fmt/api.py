@@ -1,25 +1,33 @@
 """The functions that work on one file."""
 
+import errno
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing, suppress
 from os import PathLike
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from . import frameworks, storage
+from .checkpoints import resolve
 from .errors import MissingFile
-from .file import File, open_file
+from .file import File
+from .foreign import formats
+from .foreign.document import Input, note_lost_replicas
+from .foreign.files import as_file
 from .format.encoding import encode_tree
-from .pipeline.stored import FileSet
+from .format.tree import subtree
 from .pipeline.writer import write_file, write_stream
 from .runtime import gc_pause
-from .storage import Location, Reader
+from .storage import Location, Reader, Store, file_objects
 from .storage.readers import BufferReader
 
+Result = TypeVar("Result")
 
-@gc_pause.paused()
+
+@gc_pause.paused
 def save(
     tree: Any,
-    path: Location,
+    path: Location | IO[bytes],
     *,
     compress: bool = False,
     metadata: Mapping[Any, Any] | None = None,
@@ -27,6 +35,7 @@ def save(
 ) -> None:
     """Write a tree of tensors and plain values. `path` has the old file or the new, never a mix.
 
+    path: a path, a URL, or a binary file object, which is written in place and flushed.
     compress: store it losslessly in less space.
     metadata: plain values that `open` shows without reading the tree's tensors.
     durable: wait until the file would survive a power cut.
@@ -34,7 +43,11 @@ def save(
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
         raise TypeError("The tree comes first, and the path second: save(tree, path).")
     encoded = encode_tree(tree, metadata, frameworks.adapt)
-    write_file(encoded, *storage.locate(path), compress=compress, durable=durable)
+    if isinstance(path, str | PathLike):
+        write_file(encoded, *storage.locate(path), compress=compress, durable=durable)
+    else:
+        write_stream(encoded, file_objects.FileOutput(path), file_objects.name_of(path), compress)
+        getattr(path, "flush", lambda: None)()
 
 
 def check(tree: Any) -> None:
@@ -42,7 +55,7 @@ def check(tree: Any) -> None:
     encode_tree(tree, None, frameworks.adapt)
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def dumps(tree: Any, *, compress: bool = False, metadata: Mapping[Any, Any] | None = None) -> bytes:
     """The bytes that `save` would write."""
     output = io.BytesIO()
@@ -50,14 +63,14 @@ def dumps(tree: Any, *, compress: bool = False, metadata: Mapping[Any, Any] | No
     return output.getvalue()
 
 
-def open(path: Location, *, verify: bool = True) -> File:
-    """Read a file's manifest, to look at it or to load parts of it."""
-    return open_file(*storage.locate(path), verify)
+def open(path: Location | IO[bytes], *, verify: bool = True) -> File:
+    """Read a file's manifest, to look at it or to load parts of it. It takes what `load` takes."""
+    return _with_file(path, verify, lambda file: file)
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def load(
-    path: Location,
+    path: Location | IO[bytes],
     *,
     device: Any = None,
     framework: str | None = None,
@@ -66,45 +79,97 @@ def load(
 ) -> Any:
     """Read the tree that was saved.
 
+    path: a path, a URL or a binary file object. It may also be a safetensors, torch.save, numpy or
+        lamp file, a model's directory, or a run's, which stands for its newest intact checkpoint.
     device: where torch's tensors go; the CPU by default.
     framework: "numpy" gives arrays and needs no torch; "torch" gives tensors for arrays too.
     mmap: copy nothing. Tensors are row-major, and changes to them never reach the file.
     verify: check the tensors' checksums. The manifest's is always checked.
     """
-    with open(path, verify=verify) as file:
-        return file.load(device=device, framework=framework, mmap=mmap)
+
+    def read(file: File) -> Any:
+        with file:
+            return file.load(device=device, framework=framework, mmap=mmap)
+
+    return _with_file(path, verify, read)
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def loads(
     data: bytes | bytearray | memoryview, *, device: Any = None, framework: str | None = None
 ) -> Any:
     """Read a tree from the bytes of a file."""
-    with File(FileSet(BufferReader(data), _nothing_beside)) as file:
+    with _open_alone(BufferReader(data), verify=True) as file:
         return file.load(device=device, framework=framework)
 
 
-@gc_pause.paused()
-def load_into(target: Any, path: Location, *, strict: bool = True) -> None:
+@gc_pause.paused
+def load_into(target: Any, path: Location | IO[bytes], *, strict: bool = True) -> None:
     """Fill live tensors, modules, optimizers, objects with `load_state_dict`, or a tree of them.
 
     Plain values in the target's dicts and lists are replaced. Names, shapes and dtypes are checked
     before anything changes. With `strict=False`, names that are on one side only get a warning.
     """
-    with open(path) as file:
-        file.load_into(target, strict=strict)
+
+    def fill(file: File) -> None:
+        with file:
+            file.load_into(target, strict=strict)
+
+    _with_file(path, True, fill)
 
 
-def verify(path: Location) -> None:
+def verify(path: Location | IO[bytes]) -> None:
     """Check every byte of a checkpoint. Raises `CorruptFile` on any damage."""
+    # A directory's older checkpoint must not stand in for a damaged one here.
+    if isinstance(path, str | PathLike):
+        store, name = storage.locate(path)
+        if store.is_directory(name):
+            advice = "Is a directory. Give one file, or use `tsf verify` for all of its checkpoints"
+            raise IsADirectoryError(errno.EISDIR, advice, name)
     with open(path) as file:
         file.verify()
 
 
 def pack(source: Location, target: Location, *keys: Any, compress: bool = False) -> None:
     """Copy a checkpoint, or the subtree at `keys`, to one file that refers to no other."""
-    with open(source) as file:
-        save(file.lazy(*keys), target, compress=compress, metadata=file.metadata)
+    with ExitStack() as opened:
+        document = opened.enter_context(formats.open_document(source))
+        note_lost_replicas(document)
+        tree = subtree(document.tree, keys, document.path)
+        encoded = encode_tree(tree, document.metadata, frameworks.adapt)
+        # The target may be the source, and Windows cannot replace a file that is open.
+        write_file(encoded, *storage.locate(target), compress=compress, before_commit=opened.close)
+
+
+def _with_file(source: Location | IO[bytes], verify: bool, use: Callable[[File], Result]) -> Result:
+    """Open what the source stands for. In a run's directory, damage leads to an older file."""
+    if not isinstance(source, str | PathLike):
+        return use(_open_alone(file_objects.reader_of(source), verify))
+
+    def attempt(store: Store, path: str) -> Result:
+        with ExitStack() as opened:
+            file = as_file(formats.read_at(source, opened, store, path, verify=verify), opened)
+        return use(file)
+
+    store, path = storage.locate(source)
+    # A file comes first, which spares an object store the question whether it is a directory.
+    with suppress(IsADirectoryError):
+        return attempt(store, path)
+    try:
+        return resolve(source, attempt, formats.MAIN_FILES)
+    except FileNotFoundError as error:
+        if error.filename != str(store.public(path)):
+            raise
+        problem = "Is a directory with no model and nothing of tsf.Checkpoints in it"
+        raise IsADirectoryError(errno.EISDIR, problem, error.filename) from None
+
+
+def _open_alone(reader: Reader, verify: bool) -> File:
+    with ExitStack() as opened:
+        source = Input(
+            opened.enter_context(closing(reader)), _nothing_beside, opened, verify=verify
+        )
+        return as_file(formats.read_whole(source), opened)
 
 
 def _nothing_beside(location: str) -> Reader:

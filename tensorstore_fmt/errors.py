@@ -1,5 +1,7 @@
 """Everything that the package raises on purpose, apart from the operating system's own errors."""
 
+import sys
+import warnings
 from collections.abc import Sequence
 
 
@@ -43,6 +45,15 @@ def some(names: Sequence[str], limit: int = 6, separator: str = ", ") -> str:
     """The first few names for a message, and how many more there are."""
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return separator.join(name[:300] for name in names[:limit]) + more
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """A warning that points at the caller's line, and not at ours."""
+    frame, level = sys._getframe(), 1
+    inside = ("tensorstore_fmt.", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(inside):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def missing_extra(purpose: str, package: str) -> MissingExtra:

@@ -1,20 +1,19 @@
 """An open checkpoint, and slices of its tensors."""
 
-import errno
 import operator
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import prod
 from typing import Any, Self
 
-from .errors import Mismatch
+from .errors import Mismatch, warn
 from .format import boxes, tree
 from .format.descriptors import TensorDescriptor, TensorList
-from .format.manifest import FormatViolation
+from .format.manifest import OBJECTS, FormatViolation
 from .format.tensors import LazyTensor
 from .format.tree import KeyPath, Sparse, show
-from .pipeline.stored import FileSet, StoredTensor
-from .restore import ReadPlan, load_tree, restore
+from .pipeline.stored import FileSet
+from .restore import ReadPlan, load_tree, rank_in_job, restore
 from .runtime import gc_pause
 from .storage import Store
 
@@ -71,13 +70,16 @@ class File:
         self, files: FileSet, verify: bool = True, rank: tuple[int, int] | None = None
     ) -> None:
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
+        self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
         self.size = files.root.reader.size
         """The bytes in this file, without the files that it refers to."""
-        self.version = files.root.version
-        self.metadata = files.metadata
+        self.version: tuple[int, int] | None = files.root.version
         self.features: tuple[str, ...] = tuple(files.root.manifest.features)
         self.tensor_lists: tuple[TensorList, ...] = tuple(files.root.manifest.lists)
+        self.metadata: dict[Any, Any] = files.metadata
+        if OBJECTS in self.features:
+            self.metadata = load_tree(files.metadata, self.path, framework="numpy")
 
     def __enter__(self) -> Self:
         return self
@@ -92,7 +94,7 @@ class File:
     def descriptors(self) -> dict[KeyPath, TensorDescriptor]:
         """Each tensor by its path. A sparse one has an entry for each of its parts."""
         found = tree.tensors(self._tree)
-        return {path: t.descriptor for path, t in found if isinstance(t, StoredTensor)}
+        return {path: tensor.descriptor for path, tensor in found}
 
     def keys(self, *keys: Any) -> list[Any]:
         """The keys of a mapping in the tree, or the positions in a sequence."""
@@ -105,31 +107,24 @@ class File:
         """The tree with a placeholder for each tensor, which `save` reads as it writes."""
         return tree.map_leaves(self._find(keys), lambda leaf: leaf)
 
-    @gc_pause.paused()
+    @gc_pause.paused
     def load(
         self, *keys: Any, device: Any = None, framework: str | None = None, mmap: bool = False
     ) -> Any:
         """Read the tree or a subtree. The options are those of `tsf.load`."""
         options = {"verify": self._verify, "device": device, "framework": framework, "mmap": mmap}
-        return load_tree(self._find(keys), self.path, **options)
+        return load_tree(self._of_rank(keys, self._rank), self.path, **options)
 
-    @gc_pause.paused()
+    @gc_pause.paused
     def load_into(self, target: Any, *keys: Any, strict: bool = True) -> None:
         """Fill live objects from the tree or a subtree, as `tsf.load_into` does."""
-        stored = self._find(keys)
-        restore(
-            target,
-            stored,
-            self.path,
-            path=keys,
-            strict=strict,
-            verify=self._verify,
-            rank=self._rank,
-        )
+        rank = self._rank or rank_in_job()
+        stored = self._of_rank(keys, rank)
+        restore(target, stored, self.path, path=keys, strict=strict, verify=self._verify, rank=rank)
 
     def slice(self, *keys: Any, device: Any = None, framework: str | None = None) -> Slice:
         """One dense tensor, to be indexed: `file.slice("model", "fc.weight")[:128]`."""
-        tensor = self._find(keys)
+        tensor = self._of_rank(keys, self._rank)
         if not isinstance(tensor, LazyTensor):
             raise Mismatch(f"In {self.path}, {show(keys)} is not a dense tensor.")
         return Slice(tensor, partial(ReadPlan, self.path, self._verify, device, framework))
@@ -148,12 +143,21 @@ class File:
     def _find(self, keys: KeyPath) -> Any:
         return tree.subtree(self._tree, keys, self.path)
 
+    def _of_rank(self, keys: KeyPath, rank: tuple[int, int] | None) -> Any:
+        """The subtree with this rank's own tensors, where the ranks' replicas differed."""
+        if rank is None or (replicas := self._files.root.manifest.replicas) is None:
+            return self._find(keys)
+        if rank not in self._trees:
+            self._trees[rank] = self._files.tree_of_rank(*rank)
+            if replicas.world_size != rank[1]:
+                warn(
+                    f"{self.path} was saved on {replicas.world_size} ranks, whose replicas of some "
+                    f"tensors differed. This job has {rank[1]}, so it gets those of rank 0."
+                )
+        return tree.subtree(self._trees[rank], keys, self.path)
+
 
 def open_file(
     store: Store, path: str, verify: bool = True, rank: tuple[int, int] | None = None
 ) -> File:
-    try:
-        return File(FileSet.open(store, path), verify, rank)
-    except IsADirectoryError:
-        advice = "Is a directory. Give one file, or use tsf.Checkpoints(directory, readonly=True)"
-        raise IsADirectoryError(errno.EISDIR, advice, path) from None
+    return File(FileSet.open(store, path), verify, rank)

@@ -8,6 +8,7 @@ from .api import check
 from .checkpoints import resolve
 from .errors import missing_extra, some
 from .file import open_file
+from .format.encoding import check_nesting
 from .format.loop_record import (
     KINDS,
     InvalidRecord,
@@ -28,6 +29,7 @@ from .frameworks import (
     is_dtensor,
     is_generator,
     local_shard,
+    new_gloo_group,
     set_generator_state,
     without_wrappers,
 )

@@ -1,11 +1,17 @@
 """Lightning's checkpoints as `.tsf` files: `Trainer(plugins=[TsfCheckpointIO()])`."""
 
 import os
-from typing import Any
+import pickle
+from contextlib import closing
+from typing import Any, cast
+
+import torch
 
 from . import api, storage
-from .errors import missing_extra
-from .format import header
+from .errors import UnsupportedValue, missing_extra, some, warn
+from .foreign.streams import as_file
+from .frameworks import classes
+from .restore import load_tree
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -16,7 +22,7 @@ __all__ = ["TsfCheckpointIO"]
 
 
 class TsfCheckpointIO(CheckpointIO):
-    """Saves atomically and with checksums, and never unpickles more than weights.
+    """Saves atomically and with checksums, and never runs a file's code.
 
     It also reads what Lightning saved before the plugin was added, so that such a run resumes.
     """
@@ -31,7 +37,7 @@ class TsfCheckpointIO(CheckpointIO):
             raise TypeError("TsfCheckpointIO takes no storage_options. Configure fsspec instead.")
         store, name = storage.locate(path)
         store.make_directory(os.path.dirname(store.absolute(name)))
-        api.save(checkpoint, path, compress=self.compress)
+        api.save(_storable(checkpoint), path, compress=self.compress)
 
     def load_checkpoint(
         self, path: storage.Location, map_location: Any = None, weights_only: bool | None = None
@@ -39,19 +45,46 @@ class TsfCheckpointIO(CheckpointIO):
         """Tensors come to the CPU, or to `map_location` where that is one device."""
         if callable(map_location) or isinstance(map_location, dict):
             raise TypeError("TsfCheckpointIO takes a device as map_location, or None.")
-        reader = storage.open_reader(path)
+        checkpoint: Any
         try:
-            # Before version 1.6, torch wrote a bare pickle.
-            if header.other_format(reader.read(0, min(reader.size, 16))) in ("zip", "pickle"):
-                from .foreign.torch_file import load_safely
-
-                checkpoint: dict[str, Any] = load_safely(reader, device=map_location or "cpu")
-            else:
-                checkpoint = api.load(path, device=map_location)
-        finally:
-            reader.close()
-        return checkpoint
+            with api.open(path) as file:
+                options = {"device": map_location, "offered": classes.offered_by([])}
+                checkpoint = load_tree(file.lazy(), file.path, **options)
+        except UnsupportedValue as refusal:
+            # Lightning's own file may hold classes that the user has declared safe for torch.load.
+            with closing(storage.open_reader(path)) as reader:
+                try:
+                    checkpoint = torch.load(
+                        as_file(reader), map_location or "cpu", weights_only=True
+                    )
+                except (pickle.UnpicklingError, RuntimeError):
+                    raise refusal from None
+        return cast(dict[str, Any], checkpoint)
 
     def remove_checkpoint(self, path: storage.Location) -> None:
         store, name = storage.locate(path)
         store.remove(name)
+
+
+def _storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A hyperparameter may be any object. A resume does not read it, so it is never refused."""
+    # With OmegaConf, Lightning adds the class of the hyperparameters, and code is never stored.
+    found = {
+        key: value for key, value in checkpoint.items() if not str(key).endswith("hparams_type")
+    }
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        if isinstance(given := found.get(key), dict):
+            texts = {name: repr(value) for name, value in given.items() if not _can_be_saved(value)}
+            found[key] = given | texts
+            if texts:
+                names = some(list(map(str, texts)))
+                warn(f"These hyperparameters cannot be stored, so their repr is: {names}.")
+    return found
+
+
+def _can_be_saved(value: Any) -> bool:
+    try:
+        api.check(value)
+    except UnsupportedValue:
+        return False
+    return True

@@ -134,7 +134,7 @@ class Container:
         check_msgpack(top)
         need("M2", type(top) is dict and array_of(top.get("features"), str))
         self.manifest, self.features = top, top["features"]
-        need("M3", set(self.features) <= {"compression", "references", "shards"})
+        need("M3", set(self.features) <= {"compression", "references", "shards", "objects"})
         need("M2", map_of(top, chunks=list, lists=list) and array_of(top.get("vocabularies"), dict))
         need("M2", "tree" in top and "metadata" in top)
         if (clock := top.get("clock")) is not None:
@@ -142,6 +142,20 @@ class Container:
         need("R4", not (referred_to and "references" in self.features))
         self.data = self.read_chunks(raw, offset)
         self.tensors = list(self.read_lists(Path(path).parent))
+        self.world_size, self.replicas = self.read_replicas(top.get("replicas"))
+
+    def read_replicas(self, field):
+        if field is None:
+            return 0, []
+        need("Q1", row_of(field, int, list) and sizes(field[:1]))
+        world_size, rows = field
+        for row in rows:
+            need("Q1", sizes(row) and len(row) == 3)
+            need("Q1", row[0] < world_size and max(row[1:]) < len(self.tensors))
+            need("Q2", self.tensors[row[1]][:2] == self.tensors[row[2]][:2])
+        need("Q3", len({(rank, number) for rank, number, _ in rows}) == len(rows))
+        need("Q3", len({other for _, _, other in rows}) == len(rows))
+        return world_size, rows
 
     def read_chunks(self, raw, manifest_offset):
         rows, data, at = self.manifest["chunks"], bytearray(64), 64
@@ -219,6 +233,10 @@ class Tree:
                 return {tag: [self.read(item, plain) for item in items]}
             case ["set" | "frozenset" as tag, *items]:
                 return {tag: sorted(self.keys(items), key=lambda key: json.dumps(key))}
+            case ["object", str(name), parts, details]:
+                need("M4", "objects" in self.file.features)
+                form = {"object": name, "parts": self.read(parts, plain)}
+                return form | {"details": self.read(details, True)}
             case ["int", bytes(data)]:
                 return {"int": str(int.from_bytes(data, "little", signed=True))}
             case ["complex", float(real), float(imaginary)]:
@@ -261,6 +279,9 @@ class Tree:
         match node:
             case ["tuple", *items]:
                 return tuple(map(self.value_of_key, items))
+            case ["object", _, parts, details]:
+                self.value_of_key(details)
+                return self.value_of_key(parts)
             case ["int", data]:
                 node = int.from_bytes(data, "little", signed=True)
             case ["scalar", code, data]:
@@ -358,9 +379,14 @@ class Tree:
         return form | {tag: parts, "dims": [str(dim) for dim in dims]}
 
 
-def read(path):
-    """The file's content in JSON form; raises Refused if it breaks a rule."""
+def read(path, rank=None):
+    """The file's content in JSON form; raises Refused if it breaks a rule.
+
+    `rank` is the reader's rank and the number of ranks, if it is one of a job's.
+    """
     file = Container(path)
+    own = {n: file.tensors[other] for r, n, other in file.replicas if (r, file.world_size) == rank}
+    file.tensors = [own.get(number, tensor) for number, tensor in enumerate(file.tensors)]
     tree, metadata = Tree(file), file.manifest["metadata"]
     need("T6", type(metadata) is list and metadata[:1] == ["dict"])
     return {"tree": tree.read(file.manifest["tree"]), "metadata": tree.read(metadata, True)}

@@ -15,7 +15,13 @@ from loops.runtime.ranks import is_parallel
 from loops.runtime.settings_text import describe
 from loops.snapshots.parts import Stored
 from loops.snapshots.snapshotter import Snapshotter
-from tensorstore_fmt.internal import Growable, generator_state, is_dtensor, is_generator
+from tensorstore_fmt.internal import (
+    Growable,
+    check_nesting,
+    generator_state,
+    is_dtensor,
+    is_generator,
+)
 
 
 def _has_state(value: object) -> bool:
@@ -45,6 +51,7 @@ class Extras:
         self.values = dict(given or {})
         if strange := [name for name in self.values if not isinstance(name, str)]:
             raise TypeError(f"The names in extras= must be strings, and {strange[0]!r} is not.")
+        check_nesting({"extras": self.values})
 
     def modules(self) -> list[nn.Module]:
         return [value for value in self.values.values() if isinstance(value, nn.Module)]

@@ -205,8 +205,14 @@ def _fingerprint(tensor: torch.Tensor) -> str:
     whole = tensor.detach()
     if is_dtensor(whole):
         whole = whole.full_tensor()  # type: ignore[attr-defined]
-    data = whole.contiguous().reshape(-1).view(torch.uint8).cpu().numpy()
-    return f"{tensor.dtype}{list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data.data)}"
+    data: Any
+    if hasattr(whole, "__tensor_flatten__"):
+        data = " ".join(
+            _fingerprint(getattr(whole, name)) for name in whole.__tensor_flatten__()[0]
+        ).encode()
+    else:
+        data = whole.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data
+    return f"{tensor.dtype}{list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data)}"
 
 
 class Fingerprints:

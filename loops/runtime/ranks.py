@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loops.errors import notify
 from loops.runtime import wrappers
-from tensorstore_fmt.internal import is_dtensor
+from tensorstore_fmt.internal import is_dtensor, new_gloo_group
 
 T = TypeVar("T")
 Number = Any
@@ -113,7 +113,7 @@ def joined(
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     _check_restarts()
-    group = dist.new_group(backend="gloo")
+    group = new_gloo_group()
     try:
         yield DistributedDataParallel(model) if wrap and not parallel else model, RankGroup(group)
     finally:

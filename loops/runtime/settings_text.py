@@ -7,10 +7,12 @@ import functools
 import os
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableSequence
 from typing import Any
 
 import xxhash
+
+from tensorstore_fmt.internal import check_nesting
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SIMPLE = (bool, int, float, str, type(None))
@@ -65,6 +67,7 @@ def digest(text: str) -> str:
 
 def plain_config(config: Any) -> dict[Any, Any]:
     """The user's settings as a dict, from a mapping, a dataclass or parsed arguments."""
+    check_nesting(config)
     plain = {} if config is None else _plain(config)
     if not isinstance(plain, dict):
         raise TypeError(
@@ -83,6 +86,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
+    if isinstance(value, MutableSequence):
+        return list(map(_plain, value))
     if isinstance(value, enum.Enum):
         return value.name
     return os.fspath(value) if isinstance(value, os.PathLike) else value

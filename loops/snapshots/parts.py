@@ -64,12 +64,17 @@ class OfEachRank:
 
 
 def state_of(parts: Any, ranks: RankGroup) -> Any:
-    """The tree to save."""
+    """The tree to save. As an object's state, it gets no warning of its tensors' attributes."""
+    tree = _tree(parts, ranks)
+    return Part(lambda: tree)
+
+
+def _tree(parts: Any, ranks: RankGroup) -> Any:
     if isinstance(parts, OfEachRank):
-        own = state_of(parts.parts, ranks)
+        own = _tree(parts.parts, ranks)
         return PerRank(own) if ranks.distributed else [own]
     if type(parts) is dict:
-        return {name: state_of(part, ranks) for name, part in parts.items()}
+        return {name: _tree(part, ranks) for name, part in parts.items()}
     return parts.state_dict()
 
 

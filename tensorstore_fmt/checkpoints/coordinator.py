@@ -21,8 +21,20 @@ class SavePlan(Protocol):
     def sources(self) -> Sources:
         """The tensors that this process stores."""
 
-    def write_data(self, sources: Sources, data: DataFiles, entry: Entry) -> Any:
-        """Store what goes into data files, from these sources or copies of them. Gives a report."""
+    @property
+    def replicas(self) -> Mapping[int, Source]:
+        """The tensors that other processes are thought to hold too, by a number of the plan's."""
+
+    def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> Sequence[int] | None:
+        """Compare some replicas across the processes, which all call this.
+
+        Gives those that this process must store its own of, or None if no process must.
+        """
+
+    def write_data(
+        self, sources: Sources, replicas: Mapping[int, Source], data: DataFiles, entry: Entry
+    ) -> Any:
+        """Store what goes into data files, from these tensors or copies of them. Gives a report."""
 
     def assemble(self, reports: list[Any]) -> EncodedTree:
         """On the leader: what the checkpoint's own file holds."""
@@ -37,6 +49,9 @@ class Coordinator(Protocol):
     @property
     def rank(self) -> tuple[int, int] | None:
         """This process's rank and the number of ranks, or None for a process on its own."""
+
+    def begin(self, call: str) -> None:
+        """Name the call that the next exchanges belong to. A process in another is an error."""
 
     def plan(
         self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
@@ -68,7 +83,16 @@ class _WholeTree:
     def sources(self) -> Sources:
         return self.encoded.sources
 
-    def write_data(self, sources: Sources, data: DataFiles, entry: Entry) -> Sources:
+    @property
+    def replicas(self) -> Mapping[int, Source]:
+        return {}
+
+    def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> None:
+        return None
+
+    def write_data(
+        self, sources: Sources, replicas: Mapping[int, Source], data: DataFiles, entry: Entry
+    ) -> Sources:
         return data.deduplicate(sources, entry.data_location()) if data.incremental else sources
 
     def assemble(self, reports: list[Sources]) -> EncodedTree:
@@ -79,6 +103,9 @@ class SingleProcess:
     """The coordinator of a process that has the directory to itself."""
 
     rank = None
+
+    def begin(self, call: str) -> None:
+        pass
 
     def plan(
         self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None

@@ -1,13 +1,14 @@
 """The files of a checkpoint directory: listing, committing, pruning and setting aside."""
 
 import time
-import warnings
-from contextlib import closing
+from collections.abc import Callable, Collection
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from .. import storage
-from ..errors import Error
+from ..errors import Error, warn
 from ..format import manifest
 from ..format.encoding import EncodedTree
 from ..format.tensors import Reference
@@ -56,8 +57,8 @@ class Directory:
         compress: bool,
         exclusive: bool = True,
         clock: Clock | None = None,
-    ) -> frozenset[str]:
-        """Write a checkpoint's own file, if a reader could read it. Gives its data files."""
+    ) -> None:
+        """Write a checkpoint's own file, if a reader could read it."""
         references = [source for source in encoded.sources if isinstance(source, Reference)]
         locations = frozenset(reference.location for reference in references)
         self._require_visible(locations)
@@ -66,7 +67,6 @@ class Directory:
         write_file(encoded, self.store, path, compress=compress, exclusive=exclusive, clock=clock)
         if (entry := history.parse(name)) is not None:
             self._summaries[entry] = ManifestSummary(locations, clock)
-        return locations
 
     def entries(self) -> list[Entry]:
         return history.entries_in(self.store.names(self.root))
@@ -77,11 +77,25 @@ class Directory:
         return {f"{DATA}/{name}": number for name, number in sequences if number is not None}
 
     def next_entry(self, step: int, tag: str | None, head: int | None) -> Entry:
-        """A name above all that have been used, which continues `head` or else the newest."""
+        """Claim a name above all that have been used, which continues `head` or else the newest."""
+        entries, claims = self._listing()
+        newest = entries[-1].sequence if entries else 0
+        last = max([newest, *claims, *self.data_files().values()])
+        if head is None and max(claims, default=0) > newest:
+            head = newest  # A commit that may still arrive is left out of the history.
+        if self.store.writes_can_be_late:
+            self.store.touch(self.path(history.claim_name(last + 1)))
+        return Entry(last + 1, step, None if head == last else head, tag)
+
+    def reusable_data(self, head: int | None) -> frozenset[str]:
+        """The data files that a new writer may refer to: those of the checkpoint it continues."""
         entries = self.entries()
-        last = max([0, *(entry.sequence for entry in entries), *self.data_files().values()])
-        after = None if head is None or head == last else head
-        return Entry(last + 1, step, after, tag)
+        line = history.lineage(entries, head)
+        # An earlier owner's requests may still remove any data but that of the newest.
+        if not line or (self.store.writes_can_be_late and line[-1] != entries[-1]):
+            return frozenset()
+        summary = self.summary(line[-1])
+        return summary.locations if summary else frozenset()
 
     def next_clock(self) -> Clock:
         now = time.time()
@@ -101,24 +115,53 @@ class Directory:
         self.store.rename(self.path(entry.name), self.path(replace(entry, damaged=True).name))
         self._summaries.pop(entry, None)
 
-    def clean(self) -> None:
-        """Remove what a writer that died left behind."""
+    def clean(self) -> list[Entry]:
+        """Remove what a writer that died left behind. Gives the entries."""
         self.store.sync(self.root)  # It may have died between a rename and its sync.
         self.store.clean(self.root)
         self.store.clean(self.path(DATA))
-        self._free_data(self.entries())
+        entries, claims = self._listing()
+        self._free_data(entries, claims)
+        return entries
+
+    def discard(self, failed: Entry, may_commit: bool) -> None:
+        """Remove the data files of a save that failed. The next save or start tries again."""
+        if not (may_commit and self.store.writes_can_be_late):
+            with suppress(Error, OSError):
+                entries, claims = self._listing()
+                self._free_data(entries, claims - {failed.sequence})
+
+    def withdraw(self, late: Entry) -> None:
+        """After a takeover, remove our last commit if the new owner has gone on without it."""
+        with suppress(Error, OSError):
+            entries = self.entries()
+            is_in_use = late in history.lineage(entries) and self._is_whole(late, self.data_files)
+            if late in entries and not is_in_use:
+                self.store.remove(self.path(late.name), as_owner=False)
 
     def prune(self, retention: Retention) -> None:
         """Call this only after a commit. The new checkpoint stands even if this fails."""
+        is_whole = partial(self._is_whole, data_files=cache(self.data_files))
         try:
-            entries = self.entries()
-            expired = retention.expired(entries, self._clock)
+            entries, claims = self._listing()
+            settled = {claim for claim in claims if entries and claim <= entries[-1].sequence}
+            for claim in sorted(settled):
+                self.store.remove(self.path(history.claim_name(claim)))
+            expired = retention.expired(entries, self._clock, is_whole)
             for entry in expired:
                 self.store.remove(self.path(entry.name))
                 self._summaries.pop(entry, None)
-            self._free_data(list(set(entries) - set(expired)))
+            self._free_data(list(set(entries) - set(expired)), claims - settled)
         except OSError as error:
-            warnings.warn(f"Old checkpoints in {self.root} were not removed: {error}", stacklevel=2)
+            warn(f"Old checkpoints in {self.root} were not removed: {error}")
+
+    def _is_whole(self, entry: Entry, data_files: Callable[[], Collection[str]]) -> bool:
+        summary = self._summary_unless_damaged(entry)
+        return summary is not None and all(name in data_files() for name in summary.locations)
+
+    def _listing(self) -> tuple[list[Entry], set[int]]:
+        names = self.store.names(self.root)
+        return history.entries_in(names), history.claims_in(names)
 
     def _require_visible(self, locations: frozenset[str]) -> None:
         """A listing can lag on a network file system, so files that it lacks are looked up."""
@@ -154,8 +197,9 @@ class Directory:
             self._summaries[entry] = ManifestSummary(locations, file.manifest.clock)
         return self._summaries[entry]
 
-    def _free_data(self, kept: list[Entry]) -> None:
-        unused = self.data_files()
+    def _free_data(self, kept: list[Entry], claims: Collection[int]) -> None:
+        """The data of a claimed sequence stays, because its commit may still arrive."""
+        unused = {name: n for name, n in self.data_files().items() if n not in claims}
         for entry in kept if unused else ():
             summary = self.summary(entry)
             # A manifest that cannot be read might refer to any file up to its own sequence.

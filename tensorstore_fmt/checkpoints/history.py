@@ -12,7 +12,8 @@ TAG = re.compile(r"[a-z][a-z0-9_]{0,31}")
 
 _STEM = r"([0-9]{8,})-step-([0-9]+)"
 _CHECKPOINT = re.compile(rf"{_STEM}(?:-after-([0-9]+))?(?:\.({TAG.pattern}))?\.tsf(\.damaged)?")
-_DATA_FILE = re.compile(rf"{_STEM}(?:-rank-([0-9]+))?\.tsf")
+_DATA_FILE = re.compile(rf"{_STEM}(?:-rank-([0-9]+))?(?:-stable)?\.tsf")
+_CLAIM = re.compile(r"\.claim-([0-9]{8,})")
 
 Clock = tuple[float, float]
 
@@ -62,6 +63,20 @@ def data_rank(location: str) -> int | None:
     return None if found is None or found[3] is None else int(found[3])
 
 
+def stable_location(location: str) -> str:
+    """The second data file of a save, for unchanged content that it moves out of older files."""
+    return f"{location.removesuffix('.tsf')}-stable.tsf"
+
+
+def claim_name(sequence: int) -> str:
+    return f".claim-{sequence:08d}"
+
+
+def claims_in(names: Iterable[str]) -> set[int]:
+    """The sequences of the saves on an object store that are not known to be over."""
+    return {int(found[1]) for found in map(_CLAIM.fullmatch, names) if found}
+
+
 def checked_step(step: int, tag: str | None) -> int:
     """The step as an int, if a name can be made of it and the tag."""
     if isinstance(step, bool) or not hasattr(step, "__index__") or operator.index(step) < 0:
@@ -75,18 +90,20 @@ def entries_in(names: Iterable[str]) -> list[Entry]:
     return sorted(filter(None, map(parse, names)), key=lambda entry: (entry.sequence, entry.name))
 
 
-def lineage(entries: list[Entry], head: int | None = None) -> list[Entry]:
+def lineage(entries: list[Entry], head: int | None = None, *, by_step: bool = True) -> list[Entry]:
     """The checkpoints that led to the newest one, or to sequence `head`, oldest first.
 
     The others are from attempts that were abandoned by going back. A damaged checkpoint is left
     out, but its name still tells what it continued.
+
+    by_step: a save with a lower step counts as going back, as a rewind does.
     """
     found = []
     last_sequence, last_step = head, None
     for entry in reversed(entries):
         if last_sequence is not None and entry.sequence > last_sequence:
             continue
-        if last_step is not None and entry.step > last_step:
+        if by_step and last_step is not None and entry.step > last_step:
             continue
         last_sequence = entry.sequence - 1 if entry.after is None else entry.after
         last_step = entry.step
@@ -110,20 +127,41 @@ class Retention:
         if self.keep_every_hours is not None and not self.keep_every_hours > 0:
             raise ValueError(f"keep_every_hours must be above 0, not {self.keep_every_hours!r}.")
 
-    def expired(self, entries: list[Entry], clock: Callable[[Entry], Clock | None]) -> list[Entry]:
-        """What to remove, oldest first. Damaged files are left for their owner to look at."""
+    def expired(
+        self,
+        entries: list[Entry],
+        clock: Callable[[Entry], Clock | None],
+        is_whole: Callable[[Entry], bool],
+    ) -> list[Entry]:
+        """What to remove, oldest first. Damaged files are left for their owner to look at.
+
+        A checkpoint that lacks a data file takes no other's place as a tag's or an hour's.
+        """
         if not self.keep_last:
             return []
         intact = [entry for entry in entries if not entry.damaged]
         line = lineage(entries)
         kept = {*line[-self.keep_last :], *intact[-self.keep_last :]}
-        kept.update({entry.tag: entry for entry in line if entry.tag}.values())
+        # A lower step may be a mistake, so only a rewind ends what is kept for good.
+        on_line = set(line)
+        passed = [entry for entry in lineage(entries, by_step=False) if entry not in on_line]
+        kept |= _newest_of_each_tag(line, is_whole) | _newest_of_each_tag(passed, is_whole)
         if self.keep_every_hours is not None:
-            # Derived from the files alone, so that the deadlines outlast a restart.
-            reached = 0.0
-            for entry in line[: -self.keep_last]:
-                started, saved = clock(entry) or (0.0, 0.0)
-                if (period := (saved - started) // (self.keep_every_hours * 3600)) > reached:
-                    kept.add(entry)
-                    reached = period
+            for candidates in (line[: -self.keep_last], passed):
+                # Derived from the files alone, so that the deadlines outlast a restart.
+                reached = 0.0
+                for entry in candidates:
+                    started, saved = clock(entry) or (0.0, 0.0)
+                    period = (saved - started) // (self.keep_every_hours * 3600)
+                    if period > reached and is_whole(entry):
+                        kept.add(entry)
+                        reached = period
         return [entry for entry in intact if entry not in kept]
+
+
+def _newest_of_each_tag(entries: list[Entry], is_whole: Callable[[Entry], bool]) -> set[Entry]:
+    newest: dict[str, Entry] = {}
+    for entry in entries:
+        if entry.tag and (entry.tag not in newest or is_whole(entry)):
+            newest[entry.tag] = entry
+    return set(newest.values())

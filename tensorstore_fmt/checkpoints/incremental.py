@@ -4,7 +4,6 @@ A data file is an ordinary `.tsf` file whose tree maps content hashes to tensors
 the checkpoint that first needed it, so that the checkpoint can be pruned while its data stays.
 """
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
@@ -14,20 +13,31 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from .. import frameworks
-from ..errors import CorruptFile, Error
+from ..errors import CorruptFile, Error, warn
 from ..format.descriptors import CHUNK_BYTES
 from ..format.encoding import encode_tree
-from ..format.tensors import PLAIN, Reference, Source, bytes_of, in_batches
+from ..format.tensors import PLAIN, Contiguous, LazyTensor, Reference, Source, bytes_of, in_batches
 from ..format.tree import Dense
 from ..pipeline.stored import FileSet, StoredTensor
 from ..pipeline.writer import write_file
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 from .directory import Directory
+from .history import stable_location
 
 WORTH_A_REFERENCE = 128
 """Smaller tensors go into the checkpoint's own file: a reference would be as large as they are."""
+# A data file is freed whole or not at all. These are shares of the state's size: so much may be
+# written again at any save to let files go, and so much that is outdated may stay in them.
 _REWRITE_SHARE = 0.005
+_OUTDATED_SHARE = 0.5
+
+Digests = list[bytes]
+"""One for each MiB of a tensor."""
+
+
+class _Changed(Exception):
+    """A tensor has changed since it was hashed."""
 
 
 class DataFiles:
@@ -39,6 +49,7 @@ class DataFiles:
         self._compress = compress
         self._known: dict[bytes, Reference] = {}
         self._unverified: set[bytes] = set()
+        self._sizes: dict[str, int] = {}
         self._has_directory = False
 
     def learn(self, locations: Iterable[str]) -> None:
@@ -49,6 +60,7 @@ class DataFiles:
             except (Error, FileNotFoundError):
                 continue  # Whatever it held is written afresh.
             with closing(files):
+                self._sizes[location] = files.root.end
                 for content, tensor in files.tree.items() if type(files.tree) is dict else ():
                     place = tensor.place if type(tensor) is StoredTensor else None
                     if place is not None and not place.location:
@@ -65,12 +77,24 @@ class DataFiles:
             for position, source in enumerate(sources)
             if not isinstance(source, Reference) and source.nbytes >= WORTH_A_REFERENCE
         }
-        hashes = content_hashes(large)
-        self._keep_reusable(set(hashes.values()), sum(s.nbytes for s in large.values()))
-        new = {hashes[n]: source for n, source in large.items() if hashes[n] not in self._known}
-        if new:
-            self._known |= zip(new, self.write(new, location), strict=True)
+        digests = _chunk_digests(large)
+        hashes = {n: _content_hash(digests[n]) for n in large}
+        moved = self._keep_reusable(set(hashes.values()), sum(s.nbytes for s in large.values()))
+        new = [n for n in large if hashes[n] not in self._known]
         stored = list(sources)
+        # Apart from what changes, so that it need not move again.
+        for name, positions in (
+            (stable_location(location), [n for n in new if hashes[n] in moved]),
+            (location, [n for n in new if hashes[n] not in moved]),
+        ):
+            contents = {hashes[n]: _checked(large[n], digests[n]) for n in positions}
+            try:
+                self._known |= zip(contents, self.write(contents, name), strict=True)
+            except _Changed:
+                # Under their positions, so that no later save takes them for that content.
+                written = self.write({n: large.pop(n) for n in positions}, name)
+                for n, reference in zip(positions, written, strict=True):
+                    stored[n] = reference
         for n, source in large.items():
             stored[n] = replace(
                 self._known[hashes[n]], dims=source.dims, data_type=source.data_type
@@ -79,6 +103,8 @@ class DataFiles:
 
     def write(self, sources: Mapping[Any, Source], location: str) -> list[Reference]:
         """Commit a data file whose tree maps these keys to these tensors."""
+        if not sources:
+            return []
         store, path = self._directory.store, self._directory.path(location)
         if not self._has_directory:
             store.make_directory(self._directory.path(location.rpartition("/")[0]))
@@ -86,25 +112,34 @@ class DataFiles:
         tree = {key: Dense(source, None, PLAIN) for key, source in sources.items()}
         encoded = encode_tree(tree, None, frameworks.adapt)
         written = write_file(encoded, store, path, compress=self._compress, exclusive=True)
+        if self.incremental:
+            self._sizes[location] = sum(source.nbytes for source in sources.values())
         return [
             Reference(source.dims, source.data_type, location, written.digest, start)
             for source, start in zip(sources.values(), written.starts, strict=True)
         ]
 
-    def _keep_reusable(self, wanted: set[bytes], total: int) -> None:
-        """Forget all that this save will not refer to."""
+    def _keep_reusable(self, wanted: set[bytes], total: int) -> set[bytes]:
+        """Forget all that this save will not refer to. Gives the content that is to be moved."""
         present = self._directory.data_files()
         by_file: defaultdict[str, dict[bytes, Reference]] = defaultdict(dict)
         for content in wanted & self._known.keys():
             by_file[self._known[content].location][content] = self._known[content]
         sizes = {name: sum(r.nbytes for r in found.values()) for name, found in by_file.items()}
-        # A file is freed whole or not at all, so a few bytes are written again to let it go.
-        allowance = _REWRITE_SHARE * total
-        self._known = {}
+        allowance, kept = _REWRITE_SHARE * total, []
         for location in sorted(by_file, key=lambda name: (sizes[name], name)):
             if location in present and (allowance := allowance - sizes[location]) < 0:
+                kept.append(location)
+        allowance, moved = _OUTDATED_SHARE * total, set[bytes]()
+        self._known, self._sizes = {}, {name: self._sizes[name] for name in kept}
+        for location in sorted(kept, key=lambda name: self._sizes[name] / sizes[name]):
+            if (outdated := self._sizes[location] - sizes[location]) <= allowance:
+                allowance -= outdated
                 self._known |= self._intact(location, by_file[location])
+            else:
+                moved |= by_file[location].keys()
         self._unverified.clear()
+        return moved
 
     def _intact(self, location: str, found: dict[bytes, Reference]) -> dict[bytes, Reference]:
         doubtful = [found[content] for content in found.keys() & self._unverified]
@@ -113,7 +148,7 @@ class DataFiles:
                 with closing(self._open(location)) as files:
                     files.root.read([(r.start, r.nbytes, None, 0) for r in doubtful])
         except CorruptFile as error:
-            warnings.warn(f"{error}. Its tensors are written afresh.", stacklevel=2)
+            warn(f"{error}. Its tensors are written afresh.")
             return {}
         return found
 
@@ -121,8 +156,29 @@ class DataFiles:
         return FileSet.open(self._directory.store, self._directory.path(location))
 
 
-def content_hashes(sources: dict[int, Source]) -> dict[int, bytes]:
-    """128 bits for each: the hash of the hashes of its chunks, so that threads can share one."""
+def _checked(source: Source, digests: Digests) -> Source:
+    """The source, which raises `_Changed` for a chunk that is no longer as it was hashed."""
+    if type(source) is Contiguous and source.owner is None:
+        return source  # It is a copy of our own.
+
+    def fill(start: int, out: memoryview) -> None:
+        source.read(start, out)
+        if xxh3_128_digest(out) != digests[start // CHUNK_BYTES]:
+            raise _Changed
+
+    return LazyTensor(source.dims, source.data_type, fill)
+
+
+def content_hashes(sources: Mapping[int, Source]) -> dict[int, bytes]:
+    return {n: _content_hash(digests) for n, digests in _chunk_digests(sources).items()}
+
+
+def _content_hash(digests: Digests) -> bytes:
+    """128 bits: the hash of the hashes of a tensor's chunks, so that threads can share one."""
+    return xxh3_128_digest(b"".join(digests))
+
+
+def _chunk_digests(sources: Mapping[int, Source]) -> dict[int, Digests]:
     batches = in_batches(sources.items(), CHUNK_BYTES)
     digests: dict[tuple[int, int], bytes] = {}
 
@@ -132,6 +188,6 @@ def content_hashes(sources: dict[int, Source]) -> dict[int, bytes]:
 
     OrderedPool(len(batches), min(cores(), 8)).run(hash_batch)
     return {
-        n: xxh3_128_digest(b"".join(digests[n, at] for at in range(0, source.nbytes, CHUNK_BYTES)))
+        n: [digests[n, at] for at in range(0, source.nbytes, CHUNK_BYTES)]
         for n, source in sources.items()
     }

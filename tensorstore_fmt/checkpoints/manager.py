@@ -1,10 +1,10 @@
 """A directory of checkpoints: saving to it, and finding the one to read."""
 
 import errno
+import operator
 import os
 import re
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,16 +12,17 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from .. import storage
-from ..errors import CorruptFile, Error, Mismatch
+from ..errors import CorruptFile, Error, Locked, Mismatch, warn
 from ..file import File, open_file
+from ..format.tensors import Source
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history
-from .background import BackgroundSaves
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
 from .directory import Directory
 from .history import Entry, Retention
 from .incremental import DataFiles
+from .saves import Saves
 
 Result = TypeVar("Result")
 
@@ -61,14 +62,17 @@ class Checkpoints:
         self._incremental = incremental
         self._data_files: DataFiles | None = None
         self._head: int | None = None
+        """The sequence that `rewind` went back to."""
+        self._last_step: int | None = None
         self._release: Callable[[], object] | None = None
         self._readonly = readonly
         self._closed = False
         self._coordinator = coordinator
-        self._background = BackgroundSaves(self._coordinator)
+        self._saves = Saves(self._coordinator)
         try:
+            self._coordinator.begin("opening the directory")
             self._directory = self._coordinator.each(lambda: Directory(directory))
-            self._coordinator.lead(self._take_directory)
+            self._last_step = self._coordinator.lead(self._take_directory)
         except BaseException:
             self.close()
             raise
@@ -104,20 +108,28 @@ class Checkpoints:
             state = "was opened with readonly=True" if self._readonly else "has been closed"
             raise Error(f"Cannot save: {self._directory.root} {state}.")
         self.wait()
+        self._coordinator.begin(f"save(background={bool(background)})")
         plan = self._coordinator.plan(step, tag, tree, metadata)
-        write = partial(self._write, plan, history.checked_step(step, tag), tag)
+        step = history.checked_step(step, tag)
+        if self._head is None and self._last_step is not None and step < self._last_step:
+            warn(
+                f"Step {step} is saved after step {self._last_step} in {self._directory.root}, so "
+                "the next restore takes the lower step. Tagged and hourly checkpoints are kept. "
+                "Restore before you save, or call rewind() to go back on purpose."
+            )
+        write = partial(self._write, plan, step, tag)
         if background:
-            self._background.start(plan.sources, overlap, write)
+            self._saves.in_background(plan, overlap, write)
         else:
-            write(plan.sources)
+            self._saves.in_foreground(plan, write)
 
     def wait_for_copy(self) -> bool:
         """Wait until the `overlap` tensors may change. False: one did, and was not saved."""
-        return self._background.wait_for_copy()
+        return self._saves.wait_for_copy()
 
     def wait(self) -> None:
         """Wait for a background save, and raise its error if it failed."""
-        self._background.wait()
+        self._saves.wait()
 
     def steps(self) -> list[int]:
         """The committed steps in rising order, without those of abandoned attempts."""
@@ -139,6 +151,7 @@ class Checkpoints:
         if step is None:
             found = self.read(load)
         else:
+            self._coordinator.begin("load(step)")
             found = self._read(load, self._entry_from_leader(lambda: self._find(step)))
         if found is None:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory.root}.")
@@ -162,31 +175,40 @@ class Checkpoints:
     def rewind(self, to: int | Location) -> None:
         """Go back to a step or to a file. The next save marks the later ones as abandoned."""
         self.wait()
-        self._head = self._coordinator.lead(
-            lambda: (self._find(to) if isinstance(to, int) else self._entry_at(to)).sequence
-        )
 
-    def _take_directory(self) -> None:
+        def find() -> Entry:
+            if isinstance(to, str | os.PathLike):
+                return self._entry_at(to)
+            if not hasattr(to, "__index__"):
+                raise TypeError(f"Rewind to a step or to a path, not to a {type(to).__name__}.")
+            return self._find(operator.index(to))
+
+        self._coordinator.begin("rewind")
+        self._head = self._entry_from_leader(find).sequence
+
+    def _take_directory(self) -> int | None:
+        """Gives the last step that is there, for a writer."""
         store, root = self._directory.store, self._directory.root
         if self._readonly:
             if not store.is_directory(root):
                 raise FileNotFoundError(f"There is no directory of checkpoints at {root}.")
-            return
+            return None
         store.make_directory(root)
         release = weakref.finalize(self, store.lock(root))
         release.atexit = False  # A background save may still be writing then.
         self._release = release
-        self._directory.clean()
+        line = history.lineage(self._directory.clean())
+        return line[-1].step if line else None
 
     def _close(self, after_error: bool) -> None:
-        try:
-            self._background.close(after_error)
-        finally:
+        def release() -> None:
             self._closed = True
-            release, self._release = self._release, None
-            if release is not None:
-                release()
+            unlock, self._release = self._release, None
+            if unlock is not None:
+                unlock()
             self._coordinator.close()
+
+        self._saves.close(after_error, release)
 
     def _entry_at(self, location: Location) -> Entry:
         path = storage.locate(location)[1]
@@ -218,6 +240,7 @@ class Checkpoints:
     def _newest(self, attempt: Callable[[Entry], Result]) -> tuple[Entry, Result] | None:
         """Try the newest checkpoint, and older ones while the attempt meets damage."""
         self.wait()
+        self._coordinator.begin("restore, load or read")
         damaged: dict[Entry, CorruptFile] = {}
 
         def untried() -> list[str]:
@@ -239,6 +262,7 @@ class Checkpoints:
                 continue
             if damaged:
                 self._coordinator.lead(partial(self._fall_back, damaged, entry))
+            self._last_step = entry.step
             return entry, result
         if not damaged and not self._coordinator.lead(present):
             return None
@@ -252,25 +276,43 @@ class Checkpoints:
         # Only now that one is intact: with none, the next start must fail in the same way.
         for entry, error in damaged.items():
             reason = str(error).removesuffix(f" {PARTLY_FILLED}")
-            warnings.warn(f"{reason} Using step {used.step} ({used.name}) instead.", stacklevel=5)
+            warn(f"{reason} Using step {used.step} ({used.name}) instead.")
             if self._release is not None:
                 self._directory.set_aside(entry)
 
-    def _write(self, plan: SavePlan, step: int, tag: str | None, sources: Sources) -> None:
+    def _write(
+        self,
+        plan: SavePlan,
+        step: int,
+        tag: str | None,
+        sources: Sources,
+        replicas: Mapping[int, Source],
+    ) -> None:
         """What follows planning and staging: write the data files, commit, and prune."""
         directory = self._directory
         entry = self._entry_from_leader(lambda: directory.next_entry(step, tag, self._head))
+        may_commit = False
 
         def commit(reports: list[Any]) -> None:
+            nonlocal may_commit
             clock = None if self._retention.keep_every_hours is None else directory.next_clock()
-            directory.commit(
-                plan.assemble(reports), entry.name, compress=self._compress, clock=clock
-            )
+            encoded, may_commit = plan.assemble(reports), True
+            directory.commit(encoded, entry.name, compress=self._compress, clock=clock)
             self._head = None
             directory.prune(self._retention)
 
-        self._coordinator.gather(lambda: plan.write_data(sources, self._data(), entry), commit)
-        self._head = None
+        try:
+            self._coordinator.gather(
+                lambda: plan.write_data(sources, replicas, self._data(), entry), commit
+            )
+        except BaseException as error:
+            self._data_files = None
+            if self._release is not None and isinstance(error, Locked):
+                directory.withdraw(entry)
+            elif self._release is not None and (self._incremental or self._coordinator.rank):
+                directory.discard(entry, may_commit)
+            raise
+        self._head, self._last_step = None, step
 
     def _entry_from_leader(self, find: Callable[[], Entry]) -> Entry:
         return _named(self._coordinator.lead(lambda: find().name))
@@ -279,9 +321,8 @@ class Checkpoints:
         if self._data_files is None:
             data_files = DataFiles(self._directory, self._compress, self._incremental)
             own = None, self._coordinator.rank and self._coordinator.rank[0]
-            for entry in self._lineage()[-1:] if self._incremental else ():
-                summary = self._directory.summary(entry)
-                found = summary.locations if summary else ()
+            if self._incremental:
+                found = self._directory.reusable_data(self._head)
                 data_files.learn(name for name in found if history.data_rank(name) in own)
             self._data_files = data_files
         return self._data_files

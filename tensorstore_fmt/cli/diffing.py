@@ -12,10 +12,10 @@ import typer
 from ..convert.conversion import pick
 from ..errors import UnsupportedValue
 from ..foreign import formats
-from ..foreign.document import Document, Unreadable, is_tensor, name_filter
+from ..foreign.document import Document, is_tensor, name_filter
 from ..foreign.formats import open_document
 from ..format.loop_record import is_snapshot
-from ..format.tree import KeyPath, Sparse, children, name_of, show, total_bytes
+from ..format.tree import KeyPath, Object, Sparse, Unreadable, children, name_of, show, total_bytes
 from . import inspecting, options, terminal
 from .terminal import Cell, number
 
@@ -68,6 +68,10 @@ def diff(
 
 def _leaves(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """An empty container below the root is a value too, and a sparse tensor is its parts."""
+    while isinstance(value, Object):
+        if value.details is not None:
+            yield from _leaves(value.details, (*path, "(details)"))
+        value = value.parts
     if isinstance(value, Sparse):
         yield path, f"{value.layout} {list(value.dims)}"
         value = list(value.parts)

@@ -10,17 +10,20 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import some
-from ..foreign.document import Document, Unreadable, is_tensor, name_filter, reporting, vocabularies
+from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
 from ..format.loop_record import LoopRecord, Progress, Stage, read_loop
 from ..format.tree import (
     KeyPath,
+    Object,
     Sparse,
     TorchValue,
+    Unreadable,
     children,
     distinct_tensors,
     name_of,
     subtree,
+    unwrapped,
     walk,
 )
 from ..vocabulary import ByteSegmentEncoding
@@ -83,7 +86,7 @@ def _summary(document: Document, tree: Any) -> dict[str, Any]:
     return {
         "path": document.path,
         "format": document.format,
-        "version": f"{file.version[0]}.{file.version[1]}" if file else None,
+        "version": f"{file.version[0]}.{file.version[1]}" if file and file.version else None,
         "features": file.features if file else (),
         "size": document.size,
         "references": sorted({entry.location for entry in lists} - {""}),
@@ -275,6 +278,13 @@ def brief(value: Any) -> str:
         return f"vocabulary of {counted(value.size, 'id')}"
     if isinstance(value, Unreadable):
         return f"unreadable: {value.reason}"
+    if isinstance(value, Object):
+        if value.name == "numpy.ndarray":
+            return f"array of {brief(value.details)} {list(getattr(value.parts, 'dims', ())[:-1])}"
+        parts = (
+            " ".join(type_and_shape(value.parts)) if is_tensor(value.parts) else brief(value.parts)
+        )
+        return f"{value.name.rpartition('.')[2]:.60} {parts}"
     plain = isinstance(value, TorchValue) or type(value).__module__ in ("numpy", "ml_dtypes")
     return str(value) if plain else _BRIEF.repr(value)
 
@@ -315,8 +325,9 @@ def _below(value: Any, indent: str, depth: int) -> Iterator[list[Cell]]:
 
 
 def _opens(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(isinstance(item, dict | Sparse) or is_tensor(item) for item in value[:100])
+    if isinstance(value := unwrapped(value), list | tuple):
+        items = map(unwrapped, value[:100])
+        return any(isinstance(item, dict | Sparse) or is_tensor(item) for item in items)
     return isinstance(value, dict) and bool(value)
 
 
@@ -364,6 +375,7 @@ def _span(parts: tuple[str, ...]) -> str:
 def _row(label: str, value: Any, count: int) -> list[Cell]:
     """The name, what the value is, and the size of its tensors."""
     tensors = distinct_tensors(value)
+    kind = f"{value.name.rpartition('.')[2]:.60}, " if isinstance(value, Object) else ""
     times = f"{count:,} x " if count > 1 else ""
     total = times + size(sum(tensor.nbytes for tensor in tensors))
     taken = Cell(total if tensors else "", right=True)
@@ -371,7 +383,9 @@ def _row(label: str, value: Any, count: int) -> list[Cell]:
         return [Cell(label, "dim"), Cell(""), taken]
     if is_tensor(value) or isinstance(value, Sparse):
         return [Cell(label), Cell("{:8} {}".format(*type_and_shape(value)), "cyan"), taken]
-    if tensors or _opens(value):
-        held = counted(len(tensors), "tensor") if tensors else counted(len(value), "item")
-        return [Cell(label, "bold"), Cell(held, "dim"), taken]
+    if (tensors and children(value) is not None) or _opens(value):
+        held = (
+            counted(len(tensors), "tensor") if tensors else counted(len(unwrapped(value)), "item")
+        )
+        return [Cell(label, "bold"), Cell(kind + held, "dim"), taken]
     return [Cell(label), Cell(brief(value)), taken]

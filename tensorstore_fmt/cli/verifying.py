@@ -19,6 +19,8 @@ from ..storage.urls import without_credentials
 from . import options, terminal
 from .terminal import Cell
 
+_ATTEMPTS = 20
+
 
 def verify(
     paths: Annotated[list[str], options.path("PATH...", ".tsf files, or runs' directories.")],
@@ -40,20 +42,27 @@ def verify(
 
 
 def _results(location: str) -> Iterator[tuple[str, str | None]]:
-    try:
-        store = storage.locate(location)[0]
-        files, is_run = _files(location)
-    except (Error, OSError) as error:
-        yield without_credentials(location), terminal.explain(error)
-        return
-    for file in files:
+    for _ in range(_ATTEMPTS):
         try:
-            _verify(store, file)
-            yield str(store.public(file)), None
+            store = storage.locate(location)[0]
+            files, is_run = _files(location)
         except (Error, OSError) as error:
-            # A live run prunes its files while we read.
-            if not is_run or file in _files(location)[0]:
-                yield str(store.public(file)), terminal.explain(error)
+            yield without_credentials(location), terminal.explain(error)
+            return
+        pruned = 0
+        for file in files:
+            try:
+                _verify(store, file)
+                yield str(store.public(file)), None
+            except (Error, OSError) as error:
+                if is_run and file not in _files(location)[0]:
+                    pruned += 1  # A live run prunes its files while we read.
+                else:
+                    yield str(store.public(file)), terminal.explain(error)
+        if pruned < len(files):
+            return
+    name = without_credentials(location)
+    yield name, f"The run in {name} pruned each checkpoint before it could be checked. Try again."
 
 
 def _files(location: str) -> tuple[list[str], bool]:

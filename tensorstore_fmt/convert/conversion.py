@@ -13,8 +13,8 @@ from ..foreign import formats
 from ..foreign.document import (
     Document,
     Target,
-    Unreadable,
     is_tensor,
+    note_lost_replicas,
     notify,
     only_vocabulary,
     pick_weights,
@@ -26,8 +26,11 @@ from ..format.loop_record import is_snapshot
 from ..format.tensors import LazyTensor
 from ..format.tree import (
     KeyPath,
+    Object,
+    Unreadable,
     children,
     distinct_tensors,
+    map_leaves,
     map_tensors,
     show,
     subtree,
@@ -83,11 +86,14 @@ def convert(
         if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
             tree = only_vocabulary(tree, document.path)
             notify(f"only the vocabulary of {document.path} is converted")
-        tree = _fit(tree, to, skip_unsupported)
+        tree = _fit(tree if to == "tsf" else _as_parts(tree, to), to, skip_unsupported)
+        if to != "tsf":
+            document = replace(document, metadata=_as_parts(dict(document.metadata), to))
         if untie or to in ("npz", "lamp"):
             tree = _untie(tree, quietly=untie)
         _notify_losses(document, tree, to)
-        document.check()
+        if document.check is not None:
+            document.check()
         done = Conversion(document.format, to, len(distinct_tensors(tree)), total_bytes(tree))
         if progress is not None:
             tree = reporting(tree, progress)
@@ -152,6 +158,24 @@ def _target(
     return to, Target(store, path, overwrite, compress, shard)
 
 
+def _as_parts(tree: Any, to: str) -> Any:
+    """The tree with its parts for each object that the format has no form for."""
+    keeps, lost = formats.converter(to).keeps, dict[str, None]()
+
+    def finish(stored: Object) -> Any:
+        if keeps(stored):
+            return stored
+        if stored.name == "numpy.ndarray":
+            return Unreadable(f"an array of {stored.details!r:.40}")
+        lost[show([stored.name])] = None
+        return stored.parts
+
+    changed = map_leaves(tree, lambda leaf: leaf, finish)
+    if lost:
+        notify(f"the format {to} has no classes, so it gets the plain parts of {some(list(lost))}")
+    return changed
+
+
 def _fit(tree: Any, to: str, skip: bool) -> Any:
     """The tree without what the format cannot hold, if the caller has agreed to that."""
     converter = formats.converter(to)
@@ -178,6 +202,8 @@ def _fit(tree: Any, to: str, skip: bool) -> Any:
 
 
 def _without(value: Any, path: KeyPath, unwanted: dict[KeyPath, str]) -> Any:
+    if type(value) is Object and path not in unwanted:
+        return replace(value, parts=_without(value.parts, path, unwanted))
     if (items := children(value)) is None:
         return None if path in unwanted else value  # None keeps a sequence's positions.
     kept = {key: _without(item, (*path, key), unwanted) for key, item in items}
@@ -202,6 +228,7 @@ def _untie(tree: Any, quietly: bool) -> Any:
 
 def _notify_losses(document: Document, tree: Any, to: str) -> None:
     entry = formats.FORMATS[to]
+    note_lost_replicas(document)
     if document.ignored:
         notify(f"the directory's other files are not converted: {some(document.ignored)}")
     # safetensors' "format" says only which library wrote the file.

@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -24,7 +23,7 @@ from xxhash import xxh3_128_digest
 
 from .. import storage
 from ..checkpoints import history, resolve
-from ..errors import Mismatch
+from ..errors import Mismatch, warn
 from ..file import File, open_file
 from ..format import boxes
 from ..format.tensors import LazyTensor
@@ -80,11 +79,10 @@ class StorageReader(DcpReader):
         for optimizer in _having("param_groups", wanted, paths) & (
             _having("state", set(paths), paths) - _having("state", wanted, paths)
         ):
-            warnings.warn(
+            warn(
                 f"The state of the optimizer {'.'.join(map(str, optimizer))!r} is not loaded: DCP "
                 "fills only what exists, and a fresh optimizer has none. Use get_state_dict and "
-                "set_state_dict.",
-                stacklevel=2,
+                "set_state_dict."
             )
         return plans
 

@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ from xxhash import xxh3_128_digest
 from .. import frameworks, storage
 from ..checkpoints.directory import Directory
 from ..checkpoints.incremental import DataFiles
-from ..errors import UnsupportedValue, some
+from ..errors import UnsupportedValue, some, warn
 from ..format.encoding import EncodedTree, cannot_save, encode_tree
 from ..format.tensors import PLAIN, TensorOptions
 from ..format.tree import Dense, KeyPath
@@ -56,6 +55,7 @@ class StorageWriter(DcpWriter):
     def __init__(self, path: Location, *, compress: bool = False, overwrite: bool = True) -> None:
         self._path, self._compress, self._overwrite = path, compress, overwrite
         self._rank = 0
+        self._old_shards: list[str] = []
 
     def reset(self, checkpoint_id: Location | None = None) -> None:
         self._path = checkpoint_id or self._path
@@ -80,6 +80,8 @@ class StorageWriter(DcpWriter):
         store.make_directory(store.join(root, _SHARDS))
         if not self._overwrite and MANIFEST in store.names(root):
             raise FileExistsError(errno.EEXIST, "Holds a checkpoint, and overwrite is False", root)
+        # What appears from now on may be a later job's, which must outlast this one's clean-up.
+        self._old_shards = store.names(store.join(root, _SHARDS))
         return plans
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -87,7 +89,7 @@ class StorageWriter(DcpWriter):
         # A new name each time, so that the old checkpoint stays whole until the commit.
         location = f"{_SHARDS}/{os.urandom(8).hex()}-rank-{self._rank:05d}.tsf"
         files = DataFiles(Directory(self._path), self._compress, incremental=False)
-        report = report._replace(shards=write_shards(data, data.sources, files, location))
+        report = report._replace(shards=write_shards(data, files, location))
         size = sum(source.nbytes for source in data.sources)
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(MetadataIndex(f"rank {self._rank}"), size, report)])
@@ -99,11 +101,10 @@ class StorageWriter(DcpWriter):
         # DCP does not say when a save has failed, so no lock can be held from one call to the next.
         release = directory.store.lock(directory.root)
         try:
-            present = directory.store.names(directory.path(_SHARDS))
-            used = directory.commit(
+            directory.commit(
                 encoded, MANIFEST, compress=self._compress, exclusive=not self._overwrite
             )
-            _remove_shards(directory, [name for name in present if f"{_SHARDS}/{name}" not in used])
+            _remove_shards(directory, self._old_shards)
         finally:
             release()
         _warn_of_lost_values(reports)
@@ -175,7 +176,7 @@ def _plain_value(item: WriteItem, planner: SavePlanner) -> Any:
         ) from error
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def _assemble(metadata: Metadata, reports: list[_Report]) -> EncodedTree:
     found = collect_shards(report.shards for report in reports)
     shards = {name: dict(written) for name, written in found.shards.items()}
@@ -230,7 +231,7 @@ def _remove_shards(directory: Directory, unused: list[str]) -> None:
         for name in filter(_SHARD_FILE.fullmatch, sorted(unused)):
             store.remove(directory.path(f"{_SHARDS}/{name}"))
     except OSError as error:
-        warnings.warn(f"Old shards in {directory.root} were not removed: {error}", stacklevel=2)
+        warn(f"Old shards in {directory.root} were not removed: {error}")
 
 
 def _warn_of_lost_values(reports: list[_Report]) -> None:
@@ -242,8 +243,7 @@ def _warn_of_lost_values(reports: list[_Report]) -> None:
         if first.setdefault(name, digest) != digest
     }
     if differing:
-        warnings.warn(
+        warn(
             f"The ranks differ in {some(sorted(differing), 5)}, and DCP saves one rank's "
-            "value under each name. Put the rank in the keys of each rank's own state.",
-            stacklevel=2,
+            "value under each name. Put the rank in the keys of each rank's own state."
         )

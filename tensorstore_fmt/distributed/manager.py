@@ -1,5 +1,6 @@
 """A directory of checkpoints that all ranks write together, and how those ranks agree."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -11,7 +12,8 @@ import torch.distributed as dist
 
 from ..checkpoints import Checkpoints
 from ..checkpoints.history import Retention
-from ..errors import CorruptFile, Error
+from ..errors import CorruptFile, Error, Mismatch
+from ..frameworks import new_gloo_group
 from ..runtime import gc_pause
 from ..storage import Location
 from .planning import Planner, ShardedSave
@@ -19,14 +21,15 @@ from .planning import Planner, ShardedSave
 Result = TypeVar("Result")
 
 _WAIT_AFTER_AN_ERROR = timedelta(seconds=10)
+_left_to_the_parent: list[Any] = []
 
 
 class ShardedCheckpoints(Checkpoints):
     """`Checkpoints` for a distributed job. All ranks make every call but `steps` and `path`.
 
-    Trees may hold DTensors and `PerRank` values; everything else is taken to be the same on all
-    ranks. An error on one rank is raised on all. A function given to `read` must not wait for
-    other ranks, because they may have met damage and left it.
+    Trees may hold DTensors and `PerRank` values; everything else is expected to be the same on
+    all ranks, and a tensor that is not is stored for each. An error on one rank is raised on all. A
+    function given to `read` must not wait for other ranks, which may have met damage and left it.
 
     group: a gloo group that nothing else uses, if only some of the job's ranks take part.
     """
@@ -56,7 +59,7 @@ class RankCoordinator:
                 "called. In one plain process, tsf.Checkpoints opens the same directory."
             )
         self._owns_group = group is None
-        self._group: Any = dist.new_group(backend="gloo") if group is None else group
+        self._group: Any = new_gloo_group() if group is None else group
         if "gloo" not in dist.get_backend(self._group):
             raise ValueError("group must be a gloo group: dist.new_group(ranks, backend='gloo').")
         self._index, self._size = self.rank = (
@@ -66,6 +69,11 @@ class RankCoordinator:
         self._planner = Planner(self._index)
         self._aborting = False
         self._unusable: str | None = None
+        self._process = os.getpid()
+        self._call, self._exchanges = "", 0
+
+    def begin(self, call: str) -> None:
+        self._call, self._exchanges = call, 0
 
     def plan(
         self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
@@ -80,16 +88,19 @@ class RankCoordinator:
         Both are plain values, and lists arrive as tuples.
         """
         own: BaseException | None = None
+        self._exchanges += 1
+        place = self._call, self._exchanges
         try:
-            message = _pack((None, work()))
+            message = _pack((place, None, work()))
         except BaseException as error:
-            own, message = error, _pack((_describe(error, self._index), None))
+            own, message = error, _pack((place, _describe(error, self._index), None))
         replies = []
         if messages := self._gather(message):
-            with gc_pause.paused():
-                failures, results = zip(*map(_unpack, messages), strict=True)
+            places, failures, results = zip(*_unpack_all(messages), strict=True)
             # Damage makes a load fall back, which must not hide another kind of error.
             verdict = min(filter(None, failures), key=lambda failure: failure[0], default=None)
+            if len(set(places)) > 1:
+                verdict = _describe(own := _different_calls(places), 0)
             if verdict is None:
                 try:
                     replies = [_pack((None, reply)) for reply in decide(list(results))]
@@ -118,9 +129,9 @@ class RankCoordinator:
         return results.pop()
 
     def gather(self, work: Callable[[], Any], then: Callable[[list[Any]], None]) -> None:
+        @gc_pause.paused  # A manifest can have a million shards.
         def decide(results: list[Any]) -> list[None]:
-            with gc_pause.paused():  # A manifest can have a million shards.
-                then(results)
+            then(results)
             return [None] * self._size
 
         self.gather_decide_scatter(work, decide)
@@ -140,7 +151,10 @@ class RankCoordinator:
     def close(self) -> None:
         group, self._group = self._group, None
         self._unusable = "These checkpoints have been closed."
-        if group is not None and self._owns_group and dist.is_initialized():
+        # A forked child has none of the group's threads, and would wait for them for ever.
+        if os.getpid() != self._process:
+            _left_to_the_parent.append(group)
+        elif group is not None and self._owns_group and dist.is_initialized():
             with suppress(ValueError):  # It went with an earlier default group.
                 dist.destroy_process_group(group)
 
@@ -166,10 +180,20 @@ class RankCoordinator:
             yield
         except RuntimeError as error:
             raise Error(
-                f"Rank {self._index} lost contact with another rank, which has died or has not "
-                "made the same call. Checkpoints that were committed are whole."
+                f"Rank {self._index} lost contact with another rank, which has died, has not made "
+                "the same call, or has taken longer than the job's timeout. Checkpoints that were "
+                "committed are whole."
             ) from error
         self._unusable = None
+
+
+def _different_calls(places: Sequence[tuple[str, int]]) -> Mismatch:
+    rank = next(rank for rank, place in enumerate(places) if place != places[0])
+    ours, theirs = places[0][0], places[rank][0]
+    return Mismatch(
+        f"Rank 0 is in {ours}, and rank {rank} in {'another ' * (ours == theirs)}{theirs}. All "
+        "ranks must make the same calls, in the same order."
+    )
 
 
 def _pack(value: Any) -> bytes:
@@ -179,6 +203,11 @@ def _pack(value: Any) -> bytes:
 
 def _unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, use_list=False)
+
+
+@gc_pause.paused
+def _unpack_all(messages: list[bytes]) -> list[Any]:
+    return list(map(_unpack, messages))
 
 
 def _describe(error: BaseException, rank: int) -> tuple[Any, ...]:

@@ -1,11 +1,10 @@
 """Planning a sharded save: what each rank holds, whether all hold one tree, and who writes what."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 from xxhash import xxh3_128_digest
@@ -14,13 +13,14 @@ from .. import frameworks
 from ..checkpoints.coordinator import Sources
 from ..checkpoints.history import Entry, checked_step
 from ..checkpoints.incremental import WORTH_A_REFERENCE, DataFiles
-from ..errors import Mismatch, UnsupportedValue, some
+from ..errors import Mismatch, UnsupportedValue, some, warn
 from ..format import boxes
 from ..format.descriptors import ScalarType
-from ..format.encoding import EncodedTree, cannot_save, encode_tree, has_state_dict
+from ..format.encoding import EncodedTree, cannot_save, check_nesting, encode_tree, has_state_dict
+from ..format.manifest import Replicas
 from ..format.sparse import problem_in_file
-from ..format.tensors import LazyTensor, TensorOptions
-from ..format.tree import Dense, KeyPath, Sparse, map_leaves, map_paths, show, walk
+from ..format.tensors import LazyTensor, Source, TensorOptions
+from ..format.tree import Dense, KeyPath, Object, Sparse, map_leaves, map_paths, show, walk
 from ..frameworks.torch import options_of, scalar_type, shard_box
 from ..restore import PerRank as PerRank
 from ..runtime import gc_pause
@@ -59,12 +59,13 @@ class LocalShards:
     are in the order of their paths, so the ranks' dicts may each have their own order.
     """
 
-    @gc_pause.paused()
+    @gc_pause.paused
     def __init__(self, tree: Any, metadata: Mapping[Any, Any] | None, known: Boxes) -> None:
         self._known = known
         self._numbers: dict[Hashable, int] = {}
         self._own: dict[KeyPath, Any] = {}
         self.tensors: list[LocalShard] = []
+        check_nesting(tree)
         self.tree = map_paths(tree, self._capture)
         self.tensors.sort(key=lambda shard: repr(shard.path))
         self.plain_nodes = encode_tree(self.tree, metadata, _without_tensors).packed_nodes()
@@ -107,6 +108,8 @@ class LocalShards:
         if type(stored) is Sparse:
             parts = (self._capture((*path, n), part) for n, part in enumerate(stored.parts))
             return replace(stored, parts=tuple(parts))
+        if type(stored) is Object:
+            return map_paths(stored, self._capture, path)
         if has_state_dict(value):
             return map_paths(value.state_dict(), self._capture, path)
         return map_leaves(value, lambda leaf: leaf)
@@ -165,27 +168,62 @@ def _text(value: Any) -> str:
     return hex(value) if type(value) is int else repr(value)
 
 
+class Share(NamedTuple):
+    """One rank's positions among the tensors."""
+
+    written: Sequence[int] = ()
+    replicated: Sequence[int] | None = None
+    """Those whose cell another rank holds too. None if no rank has any."""
+
+
 class ShardedSave:
-    """The `SavePlan` of one rank, which writes the tensors at these positions of `local`."""
+    """The `SavePlan` of one rank."""
 
-    def __init__(self, local: LocalShards, positions: Sequence[int], rank: int) -> None:
-        self._local, self._rank = local, rank
-        mine = {at: local.tensors[at] for at in positions}
-        names = [ShardName(at, t.cell[0], show(t.path)) for at, t in mine.items() if t.cell]
-        sources = [shard.source for shard in mine.values()]
-        self.data = RankData(names, sources, local.own, "per rank", _OWN_BYTES_BESIDE_THE_MANIFEST)
-        self.sources = self.data.sources
+    def __init__(self, local: LocalShards, share: Share, rank: int, exchange: Exchange) -> None:
+        self._local, self._share, self._rank, self._exchange = local, share, rank, exchange
+        self.sources = (*(local.tensors[at].source for at in share.written), *local.own.sources)
+        self.replicas = {at: local.tensors[at].source for at in share.replicated or ()}
 
-    def write_data(self, sources: Sources, data: DataFiles, entry: Entry) -> Any:
-        return write_shards(self.data, sources, data, entry.data_location(self._rank))
+    def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> Sequence[int] | None:
+        if self._share.replicated is None:
+            return None
+        tensors = self._local.tensors
+        found: Sequence[int] | None = self._exchange(
+            lambda: [((at, tensors[at].cell), content) for at, content in hashes().items()],
+            _replicas_to_store,
+        )
+        return found
 
-    @gc_pause.paused()
+    def write_data(
+        self, sources: Sources, replicas: Mapping[int, Source], data: DataFiles, entry: Entry
+    ) -> Any:
+        local, count = self._local, len(self._share.written)
+        # A replica goes by its position and its rank.
+        keys: list[tuple[Any, int]] = [(at, at) for at in self._share.written]
+        keys += (((at, self._rank), at) for at in replicas)
+        shards = ((key, local.tensors[at]) for key, at in keys)
+        names = [ShardName(key, t.cell[0], show(t.path)) for key, t in shards if t.cell]
+        own = local.own.with_sources(sources[count:])
+        written = [*sources[:count], *replicas.values()]
+        rank = RankData(names, written, own, "per rank", _OWN_BYTES_BESIDE_THE_MANIFEST)
+        return write_shards(rank, data, entry.data_location(self._rank))
+
+    @gc_pause.paused
     def assemble(self, reports: list[Any]) -> EncodedTree:
         """Rank 0's tree, with its tensors and each rank's own state put in from the reports."""
         local, found = self._local, collect_shards(reports)
         shards: defaultdict[int, list[Shard]] = defaultdict(list)
-        for position, written in found.shards.items():
-            shards[local.tensors[position].number] += written
+        replicas: defaultdict[Any, dict[int, Any]] = defaultdict(dict)
+        for key, written in found.shards.items():
+            if type(key) is int:
+                shards[local.tensors[key].number] += written
+            else:
+                ((offsets, source),) = written
+                replicas[local.tensors[key[0]].number, offsets][key[1]] = source
+        # Where replicas differ, the tree gets that of the lowest rank.
+        firsts = {cell: by_rank.pop(min(by_rank)) for cell, by_rank in replicas.items()}
+        for number in {number for number, _ in firsts}:
+            shards[number] = [(at, firsts.get((number, at), one)) for at, one in shards[number]]
         own = zip(*(tree.values() for tree in found.own), strict=True)
         per_rank = dict(zip(local.own_paths, own, strict=True))
 
@@ -194,7 +232,36 @@ class ShardedSave:
                 return joined(leaf.dims, leaf.data_type, leaf.options, shards[leaf.number])
             return list(per_rank[leaf.value]) if type(leaf) is PerRank else frameworks.adapt(leaf)
 
-        return encode_tree(local.tree, local.metadata, fill)
+        encoded = encode_tree(local.tree, local.metadata, fill)
+        others = [(r, firsts[cell], one) for cell in firsts for r, one in replicas[cell].items()]
+        return _with_replicas(encoded, others, len(reports)) if others else encoded
+
+
+def _replicas_to_store(hashes: list[Any]) -> list[list[int] | None]:
+    """Of each cell that differs, the lowest holder stores its own, and all that differ from it."""
+    firsts: dict[Any, tuple[int, bytes]] = {}
+    stored: list[set[int]] = [set() for _ in hashes]
+    for rank, found in enumerate(hashes):
+        for cell, content in found if not rank or found != hashes[0] else ():
+            first, expected = firsts.setdefault(cell, (rank, content))
+            if content != expected:
+                stored[first].add(cell[0])
+                stored[rank].add(cell[0])
+    return list(map(sorted, stored)) if any(stored) else [None] * len(hashes)
+
+
+def _with_replicas(
+    encoded: EncodedTree, others: list[tuple[int, Any, Any]], world_size: int
+) -> EncodedTree:
+    """`others` has a rank, a source of the tree's, and what the rank holds in its place."""
+    numbers, count = {id(one): n for n, one in enumerate(encoded.sources)}, len(encoded.sources)
+    rows = [(rank, numbers[id(first)], count + n) for n, (rank, first, _) in enumerate(others)]
+    return replace(
+        encoded,
+        sources=(*encoded.sources, *(own for _, _, own in others)),
+        groups=(*encoded.groups, *[-1] * len(others)),
+        replicas=Replicas(world_size, rows),
+    )
 
 
 class Planner:
@@ -204,7 +271,7 @@ class Planner:
         self._rank = rank
         self._boxes: Boxes = {}
         self._layout = b""
-        self._positions: Sequence[int] = ()
+        self._share = Share()
         self._warned = False
 
     def plan(
@@ -241,12 +308,14 @@ class Planner:
         if odd_values is not None and not self._warned:
             self._warned = self._with_rank(exchange, odd_values, local.plain_values, _warn)
         if changed:
-            self._positions = exchange(
-                lambda: [shard.cell for shard in local.tensors],
-                lambda cells: assign_to_ranks(local.item_sizes(), cells),
+            self._share = Share(
+                *exchange(
+                    lambda: [shard.cell for shard in local.tensors],
+                    lambda cells: assign_to_ranks(local.item_sizes(), cells),
+                )
             )
             self._layout = layout
-        return ShardedSave(local, self._positions, self._rank)
+        return ShardedSave(local, self._share, self._rank, exchange)
 
     def _with_rank(
         self,
@@ -286,23 +355,23 @@ def _refuse(rank: int, paths: list[str], ours: dict[str, str], theirs: dict[str,
 
 
 def _warn(rank: int, paths: list[str], *descriptions: Any) -> None:
-    warnings.warn(
+    warn(
         f"Rank {rank} differs from rank 0 in {some(paths, 3)}, and only rank 0's "
-        "values are saved. Wrap each rank's own state in PerRank(...).",
-        stacklevel=8,
+        "values are saved. Wrap each rank's own state in PerRank(...)."
     )
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def assign_to_ranks(
     itemsizes: Mapping[int, int], cells: Sequence[Sequence[Cell | None]]
-) -> list[list[int]]:
-    """For each rank, the tensors that it writes its cell of.
+) -> list[Share]:
+    """For each rank, the tensors that it writes its cell of, and those that it has a replica of.
 
     `cells[rank][tensor]` is what a rank holds, and `itemsizes` has the tensors that are wanted.
     A cell that several ranks hold goes to the one with the least to write, the largest cell first.
     """
     shares: list[list[int]] = [[] for _ in cells]
+    replicated: list[list[int]] = [[] for _ in cells]
     loads = [0] * len(cells)
     choices = []
     for tensor, itemsize in itemsizes.items():
@@ -312,6 +381,8 @@ def assign_to_ranks(
                 holders[cell].append(rank)
         for (_, dims), ranks in holders.items():
             size = prod(dims) * itemsize
+            for rank in ranks if len(ranks) > 1 else ():
+                replicated[rank].append(tensor)
             if len(ranks) == 1 or size < WORTH_A_REFERENCE:
                 shares[ranks[0]].append(tensor)
                 loads[ranks[0]] += size
@@ -321,4 +392,8 @@ def assign_to_ranks(
         rank = min(ranks, key=loads.__getitem__)
         shares[rank].append(tensor)
         loads[rank] += size
-    return [sorted(share) for share in shares]
+    has_replicas = any(replicated)
+    return [
+        Share(sorted(written), held if has_replicas else None)
+        for written, held in zip(shares, replicated, strict=True)
+    ]

@@ -16,7 +16,7 @@ from ..checkpoints.incremental import WORTH_A_REFERENCE, DataFiles
 from ..format.decoding import decode_tree
 from ..format.descriptors import ScalarType
 from ..format.encoding import EncodedTree
-from ..format.manifest import Manifest
+from ..format.manifest import OBJECTS, Manifest
 from ..format.tensors import Contiguous, Reference, Source, TensorOptions
 from ..format.tree import Dense, Sharded
 
@@ -50,8 +50,9 @@ class RankData:
         return (*self.shards, *self.own.sources)
 
 
-def write_shards(rank: RankData, sources: Sources, data: DataFiles, location: str) -> Any:
-    """Write the rank's file from `rank.sources` or copies of them. Gives the report for rank 0."""
+def write_shards(rank: RankData, data: DataFiles, location: str) -> Any:
+    """Write the rank's file, and give the report for rank 0."""
+    sources = rank.sources
     labels = [name.label for name in rank.names] + [rank.own_label] * len(rank.own.sources)
     chosen: dict[tuple[int, str], Any] = {}
     allowance = rank.inline_bytes
@@ -60,10 +61,10 @@ def write_shards(rank: RankData, sources: Sources, data: DataFiles, location: st
             allowance -= source.nbytes
         elif source.nbytes >= WORTH_A_REFERENCE:
             chosen[position, labels[position]] = source
-    written: Sources = ()
+    written: Sources
     if data.incremental:
         written = data.deduplicate(list(chosen.values()), location)
-    elif chosen:
+    else:
         written = data.write(chosen, location)
     stored = list(sources)
     for (position, _), reference in zip(chosen, written, strict=True):
@@ -90,7 +91,7 @@ def collect_shards(reports: Iterable[Any]) -> Collected:
         for (tensor, offsets), shard in zip(names, stored, strict=False):
             found.shards[tensor].append((offsets, shard))
         tree, metadata, vocabularies = msgpack.unpackb(nodes)
-        manifest = Manifest([], [], [], tree, metadata, vocabularies)
+        manifest = Manifest([OBJECTS], [], [], tree, metadata, vocabularies)
         found.own.append(decode_tree(manifest, _OwnTensors(list(stored)), "A rank's tree")[0])
     return found
 

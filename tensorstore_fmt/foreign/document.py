@@ -1,30 +1,23 @@
 """What all converters share: a file as a lazy tree, where it comes from and where it goes."""
 
-import inspect
 import threading
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, TypeGuard
 
-from ..errors import Mismatch, UnsupportedValue, some
+from .. import frameworks
+from ..errors import Mismatch, UnsupportedValue, some, warn
 from ..file import File
 from ..format.descriptors import ScalarType
 from ..format.loop_record import select_weights
-from ..format.manifest import FormatViolation, is_location
+from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
-from ..format.tree import KeyPath, map_tensors, name_of, show, total_bytes, walk
+from ..format.tree import Dense, KeyPath, Object, map_tensors, name_of, show, total_bytes, walk
+from ..runtime.threads import check_cancelled, shielded
 from ..storage import OutputStream, Reader, Store, WriteOptions
 from ..vocabulary import ByteSegmentEncoding
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands for a value that no format here can take, so that the rest of its file is of use."""
-
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -34,11 +27,12 @@ class Document:
     format: str
     tree: Any
     metadata: Mapping[Any, Any] = field(default_factory=dict)
-    check: Callable[[], None] = lambda: None
-    """Checks the checksums that reading the tensors does not."""
+    check: Callable[[], None] | None = None
+    """Checks all of its checksums, if it has any. Reading a tensor checks that tensor's."""
     file: File | None = None
     path: str = ""
     size: int = 0
+    replicas: Replicas | None = None
     steps: Sequence[int] = ()
     """Where it was taken from a directory of checkpoints, the steps that are there."""
     ignored: Sequence[str] = ()
@@ -49,12 +43,13 @@ class Document:
 class Input:
     """An open file, and the way to the files that it names."""
 
-    store: Store
-    path: str
     reader: Reader
-    opened: list[Reader]
+    open_beside: Callable[[str], Reader]
     closing: ExitStack
+    opened: list[Reader] = field(default_factory=list)
+    """The other files that have been opened for it."""
     pattern: str = ""
+    verify: bool = True
     json: dict[str, Any] = field(default_factory=dict)
     """Its content, if it is a JSON file."""
 
@@ -65,20 +60,16 @@ class Input:
             raise FormatViolation(
                 f"it names {name!r:.200}, which is not a file inside its directory"
             )
-        path = self.store.beside(self.path, relative)
         try:
-            reader = self.store.open_reader(path)
+            reader = self.open_beside(relative)
         except OSError as error:
             raise FormatViolation(f"it needs {relative!r:.200}, which {_why_not(error)}") from None
         self.closing.callback(reader.close)
         self.opened.append(reader)
-        return replace(self, path=path, reader=reader)
+        return replace(self, reader=reader)
 
     def tensor(self, offset: int, dims: tuple[int, ...], data_type: ScalarType) -> LazyTensor:
-        def fill(start: int, out: memoryview) -> None:
-            out[:] = self.reader.read(offset + start, len(out))
-
-        return LazyTensor(dims, data_type, fill)
+        return LazyTensor(dims, data_type, lambda at, out: self.reader.read_into(offset + at, out))
 
 
 Writing = Callable[[OutputStream], object]
@@ -102,6 +93,9 @@ class Target:
 
     def write_files(self, files: Mapping[str, Writing]) -> None:
         """Commit none until all are written, and the first, which names the others, last."""
+        shielded(lambda: self._write_files(files))
+
+    def _write_files(self, files: Mapping[str, Writing]) -> None:
         with ExitStack() as stack:
             outputs = [
                 stack.enter_context(
@@ -111,12 +105,14 @@ class Target:
             ]
             for output, writing in zip(outputs, files.values(), strict=True):
                 writing(output)
+            check_cancelled()
 
 
 def pieces(content: Iterable[bytes | Source]) -> Writing:
     def write(output: OutputStream) -> None:
         for piece in content:
             for block in [piece] if isinstance(piece, bytes) else blocks(piece):
+                check_cancelled()
                 output.write(block)
 
     return write
@@ -132,6 +128,8 @@ class Converter:
     """Says why a file of the format cannot hold a value, if it cannot."""
     takes_whole: Callable[[Any], bool] = lambda tree: False
     """Whether it has a form for this very kind of tree, whatever `lacks` says of the values."""
+    keeps: Callable[[Object], bool] = lambda stored: False
+    """Whether it has a form for an object. Of any other, it gets the parts."""
 
 
 def _why_not(error: OSError) -> str:
@@ -142,6 +140,17 @@ def _why_not(error: OSError) -> str:
 
 def is_tensor(value: object) -> TypeGuard[LazyTensor]:
     return isinstance(value, LazyTensor)
+
+
+def as_lazy(value: Any) -> Any:
+    """One of numpy's values as it would stand in a file's lazy tree."""
+    stored = frameworks.adapt(value)
+    if type(stored) is Object:
+        return replace(stored, parts=as_lazy(stored.parts))
+    if type(stored) is not Dense:
+        return value
+    array: Any = stored.source
+    return LazyTensor(array.dims, array.data_type, array.read, stored.options)
 
 
 def byte_counter(listener: Callable[[int], object]) -> Callable[[int], None]:
@@ -217,13 +226,12 @@ class ConversionWarning(UserWarning):
 
 
 def notify(message: str) -> None:
-    """The warning points at the caller's line, not at ours."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith(
-        ("tensorstore_fmt.", "contextlib")
-    ):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, ConversionWarning, stacklevel=level)
+    warn(message, ConversionWarning)
+
+
+def note_lost_replicas(document: Document) -> None:
+    if document.replicas is not None:
+        notify("where the ranks' replicas of a tensor differed, only rank 0's is taken")
 
 
 def pick_weights(tree: Any, which: str, source: str) -> dict[Any, Any]:

@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
+from typing import Any
 
 from .. import frameworks, storage
 from ..checkpoints import history, resolve
@@ -81,24 +83,35 @@ def for_target(path: str) -> str | None:
 @contextmanager
 def open_document(source: Location, *, pattern: str = "") -> Iterator[Document]:
     """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree."""
-    given = storage.locate(source)[1]
     with ExitStack() as opened:
+        yield resolve(source, partial(read_at, source, opened, pattern=pattern), MAIN_FILES)
 
-        def attempt(store: Store, path: str) -> Document:
-            reader = opened.enter_context(closing(store.open_reader(path)))
-            file = Input(store, path, reader, [reader], opened, pattern)
-            document, names = read(file), [] if path == given else store.names(given)
-            if document.file is not None:
-                steps = (entry.step for entry in history.lineage(history.entries_in(names)))
-                return replace(document, steps=list(dict.fromkeys(steps)))
-            document = replace(document, path=reader.name, size=sum(r.size for r in file.opened))
-            if path == given:
-                return document
-            from .safetensors import with_settings
 
-            return with_settings(document, file, names)
+def read_at(
+    source: Location, opened: ExitStack, store: Store, path: str, **options: Any
+) -> Document:
+    """The file at `path`, which `source` stands for. `opened` takes all that must be closed."""
+    given = storage.locate(source)[1]
+    reader = opened.enter_context(closing(store.open_reader(path)))
+    file = Input(
+        reader, lambda name: store.open_reader(store.beside(path, name)), opened, **options
+    )
+    document, names = read_whole(file), [] if path == given else store.names(given)
+    if document.file is not None:
+        steps = (entry.step for entry in history.lineage(history.entries_in(names)))
+        return replace(document, steps=list(dict.fromkeys(steps)))
+    if path == given:
+        return document
+    from .safetensors import with_settings
 
-        yield resolve(source, attempt, MAIN_FILES)
+    return with_settings(document, file, names)
+
+
+def read_whole(source: Input) -> Document:
+    """`read`, with the name and the size of all that was opened."""
+    document, reader = read(source), source.reader
+    size = reader.size + sum(other.size for other in source.opened)
+    return replace(document, path=reader.name, size=size)
 
 
 def read(source: Input, allowed: tuple[str, ...] | None = None) -> Document:
@@ -126,6 +139,8 @@ def read(source: Input, allowed: tuple[str, ...] | None = None) -> Document:
 
 def _recognise(source: Input) -> str:
     head = source.reader.read(0, min(source.reader.size, _HEAD_BYTES))
+    if head.startswith(header.MAGIC):
+        return "tsf"
     signature = header.other_format(head)
     if signature == "zip":
         names = open_archive(source.reader).namelist()
@@ -142,10 +157,11 @@ def _recognise(source: Input) -> str:
 
 
 def _read_tsf(source: Input) -> Document:
-    store, path = source.store, source.path
-    files = FileSet(source.reader, lambda name: store.open_reader(store.beside(path, name)))
-    file = source.closing.enter_context(File(files))
-    return Document("tsf", file.lazy(), file.metadata, file=file, path=file.path, size=file.size)
+    files = FileSet(source.reader, source.open_beside)
+    file = source.closing.enter_context(File(files, source.verify))
+    return Document(
+        "tsf", files.tree, files.metadata, file=file, replicas=files.root.manifest.replicas
+    )
 
 
 def _write_tsf(document: Document, target: Target) -> None:

@@ -1,11 +1,9 @@
 """numpy's .npy, one array after a header, and .npz, a zip of those. No pickle is read."""
 
 import io
-import tempfile
-import threading
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -16,21 +14,21 @@ from ..format import limits
 from ..format.descriptors import CHUNK_BYTES, ScalarType
 from ..format.manifest import FormatViolation, decode_dims, require
 from ..format.tensors import LazyTensor, TensorOptions
-from ..format.tree import show, walk
+from ..format.tree import Object, Unreadable, name_of, show, walk
+from ..frameworks.numpy_objects import ARRAY, FIXED_WIDTH
 from ..storage import OutputStream
 from .document import (
     Converter,
     Document,
     Input,
     Target,
-    Unreadable,
     Writing,
     by_dotted_name,
     is_tensor,
     kind_of,
     pieces,
 )
-from .streams import OutputFile, archive_errors, as_file, open_archive
+from .streams import OutputFile, Spool, archive_errors, as_file, open_archive
 
 _TYPES = {kind.name: kind for kind in ScalarType if kind.name in np.sctypeDict}
 # Those that ml_dtypes registers are written as opaque bytes.
@@ -46,16 +44,18 @@ def _read_npy(source: Input) -> Document:
 
 def read_array(
     open_file: Opener, size: int, name: str, seekable: Input | None = None
-) -> LazyTensor | Unreadable:
+) -> LazyTensor | Object | Unreadable:
     with open_file() as file:
         shape, fortran, dtype = _read_header(file)
         offset = file.tell()
     if dtype.hasobject:
         return Unreadable("it is an array of Python objects, which only pickle can read")
-    if dtype.name not in _TYPES:
+    is_text = FIXED_WIDTH.fullmatch(little := dtype.newbyteorder("<").str) is not None
+    if dtype.name not in _TYPES and not is_text:
         return Unreadable(f"it has the numpy dtype {dtype!s:.80}, which is not a tensor's")
     dims = decode_dims(list(shape), dtype.itemsize)
     fortran = fortran and len(dims) > 1
+    block = max(CHUNK_BYTES // dtype.itemsize, 1) * dtype.itemsize
 
     def row_major() -> Iterator[bytes]:
         with open_file() as file:
@@ -63,22 +63,25 @@ def read_array(
             if fortran:
                 limits.check("loaded_bytes", size, f"A column-major array in {name}")
                 flat = np.frombuffer(_take(file, size - offset, name), dtype)
-                array, step = flat.reshape(dims, order="F"), CHUNK_BYTES // dtype.itemsize
+                array, step = flat.reshape(dims, order="F"), block // dtype.itemsize
                 parts = (array.flat[start : start + step] for start in range(0, flat.size, step))
             else:
-                counts = (min(CHUNK_BYTES, size - at) for at in range(offset, size, CHUNK_BYTES))
+                counts = (min(block, size - at) for at in range(offset, size, block))
                 parts = (np.frombuffer(_take(file, count, name), dtype) for count in counts)
             for part in parts:
                 yield (part if dtype.isnative else part.byteswap()).tobytes()
 
+    stored = ((*dims, dtype.itemsize), ScalarType.uint8) if is_text else (dims, _TYPES[dtype.name])
     if seekable is not None and dtype.isnative and not fortran:
-        tensor = seekable.tensor(offset, dims, _TYPES[dtype.name])
+        tensor = seekable.tensor(offset, *stored)
     else:
-        tensor = LazyTensor(dims, _TYPES[dtype.name], _Spool(row_major, size - offset).read)
+        tensor = LazyTensor(*stored, Spool(row_major, size - offset).read)
     if tensor.nbytes != size - offset:
         raise FormatViolation(
             f"a header describes {tensor.nbytes:,} bytes, and {size - offset:,} follow it"
         )
+    if is_text:
+        return Object(ARRAY, tensor.with_options(TensorOptions("numpy")), little)
     order = tuple(reversed(range(len(dims)))) if fortran else None
     return tensor.with_options(TensorOptions("numpy", order=order))
 
@@ -107,31 +110,6 @@ def _take(file: IO[bytes], count: int, name: str) -> bytes:
     return data
 
 
-class _Spool:
-    """Reads in any order from bytes that come in sequence, through a file that then goes away."""
-
-    def __init__(self, produce: Callable[[], Iterator[bytes]], size: int) -> None:
-        self._produce = produce
-        self._size = size
-        self._lock = threading.Lock()
-        self._file: tempfile.SpooledTemporaryFile[bytes] | None = None
-        self._unread = 0
-
-    def read(self, start: int, out: memoryview) -> None:
-        with self._lock:
-            if self._file is None:
-                file = tempfile.SpooledTemporaryFile(4 * CHUNK_BYTES)  # noqa: SIM115
-                for block in self._produce():
-                    file.write(block)
-                self._file, self._unread = file, self._size
-            self._file.seek(start)
-            out[:] = self._file.read(len(out))
-            self._unread -= len(out)
-            if self._unread <= 0:
-                self._file.close()
-                self._file = None
-
-
 def lacks(leaf: object) -> str | None:
     return None if is_tensor(leaf) and leaf.data_type.name in _TYPES else kind_of(leaf)
 
@@ -144,14 +122,34 @@ def _write_npy(document: Document, target: Target) -> None:
             f"A .npy file holds one array, and this has {len(found)} ({names})."
             " Pick one with --key, or write a .npz file."
         )
-    target.write(writing(*found.values()))
+    (tensor,) = found.values()
+    target.write(writing(tensor, *_text_dtypes(document.tree).values()))
 
 
-def writing(tensor: LazyTensor) -> Writing:
-    fields = {"descr": np.dtype(tensor.data_type.name).str, "fortran_order": False}
+def _keeps(stored: Object) -> bool:
+    """Whether it is a well-formed array of text or times."""
+    data, dtype = stored.parts, stored.details
+    if stored.name != ARRAY or not is_tensor(data) or not FIXED_WIDTH.fullmatch(str(dtype)):
+        return False
+    with suppress(TypeError, ValueError):
+        return data.data_type is ScalarType.uint8 and data.dims[-1:] == (np.dtype(dtype).itemsize,)
+    return False
+
+
+def _text_dtypes(tree: Any) -> dict[str, str]:
+    found = ((path, one) for path, one in walk(tree, objects=True) if type(one) is Object)
+    return {name_of(path, ".") if path else "tensor": one.details for path, one in found}
+
+
+def writing(tensor: LazyTensor, text_dtype: str | None = None) -> Writing:
+    fields = {
+        "descr": text_dtype or np.dtype(tensor.data_type.name).str,
+        "fortran_order": False,
+        "shape": tensor.dims[:-1] if text_dtype else tensor.dims,
+    }
     file = io.BytesIO()
     formats: Any = np.lib.format
-    formats.write_array_header_1_0(file, {**fields, "shape": tensor.dims})
+    formats.write_array_header_1_0(file, fields)
     return pieces([file.getvalue(), tensor])
 
 
@@ -177,11 +175,18 @@ def _read_npz(source: Input) -> Document:
         for entry in entries
     }
     require(len(tree) == len(entries), "two entries have the same name")
-    return Document("npz", tree)
+
+    def check() -> None:
+        for entry in entries:
+            with open_entry(entry) as file:
+                while file.read(CHUNK_BYTES):
+                    pass
+
+    return Document("npz", tree, check=check)
 
 
 def _write_npz(document: Document, target: Target) -> None:
-    tensors = by_dotted_name(document.tree)
+    tensors, dtypes = by_dotted_name(document.tree), _text_dtypes(document.tree)
     for name in tensors:
         if zipfile.ZipInfo(name).filename != name or len(name.encode()) > 65_000:
             raise UnsupportedValue(f"An entry of a zip archive cannot be named {name!r:.200}.")
@@ -192,10 +197,10 @@ def _write_npz(document: Document, target: Target) -> None:
                 entry = zipfile.ZipInfo(f"{name}.npy")
                 entry.compress_type = zipfile.ZIP_DEFLATED if target.compress else 0
                 with archive.open(entry, "w", force_zip64=True) as file:
-                    writing(tensor)(file)
+                    writing(tensor, dtypes.get(name))(file)
 
     target.write(pack)
 
 
-NPY = Converter(_read_npy, _write_npy, lacks)
-NPZ = Converter(_read_npz, _write_npz, lacks)
+NPY = Converter(_read_npy, _write_npy, lacks, keeps=_keeps)
+NPZ = Converter(_read_npz, _write_npz, lacks, keeps=_keeps)

@@ -16,13 +16,13 @@ from ..format import limits
 from ..format.descriptors import ScalarType
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor
+from ..format.tree import Unreadable
 from . import formats
 from .document import (
     Converter,
     Document,
     Input,
     Target,
-    Unreadable,
     Writing,
     by_dotted_name,
     is_tensor,
@@ -224,11 +224,13 @@ def _read_index(source: Input) -> Document:
     if missing := sorted(places.keys() - tensors.keys()):
         raise FormatViolation(f"its shards lack {some(missing)}")
 
-    def check() -> None:
-        for shard in shards:
-            shard.check()
+    checks = [shard.check for shard in shards if shard.check is not None]
 
-    return Document("huggingface", tensors, metadata, check)
+    def check() -> None:
+        for check_shard in checks:
+            check_shard()
+
+    return Document("huggingface", tensors, metadata, check if len(checks) == len(shards) else None)
 
 
 def with_settings(document: Document, source: Input, names: list[str]) -> Document:
@@ -239,7 +241,7 @@ def with_settings(document: Document, source: Input, names: list[str]) -> Docume
         except FormatViolation as broken:
             raise CorruptFile(f"{name}, beside {document.path}, is not valid: {broken}.") from None
         settings[name] = json.dumps(content, indent=2) + "\n"
-    used = {os.path.basename(reader.name) for reader in source.opened}
+    used = {os.path.basename(reader.name) for reader in (source.reader, *source.opened)}
     ignored = sorted(name for name in names if name not in used and not name.startswith("."))
     return replace(document, metadata={**document.metadata, **settings}, ignored=ignored)
 

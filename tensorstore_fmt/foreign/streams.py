@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import io
 import json
+import os
+import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CorruptFile, LimitExceeded
 from ..format import limits
+from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import FormatViolation, require
+from ..runtime.threads import check_cancelled
 from ..storage import OutputStream, Reader
 
 if TYPE_CHECKING:
+    from tempfile import SpooledTemporaryFile
     from zipfile import ZipFile
 
 # Deflate cannot expand its input by more than this.
@@ -117,6 +122,34 @@ def archive_errors(name: str) -> Iterator[None]:
         raise CorruptFile(f"{name} is a damaged or incomplete zip archive: {error}") from None
 
 
+class Spool:
+    """Reads in any order from bytes that come in sequence, through a file that then goes away."""
+
+    def __init__(self, produce: Callable[[], Iterator[bytes]], size: int) -> None:
+        self._produce = produce
+        self._size = size
+        self._lock = threading.Lock()
+        self._file: SpooledTemporaryFile[bytes] | None = None
+        self._unread = self._process = 0
+
+    def read(self, start: int, out: memoryview) -> None:
+        import tempfile
+
+        with self._lock:
+            # A forked child would share the file's position with its parent.
+            if self._file is None or self._process != os.getpid():
+                file = tempfile.SpooledTemporaryFile(4 * CHUNK_BYTES)  # noqa: SIM115
+                for block in self._produce():
+                    file.write(block)
+                self._file, self._unread, self._process = file, self._size, os.getpid()
+            self._file.seek(start)
+            out[:] = self._file.read(len(out))
+            self._unread -= len(out)
+            if self._unread <= 0:
+                self._file.close()
+                self._file = None
+
+
 class OutputFile(io.RawIOBase):
     """An output for a library that wants a file. It keeps the error that the library may hide."""
 
@@ -130,6 +163,7 @@ class OutputFile(io.RawIOBase):
     def write(self, data: Any) -> int:
         view = memoryview(data)
         try:
+            check_cancelled()
             if view.nbytes and self.error is None:
                 self._output.write(view.cast("B"))
         except BaseException as error:

@@ -1,129 +1,233 @@
-"""torch.save's files, read only with `weights_only=True`, so that none can run code."""
+"""torch.save's files: a pickle, and the storages that its tensors are views of.
 
-import os
-import pickle
-import re
-import warnings
+Since torch 1.6 those are the entries of a zip archive. Before, the storages followed the pickle.
+"""
+
+import io
+import struct
+import threading
 import zipfile
-from dataclasses import replace
-from functools import partial
+import zlib
+from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..errors import CorruptFile, Error, LimitExceeded, UnsupportedValue, some
+from ..errors import CorruptFile, UnsupportedValue, some
 from ..format import limits
-from ..format.descriptors import CHUNK_BYTES
-from ..format.tensors import LazyTensor
-from ..format.tree import Dense, Sparse, map_leaves, show, total_bytes, walk
-from ..frameworks import torch as framework
+from ..format.descriptors import CHUNK_BYTES, ScalarType
+from ..format.encoding import warn_of_attributes
+from ..format.manifest import FormatViolation, decode_dims, is_size, require
+from ..format.tensors import LazyTensor, TensorOptions, blocks, dimension_order
+from ..format.tree import Object, Unreadable, map_leaves, show, total_bytes, walk
 from ..restore import load_tree
-from ..storage import OutputStream, Reader
-from ..storage.local import LocalStore
+from ..storage import OutputStream
 from ..vocabulary import ByteSegmentEncoding
-from .document import Converter, Document, Input, Target, Unreadable, is_tensor, notify
-from .streams import OutputFile, archive_errors, as_file, open_archive
+from . import pickles
+from .document import ConversionWarning, Converter, Document, Input, Target, is_tensor, notify
+from .streams import OutputFile, Spool, archive_errors, as_file, open_archive
+from .torch_pickle import Interpreter
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes)
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGE_TYPES = {
+    "Untyped": ("uint8", 1),
+    "Byte": ("uint8", 1),
+    "Char": ("int8", 1),
+    "Short": ("int16", 2),
+    "Int": ("int32", 4),
+    "Long": ("int64", 8),
+    "Bool": ("bool", 1),
+    "Half": ("float16", 2),
+    "BFloat16": ("bfloat16", 2),
+    "Float": ("float32", 4),
+    "Double": ("float64", 8),
+    "ComplexFloat": ("complex64", 8),
+    "ComplexDouble": ("complex128", 16),
+    "QInt8": ("qint8", 1),
+    "QUInt8": ("quint8", 1),
+    "QInt32": ("qint32", 4),
+    "QUInt4x2": ("quint4x2", 1),
+    "QUInt2x4": ("quint2x4", 1),
+}
+
+
+class _Storage:
+    """One storage: a zip entry, or the bytes at `start` in an old file."""
+
+    def __init__(self, source: Input, dtype: str, itemsize: int, count: int) -> None:
+        self.dtype, self.itemsize, self.size = dtype, itemsize, count * itemsize
+        self.start: int | None = None
+        self.entry: tuple[zipfile.ZipFile, zipfile.ZipInfo] | None = None
+        self.is_big_endian = False
+        self._source, self._checked, self._lock = source, False, threading.Lock()
+
+    def view(
+        self, data_type: ScalarType, offset: int, dims: Any, strides: Any, bits: dict[str, bool]
+    ) -> LazyTensor:
+        itemsize, strides = data_type.itemsize, tuple(strides)
+        dims = decode_dims(list(dims), itemsize)
+        is_valid = len(strides) == len(dims) and all(map(is_size, (offset, *strides)))
+        require(is_valid, "a tensor's offset or strides are malformed")
+        reach = sum((size - 1) * step for size, step in zip(dims, strides, strict=True)) + 1
+        first, length = offset * itemsize, reach * itemsize if prod(dims) else 0
+        require(not length or first + length <= self.size, "a tensor reaches past its storage")
+        flags = bool(bits.get("conj")), bool(bits.get("neg"))
+
+        def row_major() -> Iterator[bytes]:
+            import torch
+
+            from ..frameworks.torch import DTYPES, as_live
+
+            limits.check("loaded_bytes", length, f"A storage in {self._source.reader.name}")
+            data = torch.frombuffer(self._bytes(first, length, data_type), dtype=DTYPES[data_type])
+            tensor = data.as_strided(dims, strides)
+            tensor = tensor.conj() if flags[0] else tensor
+            yield from map(bytes, blocks(as_live(tensor._neg_view() if flags[1] else tensor)))
+
+        steps = [step for size, step in zip(dims, strides, strict=True) if size != 1]
+        sizes = [size for size in dims if size != 1]
+        is_row_major = steps == [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+        is_stored = self.entry is None or self.entry[1].compress_type == zipfile.ZIP_STORED
+        if is_row_major and is_stored and not (any(flags) or self.is_big_endian):
+            fill = lambda start, out: self._read(first + start, out)  # noqa: E731
+        else:
+            fill = Spool(row_major, prod(dims) * itemsize).read
+        identity = (self, first, dims, strides, data_type, flags) if length else None
+        options = TensorOptions(order=dimension_order(dims, strides))
+        return LazyTensor(dims, data_type, fill, options, identity)
+
+    def check(self) -> None:
+        """torch writes checksums, unless it is told not to, and never looks at them."""
+        with self._lock:
+            if self._checked or self.entry is None or not (entry := self.entry[1]).CRC:
+                return
+            found = 0
+            if entry.compress_type == zipfile.ZIP_STORED:  # zipfile checks a deflated one.
+                buffer = memoryview(bytearray(min(self.size, CHUNK_BYTES)))
+                for at in range(0, entry.file_size, CHUNK_BYTES):
+                    self._source.reader.read_into(
+                        self._start() + at, block := buffer[: self.size - at]
+                    )
+                    found = zlib.crc32(block, found)
+                if found != entry.CRC:
+                    raise CorruptFile(
+                        f"{self._source.reader.name} is damaged: {entry.filename!r} has a bad CRC."
+                    )
+            self._checked = True
+
+    def _start(self) -> int:
+        if self.start is None:
+            assert self.entry is not None
+            reader, at = self._source.reader, self.entry[1].header_offset
+            head = reader.read(at, min(30, reader.size - at))
+            start = at + 30 + sum(struct.unpack("<2H", head[26:].ljust(4)))
+            if not head.startswith(b"PK\3\4") or start + self.size > reader.size:
+                raise CorruptFile(f"{reader.name} is damaged: an entry is not where it is listed.")
+            self.start = start
+        return self.start
+
+    def _read(self, start: int, out: memoryview) -> None:
+        if self._source.verify:
+            self.check()
+        self._source.reader.read_into(self._start() + start, out)
+
+    def _bytes(self, start: int, length: int, data_type: ScalarType) -> bytearray:
+        if self.entry is None or self.entry[1].compress_type == zipfile.ZIP_STORED:
+            self._read(start, memoryview(data := bytearray(length)))
+        else:
+            with archive_errors(self._source.reader.name):
+                data = bytearray(self.entry[0].read(self.entry[1])[start : start + length])
+            if len(data) != length:
+                raise CorruptFile(f"{self._source.reader.name} is damaged: a storage ends early.")
+        if self.is_big_endian:
+            width = data_type.itemsize // (2 if "complex" in data_type.name else 1)
+            np.frombuffer(data, f"u{width}").byteswap(inplace=True)
+        return data
 
 
 def read(source: Input) -> Document:
     reader = source.reader
-    archive = open_archive(reader) if reader.read(0, 2) == b"PK" else None
-    entries = archive.infolist() if archive else []
-    if any(entry.filename.endswith("/constants.pkl") for entry in entries):
-        raise UnsupportedValue(
-            f"{reader.name} is a TorchScript program. If you trust it, save "
-            "torch.jit.load(path).state_dict() with tsf.save."
-        )
-    # torch maps a deflated entry as if it were stored, and goes by this one suffix.
-    mappable = bool(entries) and all(e.compress_type == zipfile.ZIP_STORED for e in entries)
-    mappable &= isinstance(source.store, LocalStore) and not source.path.endswith(".safetensors")
-    loaded = load_safely(reader, source.path if mappable and os.name == "posix" else None)
-    _check_extent(loaded, reader.size, reader.name)
-    tree = map_leaves(loaded, _lazy)
+    storages: dict[str, _Storage] = {}
+
+    def storage(key: Any) -> _Storage | Unreadable:
+        if type(key) is not tuple or len(key) < 5 or key[0] != "storage" or any(key[5:]):
+            return Unreadable("it is a class with its source, or a view of a storage")
+        kind = getattr(key[1], "name", "").rpartition(".")[2].removesuffix("Storage")
+        is_valid = kind in _STORAGE_TYPES and type(key[2]) is str and is_size(key[4])
+        require(is_valid, "a storage's key is malformed")
+        found = _Storage(source, *_STORAGE_TYPES[kind], key[4])
+        first = storages.setdefault(key[2], found)
+        require(first.size == found.size, "a storage has two sizes")
+        return first if first.dtype == found.dtype or first.size else found
+
+    read_layout = _read_archive if reader.read(0, 2) == b"PK" else _read_legacy
+    record = read_layout(source, storage, storages)
+    interpreter = Interpreter(storage, reader.size, reader.name)
+    tree = interpreter.tree(record)
     # A tensor with strides of 0 can claim any size.
     beyond = total_bytes(tree) - 1024 * reader.size
     limits.check("inflated_bytes", beyond, f"The bytes that {reader.name} expands to")
-    return Document("torch", tree, check=partial(_check_entries, archive, reader.name))
+    if interpreter.attributes:
+        warn_of_attributes(list(dict.fromkeys(interpreter.attributes)), ConversionWarning)
+
+    def check() -> None:
+        for found in storages.values():
+            found.check()
+
+    return Document("torch", tree, check=check if read_layout is _read_archive else None)
 
 
-def load_safely(reader: Reader, path_to_map: str | None = None, device: Any = "cpu") -> Any:
-    name = reader.name
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About torch's own deprecations, not about the file.
-            file = path_to_map or as_file(reader)
-            return torch.load(file, map_location=device, weights_only=True, mmap=bool(path_to_map))
-    except Error:
-        raise
-    except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)|but got <class '([^']+)'", str(error))
-        if found:
-            raise UnsupportedValue(
-                f"{name} needs {found[1] or found[2]:.200}, and loading that can run any code. If "
-                "you trust the file, load it yourself with torch.load(path, weights_only=False), "
-                "and pass its tensors and plain values to tsf.save."
-            ) from None
-        cause = re.search(r"WeightsUnpickler error:\s*(.*)", str(error))
-        detail = cause[1] if cause else "its pickle is malformed"
-        raise CorruptFile(
-            f"torch cannot read {name} with weights_only=True: {detail:.200}"
-        ) from None
-    # A malformed pickle makes torch raise almost anything.
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        detail = str(error).partition("\n")[0] or type(error).__name__
-        raise CorruptFile(f"{name} is damaged, or is not from torch.save: {detail:.200}") from None
+def _read_archive(source: Input, storage: Any, storages: dict[str, _Storage]) -> Any:
+    name, archive = source.reader.name, open_archive(source.reader)
+    entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    if "constants.pkl" in entries:
+        raise UnsupportedValue(
+            f"{name} is a TorchScript program. If you trust it, save "
+            "torch.jit.load(path).state_dict() with tsf.save."
+        )
+
+    def content(entry: Any) -> bytes:
+        limits.check("manifest_bytes", entry.file_size, f"The pickle in {name}")
+        with archive_errors(name), archive.open(entry) as file:
+            file._expected_crc = entry.CRC or None  # type: ignore[attr-defined]
+            return file.read()
+
+    require("data.pkl" in entries, "it has no pickle")
+    found = pickles.parse(io.BytesIO(content(entries["data.pkl"])), name)
+    for persistent in found.persistent:
+        storage(persistent.key)
+    is_big_endian = "byteorder" in entries and content(entries["byteorder"]) == b"big"
+    for key, one in storages.items():
+        entry = entries.get(f"data/{key}")
+        if entry is None or entry.file_size != one.size:
+            raise FormatViolation(f"the storage {key!r:.80} is missing, or has the wrong size")
+        one.entry, one.is_big_endian = (archive, entry), is_big_endian
+    return found.value
 
 
-def _check_extent(tree: Any, size: int, name: str) -> None:
-    """A pickle can name one list many times, or inside itself."""
-    allowance = min(4 * size + 100_000, limits.current().manifest_bytes)
-    level, depth = [tree], 0
-    while level:
-        limits.check("depth", depth, f"The depth of the tree in {name}")
-        below: list[Any] = []
-        for value in level:
-            if isinstance(value, dict):
-                below += (*value, *value.values(), *getattr(value, "__dict__", {}).values())
-            elif isinstance(value, list | tuple | set):
-                below += value
-            if len(below) > allowance:
-                raise LimitExceeded(f"{name} repeats its values far beyond its size.")
-        level, depth, allowance = below, depth + 1, allowance - len(below)
-
-
-def _check_entries(archive: zipfile.ZipFile | None, name: str) -> None:
-    """torch writes checksums, unless it is told not to, and never looks at them."""
-    with archive_errors(name):
-        for entry in archive.infolist() if archive else ():
-            if archive and entry.CRC:
-                with archive.open(entry) as file:
-                    while file.read(CHUNK_BYTES):
-                        pass
-
-
-def _lazy(value: Any) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    try:
-        adapted = framework.adapt(value)
-    except UnsupportedValue as error:
-        return Unreadable(str(error))
-    if isinstance(adapted, Dense):
-        array: Any = adapted.source
-        identity = adapted.identity if array.nbytes else object()
-        return LazyTensor(array.dims, array.data_type, array.read, adapted.options, identity)
-    if isinstance(adapted, Sparse):
-        return replace(adapted, parts=tuple(map(_lazy, adapted.parts)))
-    return Unreadable(f"it is a {type(value).__name__}") if adapted is NotImplemented else adapted
+def _read_legacy(source: Input, storage: Any, storages: dict[str, _Storage]) -> Any:
+    reader = source.reader
+    file = as_file(reader)
+    if pickles.parse(file, reader.name).value != _LEGACY_MAGIC:
+        raise CorruptFile(f"{reader.name} is a pickle, but not from torch.save.")
+    _, _, found, keys = (pickles.parse(file, reader.name) for _ in range(4))
+    for persistent in found.persistent:
+        storage(persistent.key)
+    order, at = getattr(keys.value, "items", []), file.tell()
+    is_valid = all(type(key) is str for key in order) and sorted(order) == sorted(storages)
+    require(is_valid, "its list of storages does not match its tensors")
+    for key in order:
+        storages[key].start = at + 8
+        at += 8 + storages[key].size
+    require(at <= reader.size, "it is cut short: copy or download it again")
+    return found.value
 
 
 def write(document: Document, target: Target) -> None:
     """torch.save takes live tensors, so this is the one target that needs them all in memory."""
+    import torch
+
     tree = document.tree
     limits.check("loaded_bytes", total_bytes(tree), "The bytes to give to torch.save")
     if foreign := [show(path) for path, leaf in walk(tree) if _is_foreign(leaf)]:
@@ -156,4 +260,8 @@ def _as_torch_value(leaf: Any) -> Any:
     return leaf.item() if isinstance(leaf, np.generic) else leaf
 
 
-TORCH = Converter(read, write)
+def _keeps(stored: Object) -> bool:
+    return stored.name in ("torch.constant", "torch.quantized")
+
+
+TORCH = Converter(read, write, keeps=_keeps)

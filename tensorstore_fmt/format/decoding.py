@@ -10,6 +10,7 @@ from ..vocabulary import ByteSegmentEncoding
 from . import boxes, limits
 from .descriptors import MAX_DIMS, ScalarType, numpy_dtype
 from .manifest import (
+    OBJECTS,
     SHARDS,
     FormatViolation,
     Manifest,
@@ -19,9 +20,9 @@ from .manifest import (
     require,
 )
 from .tensors import PLAIN, TensorOptions
-from .tree import Sparse, TorchValue, is_key, problem_with_keys
+from .tree import Object, Sparse, TorchValue, is_key, problem_with_keys
 
-_DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
+DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
 _NOT_PLAIN = ("dtype", "device", "size", "tensor", "sharded", "coo", "csr")
 _INDEX_TYPES = {"coo": (ScalarType.int64,), "csr": (ScalarType.int32, ScalarType.int64)}
 
@@ -104,19 +105,26 @@ class _Decoder:
         self._depth -= 1
         return items
 
-    def _unique(self, nodes: list[Any], items: list[Any] | None) -> dict[Any, Any]:
+    def _unique(self, nodes: list[Any], items: list[Any] | None) -> Any:
         found = self._items(nodes)
         require(all(map(is_key, nodes)), "a key is of a type that keys cannot have")
-        if problem := problem_with_keys(found):
-            raise FormatViolation(problem)
+        # Keys must differ in their parts, which is all that is left of an unknown class.
+        bare = found
+        if OBJECTS in self._manifest.features:
+            bare = list(map(bare_key, nodes))
         try:
-            mapping = dict(zip(found, found if items is None else items, strict=True))
+            if problem := problem_with_keys(bare, set if items is None else dict):
+                raise FormatViolation(problem)
+            unique = set(found) if items is None else dict(zip(found, items, strict=True))
+            count = len(unique if bare is found else dict.fromkeys(bare))
         except (OverflowError, ValueError, TypeError):  # numpy, comparing its scalar with a key
             raise FormatViolation("two keys cannot be told apart") from None
-        require(len(mapping) == len(found), "a mapping or a set has the same key twice")
-        return mapping
+        except LimitExceeded as error:
+            raise LimitExceeded(f"{self._name} cannot be read in good time. {error}") from None
+        require(count == len(found), "a mapping or a set has the same key twice")
+        return unique
 
-    def _pairs(self, nodes: list[Any]) -> dict[Any, Any]:
+    def _pairs(self, nodes: list[Any]) -> Any:
         require(len(nodes) % 2 == 0, "a mapping has a key without a value")
         return self._unique(nodes[::2], self._items(nodes[1::2]))
 
@@ -124,24 +132,23 @@ class _Decoder:
         require(len(node) >= 2, "an ordered mapping lacks its metadata")
         mapping: Any = OrderedDict(self._pairs(node[2:]))
         if node[1] is not None:
-            was_plain, self._plain_only = self._plain_only, True
-            mapping._metadata = self._items(node[1:2])[0]
-            self._plain_only = was_plain
+            mapping._metadata = self._plain(node[1])
         return mapping
 
-    def _int(self, node: list[Any]) -> int:
-        return int.from_bytes(_fields(node, bytes)[0], "little", signed=True)
+    def _plain(self, node: Any) -> Any:
+        was_plain, self._plain_only = self._plain_only, True
+        (value,) = self._items([node])
+        self._plain_only = was_plain
+        return value
 
-    def _scalar(self, node: list[Any]) -> Any:
-        import numpy as np
-
-        code, data = _fields(node, int, bytes)
-        data_type = _numpy_type(decode_scalar_type(code))
-        require(len(data) == data_type.itemsize, "a scalar has the wrong length")
-        return np.frombuffer(data, numpy_dtype(data_type))[0]
+    def _object(self, node: list[Any]) -> Object:
+        declared = OBJECTS in self._manifest.features
+        require(declared, "it has an object, and that feature is not declared")
+        require(len(node) == 4 and type(node[1]) is str, "an object node has the wrong fields")
+        return Object(node[1], self._items(node[2:3])[0], self._plain(node[3]))
 
     def _device(self, node: list[Any]) -> TorchValue:
-        require(_DEVICE.fullmatch(_fields(node, str)[0]), "a device's name is malformed")
+        require(DEVICE.fullmatch(_fields(node, str)[0]), "a device's name is malformed")
         return TorchValue("device", node[1])
 
     def _size(self, node: list[Any]) -> TorchValue:
@@ -202,14 +209,10 @@ class _Decoder:
         require(
             dense and len(nodes) == (2 if layout == "coo" else 3), "a sparse tensor lacks parts"
         )
-        *indices, values = parts = tuple(map(self._tensor, nodes))
+        parts = tuple(map(self._tensor, nodes))
         require(all(len(part) == 2 or "kind" not in part[2] for part in nodes), "a part has a kind")
-        index_type = indices[0].data_type
-        same = all(index.data_type == index_type for index in indices)
-        require(same and index_type in _INDEX_TYPES[layout], "sparse indices have the wrong type")
-        shapes = [part.dims for part in parts]
-        require(_sparse_shapes_agree(layout, dims, shapes), "a sparse tensor's parts do not fit it")
-        found = _options(options, len(dims), values.data_type)
+        check_sparse_parts(layout, dims, parts)
+        found = _options(options, len(dims), parts[-1].data_type)
         require(found.kind != "numpy", "a sparse tensor is of the kind numpy")
         return Sparse(layout, dims, parts, options.get("coalesced", False), found)
 
@@ -220,11 +223,12 @@ _DECODERS: dict[str, Callable[[_Decoder, list[Any]], Any]] = {
     "counter": lambda decoder, node: Counter(decoder._pairs(node[1:])),
     "list": lambda decoder, node: decoder._items(node[1:]),
     "tuple": lambda decoder, node: tuple(decoder._items(node[1:])),
-    "set": lambda decoder, node: set(decoder._unique(node[1:], None)),
+    "set": lambda decoder, node: decoder._unique(node[1:], None),
     "frozenset": lambda decoder, node: frozenset(decoder._unique(node[1:], None)),
-    "int": _Decoder._int,
+    "object": _Decoder._object,
+    "int": lambda _, node: _int(node),
     "complex": lambda _, node: complex(*_fields(node, float, float)),
-    "scalar": _Decoder._scalar,
+    "scalar": lambda _, node: _scalar(node),
     "dtype": lambda _, node: TorchValue("dtype", decode_scalar_type(*_fields(node, int))),
     "device": _Decoder._device,
     "size": _Decoder._size,
@@ -236,10 +240,34 @@ _DECODERS: dict[str, Callable[[_Decoder, list[Any]], Any]] = {
 }
 
 
+def bare_key(node: Any) -> Any:
+    """The value of a key's node, with its parts for each object."""
+    if type(node) is not list:
+        return node
+    if node[0] == "object":
+        return bare_key(node[2])
+    if node[0] == "tuple":
+        return tuple(map(bare_key, node[1:]))
+    return _int(node) if node[0] == "int" else _scalar(node)
+
+
 def _fields(node: list[Any], *kinds: type) -> list[Any]:
     if tuple(map(type, node[1:])) != kinds:
         raise FormatViolation(f"a {node[0]} node has the wrong fields")
     return node[1:]
+
+
+def _int(node: list[Any]) -> int:
+    return int.from_bytes(_fields(node, bytes)[0], "little", signed=True)
+
+
+def _scalar(node: list[Any]) -> Any:
+    import numpy as np
+
+    code, data = _fields(node, int, bytes)
+    data_type = _numpy_type(decode_scalar_type(code))
+    require(len(data) == data_type.itemsize, "a scalar has the wrong length")
+    return np.frombuffer(data, numpy_dtype(data_type))[0]
 
 
 def _numpy_type(data_type: ScalarType) -> ScalarType:
@@ -262,6 +290,14 @@ def _options(options: dict[str, Any], rank: int, data_type: ScalarType) -> Tenso
         require(is_list and sorted(order) == list(range(rank)), "a dimension order is malformed")
         order = tuple(order)
     return TensorOptions(kind, requires_grad, order)
+
+
+def check_sparse_parts(layout: str, dims: tuple[int, ...], parts: Sequence[Any]) -> None:
+    index_type = parts[0].data_type
+    same = all(index.data_type == index_type for index in parts[:-1])
+    require(same and index_type in _INDEX_TYPES[layout], "sparse indices have the wrong type")
+    shapes = [part.dims for part in parts]
+    require(_sparse_shapes_agree(layout, dims, shapes), "a sparse tensor's parts do not fit it")
 
 
 def _sparse_shapes_agree(layout: str, dims: tuple[int, ...], parts: list[tuple[int, ...]]) -> bool:

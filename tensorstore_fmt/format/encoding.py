@@ -2,29 +2,35 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgpack
 
-from ..errors import LimitExceeded, UnsupportedValue
+from ..errors import LimitExceeded, UnsupportedValue, some, warn
 from ..runtime import gc_pause
 from ..vocabulary import ByteSegmentEncoding
 from . import boxes, limits
-from .manifest import FormatViolation, decode_dims
+from .decoding import bare_key
+from .manifest import OBJECTS, SHARDS, FormatViolation, Replicas, decode_dims
 from .tensors import PLAIN, LazyTensor, Reference, Source, TensorOptions
 from .tree import (
     MAPPINGS,
     SEQUENCES,
     SETS,
     Dense,
+    Object,
     Scalar,
     Sharded,
     Sparse,
     TorchValue,
+    Unreadable,
     is_key,
     problem_with_keys,
     show,
 )
+
+_TAG_BYTES = 5  # The least that a container's header and tag take.
+_LARGE_BYTES = 4096
 
 Adapter = Callable[[Any], Any]
 """Gives what to store for a library's object: one of `tree`'s values, or NotImplemented."""
@@ -41,7 +47,10 @@ class EncodedTree:
     sources: tuple[Source | Reference, ...]
     groups: tuple[int, ...]
     """For each source, the number of its TensorList: one for each of the root's containers."""
-    sharded: bool
+    features: frozenset[str]
+    """Those that its nodes need."""
+    containers: int
+    replicas: Replicas | None = None
 
     def with_sources(self, sources: Iterable[Source | Reference]) -> Self:
         """The same tree with its tensors' bytes elsewhere: in a staging buffer, or in a file."""
@@ -53,7 +62,7 @@ class EncodedTree:
         return data
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
     """Take a tree apart. Raises `UnsupportedValue`, with its path, for what cannot be stored."""
     encoder = _Encoder(adapt)
@@ -70,7 +79,25 @@ def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
     except RecursionError:
         raise LimitExceeded("The tree nests too deeply for Python's recursion limit.") from None
     sources, groups = tuple(encoder.sources), tuple(encoder.groups)
-    return EncodedTree(root, metadata_node, encoder.vocabularies, sources, groups, encoder.sharded)
+    if encoder.attributes:
+        warn_of_attributes(encoder.attributes)
+    features, vocabularies = frozenset(encoder.features), encoder.vocabularies
+    return EncodedTree(
+        root, metadata_node, vocabularies, sources, groups, features, encoder.containers
+    )
+
+
+def check_nesting(tree: Any) -> None:
+    """Refuse containers that hold themselves or repeat without bound, before any other walk."""
+    encode_tree(tree, None, lambda value: None)
+
+
+def warn_of_attributes(names: Sequence[str], category: type[Warning] = UserWarning) -> None:
+    warn(
+        f"A tensor's attributes are not stored: {some(names)}. A live tensor keeps its own in "
+        "load_into. Otherwise, store them beside it.",
+        category,
+    )
 
 
 def renumbered(node: Any, numbers: Sequence[int]) -> Any:
@@ -94,12 +121,24 @@ def has_state_dict(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and not isinstance(value, type)
 
 
+class _Encoded(NamedTuple):
+    value: Any
+    """It is kept alive, so that no other value gets its id."""
+    node: Any
+    size: int
+    containers: int
+    height: int
+
+
 class _Encoder:
     def __init__(self, adapt: Adapter) -> None:
         self.vocabularies: list[Any] = []
         self.sources: list[Source | Reference] = []
         self.groups: list[int] = []
-        self.sharded = False
+        self.features: set[str] = set()
+        self.containers = 0
+        self.attributes: list[str] = []
+        """Those of tensors, which are left out."""
         self.path: list[Any] = []
         self.plain_only = True
         """Metadata, and an OrderedDict's, can be read without torch and without tensor data."""
@@ -111,24 +150,90 @@ class _Encoder:
         self._patterns: set[Hashable] = set()
         self._wholes: dict[Hashable, int] = {}
         self._vocabularies: dict[int, tuple[int, Any]] = {}
+        self._bytes = self._deepest = self._state_dicts = 0
+        self._large: dict[tuple[int, bool], _Encoded] = {}
 
     def node(self, value: Any) -> Any:
         kind = type(value)
-        if value is None or kind is bool or kind is float or kind is bytes:
+        if value is None or kind is bool or kind is float:
             return value
         if (encode := _ENCODERS.get(kind)) is not None:
             return encode(self, value)
+        if (encode := _CONTAINERS.get(kind)) is not None:
+            return self._once(value, encode, value)
         if isinstance(value, LazyTensor):
             return self._dense(Dense(value, value.identity, value.options))
-        if (adapted := self._adapt(value)) is not NotImplemented:
-            return self._dense(adapted) if type(adapted) is Dense else self.node(adapted)
+        adapted = self._adapt(value)
+        if type(adapted) is Dense:
+            if not self._state_dicts and hasattr(value, "is_leaf") and (names := vars(value)):
+                self.attributes += (f"{show(self.path)}.{n}" for n in names if n[:1] != "_")
+            return self._dense(adapted)
+        if type(adapted) is Object:
+            return self._once(value, lambda _, stored: self._object(stored, value), adapted)
+        if adapted is not NotImplemented:
+            return self.node(adapted)
         if has_state_dict(value):
-            return self.node(value.state_dict())
+            return self._once(value, _Encoder._state_dict, value)
         if all(hasattr(value, name) for name in ("dims", "data_type", "nbytes", "read")):
             return self.node(LazyTensor(value.dims, value.data_type, value.read, PLAIN, id(value)))
         raise UnsupportedValue(_advice(value))
 
+    def _once(self, value: Any, encode: Callable[["_Encoder", Any], Any], given: Any) -> Any:
+        """A large container is encoded once, so endless repeats are refused in no time."""
+        key, depth = (id(value), self.plain_only), len(self._open)
+        if (known := self._large.get(key)) is not None:
+            node = known.node
+            self._bytes += known.size
+            self.containers += known.containers
+            self._reach(depth + known.height)
+        else:
+            size, containers, deepest, self._deepest = (
+                self._bytes,
+                self.containers,
+                self._deepest,
+                depth,
+            )
+            node = encode(self, given)
+            if (size := self._bytes - size) > _LARGE_BYTES:
+                counts = size, self.containers - containers, self._deepest - depth
+                self._large[key] = _Encoded(value, node, *counts)
+            self._deepest = max(deepest, self._deepest)
+        if self._bytes > self._limits.manifest_bytes:
+            what = f"The manifest's bytes, with each repeat of a value, up to {show(self.path[:5])}"
+            self._limits.check("manifest_bytes", self._bytes, what)
+        return node
+
+    def _state_dict(self, value: Any) -> Any:
+        """It is restored into a live object, whose tensors keep their attributes."""
+        self._state_dicts += 1
+        node = self.node(value.state_dict())
+        self._state_dicts -= 1
+        return node
+
+    def _object(self, stored: Object, value: Any = None) -> list[Any]:
+        self.features.add(OBJECTS)
+        self._enter(stored if value is None else value, 3)
+        node = [
+            "object",
+            self._str(stored.name),
+            self.node(stored.parts),
+            self._plain(stored.details),
+        ]
+        self._leave()
+        return node
+
+    def _plain(self, value: Any) -> Any:
+        was_plain, self.plain_only = self.plain_only, True
+        node = self.node(value)
+        self.plain_only = was_plain
+        return node
+
+    def _bin(self, value: bytes) -> bytes:
+        self._bytes += len(value)
+        return value
+
     def _str(self, value: str) -> str:
+        self._bytes += len(value)
         if not value.isascii():
             try:
                 value.encode()
@@ -141,35 +246,40 @@ class _Encoder:
             return value
         return ["int", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)]
 
-    def _enter(self, container: Any) -> None:
+    def _enter(self, container: Any, items: int) -> None:
         if id(container) in self._open:
             raise UnsupportedValue("it contains itself")
         self._open.append(id(container))
-        if len(self._open) > self._limits.depth:
-            self._limits.check("depth", len(self._open), f"The depth of {show(self.path[:5])}/...")
+        self._reach(len(self._open))
         self._group += len(self._open) == 2
+        self._bytes += _TAG_BYTES + items
+        self.containers += 1
+
+    def _reach(self, depth: int) -> None:
+        self._deepest = max(self._deepest, depth)
+        if depth > self._limits.depth:
+            self._limits.check("depth", depth, f"The depth of {show(self.path[:5])}/...")
 
     def _leave(self) -> None:
         self._group += len(self._open) == 2
         self._open.pop()
 
     def _mapping(self, value: dict[Any, Any]) -> list[Any]:
-        self._enter(value)
+        self._enter(value, len(value))
         node: list[Any] = [MAPPINGS[type(value)]]
         if node[0] == "ordered":
-            was_plain, self.plain_only = self.plain_only, True
-            node.append(self.node(getattr(value, "_metadata", None)))
-            self.plain_only = was_plain
+            node.append(self._plain(getattr(value, "_metadata", None)))
+        first = len(node)
         for key, item in value.items():
             self.path.append(key)
             node += (self._str(key) if type(key) is str else self._key(key), self.node(item))
             self.path.pop()
-        self._check_keys(value)
+        self._check_keys(value, node[first::2])
         self._leave()
         return node
 
     def _sequence(self, value: list[Any] | tuple[Any, ...]) -> list[Any]:
-        self._enter(value)
+        self._enter(value, len(value))
         node = [SEQUENCES[type(value)]]
         for position, item in enumerate(value):
             self.path.append(position)
@@ -179,9 +289,9 @@ class _Encoder:
         return node
 
     def _set(self, value: set[Any] | frozenset[Any]) -> list[Any]:
-        self._enter(value)
+        self._enter(value, len(value))
         members = sorted(map(self._key, value), key=msgpack.packb)
-        self._check_keys(value)
+        self._check_keys(value, members)
         self._leave()
         return [SETS[type(value)], *members]
 
@@ -190,12 +300,17 @@ class _Encoder:
         if not is_key(node):
             raise UnsupportedValue(
                 f"a {type(key).__name__} cannot be a key or a set's member. "
-                "Use strings, bytes, real numbers, None, or tuples of them"
+                "Use strings, bytes, real numbers, None, paths, Enums, or tuples of them"
             )
         return node
 
-    def _check_keys(self, container: Any) -> None:
-        if problem := problem_with_keys(list(container)):
+    def _check_keys(self, container: Any, nodes: list[Any]) -> None:
+        keys = list(container)
+        if OBJECTS in self.features:
+            keys = list(map(bare_key, nodes))
+            if len(set(keys)) < len(keys):
+                raise UnsupportedValue("two of its keys differ only in their classes")
+        if problem := problem_with_keys(keys, dict if isinstance(container, dict) else set):
             raise UnsupportedValue(problem)
 
     def _vocabulary(self, value: ByteSegmentEncoding) -> list[Any]:
@@ -252,23 +367,27 @@ class _Encoder:
         if any(source.data_type != value.data_type for _, source in value.shards):
             raise UnsupportedValue("its shards differ in dtype")
         self._require_tree()
-        self.sharded = True
+        self.features.add(SHARDS)
         blocks = tuple((at, id(source)) for at, source in value.shards)
         whole = self._wholes.setdefault(blocks, len(self._wholes))
         shards = [self._tensor_node(list(at), source, (whole, at)) for at, source in value.shards]
         return ["sharded", list(value.dims), value.data_type, shards, _options(value.options)]
 
 
-_ENCODERS: dict[type, Callable[[_Encoder, Any], Any]] = {
-    str: _Encoder._str,
-    int: _Encoder._int,
-    complex: lambda _, value: ["complex", value.real, value.imag],
+_CONTAINERS: dict[type, Callable[[_Encoder, Any], Any]] = {
     **dict.fromkeys(MAPPINGS, _Encoder._mapping),
     **dict.fromkeys(SEQUENCES, _Encoder._sequence),
     **dict.fromkeys(SETS, _Encoder._set),
+    Object: _Encoder._object,
+}
+_ENCODERS: dict[type, Callable[[_Encoder, Any], Any]] = {
+    str: _Encoder._str,
+    bytes: _Encoder._bin,
+    int: _Encoder._int,
+    complex: lambda _, value: ["complex", value.real, value.imag],
     ByteSegmentEncoding: _Encoder._vocabulary,
     TorchValue: _Encoder._symbol,
-    Scalar: lambda _, value: ["scalar", value.data_type, value.data],
+    Scalar: lambda _, value: ["scalar", int(value.data_type), value.data],
     Dense: _Encoder._dense,
     Reference: lambda encoder, value: encoder._dense(Dense(value, id(value), PLAIN)),
     Sparse: _Encoder._sparse_tensor,
@@ -285,14 +404,13 @@ def _options(options: TensorOptions) -> dict[str, Any]:
 
 
 def _advice(value: Any) -> str:
+    if type(value) is Unreadable:
+        return value.reason
     kind = type(value)
     found = f"it is a {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
-    for base in (dict, list, tuple, set, str, int, float, bytes):
-        if isinstance(value, base):
-            return f"{found}, which would not keep its type. Convert it with {base.__name__}(...)"
     if callable(value):
         return f"{found}, and code is never stored. Leave it out, and make it again in your script"
     return (
-        f"{found}, which the format does not hold. Store plain values and tensors in its place, "
-        "or give it state_dict and load_state_dict methods"
+        f"{found}, which the format does not hold. Register it with tsf.register, or give it "
+        "state_dict and load_state_dict methods"
     )

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from ..errors import CorruptFile, UnsupportedVersion
 
 MAGIC = b"\x89TSF\r\n\x1a\n"
-VERSION = (1, 0)
+VERSION = (1, 1)
 HEADER_BYTES = 64
 FOOTER_BYTES = 32
 
@@ -24,8 +24,9 @@ class Footer(NamedTuple):
     checksum: int
 
 
-def encode_header() -> bytes:
-    fields = _HEADER.pack(MAGIC, *VERSION)
+def encode_header(minor: int = 0) -> bytes:
+    """A file has the lowest minor version that has all that it uses."""
+    fields = _HEADER.pack(MAGIC, VERSION[0], minor)
     return fields + _CHECKSUM.pack(xxh3_64_intdigest(fields))
 
 
@@ -47,7 +48,7 @@ def decode_header(data: bytes, size: int, name: str) -> tuple[int, int]:
 def too_new(name: str, version: tuple[int, int], reason: str) -> UnsupportedVersion:
     return UnsupportedVersion(
         f"{name} has format version {version[0]}.{version[1]}{reason}, and this reader knows "
-        f"version {VERSION[0]}.{VERSION[1]}. Upgrade tensorstore-fmt."
+        f"versions {VERSION[0]}.0 to {VERSION[0]}.{VERSION[1]}. Upgrade tensorstore-fmt."
     )
 
 

@@ -23,6 +23,7 @@ class Limits:
     depth: int = 100
     inflated_bytes: int = 4 << 30
     loaded_bytes: int = _physical_memory()
+    parsed_bytes: int = 64 << 20
 
     def check(self, name: str, found: int, what: str) -> None:
         if found > (limit := getattr(self, name)):
@@ -65,6 +66,7 @@ def limits(
     depth: int | None = None,
     inflated_bytes: int | None = None,
     loaded_bytes: int | None = None,
+    parsed_bytes: int | None = None,
 ) -> Iterator[None]:
     """Change limits for the reads and writes that start inside the block.
 
@@ -72,12 +74,14 @@ def limits(
     depth: how deeply a tree nests (100).
     inflated_bytes: what a file's data may expand to, beyond 1,024 times its stored size (4 GiB).
     loaded_bytes: the new tensors that one call may allocate (the machine's memory).
+    parsed_bytes: the memory for a manifest's containers, beyond 16 times its size (64 MiB).
     """
     given = {
         "manifest_bytes": manifest_bytes,
         "depth": depth,
         "inflated_bytes": inflated_bytes,
         "loaded_bytes": loaded_bytes,
+        "parsed_bytes": parsed_bytes,
     }
     changed = {name: value for name, value in given.items() if value is not None}
     token = _overrides.set(replace(current(), **changed))

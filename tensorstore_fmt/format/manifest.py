@@ -1,10 +1,11 @@
 """The manifest as bytes and as values, with the rules for its tables. `decoding` has the tree's."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 
@@ -21,11 +22,17 @@ from .descriptors import (
     TensorList,
 )
 
-COMPRESSION, REFERENCES, SHARDS = "compression", "references", "shards"
-_FEATURES = (COMPRESSION, REFERENCES, SHARDS)
+COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
+_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS)
 _SCALAR_TYPES = {int(member): member for member in ScalarType}
 _MAX_SIZE = (1 << 63) - 1
 _FREE_INFLATION = 1024
+# About what Python needs for an array, for a map, and for what an array with each tag becomes.
+_ARRAY_BYTES, _MAP_BYTES = 64, 128
+_NODE_BYTES = dict.fromkeys(("list", "tuple", "dict"), 128)
+_NODE_BYTES |= dict.fromkeys(("set", "frozenset", "ordered", "counter", "object"), 256)
+_FREE_PARSING = 16
+_PIECE = 16 << 10
 _NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\\:]")
 
 
@@ -34,6 +41,14 @@ class FormatViolation(Exception):
 
     def in_file(self, name: str) -> CorruptFile:
         return CorruptFile(f"{name} is not a valid .tsf file: {self}.")
+
+
+class Replicas(NamedTuple):
+    """The tensors that were not the same on all the ranks that held them."""
+
+    world_size: int
+    rows: Sequence[tuple[int, int, int]]
+    """A rank, a tensor's number, and the number of the tensor that takes its place on that rank."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +63,11 @@ class Manifest:
     vocabularies: Sequence[Any] = ()
     clock: tuple[float, float] | None = None
     """For retention by the hour: when the directory's clock started, and when this was saved."""
+    replicas: Replicas | None = None
 
 
-def encode(manifest: Manifest, name: str) -> bytes:
+def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
+    """Refuses what the reader would. `containers` is how many the tree has."""
     fields = {
         "features": manifest.features,
         "chunks": manifest.chunks,
@@ -61,8 +78,13 @@ def encode(manifest: Manifest, name: str) -> bytes:
     }
     if manifest.clock is not None:
         fields["clock"] = manifest.clock
+    if manifest.replicas is not None:
+        fields["replicas"] = manifest.replicas
     data: bytes = msgpack.packb(fields)
     check_size(len(data), name)
+    tensors = sum(len(entry.tensors) for entry in manifest.lists)
+    if (containers * 5 + tensors) * _ARRAY_BYTES > limits.current().parsed_bytes:
+        _unpack(memoryview(data), name)
     _check_inflation(manifest.chunks, name)
     return data
 
@@ -81,7 +103,7 @@ def check_size(length: int, name: str) -> None:
     limits.check("manifest_bytes", length, f"The manifest of {name}")
 
 
-def decode(data: bytes, data_end: int, version: tuple[int, int], name: str) -> Manifest:
+def decode(data: memoryview, data_end: int, version: tuple[int, int], name: str) -> Manifest:
     """Read a manifest that starts at `data_end` and has passed its checksum."""
     try:
         fields = _unpack(data, name)
@@ -102,10 +124,11 @@ def decode(data: bytes, data_end: int, version: tuple[int, int], name: str) -> M
         require("tree" in fields and "metadata" in fields, "its tree or its metadata is missing")
         vocabularies = _field(fields, "vocabularies", list)
         clock = _decode_clock(fields.get("clock"))
+        replicas = _decode_replicas(fields.get("replicas"), lists)
     except FormatViolation as violation:
         raise violation.in_file(name) from None
     tree, metadata = fields["tree"], fields["metadata"]
-    return Manifest(features, chunks, lists, tree, metadata, vocabularies, clock)
+    return Manifest(features, chunks, lists, tree, metadata, vocabularies, clock, replicas)
 
 
 def require(condition: object, problem: str) -> None:
@@ -146,16 +169,41 @@ def is_location(location: str) -> bool:
     )
 
 
-def _unpack(data: bytes, name: str) -> Any:
+def _unpack(data: memoryview, name: str) -> Any:
+    cost, allowed = 0, limits.current()
+
+    def count_array(items: list[Any]) -> list[Any]:
+        nonlocal cost
+        cost += _ARRAY_BYTES
+        if items and type(items[0]) is str:
+            cost += _NODE_BYTES.get(items[0], 0)
+        return items
+
+    def count_map(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+        nonlocal cost
+        cost += _MAP_BYTES
+        return _unique_keys(pairs)
+
+    def piece_by_piece(step: Callable[[Any], Any], **options: Any) -> Any:
+        unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1, read_size=1, **options)
+        for start in range(0, len(data), _PIECE):
+            unpacker.feed(data[start : start + _PIECE])
+            with suppress(msgpack.OutOfData):
+                value = step(unpacker)
+                if unpacker.tell() < len(data):
+                    raise msgpack.ExtraData(None, None)
+                return value
+            if (excess := cost - _FREE_PARSING * (start + _PIECE)) > allowed.parsed_bytes:
+                allowed.check("parsed_bytes", excess, f"The memory for the manifest of {name}")
+        raise msgpack.OutOfData
+
     try:
         # msgpack makes a list of the declared length before it reads the items. Skipping through
         # first allocates nothing, and shows that every declared length is real.
-        dry_run = msgpack.Unpacker(max_buffer_size=len(data) + 1)
-        dry_run.feed(data)
-        dry_run.skip()
-        return msgpack.unpackb(
-            data, object_pairs_hook=_unique_keys, max_ext_len=0, ext_hook=_no_ext
-        )
+        piece_by_piece(msgpack.Unpacker.skip)
+        hooks = {"list_hook": count_array, "object_pairs_hook": count_map, "ext_hook": _no_ext}
+        sizes = {"max_ext_len": 0, "max_map_len": len(data)}
+        return piece_by_piece(msgpack.Unpacker.unpack, **hooks, **sizes)
     except msgpack.StackError:
         raise LimitExceeded(f"The manifest of {name} nests too deeply to be read.") from None
     except (ValueError, msgpack.UnpackException) as error:
@@ -186,6 +234,23 @@ def _decode_clock(clock: Any) -> tuple[float, float] | None:
     is_pair = type(clock) is list and len(clock) == 2
     require(is_pair and all(type(t) is float and 0 <= t < 1e15 for t in clock), "a bad clock")
     return clock[0], clock[1]
+
+
+def _decode_replicas(field: Any, lists: list[TensorList]) -> Replicas | None:
+    if field is None:
+        return None
+    malformed = "its replicas are malformed"
+    require(type(field) is list and len(field) == 2 and type(field[1]) is list, malformed)
+    require(is_size(field[0]), malformed)
+    shapes = [(t.dims, t.data_type) for entry in lists for t in entry.tensors]
+    for row in field[1]:
+        require(type(row) is list and len(row) == 3 and all(map(is_size, row)), malformed)
+        require(row[0] < field[0] and max(row[1:]) < len(shapes), "a replica is out of range")
+        require(shapes[row[1]] == shapes[row[2]], "a replica has another shape than its tensor")
+    rows = list(map(tuple, field[1]))
+    require(len({row[:2] for row in rows}) == len(rows), "a rank has two replicas of one tensor")
+    require(len({row[2] for row in rows}) == len(rows), "a tensor is a replica twice")
+    return Replicas(field[0], rows)
 
 
 def _decode_chunks(rows: list[Any], data_end: int, features: list[str]) -> list[Chunk]:

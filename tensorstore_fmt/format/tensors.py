@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from ..runtime import memory
 from . import boxes
-from .descriptors import CHUNK_BYTES, ScalarType
+from .descriptors import CHUNK_BYTES, ScalarType, TensorDescriptor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -124,6 +124,10 @@ class LazyTensor:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.data_type.name}{list(self.dims)})"
+
+    @property
+    def descriptor(self) -> TensorDescriptor:
+        return TensorDescriptor(self.dims, self.data_type, 0, self.nbytes)
 
     def read(self, start: int, out: memoryview) -> None:
         self._fill(start, out)

@@ -1,12 +1,13 @@
 """Nested state: what stands for a library's objects in a tree, and ways to go through one."""
 
+import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
-from ..errors import Mismatch, some
+from ..errors import LimitExceeded, Mismatch, some
 from . import limits
 from .descriptors import ScalarType
 from .tensors import PLAIN, LazyTensor, Reference, Source, TensorOptions
@@ -36,6 +37,39 @@ class Scalar:
 
     data_type: int
     data: bytes
+
+
+@dataclass(frozen=True)
+class Object:
+    """A value of a class that the format has no node for. Paths lead straight to its parts."""
+
+    name: str
+    parts: Any
+    details: Any = None
+    """Plain values that are of use only with the class, such as a deque's `maxlen`."""
+
+    def __repr__(self) -> str:
+        return f"{self.name.rpartition('.')[2]!r:.80}".strip("'") + f"({self.parts!r})"
+
+    @property
+    def is_tensor(self) -> bool:
+        """Whether it stands for a tensor: one of a subclass, or a quantized one."""
+        is_described = type(self.details) is dict and {"dtype", "shape"} <= self.details.keys()
+        return is_described and not self.name.startswith("numpy.")
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for a value of another format's that cannot be read, so that the rest is of use."""
+
+    reason: str
+
+
+def unwrapped(value: Any) -> Any:
+    """An object's parts, and any other value as it is."""
+    while type(value) is Object:
+        value = value.parts
+    return value
 
 
 class Dense(NamedTuple):
@@ -108,23 +142,35 @@ def name_of(path: KeyPath, separator: str = "/") -> str:
 
 def children(value: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and items of a mapping or a sequence; None for anything else."""
+    if type(value) is Object:
+        return children(value.parts)
     if type(value) in MAPPINGS:
         items: Iterable[tuple[Any, Any]] = value.items()
         return items
     return enumerate(value) if type(value) in SEQUENCES else None
 
 
-def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Every value that is not a mapping or a sequence, with its path."""
+def walk(value: Any, path: KeyPath = (), *, objects: bool = False) -> Iterator[tuple[KeyPath, Any]]:
+    """Every value that is not a mapping or a sequence, with its path.
+
+    objects: give each `Object` too, before its parts.
+    """
+    while type(value) is Object:
+        if objects:
+            yield path, value
+        value = value.parts
     items = children(value)
     if items is None:
         yield path, value
         return
     for key, item in items:
-        if type(item) in MAPPINGS or type(item) in SEQUENCES:
-            yield from walk(item, (*path, key))
+        if type(item) in _NESTING:
+            yield from walk(item, (*path, key), objects=objects)
         else:
             yield (*path, key), item
+
+
+_NESTING = frozenset({*MAPPINGS, *SEQUENCES, Object})
 
 
 def tensors(tree: Any) -> Iterator[tuple[KeyPath, LazyTensor]]:
@@ -146,18 +192,31 @@ def total_bytes(tree: Any) -> int:
     return sum(tensor.nbytes for tensor in distinct_tensors(tree))
 
 
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy that shares no container with `value`, with `change` applied to all else."""
+def map_leaves(
+    value: Any, change: Callable[[Any], Any], finish: Callable[[Object], Any] | None = None
+) -> Any:
+    """A copy that shares no container with `value`, with `change` applied to all else.
+
+    finish: gives what takes the place of an `Object` whose parts are done, also of a key.
+    """
     kind = type(value)
     if kind in MAPPINGS:
-        return _with_items(value, {key: map_leaves(item, change) for key, item in value.items()})
+        items = {key: map_leaves(item, change, finish) for key, item in value.items()}
+        if finish is not None and not {Object, tuple}.isdisjoint(map(type, items)):
+            items = {map_leaves(key, change, finish): item for key, item in items.items()}
+        return _with_items(value, items, finish)
     if kind in SEQUENCES or kind in SETS:
-        return kind([map_leaves(item, change) for item in value])
+        return kind([map_leaves(item, change, finish) for item in value])
+    if kind is Object:
+        copy = Object(value.name, map_leaves(value.parts, change, finish), value.details)
+        return copy if finish is None else finish(copy)
     return change(value)
 
 
 def map_paths(value: Any, change: Callable[[KeyPath, Any], Any], path: KeyPath = ()) -> Any:
     """`map_leaves` for a `change` that takes each leaf's path too. A set counts as a leaf."""
+    if type(value) is Object:
+        return replace(value, parts=map_paths(value.parts, change, path))
     if (items := children(value)) is None:
         return change(path, value)
     limits.check("depth", len(path), f"The depth of {show(path[:5])}/...")
@@ -176,13 +235,15 @@ def map_tensors(tree: Any, change: Callable[[LazyTensor], LazyTensor]) -> Any:
     return map_leaves(tree, visit)
 
 
-def _with_items(mapping: Any, items: dict[Any, Any]) -> Any:
+def _with_items(
+    mapping: Any, items: dict[Any, Any], finish: Callable[[Object], Any] | None = None
+) -> Any:
     """The items in a mapping of this one's type, with a state dict's `_metadata`."""
     if type(mapping) is dict:
         return items
     copy = type(mapping)(items)
     if hasattr(mapping, "_metadata"):
-        copy._metadata = map_leaves(mapping._metadata, lambda leaf: leaf)
+        copy._metadata = map_leaves(mapping._metadata, lambda leaf: leaf, finish)
     return copy
 
 
@@ -194,10 +255,10 @@ def subtree(tree: Any, keys: Sequence[Any], source: str, *, as_typed: bool = Fal
     pending = list(keys)
     path: list[Any] = []
     while pending:
-        key = pending.pop(0)
+        key, tree = pending.pop(0), unwrapped(tree)
         is_position = type(tree) in SEQUENCES and type(key) is int and -len(tree) <= key < len(tree)
         if not is_position and not (isinstance(tree, dict) and key in tree):
-            by_name = {name_of((found,)): found for found, _ in children(tree) or ()}
+            by_name = {name_of((unwrapped(found),)): found for found, _ in children(tree) or ()}
             if as_typed and key not in by_name and isinstance(key, str) and "/" in key:
                 pending[:0] = key.split("/", 1)
                 continue
@@ -216,23 +277,41 @@ def subtree(tree: Any, keys: Sequence[Any], source: str, *, as_typed: bool = Fal
 
 _KEY_TAGS = ("int", "scalar", "tuple")
 _MAX_COLLISIONS = 256
+_KEYS_AT_A_TIME = 512
 
 
 def is_key(node: Any) -> bool:
     if type(node) is not list:
         return True
+    if node[:1] == ["object"]:
+        return all(map(is_key, node[1:]))
     known = bool(node) and node[0] in _KEY_TAGS
     return known and (node[0] != "tuple" or all(map(is_key, node[1:])))
 
 
-def problem_with_keys(keys: list[Any]) -> str | None:
-    """What keeps these keys from being stored together, if anything."""
+def problem_with_keys(keys: list[Any], kind: type = dict) -> str | None:
+    """What keeps these keys from being stored together in a dict or a set, if anything."""
     others = [key for key in keys if type(key) is not str]
     if any(map(_has_nan, others)):
         return "a key is NaN"
-    # Python's hash of a number is predictable, and equal hashes make a dict take quadratic time.
-    if len(others) > _MAX_COLLISIONS and max(Counter(map(hash, others)).values()) > _MAX_COLLISIONS:
+    if len(others) <= _MAX_COLLISIONS:
+        return None
+    # Python's hash of a number is predictable, so keys can be chosen that take quadratic time.
+    began = time.thread_time()
+    hashes = sorted(map(hash, others))
+    if any(a == b for a, b in zip(hashes, hashes[_MAX_COLLISIONS:], strict=False)):
         return f"more than {_MAX_COLLISIONS} keys have the same hash"
+    # Different hashes can collide too, in ways that depend on Python's version. So try it. Ordinary
+    # keys go into a table in less processor time than the lines above took.
+    deadline = began + 0.2 + 20 * (time.thread_time() - began)
+    table = kind()
+    for start in range(0, len(keys), _KEYS_AT_A_TIME):
+        some_keys = keys[start : start + _KEYS_AT_A_TIME]
+        table.update(zip(some_keys, some_keys, strict=True) if kind is dict else some_keys)
+        if time.thread_time() > deadline:
+            raise LimitExceeded(
+                "The keys of a mapping or a set are chosen to collide in its table."
+            )
     return None
 
 

@@ -4,13 +4,16 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Collection
+from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from typing import Any, Protocol, cast
 
 from ..format.descriptors import ScalarType
+from ..format.encoding import has_state_dict
 from ..format.tensors import LiveTensor, TensorOptions
-from ..format.tree import Sparse, TorchValue
+from ..format.tree import Object, Sparse, TorchValue
+from . import objects
 
 NAMES = ("torch", "numpy")
 
@@ -57,6 +60,16 @@ def local_shard(tensor: Any) -> Any:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def new_gloo_group() -> Any:
+    """A group of all ranks with the job's timeout. By itself it would wait for 30 minutes."""
+    import torch.distributed as dist
+
+    world: Any = dist.group.WORLD
+    backends = [world._get_backend(device) for device in world._device_types]
+    timeouts = [getattr(getattr(one, "options", None), "_timeout", None) for one in backends]
+    return dist.new_group(backend="gloo", timeout=max(filter(None, timeouts), default=None))
+
+
 def is_generator(value: object) -> bool:
     """Whether it is a random generator of torch's, numpy's or Python's."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy.random")
@@ -79,10 +92,12 @@ def generator_state(generator: Any) -> Any:
 def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
-    elif hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = state
-    else:
+    elif hasattr(generator, "manual_seed"):
         generator.set_state(state)
+    else:
+        from .numpy_objects import set_state
+
+        set_state(generator, state)
 
 
 @cache
@@ -93,11 +108,17 @@ def named(name: str) -> Framework:
 
 
 def adapt(value: Any) -> Any:
-    """What to store for an object of torch's or numpy's. NotImplemented for any other."""
+    """What to store for an object that the format has no node for, or else NotImplemented."""
+    entry = objects.registration_of(type(value))
+    if entry is not None and entry.to_tree is not None:
+        return Object(entry.name, entry.to_tree(value))
+    stored: Any = NotImplemented
     for name in NAMES:
-        if name in sys.modules and (adapted := named(name).adapt(value)) is not NotImplemented:
-            return adapted
-    return NotImplemented
+        if name in sys.modules and stored is NotImplemented:
+            stored = named(name).adapt(value)
+    if stored is NotImplemented and (entry is not None or not has_state_dict(value)):
+        stored = objects.take_apart(value) or NotImplemented
+    return replace(stored, name=entry.name) if entry and type(stored) is Object else stored
 
 
 def without_wrappers(name: str, wrappers: Collection[str] = WRAPPERS) -> str:

@@ -46,7 +46,8 @@ class CopyStream:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
     def begin_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        with torch.cuda.stream(self._stream):
+        # On a new thread, the stream's context alone would end by making a context on device 0.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
 
     def record_event(self) -> Any:

@@ -42,8 +42,8 @@ class _Strided:
 def scalar_type(dtype: np.dtype[Any]) -> ScalarType:
     if dtype.name not in ScalarType.__members__ or dtype.name == "complex32":
         raise UnsupportedValue(
-            f"it has the numpy dtype {dtype}, and the format holds numbers and booleans of up to "
-            "64 bits. Convert it, with .tolist() or .astype() for example"
+            f"it has the numpy dtype {dtype}, and the format holds text, times, and numbers of up "
+            "to 64 bits. Convert it, with .tolist() or .astype() for example"
         )
     return ScalarType[dtype.name]
 
@@ -60,6 +60,11 @@ def identity(array: NDArray[Any]) -> Any:
 
 
 def adapt(value: Any) -> Any:
+    if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+        from .numpy_objects import take_apart
+
+        if (stored := take_apart(value)) is not None:
+            return stored
     if isinstance(value, np.generic):
         return Scalar(scalar_type(value.dtype), np.asarray(value).tobytes())
     if type(value) not in (np.ndarray, np.memmap):

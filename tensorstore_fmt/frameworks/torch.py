@@ -20,7 +20,7 @@ from ..format.tensors import (
 )
 from ..format.tree import Dense, Sparse, TorchValue
 from ..runtime import memory
-from . import devices, is_dtensor
+from . import devices, is_dtensor, torch_objects
 
 DTYPES: dict[ScalarType, torch.dtype] = {kind: getattr(torch, kind.name) for kind in ScalarType}
 _SCALAR_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
@@ -30,17 +30,24 @@ def adapt(value: Any) -> Any:
     kind = type(value)
     if is_plain(value):
         return _adapt_tensor(value)
-    if kind is torch.dtype:
+    if kind is torch.dtype and value in _SCALAR_TYPES:
         return TorchValue("dtype", scalar_type(value))
     if kind is torch.device:
         return TorchValue("device", str(value))
     if kind is torch.Size:
         return TorchValue("size", tuple(value))
-    if isinstance(value, torch.Generator):
-        raise UnsupportedValue("it is a torch.Generator. Store its .get_state() in its place")
+    if is_dtensor(value):
+        raise UnsupportedValue(
+            "it is a DTensor, of which this process holds one shard. Save it from all ranks with "
+            "tensorstore_fmt.distributed.ShardedCheckpoints, or store its .full_tensor()"
+        )
+    if torch.nn.parameter.is_lazy(value):
+        raise UnsupportedValue(
+            "it belongs to a lazy module that has not been run. Run one forward pass first"
+        )
     if isinstance(value, torch.Tensor):
-        raise UnsupportedValue(_advice_for_subclass(value))
-    return NotImplemented
+        _refuse_nested(value)
+    return torch_objects.take_apart(value) or NotImplemented
 
 
 def is_plain(value: object) -> bool:
@@ -49,7 +56,7 @@ def is_plain(value: object) -> bool:
     That holds for a subclass of Parameter which detaches to a Tensor, as it does in a state dict.
     """
     if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
-        return True
+        return not value.is_quantized
     is_parameter = isinstance(value, torch.nn.Parameter) and not torch.nn.parameter.is_lazy(value)
     return is_parameter and type(cast(torch.Tensor, value).detach()) is torch.Tensor
 
@@ -84,9 +91,13 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tensor.crow_indices(), tensor.col_indices(), tensor.values()
 
 
-def _adapt_tensor(tensor: torch.Tensor) -> Dense | Sparse:
+def _refuse_nested(tensor: torch.Tensor) -> None:
     if tensor.is_nested:
         raise UnsupportedValue("it is a nested tensor. Store the list that .unbind() gives")
+
+
+def _adapt_tensor(tensor: torch.Tensor) -> Dense | Sparse:
+    _refuse_nested(tensor)
     if tensor.layout is torch.strided:
         return Dense(as_live(tensor), identity(tensor), options_of(tensor))
     if tensor.layout not in (torch.sparse_coo, torch.sparse_csr):
@@ -106,18 +117,6 @@ def _adapt_tensor(tensor: torch.Tensor) -> Dense | Sparse:
 
 def _as_numpy(indices: torch.Tensor) -> Any:
     return indices.to("cpu", copy=True).numpy()
-
-
-def _advice_for_subclass(tensor: torch.Tensor) -> str:
-    name = type(tensor).__name__
-    if is_dtensor(tensor):
-        return (
-            "it is a DTensor, of which this process holds one shard. Save it from all ranks with "
-            "tensorstore_fmt.distributed.ShardedCheckpoints, or store its .full_tensor()"
-        )
-    if torch.nn.parameter.is_lazy(tensor):
-        return "it belongs to a lazy module that has not been run. Run one forward pass first"
-    return f"it is a {name}, a subclass of Tensor. Store plain tensors in its place"
 
 
 def allocate(
@@ -222,12 +221,7 @@ class TorchTensor:
 
 def scalar_type(dtype: torch.dtype) -> ScalarType:
     if dtype not in _SCALAR_TYPES:
-        advice = (
-            "Store .dequantize(), or .int_repr() with its scale and zero point"
-            if "qint" in str(dtype) or "quint" in str(dtype)
-            else "Store .view(torch.uint8) in its place"
-        )
-        raise UnsupportedValue(f"the format has no dtype {dtype}. {advice}")
+        raise UnsupportedValue(f"the format has no dtype {dtype}. Store .view(torch.uint8)")
     return _SCALAR_TYPES[dtype]
 
 

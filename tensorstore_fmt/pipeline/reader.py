@@ -1,5 +1,6 @@
 """Reading one physical file: its manifest, and verified bytes by their uncompressed address."""
 
+import os
 import threading
 from bisect import bisect_right
 from collections import defaultdict
@@ -35,7 +36,7 @@ class ChunkCache(threading.local):
 
     def __init__(self) -> None:
         self.scratch = Scratch()
-        self.key: tuple[bytes, int] | None = None
+        self.key: tuple[int, bytes, int] | None = None
 
 
 class DamagedChunk(CorruptFile):
@@ -50,7 +51,13 @@ class ChunkReader:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         try:
-            self.version, footer, data = _read_ends(reader)
+            self.version, footer = _read_ends(reader)
+            reader.read_into(footer.offset, data := memoryview(bytearray(footer.length)))
+            if xxh3_64_intdigest(data) != footer.checksum:
+                raise CorruptFile(
+                    f"{reader.name} is damaged: its manifest fails its checksum, so nothing in it "
+                    "can be found."
+                )
             self.manifest = manifest.decode(data, footer.offset, self.version, reader.name)
         except BaseException:
             reader.close()
@@ -91,12 +98,12 @@ class ChunkReader:
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
         entry = self.manifest.chunks[chunk]
         out = cache.scratch.get("chunk", entry.length)
-        if cache.key != (self.digest, chunk):
+        if cache.key != (key := (os.getpid(), self.digest, chunk)):
             cache.key = None
             piece = (0, entry.length, Contiguous((entry.length,), ScalarType.uint8, out), 0)
             with self.reader.view(self._offsets[chunk], entry.stored_length, cache.scratch) as data:
                 self._deliver(chunk, data, [piece], True, cache.scratch)
-            cache.key = self.digest, chunk
+            cache.key = key
         return out
 
     def _cut(self, extents: Iterable[Extent]) -> dict[int, list[_Piece]]:
@@ -158,15 +165,10 @@ def _scatter(data: memoryview, pieces: list[_Piece]) -> None:
             sink.write(at, data[start : start + count])
 
 
-def _read_ends(reader: Reader) -> tuple[tuple[int, int], header.Footer, bytes]:
+def _read_ends(reader: Reader) -> tuple[tuple[int, int], header.Footer]:
     name, size = reader.name, reader.size
     version = header.decode_header(reader.read(0, min(size, header.HEADER_BYTES)), size, name)
     tail = reader.read(size - header.FOOTER_BYTES, header.FOOTER_BYTES)
     footer = header.decode_footer(tail, size, name)
     manifest.check_size(footer.length, name)
-    data = reader.read(footer.offset, footer.length)
-    if xxh3_64_intdigest(data) != footer.checksum:
-        raise CorruptFile(
-            f"{name} is damaged: its manifest fails its checksum, so nothing in it can be found."
-        )
-    return version, footer, data
+    return version, footer

@@ -7,7 +7,7 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import CorruptFile, MissingFile, some
 from ..format import boxes
@@ -34,7 +34,7 @@ class FileSet:
     `tree` has a `StoredTensor` for each tensor.
     """
 
-    @gc_pause.paused()
+    @gc_pause.paused
     def __init__(self, reader: Reader, open_beside: Callable[[str], Reader]) -> None:
         self.root = ChunkReader(reader)
         self.name = reader.name
@@ -53,7 +53,7 @@ class FileSet:
         sizes = (self.get(location).reader.size for location in self._lists)
         try:
             check_inflation(sum(t.byte_length for t in referred), sizes, self.name)
-            self.tree, self.metadata = decode_tree(self.root.manifest, _Table(self), self.name)
+            self.tree, self.metadata = decode_tree(self.root.manifest, _Table(self, {}), self.name)
         except BaseException:
             self.close()
             raise
@@ -67,6 +67,16 @@ class FileSet:
     @property
     def locations(self) -> list[str]:
         return list(self._lists)
+
+    def tree_of_rank(self, rank: int, world_size: int) -> Any:
+        """`tree`, with this rank's own tensors where the ranks' replicas differed."""
+        replicas = self.root.manifest.replicas
+        if replicas is None or replicas.world_size != world_size:
+            return self.tree
+        own = {number: other for owner, number, other in replicas.rows if owner == rank}
+        return (
+            decode_tree(self.root.manifest, _Table(self, own), self.name)[0] if own else self.tree
+        )
 
     def get(self, location: str) -> ChunkReader:
         if self._closed:
@@ -185,9 +195,7 @@ class StoredTensor(LazyTensor):
 
     @property
     def descriptor(self) -> TensorDescriptor:
-        if (place := self.place) is not None:
-            return place.descriptor
-        return TensorDescriptor(self.dims, self.data_type, 0, self.nbytes)
+        return super().descriptor if (place := self.place) is None else place.descriptor
 
     def read(self, start: int, out: memoryview) -> None:
         """Fill `out` with verified row-major bytes, whole elements only."""
@@ -261,13 +269,15 @@ class _Picker(NamedTuple):
 class _Table:
     """The `TensorTable` of one file."""
 
-    def __init__(self, files: FileSet) -> None:
+    def __init__(self, files: FileSet, replaced: Mapping[int, int]) -> None:
         self._files = files
         self._places = [
             Place(entry.location, entry.byte_offset + tensor.byte_offset, tensor)
             for entry in files.root.manifest.lists
             for tensor in entry.tensors
         ]
+        for number, place in [(n, self._places[other]) for n, other in replaced.items()]:
+            self._places[number] = place
         self.descriptors = [place.descriptor for place in self._places]
 
     def whole(self, number: int, options: TensorOptions) -> StoredTensor:

@@ -1,9 +1,9 @@
 """Writing a file front to back: header, chunks, manifest, footer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby
 
 from xxhash import xxh3_64, xxh3_128_digest
 
@@ -19,15 +19,16 @@ from ..format.descriptors import (
 )
 from ..format.encoding import EncodedTree, renumbered
 from ..format.tensors import Contiguous, Reference, Source, bytes_of
-from ..runtime.memory import Scratch
-from ..runtime.threads import OrderedPool, cores
+from ..runtime import memory
+from ..runtime.memory import PAGE, Scratch
+from ..runtime.threads import OrderedPool, check_cancelled, cores, shielded
 from ..storage import OutputStream, Store, WriteOptions
 
 _PADDING = bytes(ALIGNMENT)
 _OWNS_ITS_CHUNKS = 256 << 10
-# Long writes fill the page cache with huge pages, which are quicker to write, and to map later.
-_LONG_WRITE = 8 * CHUNK_BYTES
-# Each thread holds up to about 3 MiB, which keeps a save under 64 MiB on any machine.
+# Long writes keep a disk busy, and fill the page cache with huge pages, which are quicker to map.
+_CHUNKS_IN_A_WRITE = 8
+# A thread holds about 3 MiB to compress and else 8, which keeps a save under 64 MiB on any machine.
 _MAX_THREADS = 12
 _MAX_THREADS_UNCOMPRESSED = 4
 
@@ -50,11 +51,19 @@ def write_file(
     durable: bool = True,
     exclusive: bool = False,
     clock: tuple[float, float] | None = None,
+    before_commit: Callable[[], object] = lambda: None,
 ) -> Written:
     """Commit a `.tsf` file. Every save, pack, conversion and shard is written by this function."""
     size = sum(source.nbytes for source in encoded.sources if type(source) is not Reference)
-    with store.create(path, WriteOptions(durable, exclusive, size, slow=compress)) as output:
-        return write_stream(encoded, output, path, compress, clock)
+
+    def write() -> Written:
+        with store.create(path, WriteOptions(durable, exclusive, size, slow=compress)) as output:
+            written = write_stream(encoded, output, path, compress, clock)
+            check_cancelled()
+            before_commit()
+            return written
+
+    return shielded(write)
 
 
 def write_stream(
@@ -67,20 +76,23 @@ def write_stream(
     """The bytes of `write_file`, to an output that the caller owns."""
     lists, numbers = _lay_out(encoded.sources, encoded.groups)
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
-    output.write(header.encode_header())
-    chunks = _write_chunks(_batches(own, compress), output, compress)
+    write_chunks = _write_compressed if compress else _write_raw
+    minor = int(manifest.OBJECTS in encoded.features or encoded.replicas is not None)
+    chunks = write_chunks(header.encode_header(minor), _plan_chunks(own), output)
     needed = {
         manifest.COMPRESSION: any(chunk.codec != RAW for chunk in chunks),
         manifest.REFERENCES: any(tensors.location for tensors in lists),
-        manifest.SHARDS: encoded.sharded,
     }
-    features = [feature for feature, used in needed.items() if used]
+    features = [feature for feature, used in needed.items() if used] + sorted(encoded.features)
     # Tensors in other files come after the file's own.
     tree = encoded.tree if len(own) == len(numbers) else renumbered(encoded.tree, numbers)
+    if (replicas := encoded.replicas) is not None:
+        rows = [(rank, numbers[one], numbers[other]) for rank, one, other in replicas.rows]
+        replicas = replicas._replace(rows=rows)
     contents = manifest.Manifest(
-        features, chunks, lists, tree, encoded.metadata, encoded.vocabularies, clock
+        features, chunks, lists, tree, encoded.metadata, encoded.vocabularies, clock, replicas
     )
-    data = manifest.encode(contents, name)
+    data = manifest.encode(contents, name, encoded.containers)
     offset = header.HEADER_BYTES + sum(chunk.stored_length for chunk in chunks)
     output.write(data + header.encode_footer(offset, data))
     starts = [entry.byte_offset + t.byte_offset for entry in lists for t in entry.tensors]
@@ -138,59 +150,97 @@ def _lists_elsewhere(
 
 
 @dataclass(slots=True)
-class WriteBatch:
-    """What is written at once: one chunk, or several that lie together in a tensor's memory."""
+class ChunkPlan:
+    """What one chunk is made of."""
 
     length: int = 0
     pieces: list[tuple[Source, int, int]] = field(default_factory=list)
     """(tensor, first byte, byte count) for each piece, which is then padded to 64 bytes."""
 
 
-def _batches(sources: list[Source], compress: bool) -> list[WriteBatch]:
-    batches: list[WriteBatch] = []
+def _plan_chunks(sources: list[Source]) -> list[ChunkPlan]:
+    plans: list[ChunkPlan] = []
     shared = None
     for source in sources:
         size = source.nbytes
         if size >= _OWNS_ITS_CHUNKS:
             shared = None
-            step = _LONG_WRITE if type(source) is Contiguous and not compress else CHUNK_BYTES
-            padded_from = size if size == aligned(size) else size - size % CHUNK_BYTES
-            for start, end in pairwise(sorted({*range(0, size, step), padded_from, size})):
-                batches.append(WriteBatch(aligned(end - start), [(source, start, end - start)]))
+            for start in range(0, size, CHUNK_BYTES):
+                count = min(CHUNK_BYTES, size - start)
+                plans.append(ChunkPlan(aligned(count), [(source, start, count)]))
         elif size:
             if shared is None or shared.length + size > CHUNK_BYTES:
-                shared = WriteBatch()
-                batches.append(shared)
+                shared = ChunkPlan()
+                plans.append(shared)
             shared.pieces.append((source, 0, size))
             shared.length += aligned(size)
-    return batches
+    return plans
 
 
-def _write_chunks(batches: list[WriteBatch], output: OutputStream, compress: bool) -> list[Chunk]:
-    """Each thread prepares a batch and then writes it in its turn, while it is still in cache."""
+# Another thread may change a tensor at any time. So a checksum is taken of a private copy, and that
+# copy is what is written. Each thread prepares its bytes, and then writes them in its turn.
+
+
+def _write_raw(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> list[Chunk]:
+    """All writes but the last are of whole pages, which a disk can take straight from the copy."""
     table: list[Chunk] = []
-    threads = min(cores(), _MAX_THREADS if compress else _MAX_THREADS_UNCOMPRESSED)
-    pool = OrderedPool(len(batches), threads)
+    offsets = list(accumulate((plan.length for plan in plans), initial=len(head)))
+    step = min(max(len(plans) // 8, 1), _CHUNKS_IN_A_WRITE)
+    threads = min(max(cores(), 2), _MAX_THREADS_UNCOMPRESSED) if step > 1 else 1
+    pool, unwritten = OrderedPool(-(-len(plans) // step), threads), head
+    # For a small file, threads and fresh pages would cost more than the copy.
+    size = min(step * CHUNK_BYTES, offsets[-1]) + PAGE
+    only_buffer = memoryview(bytearray(size)) if threads == 1 else None
 
     def prepare_and_write(number: int, scratch: Scratch) -> None:
-        data = _gather(batches[number], scratch)
-        if compress:
-            from ..format import codecs
-
-            codec, parts = codecs.encode(data, _width(batches[number]), scratch)
-            rows = [_row(len(data), codec, parts)]
-        else:
-            parts = [data]
-            chunks = (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
-            rows = [_row(len(chunk), RAW, [chunk]) for chunk in chunks]
+        buffer = only_buffer or scratch.get("batch", size)
+        end, rows = offsets[number * step] % PAGE, []
+        for plan in plans[number * step : (number + 1) * step]:
+            chunk = _gather(plan, buffer[end:])
+            rows.append(_row(plan.length, RAW, [chunk]))
+            end += plan.length
 
         def append() -> None:
-            for part in parts:
-                output.write(part)
+            nonlocal unwritten
+            buffer[: len(unwritten)] = unwritten
+            output.write(buffer[: end - end % PAGE])
+            unwritten = bytes(buffer[end - end % PAGE : end])
             table.extend(rows)
 
         pool.in_turn(number, append)
 
+    pool.run(prepare_and_write)
+    output.write(unwritten)
+    return table
+
+
+def _write_compressed(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> list[Chunk]:
+    from ..format import codecs
+
+    table: list[Chunk] = []
+    pool = OrderedPool(len(plans), min(cores(), _MAX_THREADS))
+
+    def prepare_and_write(number: int, scratch: Scratch) -> None:
+        plan, width = plans[number], _width(plans[number])
+        source, start, count = plan.pieces[0]
+        # Splitting into planes makes the copy, unless there is only one plane.
+        in_place = count == plan.length and width > 1
+        out = scratch.get("gathered", CHUNK_BYTES)
+        data = bytes_of(source, start, count, scratch) if in_place else _gather(plan, out)
+        codec, parts = codecs.encode(data, width, scratch)
+        if codec == RAW and data.obj is not out.obj:
+            memory.copy(out[:count], data)
+            parts = [out[:count]]
+        row = _row(plan.length, codec, parts)
+
+        def append() -> None:
+            for part in parts:
+                output.write(part)
+            table.append(row)
+
+        pool.in_turn(number, append)
+
+    output.write(head)
     pool.run(prepare_and_write)
     return table
 
@@ -202,13 +252,9 @@ def _row(length: int, codec: int, parts: Sequence[bytes | memoryview]) -> Chunk:
     return Chunk(length, sum(map(len, parts)), codec, checksum.intdigest())
 
 
-def _gather(batch: WriteBatch, scratch: Scratch) -> memoryview:
-    source, start, count = batch.pieces[0]
-    if count == batch.length:
-        return bytes_of(source, start, count, scratch)
-    out = scratch.get("gathered", CHUNK_BYTES)
+def _gather(plan: ChunkPlan, out: memoryview) -> memoryview:
     at = 0
-    for source, start, count in batch.pieces:
+    for source, start, count in plan.pieces:
         end, padded = at + count, at + aligned(count)
         if type(source) is Contiguous and count == source.nbytes < 4096:
             out[at:end] = source.memory
@@ -219,10 +265,10 @@ def _gather(batch: WriteBatch, scratch: Scratch) -> memoryview:
     return out[:at]
 
 
-def _width(batch: WriteBatch) -> int:
+def _width(plan: ChunkPlan) -> int:
     """The size of the numbers that most of it is made of."""
     bytes_by_type: Counter[object] = Counter()
-    for source, _, count in batch.pieces:
+    for source, _, count in plan.pieces:
         bytes_by_type[source.data_type] += count
-    common = max((source.data_type for source, _, _ in batch.pieces), key=bytes_by_type.__getitem__)
+    common = max((source.data_type for source, _, _ in plan.pieces), key=bytes_by_type.__getitem__)
     return common.itemsize // 2 if "complex" in common.name else common.itemsize

@@ -1,7 +1,7 @@
 """From a lazy tree to values: new tensors, or live objects that are filled in place."""
 
 from .loading import ReadPlan, load_tree
-from .matching import restore
+from .matching import rank_in_job, restore
 from .plan import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike
 
 __all__ = [
@@ -12,5 +12,6 @@ __all__ = [
     "ReadPlan",
     "ShapedLike",
     "load_tree",
+    "rank_in_job",
     "restore",
 ]

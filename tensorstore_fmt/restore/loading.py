@@ -1,17 +1,18 @@
 """One read of many tensors: say what is wanted, run the pipeline once, and build the values."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from math import prod
 from typing import Any
 
 from .. import frameworks
 from ..errors import LimitExceeded, UnsupportedValue
 from ..format import boxes, limits
-from ..format.descriptors import CHUNK_BYTES, TensorDescriptor
+from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import COMPRESSION, FormatViolation
 from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions
-from ..format.tree import Sparse, TorchValue, map_leaves, tensors
+from ..format.tree import Object, Sparse, TorchValue, Unreadable, map_leaves, show, walk
+from ..frameworks import classes
 from ..pipeline.reader import Sink
 from ..pipeline.stored import Extents, FileSet, Place, StoredTensor, extents_at
 from ..runtime.memory import Scratch
@@ -36,7 +37,9 @@ class ReadPlan:
         device: Any = None,
         framework: str | None = None,
         mmap: bool = False,
+        offered: Mapping[str, type] | None = None,
     ) -> None:
+        """`offered` has the classes that objects may come back as, besides the known ones."""
         if framework is not None:
             frameworks.named(framework)
         on_host = device is None or str(device).partition(":")[0] == "cpu"
@@ -48,6 +51,7 @@ class ReadPlan:
         self._device = device
         self._framework = framework
         self._mmap = mmap
+        self._offered = offered or {}
         self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
         self._blocks: list[tuple[LazyTensor, int, int, Sink, int]] = []
         """What tensors from other sources give: each with an extent of at most one chunk."""
@@ -62,9 +66,18 @@ class ReadPlan:
     def want(self, tree: Any) -> None:
         """Allocate the tensors of a lazy tree, for `build`."""
         new: dict[Hashable, LazyTensor] = {}
-        for _, tensor in tensors(tree):
-            if (key := self._key(tensor)) not in self._tensors:
-                new.setdefault(key, tensor)
+        for path, leaf in walk(tree):
+            if type(leaf) is Unreadable:
+                where = f" at {show(path)}" if path else ""
+                raise UnsupportedValue(
+                    f"A value in {self._name}{where} cannot be read: {leaf.reason}."
+                )
+            for tensor in leaf.parts if type(leaf) is Sparse else (leaf,):
+                if (
+                    isinstance(tensor, LazyTensor)
+                    and (key := self._key(tensor)) not in self._tensors
+                ):
+                    new.setdefault(key, tensor)
         if not self._mmap:
             self.reserve(sum(tensor.nbytes for tensor in new.values()))
         for key, tensor in new.items():
@@ -101,7 +114,7 @@ class ReadPlan:
         if isinstance(tensor, StoredTensor):
             tensor.add_extents(self._extents[tensor.files], target, selection)
             return
-        place = Place("", 0, TensorDescriptor(tensor.dims, tensor.data_type, 0, tensor.nbytes))
+        place = Place("", 0, tensor.descriptor)
         for start, count, sink, at in extents_at(place, None, target, selection):
             assert sink is not None
             self._blocks += (
@@ -132,7 +145,11 @@ class ReadPlan:
 
     def build(self, tree: Any) -> Any:
         """The values of a lazy tree that was wanted before the run."""
-        return map_leaves(tree, self._value)
+        return map_leaves(tree, self._value, self._object)
+
+    def _object(self, stored: Object) -> Any:
+        stored = Object(stored.name, stored.parts, self.build(stored.details))
+        return classes.build(stored, self._offered, self._name, self._framework != "numpy")
 
     def _value(self, leaf: Any) -> Any:
         kind = type(leaf)
@@ -163,8 +180,9 @@ class ReadPlan:
         return (tensor.identity, "numpy") if tensor.options.kind == "numpy" else tensor.identity
 
     def _map(self, tensor: LazyTensor) -> Any:
-        place = tensor.place if isinstance(tensor, StoredTensor) else None
-        if not isinstance(tensor, StoredTensor) or place is None:
+        if not isinstance(tensor, StoredTensor):
+            raise self._cannot_map("not a .tsf file")
+        if (place := tensor.place) is None:
             raise self._cannot_map("sharded")
         file = tensor.files.get(place.location)
         if COMPRESSION in file.manifest.features:

@@ -7,7 +7,6 @@ Then the whole module is loaded that way before anything else, and put back if i
 """
 
 import inspect
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,8 +16,9 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from ..errors import warn
 from ..format.tensors import LazyTensor
-from ..format.tree import KeyPath, show
+from ..format.tree import KeyPath, Object, show, unwrapped
 from ..frameworks import CHECKPOINTED, POSSIBLE_WRAPPERS, is_dtensor, pair_names, without_wrappers
 from ..frameworks.torch import DTYPES, is_plain
 from . import tensors
@@ -37,7 +37,7 @@ _ONLY_COPIES = (
 
 
 def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, path: KeyPath) -> None:
-    if not isinstance(stored, dict):
+    if not isinstance(stored := unwrapped(stored), dict):
         plan.mismatch(path, stored, "a module")
         return
     module, left_out = (
@@ -67,10 +67,10 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     }
     load = _Load(plan, module, state, absent, code.versions(stored), path)
     on_trial = bool(doubts or renamed or reshaped)
-    reads = ReadPlan(plan.name, plan.verify) if on_trial else plan.reads
+    reads = plan.new_reads() if on_trial else plan.reads
     for name, stored_name in pairs.items():
         live, found = state[name], stored[stored_name]
-        if id(live) in own and not on_trial and code.only_copies_into(live):
+        if id(live) in own and not on_trial and code.only_copies_into(live, found):
             tensors.match(plan, live, found, (*path, name))
             continue
         is_checked = isinstance(live, torch.Tensor) and not name.endswith("_extra_state")
@@ -117,8 +117,10 @@ class _LoadingCode:
     def gets_values(self, name: str) -> bool:
         return name.startswith(self._prefixes)
 
-    def only_copies_into(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) not in self._handed and (is_plain(tensor) or is_dtensor(tensor))
+    def only_copies_into(self, tensor: torch.Tensor, stored: Any) -> bool:
+        """A subclass that gets a plain tensor may convert it, as quantized weights do."""
+        as_it_is = is_plain(tensor) or is_dtensor(tensor) or type(stored) is Object
+        return as_it_is and id(tensor) not in self._handed
 
     def may_supply(self, name: str) -> bool:
         """Whether the load may do without this name. Old files lack batch norm's counter."""
@@ -176,8 +178,7 @@ class _Load:
             shard = tensors.new_like(reads, stored, live)
             self.values[name] = lambda: shard
         else:
-            reads.want(stored)
-            self.values[name] = partial(reads.build, stored)
+            self.values[name] = self._plan.load(stored, reads)
 
     def run(self) -> None:
         plan, path, module = self._plan, self._path, self.module
@@ -283,8 +284,7 @@ def _differs_only_in_shape(live: Any, stored: Any) -> bool:
 def _report_empty(module: nn.Module) -> None:
     named = (*module.named_parameters(), *module.named_buffers())
     if empty := [name for name, tensor in named if tensor.is_meta]:
-        warnings.warn(
+        warn(
             f"Not in the checkpoint, and so still on the meta device: {', '.join(empty)}. "
-            "Give them values before you use the model.",
-            stacklevel=2,
+            "Give them values before you use the model."
         )

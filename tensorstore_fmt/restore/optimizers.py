@@ -4,7 +4,8 @@ Three rules come before torch's. State follows names, it takes its parameter's m
 keeps its dtype.
 """
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -200,7 +201,7 @@ def _is_like(old: Any, parameter: torch.Tensor) -> bool:
 
 
 def _load_without_casts(optimizer: Optimizer, whole: dict[str, Any]) -> None:
-    """torch casts state to its parameter's dtype, and takes a string for a sequence.
+    """torch casts state to its parameter's dtype, and remakes any iterable, such as a deque.
 
     Such entries are taken out after the optimizer's pre-hooks, and put in before its post-hooks.
     """
@@ -230,7 +231,7 @@ def _load_without_casts(optimizer: Optimizer, whole: dict[str, Any]) -> None:
     # A wrapper passes the call on to another optimizer, whose casts can only be undone afterwards.
     for _, parameter, key, value in () if reached else spoiled:
         found = optimizer.state.get(parameter, {}).get(key)
-        if isinstance(found, str) or getattr(found, "dtype", None) == parameter.dtype:
+        if isinstance(found, str | deque) or getattr(found, "dtype", None) == parameter.dtype:
             optimizer.state[parameter][key] = _on_device_of(parameter, value)
 
 
@@ -241,7 +242,7 @@ def _spoiled_entries(
 
     def is_spoiled(parameter: torch.Tensor, leaf: Any) -> bool:
         if not isinstance(leaf, torch.Tensor):
-            return isinstance(leaf, str) or hasattr(leaf, "__array__")
+            return isinstance(leaf, Iterable) or hasattr(leaf, "__array__")
         return parameter.is_meta or (
             parameter.is_floating_point() and leaf.dtype != parameter.dtype
         )
@@ -258,4 +259,10 @@ def _spoiled_entries(
 
 def _on_device_of(parameter: torch.Tensor, value: Any) -> Any:
     device = "cpu" if parameter.is_meta else parameter.device
-    return map_leaves(value, lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf)
+
+    def move(leaf: Any) -> Any:
+        if type(leaf) is deque:
+            return deque(map_leaves(list(leaf), move), leaf.maxlen)
+        return leaf.to(device) if torch.is_tensor(leaf) else leaf
+
+    return map_leaves(value, move)

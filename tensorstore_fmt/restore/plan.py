@@ -1,12 +1,14 @@
 """What a restore will do, and the targets that ask for a rule of their own."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
 from ..format.descriptors import ScalarType
 from ..format.tensors import LazyTensor, same_bytes
-from ..format.tree import KeyPath, Sparse, show
+from ..format.tree import MAPPINGS, SEQUENCES, SETS, KeyPath, Object, Sparse, Unreadable, show
+from ..frameworks import classes
 from .loading import ReadPlan
 
 Value = TypeVar("Value")
@@ -77,10 +79,20 @@ class Trial(Protocol):
 class RestorePlan:
     """Collects the differences and the work. Nothing changes until the whole target is matched."""
 
-    def __init__(self, name: str, strict: bool, verify: bool, rank: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        name: str,
+        strict: bool,
+        verify: bool,
+        rank: tuple[int, int],
+        offered: Mapping[str, type],
+    ) -> None:
         self.name, self.strict, self.verify = name, strict, verify
         self.rank, self.world_size = rank
-        self.reads = ReadPlan(name, verify)
+        self.offered = offered
+        self.reads = self.new_reads()
+        self.classless: dict[str, None] = {}
+        """The names of the objects that come back as their parts."""
         self.problems: list[str] = []
         self.skipped: list[str] = []
         self.trials: list[Trial] = []
@@ -88,6 +100,9 @@ class RestorePlan:
         """What finishes the tensors after the read. Objects' own loading code comes after it."""
         self.actions: list[Later] = []
         self._claimed: dict[Hashable, tuple[LazyTensor, KeyPath]] = {}
+
+    def new_reads(self) -> ReadPlan:
+        return ReadPlan(self.name, self.verify, offered=self.offered)
 
     def problem(self, path: KeyPath, text: str) -> None:
         self.problems.append(f"{show(path)}: {text}")
@@ -98,9 +113,18 @@ class RestorePlan:
         found += (f"{show((*path, key))}: not in the checkpoint" for key in missing)
         found += (f"{show((*path, key))}: not in the target" for key in unexpected)
 
-    def load(self, stored: Any) -> Later:
-        self.reads.want(stored)
-        return lambda: self.reads.build(stored)
+    def load(self, stored: Any, reads: ReadPlan | None = None) -> Later:
+        for found in unknown_objects(stored):
+            if classes.find(found.name, self.offered) is not None:
+                continue
+            if found.is_tensor:
+                self.problems.append(
+                    f"the checkpoint has {describe(found)}, and the target has no tensor of that "
+                    "class. Import its library, or name the class with tsf.register"
+                )
+            self.classless[found.name] = None
+        (reads or self.reads).want(stored)
+        return partial((reads or self.reads).build, stored)
 
     def mismatch(self, path: KeyPath, stored: Any, wanted: str) -> None:
         self.problem(path, f"the checkpoint has {describe(stored)}, the target {wanted}")
@@ -130,7 +154,28 @@ class RestorePlan:
         return memory in self._claimed and self._claimed[memory][0].identity != stored.identity
 
 
+def unknown_objects(stored: Any) -> Iterator[Object]:
+    """The objects in a lazy tree, also among its keys, that are neither built in nor registered."""
+    pending = [stored]
+    while pending:
+        kind = type(value := pending.pop())
+        if kind is Object:
+            pending.append(value.parts)
+            if not classes.is_known(value.name):
+                yield value
+        elif kind in MAPPINGS:
+            pending += (*value, *value.values())
+        elif kind in SEQUENCES or kind in SETS:
+            pending += value
+
+
 def describe(stored: Any) -> str:
+    if type(stored) is Object:
+        about = stored.details if stored.is_tensor else None
+        kind = f" of {about['dtype']!r:.40} {about['shape']!r:.200}" if about else ""
+        return f"a {show([stored.name])}{kind}"
+    if type(stored) is Unreadable:
+        return f"a value that cannot be read ({stored.reason})"
     if isinstance(stored, LazyTensor):
         return f"{stored.data_type.name}{list(stored.dims)}"
     if type(stored) is Sparse:

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from ..format.tensors import LazyTensor
-from ..format.tree import KeyPath, Sparse
+from ..format.tree import KeyPath, Object, Sparse, unwrapped
 from ..frameworks import is_dtensor, local_shard
+from ..frameworks.classes import parts_of
 from ..frameworks.torch import DTYPES, as_live, identity, is_plain, scalar_type, shard_box
+from ..frameworks.torch_objects import CONTEXT, QUANTIZED, is_like
 from ..runtime import memory
 from .loading import ReadPlan
 from .plan import RestorePlan, ShapedLike, describe
@@ -15,6 +17,13 @@ from .plan import RestorePlan, ShapedLike, describe
 
 def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> None:
     if not fits(plan, target, stored, path):
+        return
+    if type(stored) is Object and stored.name == QUANTIZED:
+        value = plan.load(stored)
+        plan.tensor_actions.append(lambda: _copy(target, value()))
+        return
+    if isinstance(stored := unwrapped(stored), dict):
+        _match_flattened(plan, target, stored, path)
         return
     if target.layout is torch.strided and not plan.claim(memory_of(target), stored, path):
         return
@@ -30,6 +39,26 @@ def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -
         _fill(plan.reads, stored, target)
         # Autograd must know, as it would after copy_, that the values have changed.
         plan.tensor_actions.append(lambda: torch.autograd.graph.increment_version(target))
+
+
+def _match_flattened(plan: RestorePlan, target: Any, parts: dict[Any, Any], path: KeyPath) -> None:
+    """Fill a subclass's inner tensors, and give it the rest of what the stored one had."""
+    names, _ = target.__tensor_flatten__()
+    if set(names) != parts.keys() - {CONTEXT}:
+        plan.problem(path, f"the checkpoint has the parts {list(parts)}, the target {list(names)}")
+        return
+    for name in names:
+        match(plan, getattr(target, name), parts[name], (*path, name))
+    context = plan.load(parts.get(CONTEXT))
+
+    def finish() -> None:
+        inner = {name: getattr(target, name) for name in names}
+        like = type(target).__tensor_unflatten__(inner, context(), target.shape, target.stride())
+        # Its context can hold numbers that belong to the values, such as a scale.
+        vars(target).update({key: value for key, value in vars(like).items() if key not in inner})
+        torch.autograd.graph.increment_version(target)
+
+    plan.tensor_actions.append(finish)
 
 
 def match_new(plan: RestorePlan, target: ShapedLike, stored: Any, path: KeyPath) -> None:
@@ -57,7 +86,9 @@ def match_new(plan: RestorePlan, target: ShapedLike, stored: Any, path: KeyPath)
 
 def fits(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> bool:
     """Whether the layout, shape and dtype agree. If not, that is one of the plan's problems."""
-    data_type = scalar_type(target.dtype)
+    if target.is_quantized or (type(stored) is Object and isinstance(unwrapped(stored), dict)):
+        return _fits_parts(plan, target, stored, path)
+    data_type, stored = scalar_type(target.dtype), unwrapped(stored)
     if target.layout is torch.strided:
         lazy = torch.nn.parameter.is_lazy(target)
         dims = getattr(stored, "dims", ()) if lazy else tuple(target.shape)
@@ -66,6 +97,22 @@ def fits(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) ->
     wanted = f"a sparse {layout} {data_type.name}{list(target.shape)}"
     if not (same := type(stored) is Sparse and describe(stored) == wanted):
         plan.mismatch(path, stored, wanted)
+    return same
+
+
+def _fits_parts(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> bool:
+    """For a quantized tensor, or a subclass that has inner tensors."""
+    own = parts_of(target)
+    same = (
+        own is not None
+        and type(stored) is Object
+        and isinstance(own.parts, dict)
+        and own.name.rpartition(".")[2] == stored.name.rpartition(".")[2]
+        and is_like(stored, target)
+    )
+    if not same:
+        dtype = str(target.dtype).removeprefix("torch.")
+        plan.mismatch(path, stored, f"a {type(target).__name__} of {dtype!r} {tuple(target.shape)}")
     return same
 
 

@@ -7,31 +7,40 @@ a pass over all the objects of the process, which doubles the time for a file of
 import gc
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
-_pausing = threading.Lock()
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-
-@contextmanager
-def paused() -> Iterator[None]:
-    """Only the call that pauses it resumes it, so overlapping calls cannot prolong the pause."""
-    if not gc.isenabled() or not _pausing.acquire(blocking=False):
-        yield
-        return
-    try:
-        gc.disable()
-        yield
-    finally:
-        _resume()
+_pausing: dict[None, object] = {}
+"""The call that has paused it. Only that resumes it, so overlapping calls cannot prolong it."""
 
 
-def _resume() -> None:
-    if _pausing.locked():
+def paused(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        me = object()
+        # An interrupt can skip either of the two `finally` blocks, but not both.
+        try:
+            try:
+                if gc.isenabled() and _pausing.setdefault(None, me) is me:
+                    gc.disable()
+                return function(*args, **kwargs)
+            finally:
+                _resume(me)
+        finally:
+            _resume(me)
+
+    return call
+
+
+def _resume(caller: object) -> None:
+    if caller is not None and _pausing.get(None) is caller:
         gc.enable()
-        _pausing.release()
+        _pausing.clear()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_resume)
+    os.register_at_fork(after_in_child=lambda: _resume(_pausing.get(None)))

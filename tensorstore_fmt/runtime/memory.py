@@ -10,6 +10,8 @@ from functools import cache
 if sys.byteorder != "little":
     raise ImportError("tensorstore_fmt runs on little-endian machines only")
 
+PAGE = 4096
+"""What direct I/O needs addresses, offsets and lengths to be multiples of."""
 HUGE_PAGE = 2 << 20
 _WIPE_ON_FORK = 18
 _WRITABLE = 0x200
@@ -70,10 +72,14 @@ def prefer_huge_pages(address: int, length: int) -> None:
 
 
 class _Pages(mmap.mmap):
-    on_release: Callable[[], object] | None = None
+    on_release: Callable[[], object]
+
+
+class _WatchedPages(_Pages):
+    """Only these have a finalizer, because an interrupt that arrives in one is lost."""
 
     def __del__(self) -> None:
-        if self.on_release is not None and not sys.is_finalizing():
+        if not sys.is_finalizing():
             self.on_release()
 
 
@@ -81,10 +87,14 @@ def before_release(buffer: memoryview, action: Callable[[], object]) -> None:
     """Run `action` just before memory from `allocate` is unmapped."""
     assert isinstance(buffer.obj, _Pages)
     buffer.obj.on_release = action
+    buffer.obj.__class__ = _WatchedPages
 
 
 def allocate(length: int) -> memoryview:
-    """Page-aligned memory that goes back to the system as soon as it is dropped."""
+    """Page-aligned memory that goes back to the system as soon as it is dropped.
+
+    A forked child finds it zeroed, so whoever keeps contents there must note the process.
+    """
     if sys.platform != "linux":
         return memoryview(_Pages(-1, max(length, 1)))[:length]
     pages = _Pages(-1, max(length, 1), flags=mmap.MAP_PRIVATE)

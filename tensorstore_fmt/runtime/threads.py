@@ -1,12 +1,36 @@
-"""Work on other threads: one job in the background, or numbered tasks in a worker pool."""
+"""Work on other threads, where no KeyboardInterrupt can reach it.
 
+A signal's handler can raise between any two bytecodes of the main thread, also in a `finally` block
+or inside `threading`. So whatever owns a descriptor, a buffer or another thread runs on a worker,
+and the caller does nothing but wait. An interrupt asks the worker to stop, and is raised once the
+worker has cleaned up.
+"""
+
+from __future__ import annotations
+
+import _thread
 import contextvars
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Generic, TypeVar
 
 from .memory import Scratch
+
+Result = TypeVar("Result")
+
+_POLL_SECONDS = 0.05
+# After so long, a further interrupt leaves a worker that is stuck in a call. It commits nothing.
+_PATIENCE_SECONDS = 5.0
+
+_current: contextvars.ContextVar[Worker[object] | None]
+_current = contextvars.ContextVar("worker", default=None)
+
+
+class Cancelled(BaseException):
+    """Ends the work of a caller that was interrupted. No handler of errors is meant to catch it."""
 
 
 def cores() -> int:
@@ -15,103 +39,187 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-class BackgroundThread:
-    """Work on a thread of its own. That is no daemon, so the interpreter waits for it at exit."""
+def shielded(work: Callable[[], Result]) -> Result:
+    """Do the work out of an interrupt's reach. It has ended when this returns or raises."""
+    if _current.get() is not None:
+        return work()
+    worker = Worker(work, "tsf-call")
+    try:
+        worker.start()
+        worker.wait()
+    except BaseException:
+        worker.cancel()
+        raise
+    return worker.result()
 
-    def __init__(self, work: Callable[[], None]) -> None:
-        self._work: Callable[[], None] | None = work
-        self._done = threading.Event()
+
+def check_cancelled() -> None:
+    """Raise `Cancelled` if the caller whom this thread works for has been interrupted."""
+    worker = _current.get()
+    while worker is not None:
+        if worker.cancelled:
+            raise Cancelled("The call was interrupted.")
+        worker = worker.parent
+
+
+def sleep(seconds: float) -> None:
+    """`time.sleep`, which ends early in `Cancelled`."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        check_cancelled()
+        time.sleep(min(left, _POLL_SECONDS))
+
+
+class Worker(Generic[Result]):
+    """Work on a thread of its own. Record the worker first, and then start it.
+
+    It is cancelled with the worker that made it, unless it is `detached`. The interpreter waits for
+    it at exit.
+    """
+
+    def __init__(
+        self, work: Callable[[], Result], name: str = "tsf-save", *, detached: bool = False
+    ) -> None:
+        self.parent = None if detached else _current.get()
+        self.cancelled = False
         self.error: BaseException | None = None
-        self._thread = threading.Thread(
-            target=contextvars.copy_context().run, args=(self._run,), name="tsf-save", daemon=False
-        )
-        # After the main thread has ended, a new thread is refused or is not waited for.
-        if threading.main_thread().is_alive():
-            with suppress(RuntimeError):
-                self._thread.start()
-                return
-        self._run()
+        self._work, self._name, self._context = [work], name, contextvars.copy_context()
+        self._results: list[Result] = []
+        self._runner: dict[None, object] = {}
+        """Who does the work: None if nobody will. `setdefault` settles that in one step."""
+        self._thread: threading.Thread | None = None
+        self._finished = False
+        self._running = threading.Lock()
+        self._running.acquire()
 
     @property
     def done(self) -> bool:
-        return self._done.is_set()
+        return self._finished or self._runner.get(None, self) is None
 
-    def _run(self) -> None:
-        try:
-            work, self._work = self._work, None
-            assert work is not None
-            work()
-        except BaseException as error:
-            self.error = error
-        finally:
-            self._done.set()
+    def start(self) -> None:
+        # After the main thread has ended, a new thread is refused or is not waited for.
+        if not threading.main_thread().is_alive():
+            self._run_here()
+        elif _current.get() is not None:
+            self._launch(self._run_here)
+        else:
+            # An interrupt in Thread.start or join can leave their locks held. This is one C call.
+            try:
+                _thread.start_new_thread(self._supervise, ())
+            except RuntimeError:
+                self._run_here()
 
     def wait(self) -> BaseException | None:
-        self._done.wait()  # Unlike a join, this can be interrupted and then tried again.
-        if self._thread.ident is not None:
-            self._thread.join()
+        """The work's error, if it failed. This can be interrupted, and then called again."""
+        while not self.done:
+            if self._running.acquire(timeout=_POLL_SECONDS):
+                self._running.release()
+        if (thread := self._thread) is not None and _current.get() is not None:
+            thread.join()
+            self._thread = None
         return self.error
 
-    def finish(self) -> None:
-        """Wait, and raise the work's error if it failed."""
-        if (error := self.wait()) is not None:
-            raise error
+    def result(self) -> Result:
+        """Wait, and give the work's result or raise its error. Call this once."""
+        if self.wait() is None:
+            return self._results.pop()
+        try:
+            assert self.error is not None
+            raise self.error
+        finally:
+            self.error = None  # No cycle keeps the error's frames and buffers alive.
+
+    def cancel(self) -> None:
+        """Ask the work to stop, and wait until it has, whether or not it was ever started."""
+        self.cancelled = True
+        self._runner.setdefault(None, None)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                self.wait()
+                self.error = None
+                return
+            except BaseException:
+                if time.monotonic() > deadline:
+                    raise
+
+    def _supervise(self) -> None:
+        """Start the thread and see it end. A join would enter this one in threading's table."""
+        ended = threading.Event()
+        self._launch(lambda: (self._run(), ended.set()))
+        ended.wait()
+        while self._thread is not None and self._thread.is_alive():
+            time.sleep(0)
+        self._thread = None  # Its end runs Python code, which could swallow an interrupt.
+        self._finish()
+
+    def _launch(self, run: Callable[[], object]) -> None:
+        thread = threading.Thread(target=run, name=self._name, daemon=False)
+        try:
+            with suppress(RuntimeError):  # There are no threads left.
+                thread.start()
+        except BaseException as error:
+            self.error, self.cancelled = error, True
+        if thread.ident is None:
+            run()
+        else:
+            self._thread = thread
+
+    def _run_here(self) -> None:
+        if self._run():
+            self._finish()
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._running.release()
+
+    def _run(self) -> bool:
+        """Do the work, unless it has been taken or called off."""
+        if self._runner.setdefault(None, me := object()) is not me:
+            return False
+        try:
+            self._results.append(self._context.run(self._call))
+        except BaseException as error:
+            self.error = self.error or error
+        return True
+
+    def _call(self) -> Result:
+        token = _current.set(self)  # type: ignore[arg-type]
+        try:
+            check_cancelled()
+            return self._work.pop()()
+        finally:
+            _current.reset(token)
 
 
 class OrderedPool:
-    """Runs tasks 0 to count - 1 in rising order, on the calling thread and on helpers.
+    """Runs tasks 0 to count - 1 in rising order, on several threads.
 
-    The first error stops them all and is raised. No helper outlives `run`, even after a
-    KeyboardInterrupt, because tasks touch memory that only the caller keeps alive.
+    The first error stops them all and is raised. No thread outlives `run`, because tasks touch
+    memory that only the caller keeps alive.
     """
 
     def __init__(self, count: int, threads: int) -> None:
         self._tasks = iter(range(count))
         self._threads = min(count, threads)
         self._changed = threading.Condition()
-        self._turn = self._helping = 0
+        self._turn = 0
         self._errors: list[BaseException] = []
 
     def run(self, task: Callable[[int, Scratch], None]) -> None:
-        helpers = []
-        try:
-            for _ in range(self._threads - 1):
-                helper = threading.Thread(target=self._help, args=(task,), name="tsf-chunks")
-                try:
-                    helper.start()
-                except RuntimeError:
-                    break  # Python 3.12 starts no thread during exit. The rest do the work.
-                helpers.append(helper)
-            self._work(task)
-        except BaseException as error:
-            self._fail(error)
-        # An interrupted Thread.join forgets that the thread still runs, so count them instead.
-        while self._helping:
-            try:
-                with self._changed:
-                    self._changed.wait_for(lambda: not self._helping)
-            except BaseException as error:
-                self._fail(error)
-        for helper in helpers:
-            helper.join()
-        if self._errors:
-            first = self._errors[0]
-            self._errors[:] = [Exception()]  # No cycle keeps the error's frames and buffers alive.
-            try:
-                raise first
-            finally:
-                del first
-
-    def _help(self, task: Callable[[int, Scratch], None]) -> None:
-        with self._changed:
-            self._helping += 1
-        self._work(task)
-        with self._changed:
-            self._helping -= 1
-            self._changed.notify_all()
+        if self._threads > 1:
+            shielded(lambda: self._run_on_threads(task))
+            return
+        scratch = Scratch()
+        for number in self._tasks:
+            check_cancelled()
+            task(number, scratch)
 
     def in_turn(self, number: int, action: Callable[[], None]) -> None:
         """Run `action` after those of all earlier tasks, or not at all after an error."""
+        if self._threads == 1:
+            action()
+            return
         with self._changed:
             self._changed.wait_for(lambda: self._turn == number or self._errors)
         if not self._errors:
@@ -120,10 +228,27 @@ class OrderedPool:
                 self._turn += 1
                 self._changed.notify_all()
 
+    def _run_on_threads(self, task: Callable[[int, Scratch], None]) -> None:
+        helpers = [Worker(lambda: self._work(task), "tsf-chunks") for _ in range(self._threads - 1)]
+        for helper in helpers:
+            helper.start()
+        self._work(task)
+        for helper in helpers:
+            try:
+                helper.result()
+            except BaseException as error:
+                self._fail(error)
+        if self._errors:
+            try:
+                raise self._errors[0]
+            finally:
+                self._errors.clear()  # No cycle keeps the error's frames and buffers alive.
+
     def _work(self, task: Callable[[int, Scratch], None]) -> None:
         scratch = Scratch()
         try:
             while not self._errors:
+                check_cancelled()
                 with self._changed:
                     number = next(self._tasks, None)
                 if number is None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from contextlib import AbstractContextManager
 from importlib.util import find_spec
 
@@ -34,7 +35,9 @@ def locate(location: Location) -> tuple[Store, str]:
         raise TypeError(f"Expected a path or a URL, not a {type(location).__name__}.")
     path = os.fsdecode(location)
     if path.startswith("file://"):
-        return LocalStore(), path.removeprefix("file://")
+        path = path.removeprefix("file://")
+        has_drive = sys.platform == "win32" and re.match(r"/[A-Za-z]:", path)
+        return LocalStore(), path[1:] if has_drive else path
     if _URL.match(path):
         return _connect(urls.parse(path))
     return LocalStore(), os.path.expanduser(path)

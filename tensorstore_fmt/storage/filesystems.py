@@ -57,7 +57,9 @@ class FsspecStore(RemoteStore):
         out[:] = data
 
     @contextmanager
-    def upload(self, path: str, exclusive: bool) -> Iterator[OutputStream]:
+    def upload(
+        self, path: str, exclusive: bool, replacing: str | None = None
+    ) -> Iterator[OutputStream]:
         if self._is_web:
             raise OSError(errno.EROFS, "A web address can be read, but not written", path)
         self._refuse_existing(path, exclusive)
@@ -73,13 +75,17 @@ class FsspecStore(RemoteStore):
             yield _Output(lambda data: once(lambda: stream.write(bytes(data))))
             once(stream.close)
             self._refuse_existing(path, exclusive)
-            once(lambda: self._files.mv(self._inner(aside), self._inner(path)))
+            once(lambda: self._move(aside, path))
         except BaseException:
             with suppress(OSError):
                 once(stream.close)
             with suppress(OSError):
                 once(lambda: self._files.rm_file(self._inner(aside)))
             raise
+
+    def put(self, path: str, content: Callable[[], bytes]) -> None:
+        with self.upload(path, exclusive=False) as output:
+            output.write(content())
 
     def is_directory(self, path: str) -> bool:
         try:
@@ -104,13 +110,27 @@ class FsspecStore(RemoteStore):
         self._fresh("rm_file", path)
 
     def move(self, path: str, target: str) -> None:
-        self._fresh("mv", path, self._inner(target))
+        self._retry(path, lambda: self._move(path, target))
 
     def clean(self, directory: str) -> None:
-        for name in self.names(directory):
+        names = self.names(directory)
+        self._check_ownership()
+        for name in names:
             if re.fullmatch(rf"\.(?:{OWN_NAMES})\.[0-9a-f]{{16}}\.tsf-partial", name):
                 with suppress(FileNotFoundError):
                     self.delete(f"{directory}/{name}")
+
+    def _move(self, path: str, target: str) -> None:
+        """fsspec's general `mv` would take brackets and stars in a name for a pattern."""
+        files, names = self._files, (self._inner(path), self._inner(target))
+        files.invalidate_cache()
+        if hasattr(files, "mv_file"):
+            files.mv_file(*names)
+        elif type(files).mv is not fsspec.AbstractFileSystem.mv:
+            files.mv(*names)  # The file system's own rename.
+        else:
+            files.cp_file(*names)
+            files.rm_file(names[0])
 
     def _inner(self, path: str) -> str:
         return str(self._kind._strip_protocol(self._address.private(path)))

@@ -1,28 +1,34 @@
 """The machine's own file systems. A commit is: write aside, fsync, rename, fsync the directory."""
 
-import ctypes
 import errno
+import io
 import os
 import re
 import stat
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from itertools import islice
 from pathlib import Path
 
-from ..runtime import memory
-from ..runtime.threads import BackgroundThread
+from ..runtime.threads import check_cancelled
 from . import locks
-from .locks import BINARY, try_lock
+from .appender import Appender
+from .locks import try_lock
 from .protocols import OutputStream, Reader, WriteOptions
 from .readers import LocalReader
 
 _PARTIAL = re.compile(r"\.(.*)\.[0-9a-f]{16}\.tsf-partial", re.DOTALL)
+# A directory with more entries, or of more bytes, is not listed at each save.
+_MANY_ENTRIES, _MANY_BYTES = 256, 16 << 10
+_ATTEMPTS = 3
+_NOT_SUPPORTED_BY_THE_KERNEL = 524  # Linux's own code, which Cray's DVS passes on.
 
 
 class LocalStore:
     """The `Store` for paths."""
+
+    writes_can_be_late = False
 
     def open_reader(self, path: str) -> Reader:
         return LocalReader(path)
@@ -41,31 +47,23 @@ class LocalStore:
             raise FileNotFoundError(
                 errno.ENOENT, f"There is no directory to write {name} in", directory
             )
-        _remove_leftovers(directory, name, sole_writer=False)
-        descriptor, partial = _open_partial(directory, name)
         try:
-            with open(descriptor, "wb", buffering=0) as handle:
+            with _tidy(directory, name), _replacing(target, options) as descriptor:
                 appender = Appender(descriptor, options)
                 try:
                     yield appender
                     appender.finish()
                 finally:
                     appender.abandon()
-                if options.durable:
-                    _sync_file(descriptor)
-                if options.exclusive:
-                    _refuse_existing(path)
-                if sys.platform == "win32":
-                    handle.close()  # Elsewhere its lock protects it until it has its final name.
-                os.replace(partial, target)
-        except BaseException as error:
-            with suppress(OSError):
-                os.unlink(partial)
-            if isinstance(error, OSError) and error.errno and error.filename is None:
+        except OSError as error:
+            if error.errno and error.filename is None:
                 error.filename = path
             raise
         if options.durable:
             sync_directory(directory)
+
+    def touch(self, path: str) -> None:
+        Path(path).touch()
 
     def join(self, directory: str, name: str) -> str:
         return os.path.join(directory, *name.split("/"))
@@ -96,11 +94,12 @@ class LocalStore:
     def make_directory(self, directory: str) -> None:
         parent = os.path.dirname(os.path.abspath(directory))
         if not os.path.isdir(directory):
-            self.make_directory(parent)
+            if parent != os.path.abspath(directory):  # It may be a drive that is not there.
+                self.make_directory(parent)
             os.makedirs(directory, exist_ok=True)
         sync_directory(parent)  # Whoever made it may have died before this.
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, *, as_owner: bool = True) -> None:
         with suppress(FileNotFoundError):
             os.unlink(path)
 
@@ -111,10 +110,17 @@ class LocalStore:
         sync_directory(directory)
 
     def lock(self, directory: str) -> Callable[[], None]:
-        return locks.hold_directory(directory)
+        release = locks.hold_directory(directory)
+        try:
+            _try_a_commit(directory)
+        except BaseException:
+            release()
+            raise
+        return release
 
     def clean(self, directory: str) -> None:
-        _remove_leftovers(directory, None, sole_writer=True)
+        with suppress(OSError):
+            _remove_leftovers(directory, os.listdir(directory), None)
         if os.path.isdir(directory):
             sync_directory(directory)  # A writer may have died just after a rename.
 
@@ -132,36 +138,131 @@ def _is_stream(path: str) -> bool:
         return False
 
 
+@contextmanager
+def _replacing(target: str, options: WriteOptions) -> Iterator[int]:
+    """The descriptor of a partial file, which takes the target's name when the block ends."""
+    file, partial = _open_partial(*os.path.split(target))
+    try:
+        with file:
+            yield file.fileno()
+            if options.durable:
+                _sync_file(file.fileno())
+            # A network file system reports a full quota at the latest when a descriptor is closed.
+            # Closing a duplicate keeps the lock, which protects the file until it has its name.
+            os.close(os.dup(file.fileno()))
+            if options.exclusive:
+                _refuse_existing(target)
+            if sys.platform == "win32":
+                file.close()
+            check_cancelled()
+            _rename(partial, target)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(partial)
+        raise
+
+
+def _rename(partial: str, target: str) -> None:
+    try:
+        os.replace(partial, target)
+    except PermissionError as error:
+        if sys.platform == "win32":
+            error.add_note(
+                "Windows cannot replace a file that is open, or that was loaded with mmap=True. "
+                "Close it and drop its tensors, or save under another name."
+            )
+        raise
+
+
+def _try_a_commit(directory: str) -> None:
+    """Some mounts of object stores cannot rename. That must not show only hours into a run."""
+    first, second = (_partial_name(directory, "probe", os.urandom(8).hex()) for _ in range(2))
+    try:
+        _create_new(first).close()
+        os.replace(first, second)
+    except OSError as error:
+        # A disk that is full or failing must not keep a run from being restored.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            advice = (
+                f"{error.strerror}. A checkpoint is committed by writing a file and renaming it, "
+                "and that fails here. For a mounted bucket, give its URL in place of this path"
+            )
+            raise OSError(error.errno, advice, directory) from None
+    finally:
+        for name in (first, second):
+            with suppress(OSError):
+                os.unlink(name)
+
+
 def _stem(name: str) -> str:
     return name[:50]  # Even at four bytes a character, the partial file's name fits in 255.
 
 
-def _open_partial(directory: str, name: str) -> tuple[int, str]:
-    while True:
-        partial = os.path.join(directory, f".{_stem(name)}.{os.urandom(8).hex()}.tsf-partial")
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL | BINARY, 0o666)
-        try:
-            # Before it is locked, another save can take it for a leftover.
-            if try_lock(descriptor) is not False and os.path.exists(partial):
-                return descriptor, partial
-        except BaseException:
-            os.close(descriptor)
-            raise
-        os.close(descriptor)
+def _partial_name(directory: str, name: str, digits: str) -> str:
+    return os.path.join(directory, f".{_stem(name)}.{digits}.tsf-partial")
 
 
-def _remove_leftovers(directory: str, name: str | None, sole_writer: bool) -> None:
-    """Remove the partial files of dead writers: those for one target, or all of them."""
+def _open_partial(directory: str, name: str) -> tuple[io.FileIO, str]:
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        partial = _partial_name(directory, name, os.urandom(8).hex())
+        file = _create_new(partial)
+        # Before it is locked, another save can take it for a leftover. A mount that refuses the
+        # lock every time has none.
+        if not attempts_left or (try_lock(file.fileno()) is not False and os.path.exists(partial)):
+            break
+        file.close()
+        with suppress(OSError):
+            os.unlink(partial)
+    return file, partial
+
+
+def _create_new(path: str) -> io.FileIO:
+    return io.FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, 0o666))
+
+
+@contextmanager
+def _tidy(directory: str, name: str) -> Iterator[None]:
+    """Remove what dead writers of this name left, at a cost that does not grow with the directory.
+
+    In a large directory, an empty marker stands for as long as a save lasts. Only a save that finds
+    the marker lists the directory.
+    """
+    entries, marker = _few_entries(directory), _partial_name(directory, name, "0" * 16)
+    if entries is not None:
+        _remove_leftovers(directory, entries, name)
+        yield
+        return
     with suppress(OSError):
-        for entry in os.listdir(directory):
-            found = _PARTIAL.fullmatch(entry)
-            if found and (name is None or found[1] == _stem(name)):
-                _remove_if_abandoned(os.path.join(directory, entry), sole_writer)
+        if os.path.lexists(marker):
+            _remove_leftovers(directory, os.listdir(directory), name)
+        _create_new(marker).close()
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.unlink(marker)
+
+
+def _few_entries(directory: str) -> list[str] | None:
+    with suppress(OSError):
+        if os.stat(directory).st_size <= _MANY_BYTES:
+            with os.scandir(directory) as found:
+                names = [entry.name for entry in islice(found, _MANY_ENTRIES)]
+            return names if len(names) < _MANY_ENTRIES else None
+    return None
+
+
+def _remove_leftovers(directory: str, entries: list[str], name: str | None) -> None:
+    """Remove the partial files of dead writers: for one target, or for the sole writer all."""
+    for entry in entries:
+        found = _PARTIAL.fullmatch(entry)
+        if found and (name is None or found[1] == _stem(name)):
+            _remove_if_abandoned(os.path.join(directory, entry), sole_writer=name is None)
 
 
 def _remove_if_abandoned(partial: str, sole_writer: bool) -> None:
     with suppress(OSError), open(partial, "r+b", buffering=0) as handle:
-        locked = try_lock(handle.fileno())
+        locked = try_lock(handle.fileno(), os.path.dirname(partial))
         if locked or (locked is None and sole_writer):
             if sys.platform == "win32":
                 handle.close()
@@ -193,123 +294,9 @@ def sync_directory(directory: str) -> None:
             errno.EINVAL,
             errno.ENOSYS,
             errno.EOPNOTSUPP,
+            errno.ENOTSUP,
+            _NOT_SUPPORTED_BY_THE_KERNEL,
             errno.EACCES,
             errno.EROFS,
         ):
             raise
-
-
-_WRITE_BACK_BYTES = 4 << 20
-_SYNC_BYTES = 16 << 20
-_BLOCK_BYTES = 8 << 20
-_LARGE = 16 << 20
-_START_WRITING = 2
-
-
-class Appender:
-    """The `OutputStream` of a local file.
-
-    A large file's bytes are gathered into blocks, which a thread writes by direct I/O. That takes a
-    fraction of the processor time that filling the page cache does.
-    """
-
-    def __init__(self, descriptor: int, options: WriteOptions) -> None:
-        self._descriptor = descriptor
-        self._written = self._started = self._synced = self._filled = 0
-        self._writing: BackgroundThread | None = None
-        self._syncing: BackgroundThread | None = None
-        self._direct = False
-        self._blocks: list[memoryview] = []
-        self._syncs_early = options.durable and sys.platform == "linux"
-        # A network mount has no device number, and needs the cache to keep many requests in flight.
-        on_a_disk = self._syncs_early and os.major(os.fstat(descriptor).st_dev)
-        if on_a_disk and options.size >= _LARGE and self._set_direct(True):
-            self._blocks = [memory.allocate(_BLOCK_BYTES) for _ in range(2)]
-            # Direct writes keep the disk busy already, unless it has to wait for them.
-            self._syncs_early = options.slow
-
-    def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        if not self._blocks:
-            self._append(rest)
-            return
-        while rest:
-            count = min(len(rest), _BLOCK_BYTES - self._filled)
-            memory.copy(self._blocks[0][self._filled : self._filled + count], rest[:count])
-            rest, self._filled = rest[count:], (self._filled + count) % _BLOCK_BYTES
-            if not self._filled:
-                _finish(self._writing)
-                self._writing = BackgroundThread(partial(self._append, self._blocks[0]))
-                self._blocks.reverse()
-
-    def finish(self) -> None:
-        """Write what is left, and raise any error of the threads. The caller's fsync follows."""
-        _finish(self._writing)
-        if self._blocks:
-            self._set_direct(False)
-            self._append(self._blocks[0][: self._filled])
-        # The kernel reports a failed write-back once, so the final fsync would not repeat it.
-        _finish(self._syncing)
-
-    def abandon(self) -> None:
-        """Wait for the threads whatever happens: the descriptor's number is about to be reused."""
-        while True:
-            with suppress(KeyboardInterrupt):
-                # In this order, because a write can start a sync.
-                if self._writing is not None:
-                    self._writing.wait()
-                if self._syncing is not None:
-                    self._syncing.wait()
-                return
-
-    def _append(self, rest: memoryview) -> None:
-        while rest:
-            try:
-                count = os.write(self._descriptor, rest)
-            except OSError as error:
-                # Some mounts take the flag but not the write, and a short one ends the alignment.
-                if error.errno == errno.EINVAL and self._direct and self._set_direct(False):
-                    continue
-                raise
-            if not count:
-                raise OSError(errno.EIO, "The file system accepts no more bytes")
-            self._written += count
-            rest = rest[count:]
-        if self._syncs_early:
-            if not self._direct:
-                self._start_write_back()
-            self._start_sync()
-
-    def _start_write_back(self) -> None:
-        # Left alone, the disk would idle until fsync. This is only a hint: a sync reports errors.
-        # It stops short of the pages still being filled, which would be written twice.
-        types = (ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint)
-        filled = self._written - self._written % _WRITE_BACK_BYTES
-        if filled > self._started and (start := memory.linux_call("sync_file_range", *types)):
-            start(self._descriptor, self._started, filled - self._started, _START_WRITING)
-            self._started = filled
-
-    def _start_sync(self) -> None:
-        # A drive, or a virtual disk's host, has a cache of its own that only a sync empties.
-        if self._written - self._synced >= _SYNC_BYTES and (
-            not self._syncing or self._syncing.done
-        ):
-            _finish(self._syncing)
-            self._synced = self._written
-            self._syncing = BackgroundThread(partial(os.fdatasync, self._descriptor))
-
-    def _set_direct(self, direct: bool) -> bool:
-        import fcntl
-
-        try:
-            flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
-        except OSError:
-            return False
-        self._direct = direct
-        return True
-
-
-def _finish(task: BackgroundThread | None) -> None:
-    if task is not None:
-        task.finish()

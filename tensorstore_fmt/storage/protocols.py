@@ -42,6 +42,8 @@ class Reader(Protocol):
 
     def read(self, offset: int, length: int) -> bytes: ...
 
+    def read_into(self, offset: int, out: memoryview) -> None: ...
+
     def view(
         self, offset: int, length: int, scratch: Scratch
     ) -> AbstractContextManager[memoryview]:
@@ -56,10 +58,16 @@ class Reader(Protocol):
 class Store(Protocol):
     """A place that holds files. Failures are OSErrors, such as FileNotFoundError."""
 
+    writes_can_be_late: bool
+    """Whether a write or a removal can take effect after its writer has lost the directory."""
+
     def open_reader(self, path: str) -> Reader: ...
 
     def create(self, path: str, options: WriteOptions) -> AbstractContextManager[OutputStream]:
         """A file that appears whole when the block ends, or not at all."""
+
+    def touch(self, path: str) -> None:
+        """Make an empty file, and then raise Locked if the directory has another owner."""
 
     def join(self, directory: str, name: str) -> str: ...
 
@@ -79,8 +87,8 @@ class Store(Protocol):
 
     def make_directory(self, directory: str) -> None: ...
 
-    def remove(self, path: str) -> None:
-        """Remove a file, if it is there."""
+    def remove(self, path: str, *, as_owner: bool = True) -> None:
+        """Remove a file, if it is there. An owner that has lost its directory gets Locked."""
 
     def rename(self, path: str, target: str) -> None: ...
 

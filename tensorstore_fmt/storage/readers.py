@@ -14,11 +14,10 @@ from functools import cached_property
 
 from ..errors import CorruptFile, UnsupportedValue
 from ..runtime import memory
-from ..runtime.memory import Scratch
+from ..runtime.memory import PAGE, Scratch
 from ..runtime.threads import cores
 
 _SMALL = 256 << 10
-_BLOCK = 4096
 _POPULATE_READ = 22
 
 
@@ -34,6 +33,8 @@ class LocalReader:
         self.name = path
         # Without O_NONBLOCK, a pipe in a file's place would hang this call.
         extra = getattr(os, "O_NONBLOCK", 0)
+        if sys.platform == "win32" and os.path.isdir(path):  # It would be a PermissionError.
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
         self._file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | extra))
         self._direct: io.FileIO | None = None
         self._lock = threading.Lock()
@@ -49,7 +50,7 @@ class LocalReader:
 
     def read(self, offset: int, length: int) -> bytes:
         out = bytearray(length)
-        self._read_into(offset, memoryview(out))
+        self.read_into(offset, memoryview(out))
         return bytes(out)
 
     @contextmanager
@@ -68,7 +69,7 @@ class LocalReader:
                     memory.advise(address, length, mmap.MADV_DONTNEED)
                 return
         out = scratch.get("window", length)
-        self._read_into(offset, out)
+        self.read_into(offset, out)
         yield out
 
     def map(self) -> memoryview:
@@ -104,15 +105,15 @@ class LocalReader:
     ) -> memoryview | None:
         if not self._can_read_directly:
             return None
-        before = offset % _BLOCK
-        out = scratch.get("window", max(length, self.window) + 2 * _BLOCK)
+        before = offset % PAGE
+        out = scratch.get("window", max(length, self.window) + 2 * PAGE)
         try:
             with self._lock:
                 if self._direct is None:
                     # By descriptor, because the name may be another file's by now.
                     same = f"/proc/self/fd/{self._file.fileno()}"
                     self._direct = io.FileIO(os.open(same, os.O_RDONLY | os.O_DIRECT))
-            blocks = out[: -(-(before + length) // _BLOCK) * _BLOCK]
+            blocks = out[: -(-(before + length) // PAGE) * PAGE]
             count = os.preadv(self._direct.fileno(), [blocks], offset - before)
         except OSError:
             # The ordinary read that follows reports the failure, if it is more than a lack.
@@ -120,7 +121,7 @@ class LocalReader:
             return None
         return out[before : before + length] if count >= before + length else None
 
-    def _read_into(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, out: memoryview) -> None:
         while out:
             try:
                 if hasattr(os, "preadv"):
@@ -152,14 +153,17 @@ class BufferReader:
 
     window = 2 << 20
 
-    def __init__(self, data: bytes | bytearray | memoryview) -> None:
+    def __init__(self, data: bytes | bytearray | memoryview, name: str = "The data") -> None:
         self._data = memoryview(data).cast("B")
-        self.name = "The data"
+        self.name = name
         self.size = len(self._data)
         self.threads = min(cores(), 8)
 
     def read(self, offset: int, length: int) -> bytes:
         return bytes(self._data[offset : offset + length])
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        memory.copy(out, self._data[offset : offset + len(out)])
 
     def view(
         self, offset: int, length: int, scratch: Scratch

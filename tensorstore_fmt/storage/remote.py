@@ -19,13 +19,14 @@ from typing import NamedTuple, TypeVar
 
 from ..errors import Locked, UnsupportedValue
 from ..runtime.memory import Scratch
+from ..runtime.threads import sleep
 from . import locks
 from .protocols import OutputStream, Reader, WriteOptions
 from .urls import Address, remember
 
 # An upload does not show whether its writer lives, so only those with a directory's own names
 # count as left over: a user may be saving some other file there.
-OWN_NAMES = r"[0-9]{8,}-step-[^/]+\.tsf|[0-9a-f]+-rank-[0-9]+\.tsf|\.lock"
+OWN_NAMES = r"[0-9]{8,}-step-[^/]+\.tsf|[0-9a-f]+-rank-[0-9]+\.tsf|\.lock|\.claim-[0-9]+"
 # The footer and most manifests come with the first request.
 _TAIL_BYTES = 64 << 10
 _HEAD_BYTES = 512
@@ -43,6 +44,8 @@ class Found(NamedTuple):
 class RemoteStore(ABC):
     """A `Store` whose paths are URLs without credentials. A subclass speaks one protocol."""
 
+    writes_can_be_late = True
+
     def __init__(self, address: Address) -> None:
         self._address = address
         self._ownership: Ownership | None = None
@@ -55,8 +58,14 @@ class RemoteStore(ABC):
     def read(self, path: str, version: str | None, offset: int, out: memoryview) -> None: ...
 
     @abstractmethod
-    def upload(self, path: str, exclusive: bool) -> AbstractContextManager[OutputStream]:
-        """`create`, whoever owns the directory."""
+    def upload(
+        self, path: str, exclusive: bool, replacing: str | None = None
+    ) -> AbstractContextManager[OutputStream]:
+        """`create`, whoever owns the directory. With `replacing`, only over that version."""
+
+    @abstractmethod
+    def put(self, path: str, content: Callable[[], bytes]) -> None:
+        """Write a small object, whose content is asked for anew at each attempt."""
 
     @abstractmethod
     def delete(self, path: str) -> None: ...
@@ -79,14 +88,25 @@ class RemoteStore(ABC):
 
     @contextmanager
     def create(self, path: str, options: WriteOptions) -> Iterator[OutputStream]:
+        exclusive, replacing = options.exclusive, None
+        if self._ownership is not None and not exclusive:
+            # If this write is late, it must not replace what a later owner has written.
+            try:
+                replacing = self.find(path, 1).version
+            except FileNotFoundError:
+                exclusive = True
         try:
-            with self.upload(path, options.exclusive) as output:
+            with self.upload(path, exclusive, replacing) as output:
                 yield output
                 self._check_ownership()
         except (FileExistsError, FileNotFoundError):
             self._check_ownership()  # A new owner takes names, and drops unfinished uploads.
             raise
         # A takeover between the check and the commit must not pass in silence either.
+        self._check_ownership()
+
+    def touch(self, path: str) -> None:
+        self.put(path, bytes)
         self._check_ownership()
 
     def join(self, directory: str, name: str) -> str:
@@ -102,9 +122,9 @@ class RemoteStore(ABC):
     def beside(self, path: str, location: str) -> str:
         return f"{path.rpartition('/')[0]}/{location}"
 
-    def remove(self, path: str) -> None:
+    def remove(self, path: str, *, as_owner: bool = True) -> None:
         # Data files go by the thousand, and always just after `sync`, which has checked.
-        if self._ownership is not None and path.rpartition("/")[0] == self._ownership.directory:
+        if as_owner and self._ownership and path.rpartition("/")[0] == self._ownership.directory:
             self._check_ownership()
         with suppress(FileNotFoundError):
             self.delete(path)
@@ -157,7 +177,7 @@ class RemoteReader:
     @contextmanager
     def view(self, offset: int, length: int, scratch: Scratch) -> Iterator[memoryview]:
         out = scratch.get("window", length)
-        self._fill(offset, out)
+        self.read_into(offset, out)
         yield out
 
     def map(self) -> memoryview:
@@ -168,10 +188,10 @@ class RemoteReader:
 
     def _fetch(self, offset: int, length: int) -> bytes:
         out = bytearray(length)
-        self._fill(offset, memoryview(out))
+        self.read_into(offset, memoryview(out))
         return bytes(out)
 
-    def _fill(self, offset: int, out: memoryview) -> None:
+    def read_into(self, offset: int, out: memoryview) -> None:
         tail_start = self.size - len(self._tail)
         remote = min(len(out), max(0, tail_start - offset))
         if remote:
@@ -187,27 +207,28 @@ class Ownership:
     Nothing can tell a dead owner on another machine from a slow one, and a restarted job must not
     wait. So a writer puts its token in `.lock`, and checks at every change that it is still there.
     An owner on the same machine can be seen to live, and is respected as a local lock's would be.
+    spec/directory.md has the whole protocol.
     """
 
     def __init__(self, store: RemoteStore, directory: str) -> None:
         self.directory = directory
         self._store, self._path = store, f"{directory}/{locks.LOCK_NAME}"
         self._token, self._process = os.urandom(16).hex(), os.getpid()
+        self._attempts, self._description = 0, ""
         token, owner = self._owner()
         if token and _lives_here(token):
             raise locks.in_use(directory, owner)
         os.mkdir(_liveness_lock(self._token))
         self._unlock = locks.hold_directory(_liveness_lock(self._token))
         try:
-            with store.upload(self._path, exclusive=False) as output:
-                output.write(f"{self._token} {locks.describe_this_process()}\n".encode())
+            store.put(self._path, self._new_record)
         except BaseException:
             self.release()
             raise
 
     def check(self) -> None:
         token, owner = self._owner()
-        if token != self._token:
+        if (token, owner) != (self._token, self._description):
             raise Locked(
                 f"{self.directory} has been taken over by {owner}, so this job may write there no "
                 "more. Give each job a directory of its own."
@@ -218,6 +239,13 @@ class Ownership:
         if os.getpid() == self._process:
             self._unlock()
             shutil.rmtree(_liveness_lock(self._token), ignore_errors=True)
+
+    def _new_record(self) -> bytes:
+        """Each attempt's differs, so one that arrives late gives the directory back to nobody."""
+        self._attempts += 1
+        again = f" (attempt {self._attempts})" if self._attempts > 1 else ""
+        self._description = locks.describe_this_process() + again
+        return f"{self._token} {self._description}\n".encode()
 
     def _owner(self) -> tuple[str, str]:
         with suppress(FileNotFoundError):
@@ -245,7 +273,6 @@ def _lives_here(token: str) -> bool:
 
 Result = TypeVar("Result")
 
-_DEFAULT_SECONDS = 120.0
 # A server that has never answered is more often a wrong address than an outage.
 _UNTIL_FIRST_ANSWER_SECONDS = 10.0
 _LONGEST_PAUSE_SECONDS = 5.0
@@ -307,7 +334,7 @@ class Retries:
     """Set once the server has answered this process."""
 
     def __call__(self, path: str, request: Callable[[], Result], *, once: bool = False) -> Result:
-        patience = 0.0 if once else _patience()
+        patience = 0.0 if once else locks.patience()
         began: float | None = None
         attempts, pause = 0, 0.05
         while True:
@@ -329,16 +356,5 @@ class Retries:
                 if fault.passing and attempts > 1:
                     text += f" (gave up after {attempts} attempts in {waited:.0f} s)"
                 raise OSError(fault.code, text, path)
-            time.sleep(min(pause * _jitter.uniform(0.5, 1), allowed - waited))
+            sleep(min(pause * _jitter.uniform(0.5, 1), allowed - waited))
             pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)
-
-
-def _patience() -> float:
-    setting = os.environ.get("TSF_RETRY_SECONDS", "")
-    try:
-        seconds = float(setting or _DEFAULT_SECONDS)
-    except ValueError:
-        seconds = math.nan
-    if not 0 <= seconds < math.inf:
-        raise ValueError(f"TSF_RETRY_SECONDS must be a number of seconds, not {setting!r}.")
-    return seconds

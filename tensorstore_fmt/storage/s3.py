@@ -5,7 +5,6 @@ import io
 import os
 import re
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +16,8 @@ import fsspec
 from botocore import exceptions as boto
 from botocore.config import Config
 
-from ..runtime.threads import BackgroundThread
+from ..errors import warn
+from ..runtime.threads import Worker
 from .protocols import OutputStream
 from .remote import OWN_NAMES, Fault, Found, RemoteStore, Retries
 from .urls import Address
@@ -95,16 +95,21 @@ class S3Store(RemoteStore):
             raise
 
     @contextmanager
-    def upload(self, path: str, exclusive: bool) -> Iterator[OutputStream]:
+    def upload(
+        self, path: str, exclusive: bool, replacing: str | None = None
+    ) -> Iterator[OutputStream]:
         if not _split(path)["Key"]:
             raise IsADirectoryError(errno.EISDIR, "Is a bucket. Name a file in it", path)
-        upload = Upload(path, partial(self._call, path), exclusive)
+        upload = Upload(path, partial(self._call, path), exclusive, replacing)
         try:
             yield upload
             upload.commit()
         except BaseException:
             upload.abort()
             raise
+
+    def put(self, path: str, content: Callable[[], bytes]) -> None:
+        self._retry(path, lambda: self._send("put_object", **_split(path), Body=content()))
 
     def is_directory(self, path: str) -> bool:
         try:
@@ -152,7 +157,9 @@ class S3Store(RemoteStore):
         try:
             while True:
                 page = self._list(directory, "list_multipart_uploads", **more)
-                for upload in page.get("Uploads", ()):
+                if uploads := page.get("Uploads", ()):
+                    self._check_ownership()  # Otherwise they might be a later owner's.
+                for upload in uploads:
                     if re.fullmatch(OWN_NAMES, name := upload["Key"][start:]):
                         with suppress(FileNotFoundError):
                             path = f"{directory}/{name}"
@@ -163,10 +170,9 @@ class S3Store(RemoteStore):
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.ENOSYS):
                 raise
-            warnings.warn(
+            warn(
                 f"Unfinished uploads to {directory} cannot be removed: {error.strerror}. Give the "
-                "bucket a lifecycle rule that aborts them, or they keep their space.",
-                stacklevel=2,
+                "bucket a lifecycle rule that aborts them, or they keep their space."
             )
 
     def _send(self, method: str, **arguments: Any) -> Any:
@@ -266,12 +272,16 @@ def part_bytes(number: int) -> int:
 class Upload:
     """An object that is sent part by part while it is written, and appears only when whole."""
 
-    def __init__(self, path: str, call: Callable[..., Any], exclusive: bool) -> None:
+    def __init__(
+        self, path: str, call: Callable[..., Any], exclusive: bool, replacing: str | None = None
+    ) -> None:
         self._path, self._call, self._exclusive = path, call, exclusive
+        self._condition = {"IfMatch": replacing} if replacing else {}
+        self._condition |= {"IfNoneMatch": "*"} if exclusive else {}
         self._mark = {_MARK: os.urandom(16).hex()}
         self._filling = io.BytesIO()
         self._id: str | None = None
-        self._sending: deque[tuple[BackgroundThread, io.BytesIO]] = deque()
+        self._sending: deque[tuple[Worker[None], io.BytesIO]] = deque()
         self._tags: dict[int, str] = {}
         self._count = 0
         # Before the work rather than after it, and for servers that ignore the condition.
@@ -300,7 +310,7 @@ class Upload:
         """One attempt only. What it misses is invisible, and a directory's next writer drops it."""
         # A part that arrives after the abort would keep its space.
         for part, _ in self._sending:
-            part.wait()
+            part.cancel()
         if self._id is not None:
             with suppress(OSError):
                 self._call("abort_multipart_upload", UploadId=self._id, once=True)
@@ -314,8 +324,9 @@ class Upload:
         free = self._wait_for_parts(max(0, _IN_FLIGHT_BYTES // part_bytes(self._count) - 1))
         self._filling.truncate()
         # As a file, because the HTTP client would make a copy of bytes.
-        part = BackgroundThread(partial(self._send_part, self._count, self._filling))
+        part = Worker(partial(self._send_part, self._count, self._filling))
         self._sending.append((part, self._filling))
+        part.start()
         self._filling = free or io.BytesIO()
         self._filling.seek(0)
 
@@ -327,18 +338,19 @@ class Upload:
         """Wait until only so many parts are under way. Gives a buffer that can be used again."""
         free = None
         while len(self._sending) > left:
-            self._sending[0][0].finish()
+            self._sending[0][0].result()
             free = self._sending.popleft()[1]
         return free
 
     def _publish(self, method: str, **arguments: Any) -> None:
         try:
             try:
-                self._call(method, **arguments, **({"IfNoneMatch": "*"} if self._exclusive else {}))
+                self._call(method, **arguments, **self._condition)
             except OSError as error:
-                if error.errno != errno.ENOSYS or not self._exclusive:
+                if error.errno != errno.ENOSYS or not self._condition:
                     raise
-                if self._mark_there() is not None:  # This server has no conditional writes.
+                # This server has no conditional writes.
+                if self._exclusive and self._mark_there() is not None:
                     raise self._exists() from None
                 self._call(method, **arguments)
         except OSError as error:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.checkpoints import background
+from tensorstore_fmt.checkpoints import staging
 from tensorstore_fmt.runtime import memory
 from tests.compare import assert_same
 
@@ -100,13 +100,13 @@ def test_exit_waits_for_the_save_and_reports_its_failure(tmp_path, disk, steps):
 
 
 def test_overlapped_tensors_are_saved_and_the_others_are_copied_at_once(tmp_path, monkeypatch):
-    passed, copy = threading.Event(), background.copy
+    passed, copy = threading.Event(), staging.copy
 
     def after_the_forward_pass(copies):
-        assert threading.current_thread() is threading.main_thread() or passed.wait(60)
+        assert threading.current_thread().name == "tsf-call" or passed.wait(60)
         copy(copies)
 
-    monkeypatch.setattr(background, "copy", after_the_forward_pass)
+    monkeypatch.setattr(staging, "copy", after_the_forward_pass)
     model = torch.nn.BatchNorm1d(1000)
     expected = tsf.loads(tsf.dumps(model))
     with tsf.Checkpoints(tmp_path) as checkpoints:

@@ -3,7 +3,9 @@
 import ast
 import json
 import re
+import struct
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -29,9 +31,17 @@ def test_a_valid_file_has_its_expected_content(entry, read):
 
 @each("accept")
 def test_a_packed_copy_of_a_valid_file_has_the_same_content(entry, tmp_path):
-    tsf.pack(ROOT / entry["file"], tmp_path / "copy.tsf", compress=True)
+    with pytest.warns(match="only rank 0's") if "replicas" in entry["file"] else nullcontext():
+        tsf.pack(ROOT / entry["file"], tmp_path / "copy.tsf", compress=True)
     expected = json.loads((ROOT / entry["content"]).read_text())
     assert second_reader.read(tmp_path / "copy.tsf") == expected
+
+
+@pytest.mark.parametrize("read", [second_reader.read, json_form.of_file], ids=["second", "library"])
+def test_only_its_own_rank_gets_a_replica(read):
+    found = {rank: read(ROOT / "accept/replicas.tsf", rank) for rank in ((2, 3), (1, 3), (2, 4))}
+    assert found[2, 3]["tree"]["data"] == struct.pack("<2f", 3, 4).hex()
+    assert found[1, 3] == found[2, 4] == read(ROOT / "accept/replicas.tsf")
 
 
 @each("reject")

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.checkpoints import background
+from tensorstore_fmt.checkpoints import staging
 from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints, manager
 from tensorstore_fmt.storage import local
 
@@ -85,8 +85,8 @@ def fail_on_one_rank(rank, directory):
     with ShardedCheckpoints(directory, keep_last=1) as checkpoints:
         checkpoints.save(1, state(1))
         for victim in range(2):
-            for owner, name in (local.Appender, "write"), (background, "OrderedPool"):
-                for mode in ("foreground", "background", "overlap")[owner is background :]:
+            for owner, name in (local.Appender, "write"), (staging, "OrderedPool"):
+                for mode in ("foreground", "background", "overlap")[owner is staging :]:
                     tree = state(2)
                     overlap = [tree["shards"]] if mode == "overlap" else []
                     with pytest.MonkeyPatch.context() as patch:

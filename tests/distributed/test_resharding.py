@@ -197,7 +197,11 @@ def test_replicated_state_is_shared_out_evenly(on, tmp_path):
 def test_a_rank_with_large_shards_is_spared_the_replicas():
     whole, top, bottom = ((0,), (100,)), ((0,), (900,)), ((900,), (100,))
     cells = [[top, whole, whole], [bottom, whole, whole], [None, None, None]]
-    assert assign_to_ranks({0: 4, 1: 4, 2: 4}, cells) == [[0], [0, 1, 2], []]
+    assert [share.written for share in assign_to_ranks({0: 4, 1: 4, 2: 4}, cells)] == [
+        [0],
+        [0, 1, 2],
+        [],
+    ]
 
 
 def own_state(rank, fill):

@@ -1,4 +1,3 @@
-import argparse
 import collections
 import io
 import json
@@ -83,7 +82,7 @@ class MakesADirectory:
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize(
-    ("value", "name"), [(argparse.Namespace(), "argparse.Namespace"), (MakesADirectory(), "mkdir")]
+    ("value", "name"), [(torch.nn.ReLU(), "activation.ReLU"), (MakesADirectory(), "mkdir")]
 )
 def test_a_file_that_needs_code_is_refused_with_the_class_named(value, name, zipped):
     torch.save({"args": value}, "a.pt", _use_new_zipfile_serialization=zipped)
@@ -111,8 +110,8 @@ def test_pickles_that_expand_without_end_are_refused():
 
 
 def test_a_value_that_cannot_be_stored_does_not_lock_away_the_rest():
-    torch.save({"w": torch.ones(2), "raw": bytearray(b"x")}, "a.pt")
-    with pytest.raises(tsf.UnsupportedValue, match=r"raw \(it is a bytearray"):
+    torch.save({"w": torch.ones(2), "raw": slice(1)}, "a.pt")
+    with pytest.raises(tsf.UnsupportedValue, match=r"raw \(it needs builtins.slice"):
         convert("a.pt", "a.tsf")
     convert("a.pt", "a.tsf", "w")
     assert tsf.load("a.tsf").tolist() == [1, 1]
@@ -174,11 +173,11 @@ def test_npy_goes_in_and_out(name):
 
 def test_a_pickled_array_is_never_read():
     np.savez("a.npz", w=np.ones(2), objects=np.array([MakesADirectory()]), text=np.array("x"))
-    with pytest.raises(tsf.UnsupportedValue, match=r"objects .*pickle.*text .*<U1"):
+    with pytest.raises(tsf.UnsupportedValue, match=r"objects .*pickle"):
         convert("a.npz", "a.tsf")
     with pytest.warns(ConversionWarning, match="left out"):
         convert("a.npz", "a.tsf", skip_unsupported=True)
-    assert list(tsf.load("a.tsf")) == ["w"] and not os.path.exists("ran")
+    assert list(tsf.load("a.tsf")) == ["w", "text"] and not os.path.exists("ran")
 
 
 def test_bfloat16_is_not_cast_for_numpy():

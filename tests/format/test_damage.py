@@ -1,12 +1,9 @@
 import gzip
-import io
 import pickle
 import struct
 
 import msgpack
-import numpy as np
 import pytest
-import safetensors.torch
 import torch
 from xxhash import xxh3_64_intdigest
 
@@ -66,12 +63,6 @@ def test_only_verify_false_lets_damaged_values_through(path):
         tsf.load(path, mmap=True)
 
 
-def written(write, value):
-    buffer = io.BytesIO()
-    write(value, buffer)
-    return buffer.getvalue()
-
-
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -79,10 +70,7 @@ def written(write, value):
         (tsf.dumps(torch.ones(99))[:300], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>403</html>", "HTML.*Download"),
-        (written(torch.save, torch.ones(1)), "torch.save.*tsf convert"),
-        (written(lambda value, file: np.save(file, value), np.ones(1)), "npy.*tsf convert"),
         (pickle.dumps({"a": 1}, 2), "pickle"),
-        (safetensors.torch.save({"a": torch.ones(1)}), "safetensors.*tsf convert"),
         (gzip.compress(tsf.dumps(1), mtime=0), "gzip"),
         (tsf.dumps(1).replace(b"\r\n", b"\n"), "text-mode"),
         (bytes(500), "zeros"),

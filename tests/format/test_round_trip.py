@@ -1,5 +1,5 @@
 import re
-from collections import Counter, OrderedDict, defaultdict, namedtuple
+from collections import Counter, OrderedDict
 from math import prod
 from pathlib import Path
 
@@ -215,15 +215,12 @@ def freed():
     [
         (lambda: lambda epoch: 1, "code is never stored"),
         (object, "state_dict"),
-        (lambda: defaultdict(list), r"dict\(...\)"),
-        (lambda: namedtuple("Pair", "a b")(1, 2), r"tuple\(...\)"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.qint8), "dequantize"),
+        (lambda: torch.quantize_per_tensor(torch.ones(2), 1.0, 0, torch.quint4x2), "dequantize"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
         (freed, "freed"),
-        (torch.Generator, "get_state"),
         (lambda: torch.eye(2).to_sparse_csc(), "to_dense"),
         (lambda: torch.sparse_coo_tensor([[7]], [1.0], (3,), check_invariants=False), "range"),
-        (lambda: np.array(["a"]), "tolist"),
+        (lambda: np.array([{}]), "tolist"),
         (lambda: np.ma.masked_array([1]), "MaskedArray"),
         (lambda: {float("nan"): 1}, "NaN"),
         (lambda: {1j: 1}, "key"),

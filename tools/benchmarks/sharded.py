@@ -21,7 +21,7 @@ import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
 from tensorstore_fmt.checkpoints.history import Entry
 from tensorstore_fmt.distributed import ShardedCheckpoints, StorageReader, StorageWriter
-from tensorstore_fmt.distributed.planning import LocalShards, ShardedSave, assign_to_ranks
+from tensorstore_fmt.distributed.planning import LocalShards, ShardedSave, Share, assign_to_ranks
 from tensorstore_fmt.distributed.shards import RankData, ShardName, report
 from tensorstore_fmt.format.descriptors import aligned
 from tensorstore_fmt.format.tensors import Reference
@@ -145,7 +145,7 @@ def simulated(directory: Path) -> None:
         lambda: assign_to_ranks(local.item_sizes(), received(messages)),
     )
     messages = []
-    for rank, share in enumerate(shares):
+    for rank, (share, _) in enumerate(shares):
         location, digest, start = Entry(1, 0).data_location(rank), os.urandom(16), 64
         stored: list[Any] = []
         for dims in (held[rank][number][1] for number in share):
@@ -156,22 +156,23 @@ def simulated(directory: Path) -> None:
     del held
     path = directory / "manifest.tsf"
 
-    @gc_pause.paused()
+    @gc_pause.paused
     def commit() -> None:
-        encoded = ShardedSave(local, (), 0).assemble(received(messages))
+        encoded = ShardedSave(local, Share(), 0, None).assemble(received(messages))
         write_file(encoded, *storage.locate(path))
 
     clocked("rank 0, every save, in the background: write the manifest", commit)
     with tsf.limits(inflated_bytes=total):  # The check would look at the shards' files.
         clocked("each rank, on loading: open the manifest", lambda: tsf.open(path).close())
+    count = sum(len(share.written) for share in shares)
     print(
-        f"  {len(shapes)} tensors of {total / 1e9:.0f} GB in {sum(map(len, shares)):,} shards: "
+        f"  {len(shapes)} tensors of {total / 1e9:.0f} GB in {count:,} shards: "
         f"the manifest has {path.stat().st_size / 1e6:.1f} MB"
     )
     dist.destroy_process_group()
 
 
-@gc_pause.paused()
+@gc_pause.paused
 def received(messages: list[bytes]) -> list[Any]:
     return [msgpack.unpackb(message, use_list=False) for message in messages]
 

@@ -243,9 +243,39 @@ def vocabulary():
     return case(forge.vocabulary(origin="?"), {"vocabulary": record | {"definition": ""}})
 
 
+def objects():
+    """A known class, an unknown one that holds a tensor, and objects as a key and in metadata."""
+
+    def form(name, parts, details=None):
+        return {"object": name, "parts": parts, "details": details}
+
+    queue = ["object", "collections.deque", ["list", "a"], 3]
+    point = ["object", "os.system", ["tuple", ["tensor", 0]], ["tuple", "x"]]
+    tree = ["dict", "queue", queue, ["object", "shapes.Colour", "red", None], point]
+    pairs = [["queue", form("collections.deque", {"list": ["a"]}, number(3))]]
+    pairs += [
+        [
+            form("shapes.Colour", "red"),
+            form("os.system", {"tuple": [dense(PAIR, 0)]}, {"tuple": ["x"]}),
+        ]
+    ]
+    notes = ["dict", "data", ["object", "pathlib.Path", "a/b", None]]
+    options = {"features": ["objects"], "metadata": notes, "head": forge.header(minor=1)}
+    file = forge.with_tensors(tree, PAIR, **options)
+    return case(file, {"dict": pairs}, [["data", form("pathlib.Path", "a/b")]])
+
+
+def replicas():
+    """Rank 2 of 3 has [3, 4] in place of the tree's tensor. Any other reader gets the tree's."""
+    options = {"replicas": [3, [[2, 0, 1]]], "head": forge.header(minor=1)}
+    return case(
+        forge.with_tensors(["tensor", 0], PAIR, floats([2], 3, 4), **options), dense(PAIR, 0)
+    )
+
+
 CASES = (
     nothing, plain_values, containers, wide_msgpack, metadata_and_clock, data_types, shapes,
     ties_and_options, unusual_layout, newer_minor_version, zeros, planes_of_1, planes_of_2,
-    planes_of_4, planes_of_8, references, shards, sparse, vocabulary,
+    planes_of_4, planes_of_8, references, shards, sparse, vocabulary, objects, replicas,
 )  # fmt: skip
 BESIDE = {"data/pair.tsf": TARGET}

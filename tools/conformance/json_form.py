@@ -3,18 +3,32 @@
 import hashlib
 import json
 from collections import Counter, OrderedDict
+from contextlib import closing
 
 import numpy as np
 import torch
 
 import tensorstore_fmt as tsf
+from tensorstore_fmt import storage
+from tensorstore_fmt.format.tree import Object
+from tensorstore_fmt.pipeline.stored import FileSet
+from tensorstore_fmt.restore import ReadPlan
 
 
-def of_file(path):
-    """What the library loads from a file, after it has verified it."""
-    with tsf.open(path) as file:
-        file.verify()
-        return {"tree": of(file.load()), "metadata": of(file.metadata)}
+def of_file(path, rank=None):
+    """What the library reads from a file, after it has verified it. Objects stay as their parts."""
+    tsf.verify(path)
+    with closing(FileSet.open(*storage.locate(path))) as files:
+        whole = {"tree": files.tree_of_rank(*rank or (0, 0)), "metadata": files.metadata}
+        reads = _Unbuilt(files.name)
+        reads.want(whole)
+        reads.run()
+        return {key: of(value) for key, value in reads.build(whole).items()}
+
+
+class _Unbuilt(ReadPlan):
+    def _object(self, stored):
+        return stored
 
 
 def of(tree):
@@ -40,6 +54,9 @@ def _form(value, memories):
         return {kind.__name__: [_form(item, memories) for item in value]}
     if kind in (set, frozenset):
         return {kind.__name__: sorted(map(of, value), key=json.dumps)}
+    if kind is Object:
+        parts = _form(value.parts, memories)
+        return {"object": value.name, "parts": parts, "details": of(value.details)}
     if kind is torch.Size:
         return {"size": [str(size) for size in value]}
     if kind in (torch.dtype, torch.device):

@@ -10,18 +10,18 @@ import loops
 import tensorstore_fmt as tsf
 from loops import Snapshots
 from loops.events import StepStarted
-from tensorstore_fmt.checkpoints import background
+from tensorstore_fmt.checkpoints import staging
 from tests.loops.runs import bits, job, on, regression
 
 
 @pytest.fixture
 def late_copies(monkeypatch):
     """Hold each overlapped copy until the run waits for it, and log the order of things."""
-    log, asked, copy = [], threading.Event(), background.copy
+    log, asked, copy = [], threading.Event(), staging.copy
     wait = tsf.Checkpoints.wait_for_copy
 
     def held(copies):
-        if threading.current_thread() is not threading.main_thread():
+        if threading.current_thread().name == "tsf-save":
             assert asked.wait(60)
             asked.clear()
             log.append("copy")
@@ -31,7 +31,7 @@ def late_copies(monkeypatch):
         asked.set()
         return wait(self)
 
-    monkeypatch.setattr(background, "copy", held)
+    monkeypatch.setattr(staging, "copy", held)
     monkeypatch.setattr("tensorstore_fmt.Checkpoints.wait_for_copy", asking)
     return log
 

@@ -204,7 +204,7 @@ def test_credentials_reach_the_server_and_no_message_or_file(bucket, server, sec
         fails(tsf.Checkpoints, url)
         fails(checkpoints.rewind, f"{url}/other.tsf")
         fails(checkpoints.load, 7)
-        fails(tsf.load, url)
+        fails(tsf.verify, url)
         fails(tsf.load, f"{url}?token={secret}")
         echo = f"HIDDENKEY {secret} {SECRET} http://127.0.0.1/?X-Amz-Signature=hidden"
         server.meddle = lambda request, serve: refusal(403, "SignatureDoesNotMatch", echo)
