@@ -33,5 +33,6 @@ from .frameworks import (
     set_generator_state,
     without_wrappers,
 )
+from .frameworks.objects import items_of
 from .restore import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike, load_tree
 from .storage import without_credentials

@@ -12,7 +12,7 @@ from typing import Any
 
 import xxhash
 
-from tensorstore_fmt.internal import check_nesting
+from tensorstore_fmt.internal import check_nesting, items_of
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _SIMPLE = (bool, int, float, str, type(None))
@@ -83,11 +83,11 @@ def _plain(value: Any) -> Any:
     elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
         value = vars(value)
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain(item) for key, item in items_of(value).items()}
     if type(value) in (list, tuple):
         return type(value)(map(_plain, value))
     if isinstance(value, MutableSequence):
-        return list(map(_plain, value))
+        return list(map(_plain, items_of(value).values()))
     if isinstance(value, enum.Enum):
         return value.name
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -171,6 +171,7 @@ class Directory:
             try:
                 self._size(location)
             except FileNotFoundError:
+                self.store.sync(self.root)  # It raises Locked if a takeover is the cause.
                 raise Error(
                     f"{self.path(location)} was written for this save, and rank 0 cannot see it, "
                     "so nothing was committed. All ranks need one directory, on a shared file "

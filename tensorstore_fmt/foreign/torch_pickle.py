@@ -77,7 +77,9 @@ class Interpreter:
         if type(record) is Persistent:
             return self._storage(record.key)
         if type(record) not in (tuple, Call):
-            return bytes(record) if type(record) is bytearray else record
+            return (
+                Object("builtins.bytearray", bytes(record)) if type(record) is bytearray else record
+            )
         if id(record) in self._done:
             found, count, height = self._done[id(record)]
             self._count += count

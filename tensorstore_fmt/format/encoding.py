@@ -327,6 +327,7 @@ class _Encoder:
 
     def _symbol(self, value: TorchValue) -> list[Any]:
         self._require_tree()
+        self.containers += 1
         if value.kind == "size":
             return ["size", *value.value]
         return [value.kind, value.value]

@@ -29,8 +29,8 @@ _MAX_SIZE = (1 << 63) - 1
 _FREE_INFLATION = 1024
 # About what Python needs for an array, for a map, and for what an array with each tag becomes.
 _ARRAY_BYTES, _MAP_BYTES = 64, 128
-_NODE_BYTES = dict.fromkeys(("list", "tuple", "dict"), 128)
-_NODE_BYTES |= dict.fromkeys(("set", "frozenset", "ordered", "counter", "object"), 256)
+_NODE_BYTES = dict.fromkeys(("list", "tuple", "dict", "size", "dtype", "device"), 128)
+_NODE_BYTES |= dict.fromkeys(("ordered", "counter", "object"), 256) | {"set": 512, "frozenset": 512}
 _FREE_PARSING = 16
 _PIECE = 16 << 10
 _NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\\:]")
@@ -41,6 +41,13 @@ class FormatViolation(Exception):
 
     def in_file(self, name: str) -> CorruptFile:
         return CorruptFile(f"{name} is not a valid .tsf file: {self}.")
+
+
+class Pieces(NamedTuple):
+    """A manifest's bytes, which can be gone through several times without being held whole."""
+
+    size: int
+    read: Callable[[], Iterable[memoryview]]
 
 
 class Replicas(NamedTuple):
@@ -83,8 +90,8 @@ def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
     data: bytes = msgpack.packb(fields)
     check_size(len(data), name)
     tensors = sum(len(entry.tensors) for entry in manifest.lists)
-    if (containers * 5 + tensors) * _ARRAY_BYTES > limits.current().parsed_bytes:
-        _unpack(memoryview(data), name)
+    if (containers * 9 + tensors) * _ARRAY_BYTES > limits.current().parsed_bytes:
+        _unpack(Pieces(len(data), lambda: [memoryview(data)]), name)
     _check_inflation(manifest.chunks, name)
     return data
 
@@ -103,7 +110,7 @@ def check_size(length: int, name: str) -> None:
     limits.check("manifest_bytes", length, f"The manifest of {name}")
 
 
-def decode(data: memoryview, data_end: int, version: tuple[int, int], name: str) -> Manifest:
+def decode(data: Pieces, data_end: int, version: tuple[int, int], name: str) -> Manifest:
     """Read a manifest that starts at `data_end` and has passed its checksum."""
     try:
         fields = _unpack(data, name)
@@ -169,7 +176,7 @@ def is_location(location: str) -> bool:
     )
 
 
-def _unpack(data: memoryview, name: str) -> Any:
+def _unpack(data: Pieces, name: str) -> Any:
     cost, allowed = 0, limits.current()
 
     def count_array(items: list[Any]) -> list[Any]:
@@ -185,15 +192,16 @@ def _unpack(data: memoryview, name: str) -> Any:
         return _unique_keys(pairs)
 
     def piece_by_piece(step: Callable[[Any], Any], **options: Any) -> Any:
-        unpacker = msgpack.Unpacker(max_buffer_size=len(data) + 1, read_size=1, **options)
-        for start in range(0, len(data), _PIECE):
-            unpacker.feed(data[start : start + _PIECE])
+        unpacker, fed = msgpack.Unpacker(max_buffer_size=data.size + 1, read_size=1, **options), 0
+        for piece in (w[at : at + _PIECE] for w in data.read() for at in range(0, len(w), _PIECE)):
+            unpacker.feed(piece)
+            fed += len(piece)
             with suppress(msgpack.OutOfData):
                 value = step(unpacker)
-                if unpacker.tell() < len(data):
+                if unpacker.tell() < data.size:
                     raise msgpack.ExtraData(None, None)
                 return value
-            if (excess := cost - _FREE_PARSING * (start + _PIECE)) > allowed.parsed_bytes:
+            if (excess := cost - _FREE_PARSING * fed) > allowed.parsed_bytes:
                 allowed.check("parsed_bytes", excess, f"The memory for the manifest of {name}")
         raise msgpack.OutOfData
 
@@ -202,7 +210,7 @@ def _unpack(data: memoryview, name: str) -> Any:
         # first allocates nothing, and shows that every declared length is real.
         piece_by_piece(msgpack.Unpacker.skip)
         hooks = {"list_hook": count_array, "object_pairs_hook": count_map, "ext_hook": _no_ext}
-        sizes = {"max_ext_len": 0, "max_map_len": len(data)}
+        sizes = {"max_ext_len": 0, "max_map_len": data.size}
         return piece_by_piece(msgpack.Unpacker.unpack, **hooks, **sizes)
     except msgpack.StackError:
         raise LimitExceeded(f"The manifest of {name} nests too deeply to be read.") from None

@@ -277,7 +277,7 @@ def subtree(tree: Any, keys: Sequence[Any], source: str, *, as_typed: bool = Fal
 
 _KEY_TAGS = ("int", "scalar", "tuple")
 _MAX_COLLISIONS = 256
-_KEYS_AT_A_TIME = 512
+_KEYS_AT_A_TIME = 128
 
 
 def is_key(node: Any) -> bool:
@@ -303,12 +303,14 @@ def problem_with_keys(keys: list[Any], kind: type = dict) -> str | None:
         return f"more than {_MAX_COLLISIONS} keys have the same hash"
     # Different hashes can collide too, in ways that depend on Python's version. So try it. Ordinary
     # keys go into a table in less processor time than the lines above took.
-    deadline = began + 0.2 + 20 * (time.thread_time() - began)
-    table = kind()
+    now, longest = time.thread_time(), 0.0
+    deadline, table = now + 0.1 + 10 * (now - began), kind()
     for start in range(0, len(keys), _KEYS_AT_A_TIME):
         some_keys = keys[start : start + _KEYS_AT_A_TIME]
         table.update(zip(some_keys, some_keys, strict=True) if kind is dict else some_keys)
-        if time.thread_time() > deadline:
+        before, now = now, time.thread_time()
+        longest = max(longest, now - before)  # It may be a garbage collection.
+        if now - longest > deadline:
             raise LimitExceeded(
                 "The keys of a mapping or a set are chosen to collide in its table."
             )

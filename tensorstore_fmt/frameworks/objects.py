@@ -12,9 +12,11 @@ import enum
 import os
 import pathlib
 import random
+import sys
 import types
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence, MutableSet, Set
 from collections.abc import Sequence as AnySequence
+from contextlib import suppress
 from typing import Any
 
 from ..errors import UnsupportedValue, warn
@@ -184,7 +186,7 @@ def take_apart(value: Any) -> Object | None:
         return Object(name_of_class(kind), *_split(value))
     except (MemoryError, RecursionError):
         raise
-    except Exception as error:  # As for an OmegaConf value that cannot be resolved.
+    except Exception as error:
         cause = f"{type(error).__name__}: {error}".partition("\n")[0]
         raise UnsupportedValue(f"reading this {kind.__name__} raised {cause}") from error
 
@@ -200,7 +202,7 @@ def _split(value: Any) -> tuple[Any, Any]:
     if isinstance(value, Mapping | AnySequence | Set):
         limits.check("manifest_bytes", len(value), f"The items of a {type(value).__name__}")
     if isinstance(value, Mapping):
-        return dict(value.items()), None
+        return items_of(value), None
     if isinstance(value, tuple):
         return tuple(value), getattr(value, "_fields", None)
     if dataclasses.is_dataclass(value):
@@ -208,7 +210,19 @@ def _split(value: Any) -> tuple[Any, Any]:
         return {name: getattr(value, name) for name in names}, None
     if isinstance(value, _NAMESPACES):
         return dict(vars(value)), None
-    return (frozenset if isinstance(value, Set) else list)(value), None
+    return (frozenset(value) if isinstance(value, Set) else list(items_of(value).values())), None
+
+
+def items_of(container: Any) -> dict[Any, Any]:
+    """A mapping's or a sequence's. What OmegaConf cannot resolve stays as it was written."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf is None or not omegaconf.OmegaConf.is_config(container):
+        return dict(container.items() if isinstance(container, Mapping) else enumerate(container))
+    items = items_of(omegaconf.OmegaConf.to_container(container))
+    for key in items:
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            items[key] = container[key]
+    return items
 
 
 def _is_simple(value: Any) -> bool:
@@ -273,7 +287,7 @@ def refill(value: Any, parts: Any, details: Any) -> Any:
         _update(vars(value), parts)
     elif type(value) is collections.deque:
         value.__init__(parts, details)  # type: ignore[misc]
-    elif len(value) != len(parts) or not all(map(_same, value, parts)):
+    elif len(value) != len(parts) or not all(map(_same, items_of(value).values(), parts)):
         while value:
             value.pop()
         for item in parts:
@@ -288,7 +302,7 @@ def _set_fields(value: Any, parts: dict[str, Any]) -> None:
 
 def _update(mapping: Any, parts: dict[Any, Any]) -> None:
     """Equal entries are left alone, so a read-only config passes and interpolations stay."""
-    old = dict(mapping.items())
+    old = items_of(mapping)
     if list(old) != list(parts):
         for key in old:
             del mapping[key]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Protocol
 
-from xxhash import xxh3_64_intdigest, xxh3_128_digest
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
 
 from ..errors import CorruptFile
 from ..format import header, manifest
@@ -17,6 +17,7 @@ from ..format.tensors import Contiguous
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool
 from ..storage import Reader
+from ..storage.readers import LocalReader
 
 
 class Sink(Protocol):
@@ -52,8 +53,11 @@ class ChunkReader:
         self.reader = reader
         try:
             self.version, footer = _read_ends(reader)
-            reader.read_into(footer.offset, data := memoryview(bytearray(footer.length)))
-            if xxh3_64_intdigest(data) != footer.checksum:
+            data, checksum, digest = _manifest_of(reader, footer), xxh3_64(), xxh3_128()
+            for piece in data.read():
+                checksum.update(piece)
+                digest.update(piece)
+            if checksum.intdigest() != footer.checksum:
                 raise CorruptFile(
                     f"{reader.name} is damaged: its manifest fails its checksum, so nothing in it "
                     "can be found."
@@ -62,7 +66,7 @@ class ChunkReader:
         except BaseException:
             reader.close()
             raise
-        self.digest = xxh3_128_digest(data)
+        self.digest = digest.digest()
         chunks, first = self.manifest.chunks, header.HEADER_BYTES
         self._addresses = list(accumulate((chunk.length for chunk in chunks), initial=first))
         self._offsets = list(accumulate((chunk.stored_length for chunk in chunks), initial=first))
@@ -163,6 +167,21 @@ def _scatter(data: memoryview, pieces: list[_Piece]) -> None:
     for start, count, sink, at in pieces:
         if sink is not None:
             sink.write(at, data[start : start + count])
+
+
+def _manifest_of(reader: Reader, footer: header.Footer) -> manifest.Pieces:
+    """A long one in a local file is read anew for each pass, which costs less than to hold it."""
+    step = min(reader.window, footer.length) if type(reader) is LocalReader else footer.length
+    buffer, end = memoryview(bytearray(step)), footer.offset + footer.length
+
+    def read() -> Iterator[memoryview]:
+        for start in range(footer.offset, end, step or 1):
+            reader.read_into(start, piece := buffer[: end - start])
+            yield piece
+
+    if step < footer.length:
+        return manifest.Pieces(footer.length, read)
+    return manifest.Pieces(footer.length, list(read()).copy)
 
 
 def _read_ends(reader: Reader) -> tuple[tuple[int, int], header.Footer]:

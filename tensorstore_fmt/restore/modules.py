@@ -7,6 +7,7 @@ Then the whole module is loaded that way before anything else, and put back if i
 """
 
 import inspect
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -46,6 +47,7 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     keeps_vars = _accepts(module.state_dict, "keep_vars")
     state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
     own = {id(tensor) for tensor in _tensors_in(module)}
+    stored = _as_transformers_reads(module, state, stored)
     pairs, missing, unexpected = pair_names(state, stored)
     # A file that came from safetensors has only one name for each tied weight.
     covered = {id(state[name]) for name in pairs} & own | set(map(id, left_out))
@@ -84,6 +86,26 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     elif load.values or code.has_hooks:
         plan.actions.append(load.run)
     plan.actions.append(lambda: _report_empty(module))
+
+
+def _as_transformers_reads(module: nn.Module, state: dict[str, Any], stored: Any) -> Any:
+    """A published model's file may lack the base model's prefix, or have entries that are obsolete.
+
+    A Transformers model declares both, and `from_pretrained` goes by that.
+    """
+    if not isinstance(prefix := getattr(module, "base_model_prefix", None), str):
+        return stored
+    if state.keys().isdisjoint(stored) and any(f"{prefix}.{name}" in state for name in stored):
+        stored = {f"{prefix}.{name}": value for name, value in stored.items()}
+    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unsaved = dict(module.named_buffers()).keys() - state.keys()
+    pairs, _, unexpected = pair_names(state, stored)
+    obsolete = {
+        n for n in unexpected if n in unsaved or any(re.search(p, str(n)) for p in patterns)
+    }
+    if not (pairs and obsolete):
+        return stored
+    return {name: value for name, value in stored.items() if name not in obsolete}
 
 
 class _LoadingCode:

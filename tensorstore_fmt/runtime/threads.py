@@ -11,6 +11,7 @@ from __future__ import annotations
 import _thread
 import contextvars
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -97,13 +98,12 @@ class Worker(Generic[Result]):
         return self._finished or self._runner.get(None, self) is None
 
     def start(self) -> None:
-        # After the main thread has ended, a new thread is refused or is not waited for.
-        if not threading.main_thread().is_alive():
+        if sys.is_finalizing():
             self._run_here()
         elif _current.get() is not None:
             self._launch(self._run_here)
         else:
-            # An interrupt in Thread.start or join can leave their locks held. This is one C call.
+            # An interrupt in Thread's start, join or is_alive corrupts it. This is one C call.
             try:
                 _thread.start_new_thread(self._supervise, ())
             except RuntimeError:
@@ -146,7 +146,12 @@ class Worker(Generic[Result]):
     def _supervise(self) -> None:
         """Start the thread and see it end. A join would enter this one in threading's table."""
         ended = threading.Event()
-        self._launch(lambda: (self._run(), ended.set()))
+
+        def run() -> None:
+            self._run()
+            ended.set()
+
+        self._launch(run)
         ended.wait()
         while self._thread is not None and self._thread.is_alive():
             time.sleep(0)
@@ -156,8 +161,10 @@ class Worker(Generic[Result]):
     def _launch(self, run: Callable[[], object]) -> None:
         thread = threading.Thread(target=run, name=self._name, daemon=False)
         try:
-            with suppress(RuntimeError):  # There are no threads left.
-                thread.start()
+            # After the main thread has ended, a new thread is refused or is not waited for.
+            if threading.main_thread().is_alive():
+                with suppress(RuntimeError):
+                    thread.start()
         except BaseException as error:
             self.error, self.cancelled = error, True
         if thread.ident is None:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import loops
 import tensorstore_fmt as tsf
-from tensorstore_fmt.cli import plotting
+from tensorstore_fmt.cli import plotting, verifying
 from tensorstore_fmt.format.loop_record import read_loop
 from tests.foreign.trees import assert_same_bits
 from tests.vocabulary.peers import SEEN
@@ -39,6 +39,22 @@ def test_verify_checks_every_snapshot_of_a_run_and_the_data_that_it_refers_to(cl
     assert checked.status == 0 and len(checked.json) == len(list(Path("run").glob("*.tsf"))) > 1
     flip(min(Path("run/data").iterdir()), 64)
     assert cli("verify", "run").status == 1
+
+
+@pytest.mark.parametrize(("prunings", "status"), [(3, 0), (1000, 1)])
+def test_verify_of_a_live_run_checks_a_checkpoint_or_fails(cli, monkeypatch, prunings, status):
+    verify, steps = verifying._verify, iter(range(1, prunings))
+
+    def after_a_save(store, path):
+        if step := next(steps, None):
+            run.save(step, step)
+        verify(store, path)
+
+    monkeypatch.setattr(verifying, "_verify", after_a_save)
+    with tsf.Checkpoints("run", keep_last=1) as run:
+        run.save(0, 0)
+        checked = cli("verify", "run", "--json")
+    assert (checked.status, [entry["ok"] for entry in checked.json]) == (status, [not status])
 
 
 def test_a_directory_with_nothing_to_verify_is_a_failure(cli):

@@ -1,5 +1,6 @@
 """A downloaded file is safe to open: invalid content under valid checksums is refused cheaply."""
 
+import functools
 import itertools
 import json
 import os
@@ -7,13 +8,16 @@ import resource
 import signal
 import struct
 import sys
+import types
 import zipfile
 from pathlib import Path
 
+import msgpack
 import numpy as np
 import pytest
 import torch
 
+import loops
 import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import convert
 from tests import processes
@@ -117,6 +121,31 @@ def colliding_keys():
     return forge.file(["set", *keys])
 
 
+def keys_on_one_probe_sequence():
+    """Their hashes differ. CPython's dict still walks one long run of full slots for each."""
+    mask, run, slot = (1 << 17) - 1, [], 0
+    for _ in range(60_000):
+        run.append(slot)
+        slot = (5 * slot + 1) & mask
+    taken, early, late = set(run), set(run[:20_000]), []
+    for key in itertools.count(mask + 1):
+        slot, rest = key & mask, key
+        while rest and slot in taken:
+            rest >>= 5
+            slot = (5 * slot + rest + 1) & mask
+        if slot in early and not rest:
+            late.append(key)
+        if len(late) == 20_000:
+            return forge.file(["dict", *(item for key in run + late for item in (key, None))])
+
+
+def many(node, count):
+    """A list with a node so many times, without a list that long in this process."""
+    manifest, _ = forge.unseal(forge.file("@"))
+    items = b"\xdd" + struct.pack(">I", count + 1) + b"\xa4list" + msgpack.packb(node) * count
+    return forge.seal(manifest.replace(msgpack.packb("@"), items))
+
+
 def one_set_of_shards_in_every_order():
     size, cells = 512 * MIB, range(6)
     rows = [[[size], forge.UINT8, n * size, size] for n in cells]
@@ -140,6 +169,11 @@ BOMBS = {
         b"\xdd\0\x0f\0\0" * 1000 + bytes(MIB)
     ),
     "keys with one hash": colliding_keys,
+    "keys on one probe sequence": keys_on_one_probe_sequence,
+    "millions of empty arrays": lambda: many([], 20_000_000),
+    "millions of empty maps": lambda: many({}, 20_000_000),
+    "millions of empty lists": lambda: many(["list"], 4_000_000),
+    "millions of empty sets": lambda: many(["set"], 4_000_000),
     "100,000 dims": lambda: rejected.with_rows([[2**62] * 10**5, forge.UINT8, 0, 0]),
     "one set of shards in every order": one_set_of_shards_in_every_order,
 }
@@ -149,6 +183,46 @@ BOMBS = {
 def test_a_small_file_that_would_take_much_is_refused_when_opened(name, tmp_path, target):
     (path := tmp_path / "bomb.tsf").write_bytes(BOMBS[name]())
     under_caps(refused_everywhere, [path], target, True)
+
+
+def doubled(wrap, levels=40):
+    tree = [0]
+    for _ in range(levels):
+        tree = wrap(tree)
+    return tree
+
+
+def refuse_to_save():
+    model = torch.nn.Linear(1, 1)
+    job = model, torch.optim.SGD(model.parameters()), []
+    lists = doubled(lambda tree: [tree, tree])
+    others = doubled(lambda tree: types.SimpleNamespace(a=tree, b=tree)), ["a" * MIB] * 100_000
+    for tree in (lists, *others, [set() for _ in range(300_000)]):
+        with pytest.raises(tsf.LimitExceeded, match=r"manifest_bytes|parsed_bytes"):
+            quickly(tsf.dumps, tree)
+    for name in ("config", "extras"):
+        with pytest.raises(tsf.LimitExceeded, match="manifest_bytes"):
+            quickly(
+                functools.partial(
+                    loops.fit, *job, loss=max, plan=loops.Simple(1), **{name: {"a": lists}}
+                )
+            )
+
+
+def test_a_tree_that_repeats_without_bound_or_that_no_reader_would_take_is_not_saved():
+    under_caps(refuse_to_save)
+
+
+def test_repeats_within_the_limits_are_saved_and_count_towards_the_depth():
+    tree = doubled(lambda tree: [tree, tree], 12)
+    assert tsf.loads(tsf.dumps(tree)) == tree
+    with pytest.raises(tsf.LimitExceeded, match="depth"):
+        tsf.dumps([tree, functools.reduce(lambda inner, _: [inner], range(90), tree)])
+
+
+def test_many_ordinary_keys_and_small_containers_pass():
+    trees = dict.fromkeys(range(0, 1 << 50, 1 << 32)), [[n % 9, 1] for n in range(300_000)]
+    assert tsf.loads(tsf.dumps(trees)) == trees
 
 
 def test_a_huge_manifest_is_refused_before_it_is_read(tmp_path, target):

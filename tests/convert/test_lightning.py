@@ -1,9 +1,12 @@
+import argparse
 import os
+import pathlib
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from omegaconf import OmegaConf
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import convert
@@ -27,10 +30,10 @@ class Regression(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])]
 
 
-def fit(epochs, directory, plugins=None, resume=None, seed=0):
+def fit(epochs, directory, plugins=None, resume=None, seed=0, make=Regression):
     batches = torch.utils.data.DataLoader(torch.linspace(0, 1, 32).reshape(8, 4), batch_size=2)
     torch.manual_seed(seed)
-    model = Regression()
+    model = make()
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=epochs,
@@ -60,6 +63,30 @@ def test_lightnings_own_checkpoints_resume_with_the_plugin_and_convert_both_ways
     assert_same_bits(fit(4, "b", [TsfCheckpointIO()], "converted.tsf", seed=1), expected)
     convert("b/epoch=3.ckpt", "back.ckpt")
     assert_same_bits(Regression.load_from_checkpoint("back.ckpt").state_dict(), expected)
+
+
+class Configured(Regression):
+    def __init__(self, setting):
+        super().__init__()
+        self._hparams = {}
+        self.save_hyperparameters(*[setting] * OmegaConf.is_config(setting))
+
+
+@pytest.mark.parametrize(
+    ("setting", "stored"),
+    [
+        (pathlib.Path("data"), {"setting": pathlib.Path("data")}),
+        ([argparse.Namespace(a=1)], {"setting": [argparse.Namespace(a=1)]}),
+        (OmegaConf.create({"a": [1], "b": "${a}"}), {"a": [1], "b": [1]}),
+        (torch.nn.ReLU, {"setting": "<class 'torch.nn.modules.activation.ReLU'>"}),
+    ],
+)
+def test_any_hyperparameter_is_saved_and_the_run_resumes(setting, stored, recwarn):
+    options = {"plugins": [TsfCheckpointIO()], "make": lambda: Configured(setting)}
+    fit(1, "run", **options)
+    assert stored.items() <= tsf.load("run/epoch=0.ckpt")["hyper_parameters"].items()
+    assert any("repr" in str(w.message) for w in recwarn) == (setting is torch.nn.ReLU)
+    assert_same_bits(fit(2, "run", resume="run/epoch=0.ckpt", **options), fit(2, "unbroken"))
 
 
 def test_a_damaged_checkpoint_stops_the_trainer():

@@ -1,9 +1,11 @@
 """One rank's trouble is raised on all, hangs none, and costs no committed checkpoint."""
 
 import errno
+import itertools
 import os
 import signal
 import threading
+import time
 import warnings
 from contextlib import nullcontext
 from datetime import timedelta
@@ -270,3 +272,56 @@ def save_in_a_subgroup(rank, directory):
 def test_some_of_a_jobs_ranks_can_have_a_directory_to_themselves(on, tmp_path):
     assert on(3, save_in_a_subgroup, tmp_path) == [0, 1, 2]
     assert tsf.load(next(tmp_path.glob("*.tsf"))) == {"own": [1, 2]}
+
+
+def fail_again_and_again(rank, directory):
+    with ShardedCheckpoints(directory, keep_last=1) as checkpoints:
+        checkpoints.save(0, state(0))
+        with pytest.MonkeyPatch.context() as patch:
+            if rank:
+                patch.setattr(os, "fsync", lambda descriptor: os.close(999))
+            for step in range(1, 4):
+                with pytest.raises(OSError, match="Bad file"):
+                    checkpoints.save(step, state(step))
+
+
+def test_failed_saves_leave_no_shards(on, tmp_path):
+    on(2, fail_again_and_again, tmp_path)
+    assert [name[:8] for name in data_files(tmp_path)] == ["00000001"] * 2
+
+
+def make_different_calls(rank, directory):
+    with ShardedCheckpoints(directory) as checkpoints:
+        tree = state(1)
+        checkpoints.save(1, tree)
+        calls = [
+            lambda: checkpoints.save(2, tree, background=True),
+            lambda: checkpoints.save(2, tree),
+            lambda: checkpoints.restore(tree),
+            lambda: checkpoints.rewind(1),
+            lambda: checkpoints.load(1),
+        ]
+        for pair in itertools.permutations(calls, 2):
+            with pytest.raises(tsf.Mismatch, match=r"Rank 0 is in .*, and rank 1 in "):
+                pair[rank]()
+        return checkpoints.restore(tree)
+
+
+def test_ranks_that_make_different_calls_are_told_so_and_can_go_on(on, tmp_path):
+    assert on(2, make_different_calls, tmp_path) == [1, 1]
+
+
+def outwait_a_rank(rank, directory):
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+    checkpoints = ShardedCheckpoints(directory)
+    if rank:
+        time.sleep(4)
+        return None
+    with pytest.raises(tsf.Error, match="longer than the job's timeout") as caught:
+        checkpoints.save(1, {})
+    return str(caught.value.__cause__)
+
+
+def test_the_jobs_timeout_ends_the_wait_for_a_rank(tmp_path):
+    with Group(2) as group:
+        assert "2000ms" in group.run(outwait_a_rank, tmp_path)[0]

@@ -8,9 +8,11 @@ import pytest
 
 import loops
 import tensorstore_fmt as tsf
-from tensorstore_fmt.storage import local
+from tensorstore_fmt.checkpoints.directory import Directory
+from tensorstore_fmt.runtime import threads
+from tensorstore_fmt.storage import local, remote
 from tests import processes
-from tools.drills import corruptions, endurance, jobs, kills, storage
+from tools.drills import corruptions, endurance, interrupts, jobs, kills, places, storage, takeovers
 from tools.drills.jobs import Broken, Options, Overwrite, Saves
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
@@ -26,9 +28,11 @@ def in_a_fresh_process(function, *args):
 
 
 def _kills(root):
-    counts = kills.drill(root, rounds=8, seed=1, each=2)
-    assert counts["kills"] == 8
-    assert counts["jobs that ended with the bits of an unbroken one"] >= 4
+    counts = kills.drill(root, rounds=14, seed=1, each=2)
+    assert counts["kills"] == 14
+    assert all(
+        counts[f"kills of {name}"] for name in ("large saves", "sharded saves", "saves on S3")
+    )
 
 
 def test_sigkill_at_random_moments_loses_no_snapshot_and_changes_no_result(tmp_path):
@@ -51,6 +55,66 @@ def test_the_kill_drill_notices_a_lost_and_a_torn_checkpoint(tmp_path):
 def test_failing_calls_and_power_cuts_lose_nothing_that_was_committed(number, every, tmp_path):
     counts = storage.drill(tmp_path, seed=1, every=every, only=number)
     assert counts["failures"] > 3 and counts["power cuts, distinct"] > 3
+
+
+def _failures(root, number, every, wanted):
+    assert storage.drill(root, seed=1, every=every, only=number)[wanted]
+
+
+@pytest.mark.parametrize(
+    ("number", "every", "wanted"),
+    [
+        (11, 31, "direct writes"),
+        (13, 53, "failures on one of two ranks"),
+        (15, 29, "failures on S3: refusal"),
+    ],
+)
+def test_the_failures_reach_direct_writes_two_ranks_and_s3(number, every, wanted, tmp_path):
+    in_a_fresh_process(_failures, tmp_path, number, every, wanted)
+
+
+def test_a_drill_that_injects_no_fault_fails(tmp_path):
+    with pytest.raises(Broken, match="was made to fail"):
+        storage.drill(tmp_path, seed=1, every=10_000, only=0)
+
+
+def _interrupts(root):
+    counts = interrupts.drill(root, seed=5, every=97, signals=16)
+    assert counts["SIGINTs"] == 16 and counts["interrupts at a line"] > 50
+
+
+def test_an_interrupt_at_any_line_or_moment_commits_no_wrong_value(tmp_path):
+    in_a_fresh_process(_interrupts, tmp_path)
+
+
+def _careless_interrupts(root):
+    def leave(worker):
+        raise KeyboardInterrupt
+
+    threads.Worker.cancel = leave
+    with pytest.raises(Broken, match=r"wrote after|holds the values"):
+        interrupts.each_line(interrupts.Job("careless", one_file=True), root / "run", 0, 3)
+
+
+def test_the_interrupt_drill_catches_a_worker_that_is_left_running(tmp_path):
+    in_a_fresh_process(_careless_interrupts, tmp_path)
+
+
+def test_no_late_request_of_an_earlier_owner_costs_an_acknowledged_save(tmp_path):
+    counts = takeovers.drill(tmp_path, seed=3, every=131)
+    assert counts["requests that came late"] > 5 and counts["requests that came twice"]
+
+
+def test_the_takeover_drill_catches_an_owner_that_makes_no_claims(monkeypatch):
+    monkeypatch.setattr(remote.RemoteStore, "touch", lambda store, path: None)
+    monkeypatch.setattr(remote, "_lives_here", lambda token: False)
+    monkeypatch.setattr(Directory, "withdraw", lambda directory, entry: None)
+    scenario = takeovers.SCENARIOS[0]
+    with places.s3() as server:
+        (clean := takeovers.Trial(server, scenario, takeovers.NEVER, takeovers.NEVER, False)).run()
+        puts = [n for n, r in enumerate(clean.requests["FIRST"]) if r.method == "PUT"]
+        with pytest.raises(Broken, match=r"acknowledged|MissingFile|CorruptFile|missing"):
+            takeovers.Trial(server, scenario, puts[-1], takeovers.NEVER, False).run()
 
 
 def test_a_directory_whose_first_start_failed_is_made_durable_by_the_next(tmp_path):

@@ -82,3 +82,12 @@ def test_gpt2_exported_for_tiktoken_is_openais_file_and_any_bytes_survive():
     for vocabulary in map(read_vocabulary, (path, "gpt2.tiktoken")):
         assert vocabulary.encode(TEXT).tolist() == expected.ids
         assert vocabulary.decode(vocabulary.encode(noise)) == noise
+
+
+@pytest.mark.parametrize("name", LANGUAGE_MODELS)
+def test_load_into_gives_what_from_pretrained_does(name):
+    from transformers import AutoModelForCausalLM
+
+    expected = AutoModelForCausalLM.from_pretrained(directory := download(name).parent)
+    tsf.load_into(model := AutoModelForCausalLM.from_config(expected.config), directory)
+    assert_same_bits(model.state_dict(), expected.state_dict())

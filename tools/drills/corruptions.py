@@ -93,6 +93,7 @@ def drill(root, rounds, seed, verify=True):
         outcome = "refused" if found is REFUSED else "right, as they did not need the damaged part"
         counts.update(["corruptions", f"corruptions by {kind}", f"reads {outcome}"])
         _overwrite(victim, data)
+    expect(counts["corruptions"], "nothing was corrupted")
     return counts
 
 

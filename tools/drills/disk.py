@@ -14,8 +14,10 @@ from functools import partial
 from unittest import mock
 
 SECTOR = 512
+MOST_SECTORS = 256
+"""A larger file has larger ones, to keep the drill quick."""
 BY_PATH = ("open", "mkdir", "replace", "rename", "unlink", "remove", "listdir", "stat", "lstat")
-BY_DESCRIPTOR = ("write", "fsync", "ftruncate", "preadv", "flock")
+BY_DESCRIPTOR = ("write", "fsync", "fdatasync", "ftruncate", "preadv", "flock")
 FAULTS = ("no space", "I/O error", "short write", "failed fsync")
 
 
@@ -41,14 +43,18 @@ class Folder:
 
 
 class Disk:
-    def __init__(self, root, before_call=None, fault=None, at=None):
-        """`fault` strikes call number `at`. A disk with no space stays so until `fault` is None."""
+    def __init__(self, root, before_call=None, fault=None, at=None, modelled=True):
+        """`fault` strikes call number `at`. A disk with no space stays so until `fault` is None.
+
+        modelled: whether it can lose power. That takes being the directory's only writer.
+        """
+        self.direct_writes = 0
         self.calls = []
         """The faults that each call so far could have met."""
         self.fault, self.struck, self._at = fault, False, at
         self._root, self._before_call = str(root), before_call
         self._top, self._stat = Folder(), os.stat
-        self._nodes = {self._key(self._root): self._top}
+        self._nodes = {self._key(self._root): self._top} if modelled else None
         self._lock = threading.RLock()
 
     @contextmanager
@@ -76,13 +82,18 @@ class Disk:
 
     def _call(self, name, real, target, *args, **options):
         with self._lock:
-            if name in BY_DESCRIPTOR:
+            if name in BY_DESCRIPTOR and self._nodes is None:
+                node, ours = None, os.readlink(f"/proc/self/fd/{target}").startswith(self._root)
+            elif name in BY_DESCRIPTOR:
                 node = self._nodes.get(self._key(target))
                 ours = node is not None
             else:
                 node, ours = None, str(target).startswith(self._root)
             if not ours:
                 return real(target, *args, **options)
+            name = "fsync" if name == "fdatasync" else name
+            if name == "write":
+                self.direct_writes += bool(fcntl.fcntl(target, fcntl.F_GETFL) & os.O_DIRECT)
             if self._before_call is not None:
                 self._before_call(self)
             creates = name == "open" and args[0] & os.O_CREAT and not self._exists(target)
@@ -95,7 +106,8 @@ class Disk:
                 code = errno.ENOSPC if fault == "no space" else errno.EIO
                 raise OSError(code, os.strerror(code))
             result = None if name == "fsync" else real(target, *args, **options)
-            self._record("create" if creates else name, target, node, args, result)
+            if self._nodes is not None:
+                self._record("create" if creates else name, target, node, args, result)
             return result
 
     def _exists(self, path):
@@ -141,9 +153,10 @@ class Disk:
 def _remains(file, survives):
     data = bytearray(file.data)
     data[file.lost.start : file.lost.stop] = bytes(len(data[file.lost.start : file.lost.stop]))
-    for start in range(file.synced, len(data), SECTOR):
+    sector = max(SECTOR, len(data) // MOST_SECTORS)
+    for start in range(file.synced, len(data), sector):
         if not survives("sector"):
-            data[start : start + SECTOR] = bytes(len(data[start : start + SECTOR]))
+            data[start : start + sector] = bytes(len(data[start : start + sector]))
     return bytes(data if survives("length") else data[: file.synced])
 
 

@@ -19,6 +19,8 @@ import tensorstore_fmt as tsf
 from loops import schedules
 
 KEEP = 2
+LARGE = 1_250_000
+"""A `size` whose state is written directly to a disk, and in parts to S3."""
 PLANS = {
     "simple": loops.Simple(3, schedules.decrement(1, 0.5)),
     "swa": loops.SWA(4, schedules.cyclic(0.1, 1, 2)),
@@ -112,12 +114,13 @@ class Overwrite:
 
     compress: bool
     durable: bool = True
+    size: int = 500
     name = "overwrite"
 
     def run(self, directory, receipts):
         path = directory.with_suffix(".tsf")
         for step in range(tsf.load(path)["step"] + 1 if path.exists() else 0, 3):
-            tsf.save(state_at(step, 500), path, compress=self.compress, durable=self.durable)
+            tsf.save(state_at(step, self.size), path, compress=self.compress, durable=self.durable)
             receipts.add(step)
         return digest(tsf.load(path))
 
@@ -126,7 +129,7 @@ class Overwrite:
         if count or path.exists():
             with no_complaints():
                 found = tsf.load(path)
-            expect(digest(found) == digest(state_at(found["step"], 500)), "wrong values")
+            expect(digest(found) == digest(state_at(found["step"], self.size)), "wrong values")
             expect(found["step"] >= last, f"step {last} was committed and is lost")
 
 
@@ -139,13 +142,16 @@ class Saves:
     size: int
     carries_on: bool = False
     """After a failed save it takes the next step, with the same `Checkpoints`."""
-    name = "saves"
 
-    def run(self, directory, receipts):
+    @property
+    def name(self):
+        return "large saves" if self.size >= LARGE else "saves"
+
+    def run(self, directory, receipts, kind=tsf.Checkpoints):
         state = state_at(0, self.size)
         # The second half starts as a new process would: it cleans, restores and reuses data.
         for last in (self.steps // 2, self.steps):
-            with tsf.Checkpoints(
+            with kind(
                 directory, KEEP, None, self.options.compress, self.options.incremental
             ) as checkpoints:
                 checkpoints.restore(state)

@@ -6,18 +6,20 @@ A job is started, killed and started again until it finishes. After each kill, e
 its directory must be intact, and the last one that the job was told of must be there.
 """
 
-import itertools
 import multiprocessing
+import os
 import random
 import shutil
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 
 from . import command
 from .jobs import (
     EVERY_OPTION,
     KEEP,
+    LARGE,
     PLANS,
     Receipts,
     Saves,
@@ -26,37 +28,49 @@ from .jobs import (
     leftovers,
     no_complaints,
 )
+from .places import OnS3, OnTwoRanks, s3
 
 
 def jobs(chance):
     """Each kind in turn, so that a few rounds meet them all."""
     while True:
-        for options in zip(*(chance.sample(EVERY_OPTION, 8) for _ in range(4)), strict=True):
+        for options in zip(*(chance.sample(EVERY_OPTION, 8) for _ in range(7)), strict=True):
             yield Saves(options[0], steps=12, size=300_000)
-            for plan, chosen in zip(PLANS, options[1:], strict=True):
+            yield Saves(options[1], steps=6, size=LARGE)
+            yield OnTwoRanks(Saves(options[2], steps=12, size=100_000))
+            yield OnS3(Saves(options[3], steps=6, size=chance.choice([500, 500, LARGE // 2])))
+            for plan, chosen in zip(PLANS, options[4:], strict=True):
                 yield Training(plan, chosen, workers=chance.choice([0, 0, 0, 1]))
 
 
 def drill(root, rounds, seed, each=6):
     """`each` is the most kills that one job gets."""
     chance, counts, unbroken = random.Random(seed), Counter(), {}
-    for job in itertools.takewhile(lambda _: counts["kills"] < rounds, jobs(chance)):
-        if job.name not in unbroken:
-            # This also imports all that the children need.
-            unbroken[job.name] = job.run(root / job.name / "unbroken", Receipts())
-        directory, receipts = root / "job" / "run", Receipts()
-        for _ in range(min(each, rounds - counts["kills"])):
-            if not _killed(job, directory, receipts, unbroken[job.name], chance):
+    with s3(apart=True):
+        for job in jobs(chance):
+            if counts["kills"] >= rounds:
                 break
-            job.check(directory, *receipts.read())
-            counts.update(["kills", f"kills of {job.name}", f"kills with {job.options}"])
-            counts["kills that left an unfinished file"] += any(directory.rglob("*.tsf-partial"))
-            unpruned = len(list(directory.glob("*.tsf"))) > KEEP
-            counts["kills that left checkpoints to prune"] += unpruned
-        _finish(job, directory, receipts, unbroken[job.name])
-        expect(not leftovers(directory), f"{job} left {leftovers(directory)}")
-        counts["jobs that ended with the bits of an unbroken one"] += 1
-        shutil.rmtree(directory.parent)
+            # Options do not change a job's result. This also imports all that the children need.
+            key = job.name, getattr(getattr(job, "job", job), "size", None)
+            if key not in unbroken:
+                unbroken[key] = job.run(root / str(len(unbroken)) / "unbroken", Receipts())
+            most = min(each, rounds - counts["kills"])
+            counts += _kill_and_finish(job, root / "job" / "run", unbroken[key], most, chance)
+    expect(counts["kills"], "no job was killed")
+    return counts
+
+
+def _kill_and_finish(job, directory, expected, most, chance):
+    counts, receipts = Counter(), Receipts()
+    while counts["kills"] < most and _killed(job, directory, receipts, expected, chance):
+        job.check(directory, *receipts.read())
+        counts.update(["kills", f"kills of {job.name}", f"kills with {job.options}"])
+        counts["kills that left an unfinished file"] += any(directory.rglob("*.tsf-partial"))
+        counts["kills that left checkpoints to prune"] += len(list(directory.glob("*.tsf"))) > KEEP
+    _finish(job, directory, receipts, expected)
+    expect(not leftovers(directory), f"{job} left {leftovers(directory)}")
+    counts["jobs that ended with the bits of an unbroken one"] += 1
+    shutil.rmtree(directory.parent)
     return counts
 
 
@@ -72,13 +86,33 @@ def _killed(job, directory, receipts, expected, chance):
     )
     wanted = receipts.read()[1] + chance.choice([0, 1, 1, 1, 2, 3])
     child.start()
+    os.setpgid(child.pid, child.pid)
     while receipts.read()[1] < wanted and child.is_alive():
         time.sleep(0.001)
     time.sleep(chance.uniform(0, 0.04))
+    if isinstance(job, OnTwoRanks):
+        _kill_group(child)
     child.kill()
     child.join()
     expect(child.exitcode in (0, -signal.SIGKILL), f"{job} failed with status {child.exitcode}")
     return child.exitcode != 0
+
+
+def _kill_group(leader):
+    """Kill a job's ranks, and wait until none can write or holds a lock."""
+    with suppress(ProcessLookupError):
+        os.killpg(leader.pid, signal.SIGKILL)
+    leader.join()
+    while any(_runs_in_group(name, leader.pid) for name in os.listdir("/proc") if name.isdigit()):
+        time.sleep(0.005)
+
+
+def _runs_in_group(process, group):
+    with suppress(OSError), open(f"/proc/{process}/stat") as status:
+        state, _, its_group, *rest = status.read().rpartition(")")[2].split()
+        threads = int(rest[14])
+        return int(its_group) == group and (state != "Z" or threads > 1)
+    return False
 
 
 if __name__ == "__main__":

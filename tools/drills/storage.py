@@ -5,6 +5,7 @@
 After a failure or a cut, every visible checkpoint must be intact, the last one that the job was
 told of must be there, and the job must go on to the bits of an unbroken one. A job whose call
 failed also loses power after it has gone on, since a failure can leave a name unsynced.
+On two ranks and on S3, each call or request fails in turn, without power cuts.
 """
 
 import os
@@ -18,6 +19,7 @@ from . import command
 from .disk import Disk, lay_out, read_back
 from .jobs import (
     EVERY_OPTION,
+    LARGE,
     Broken,
     Options,
     Overwrite,
@@ -28,12 +30,19 @@ from .jobs import (
     leftovers,
     no_complaints,
 )
+from .places import OnS3, OnTwoRanks, s3
 
 JOBS = [
     Overwrite(compress=False),
     Overwrite(compress=True),
     *(Saves(options, 6, 500, carries_on=options.compress) for options in EVERY_OPTION),
     Training("simple-then-swa", Options(True, True, True), 4, 16, every_seconds=None),
+    Overwrite(compress=False, size=LARGE),
+    Overwrite(compress=True, size=2 * LARGE),
+    OnTwoRanks(Saves(Options(False, False, False), 4, 500, carries_on=True)),
+    OnTwoRanks(Saves(Options(True, True, True), 4, 500)),
+    OnS3(Saves(Options(True, False, True), 4, 500, carries_on=True)),
+    OnS3(Saves(Options(False, False, False), 2, LARGE // 2)),
 ]
 # The orders of reaching the disk that are most likely to break a commit.
 WORST_CUTS = [
@@ -50,8 +59,12 @@ def drill(root, seed, every, only=-1):
     """`only` is one job's number. Seeds 0 to `every` - 1 each try their share of the calls."""
     counts = Counter()
     for job in JOBS if only < 0 else [JOBS[only]]:
-        counts += power_cuts(job, root, seed, every)
-        counts += failures(job, root, lambda call, fault: (call + seed) % every == 0)
+        if not isinstance(job, OnS3 | OnTwoRanks):
+            counts += power_cuts(job, root, seed, every)
+        fail = {OnS3: failed_requests, OnTwoRanks: failures_on_a_rank}.get(type(job), failures)
+        found = fail(job, root, lambda call, fault: (call + seed) % every == 0)
+        expect(found["failures"], f"no call of {job} was made to fail")
+        counts += found
     return counts
 
 
@@ -63,16 +76,19 @@ def power_cuts(job, root, seed=0, every=1):
             cuts = [kinds.__contains__ for kinds in WORST_CUTS]
             for survives in cuts + [lambda kind: chance.random() < 0.5] * 4:
                 image = disk.image(survives)
-                images[repr(image), receipts.read()] = image, receipts.read(), len(disk.calls)
+                images[_key(image), receipts.read()] = image, receipts.read(), len(disk.calls)
 
     live = _fresh(root / "live")
     with Disk(live, cut).mounted() as disk:
         expected = job.run(live / "run", receipts)
     cut(disk)
+    if getattr(job, "size", 0) >= LARGE:
+        expect(disk.direct_writes, "it made no direct write. Give --inside a directory on a disk")
     expect(disk.image(lambda kind: True) == read_back(live), "a write went past the model")
     for image, told, call in images.values():
         _recover(job, root, image, told, expected, f"a power cut before call {call}")
-    return Counter({"storage calls": len(disk.calls), "power cuts, distinct": len(images)})
+    counts = {"storage calls": len(disk.calls), "direct writes": disk.direct_writes}
+    return Counter(counts | {"power cuts, distinct": len(images)})
 
 
 def failures(job, root, among):
@@ -85,7 +101,8 @@ def failures(job, root, among):
         with Disk(live, None, fault, call).mounted() as disk:
             try:
                 raised = _meet_fault(job, live / "run", receipts, expected)
-                expect(disk.struck, "the call was never made")
+                # How many early syncs a large file gets depends on the clock.
+                expect(disk.struck or getattr(job, "size", 0) >= LARGE, "the call was never made")
                 expect(not raised or fault != "short write", "the write was not continued")
                 disk.fault = None
                 cuts = [(disk.image(kinds.__contains__), receipts.read()) for kinds in WORST_CUTS]
@@ -93,11 +110,69 @@ def failures(job, root, among):
             except Broken as broken:
                 raise Broken(f"{job}, after {event}: {broken}") from broken
         cuts.append((disk.image(lambda kind: False), receipts.read()))
-        for image, told in {repr(cut): cut for cut in cuts}.values():
+        for image, told in {(_key(cut[0]), cut[1]): cut for cut in cuts}.values():
             _recover(job, root, image, told, None, f"{event} and then a power cut")
             counts["power cuts after a failure"] += 1
-        counts.update(["failures", f"failures: {fault}"])
+        counts.update(["failures", f"failures: {fault}"] if disk.struck else [])
     return counts
+
+
+def failures_on_a_rank(job, root, among):
+    live, counts = _fresh(root / "live"), Counter()
+    for victim, (expected, calls, _) in enumerate(job.outcomes(live / "run", Receipts())):
+        trials = [(call, fault) for call, faults in enumerate(calls) for fault in faults]
+        for call, fault in (trial for trial in trials if among(*trial)):
+            live, receipts = _fresh(live), Receipts()
+            try:
+                found = job.outcomes(live / "run", receipts, victim, fault, call)
+                expect(found[0][0] == found[1][0], "the error was not raised on both ranks")
+                expect(found[0][0] in (expected, "raised"), "it ended with other bits")
+                _go_on(job, live / "run", receipts, expected)
+            except Broken as broken:
+                event = f"{fault} at call {call} of rank {victim}"
+                raise Broken(f"{job}, after {event}: {broken}") from broken
+            # The ranks race to make a directory, so the calls can differ from those counted.
+            counts.update(["failures", "failures on one of two ranks"] if found[victim][2] else [])
+    return counts
+
+
+def failed_requests(job, root, among):
+    """A request is refused, or it takes effect and its answer is lost. It is not tried again."""
+    from .s3_server import refusal
+
+    live, counts = _fresh(root / "live"), Counter()
+    with s3() as server, mock.patch.dict(os.environ, TSF_RETRY_SECONDS="0"):
+
+        def own_requests():
+            return [r for r in server.requests if "CHECKER" not in r.environ["HTTP_AUTHORIZATION"]]
+
+        def meddle(request, serve):
+            if not struck and len(own := own_requests()) > call and own[call] is request:
+                struck.append(serve() if fault == "lost answer" else None)
+                return refusal(500, "InternalError")
+
+        expected, clean = job.run(live / "run", Receipts()), own_requests()
+        counts["parts uploaded"] = sum(request.is_part for request in clean)
+        trials = [(n, "refusal") for n in range(len(clean))]
+        trials += [
+            (n, "lost answer") for n, r in enumerate(clean) if r.method not in ("GET", "HEAD")
+        ]
+        for call, fault in (trial for trial in trials if among(*trial)):
+            live, receipts, struck = _fresh(live), Receipts(), []
+            server.requests.clear()
+            server.meddle = meddle
+            try:
+                _meet_fault(job, live / "run", receipts, expected)
+                expect(struck, "the request was never made")
+                _go_on(job, live / "run", receipts, expected)
+            except Broken as broken:
+                raise Broken(f"{job}, after a {fault} at request {call}: {broken}") from broken
+            counts.update(["failures", f"failures on S3: {fault}"])
+    return counts
+
+
+def _key(image):
+    return tuple((n, _key(one) if type(one) is dict else hash(one)) for n, one in image.items())
 
 
 def _meet_fault(job, directory, receipts, expected):

@@ -3,6 +3,7 @@
 Each target is made in a scratch directory, and has `seeds`, `mutate(data, chance)` and `run(data)`.
 """
 
+import argparse
 import contextlib
 import io
 import json
@@ -206,6 +207,10 @@ class Foreign:
         job.run(directory / "run", Receipts())
         vocabulary = tsf.ByteSegmentEncoding([(b"a", 0), (b"b", 1), (b"ab", 2)], 3, 63)
         torch.save({"model": tensors, "step": [1, 2.5]}, directory / "seed.pt")
+        odd = [np.float32(1), np.arange(3), np.array(["a"]), argparse.Namespace(a=Path("a")), {1}]
+        odd += [tensors["a"].t(), tensors["a"].to_sparse(), torch.nn.Parameter(torch.ones(1))]
+        torch.save(odd, directory / "seed.pth", pickle_protocol=4)
+        torch.save(odd[:6], directory / "seed.old", _use_new_zipfile_serialization=False)
         np.save(directory / "seed.npy", np.asfortranarray(np.ones((2, 3), ">f4")))
         np.savez_compressed(directory / "seed.npz", a=np.arange(5), b=np.ones((2, 2)))
         (directory / "seed.tiktoken").write_text("YQ== 0\nYg== 1\nYWI= 2\n")
@@ -225,6 +230,8 @@ class Foreign:
     def run(self, data):
         source, target = _put(self.directory / "input", data), self.directory / "output.tsf"
         command("inspect", source)
+        with suppress(tsf.Error):
+            tsf.load(source)
         convert(source, target, overwrite=True, pattern="gpt2")
         try:
             tsf.verify(target)

@@ -8,7 +8,7 @@ import pytest
 
 @pytest.fixture(scope="package")
 def running():
-    from .server import Server
+    from tools.drills.s3_server import Server
 
     server = Server()
     yield server

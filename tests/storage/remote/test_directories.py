@@ -11,9 +11,9 @@ import pytest
 
 import tensorstore_fmt as tsf
 from tests import processes
+from tools.drills.s3_server import refusal
 
 from .environment import use
-from .server import refusal
 
 
 def state(step, size=1000):

@@ -14,8 +14,7 @@ from s3fs import S3FileSystem
 import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
 from tensorstore_fmt.storage import s3, urls
-
-from .server import SECRET, refusal
+from tools.drills.s3_server import SECRET, refusal
 
 MIB = 1 << 20
 

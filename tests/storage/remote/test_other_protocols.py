@@ -83,3 +83,14 @@ def test_a_signed_web_address_is_read_by_ranges_and_its_signature_is_never_shown
     finally:
         server.shutdown()
         thread.join()
+
+
+@pytest.mark.parametrize("name", ["lr[0.1]/a.tsf", "a*.tsf"])
+def test_a_name_is_not_taken_for_a_pattern(url, name):
+    files, root = fsspec.url_to_fs(url)
+    files.makedirs(f"{root}/lr[0.1]")
+    tsf.save(1, f"{url}/a1.tsf")
+    for value in (2, 3):
+        tsf.save(value, f"{url}/{name}")
+    assert (tsf.load(f"{url}/{name}"), tsf.load(f"{url}/a1.tsf")) == (3, 1)
+    assert len(files.find(root)) == 2

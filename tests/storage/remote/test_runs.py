@@ -4,8 +4,10 @@ import itertools
 import os
 import signal
 import threading
+from contextlib import nullcontext
 
 import pytest
+import torch
 import torch.distributed.checkpoint as dcp
 
 import loops
@@ -16,9 +18,9 @@ from tests import processes
 from tests.distributed import jobs, test_resharding
 from tests.distributed.ranks import Group
 from tests.loops import runs
+from tools.drills.s3_server import refusal
 
 from .environment import use
-from .server import refusal
 
 
 def job(url=None, **options):
@@ -126,3 +128,31 @@ def test_ranks_write_their_shards_to_s3(bucket, server):
     dcp.load(state, storage_reader=StorageReader(bucket / "job/dcp"))
     assert jobs.bits(state) == {path: bits for path, bits in saved.items() if path[0] == "model"}
     assert sum("dcp/shards/" in key for key in bucket.keys()) == 2  # noqa: SIM118
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("late", ["PUT", "DELETE"])
+def test_a_late_request_of_an_earlier_dcp_save_spares_a_later_one(
+    bucket, server, monkeypatch, late
+):
+    def save(fill):
+        dcp.save({"w": torch.full((99,), fill)}, storage_writer=StorageWriter(bucket / "dcp"))
+
+    def save_again_first(request, serve):
+        if (
+            request.method == late
+            and ("checkpoint.tsf" if late == "PUT" else "shards") in request.path
+        ):
+            server.meddle = None
+            save(3)
+
+    monkeypatch.setattr("tensorstore_fmt.storage.remote._lives_here", lambda token: False)
+    save(1)
+    server.meddle = save_again_first
+    with (
+        pytest.raises(dcp.CheckpointException, match="taken over")
+        if late == "PUT"
+        else nullcontext()
+    ):
+        save(2)
+    assert server.meddle is None and tsf.load(bucket / "dcp")["w"][0] == 3
