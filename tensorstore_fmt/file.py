@@ -77,9 +77,6 @@ class File:
         self.version: tuple[int, int] | None = files.root.version
         self.features: tuple[str, ...] = tuple(files.root.manifest.features)
         self.tensor_lists: tuple[TensorList, ...] = tuple(files.root.manifest.lists)
-        self.metadata: dict[Any, Any] = files.metadata
-        if OBJECTS in self.features:
-            self.metadata = load_tree(files.metadata, self.path, framework="numpy")
 
     def __enter__(self) -> Self:
         return self
@@ -89,6 +86,14 @@ class File:
 
     def close(self) -> None:
         self._files.close()
+
+    @cached_property
+    def metadata(self) -> dict[Any, Any]:
+        """What the writer gave as `metadata`."""
+        stored = self._files.metadata
+        return (
+            load_tree(stored, self.path, framework="numpy") if OBJECTS in self.features else stored
+        )
 
     @cached_property
     def descriptors(self) -> dict[KeyPath, TensorDescriptor]:

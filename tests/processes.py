@@ -5,7 +5,7 @@ import os
 
 context = multiprocessing.get_context("forkserver")
 # The first optimizer imports torch._dynamo, which takes longer than most tests.
-context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis", "loops.run"])
 
 
 def start(function, *args):

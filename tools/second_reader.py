@@ -275,18 +275,18 @@ class Tree:
         need("T3", len({self.value_of_key(node) for node in nodes}) == len(nodes))
         return forms
 
-    def value_of_key(self, node):
+    def value_of_key(self, node, counts=True):
         match node:
             case ["tuple", *items]:
-                return tuple(map(self.value_of_key, items))
+                return tuple(self.value_of_key(item, counts) for item in items)
             case ["object", _, parts, details]:
-                self.value_of_key(details)
-                return self.value_of_key(parts)
+                self.value_of_key(details, counts=False)
+                return self.value_of_key(parts, counts)
             case ["int", data]:
                 node = int.from_bytes(data, "little", signed=True)
             case ["scalar", code, data]:
                 node = np.frombuffer(data, NAME[code]).item()
-        need("T2", type(node) is not list and node == node)
+        need("T2", type(node) is not list and (node == node or not counts))
         return node
 
     def numbered(self, number):

@@ -281,6 +281,8 @@ def brief(value: Any) -> str:
     if isinstance(value, Object):
         if value.name == "numpy.ndarray":
             return f"array of {brief(value.details)} {list(getattr(value.parts, 'dims', ())[:-1])}"
+        if "random" in value.name.split("."):
+            return value.name
         parts = (
             " ".join(type_and_shape(value.parts)) if is_tensor(value.parts) else brief(value.parts)
         )

@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TextIO
 
+from ..format.tree import unwrapped
+
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
 _ASCII = str.maketrans("├└│─→…▁▂▃▄▅▆▇█", "|`|->~_.-:=+*#")
 _BARS = "▁▂▃▄▅▆▇█"
@@ -218,7 +220,7 @@ def _pad(cell: Cell, columns: int) -> Cell:
 
 def _plain(value: object) -> object:
     """Strict JSON has no NaN, bytes or keys other than strings, so those become strings."""
-    if isinstance(value, Mapping):
+    if isinstance(value := unwrapped(value), Mapping):
         return {str(_plain(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

@@ -86,9 +86,10 @@ def convert(
         if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
             tree = only_vocabulary(tree, document.path)
             notify(f"only the vocabulary of {document.path} is converted")
-        tree = _fit(tree if to == "tsf" else _as_parts(tree, to), to, skip_unsupported)
         if to != "tsf":
-            document = replace(document, metadata=_as_parts(dict(document.metadata), to))
+            tree, metadata = _as_parts([tree, dict(document.metadata)], to)
+            document = replace(document, metadata=metadata)
+        tree = _fit(tree, to, skip_unsupported)
         if untie or to in ("npz", "lamp"):
             tree = _untie(tree, quietly=untie)
         _notify_losses(document, tree, to)

@@ -65,7 +65,8 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     reshaped = {
         name
         for name, stored_name in pairs.items()
-        if code.gets_values(name) and _differs_only_in_shape(state[name], stored[stored_name])
+        if (code.gets_values(name) or id(state[name]) not in own)
+        and _differs_only_in_shape(state[name], stored[stored_name])
     }
     load = _Load(plan, module, state, absent, code.versions(stored), path)
     on_trial = bool(doubts or renamed or reshaped)
@@ -241,7 +242,14 @@ class _Load:
         """Some modules save entries that they do not load, as bitsandbytes does with its scales."""
         arrays = {name: value for name, value in ignored.items() if torch.is_tensor(value)}
         for name, value in arrays.items():
-            self._state[name].copy_(value)
+            if value.shape == self._state[name].shape:
+                self._state[name].copy_(value)
+        # bitsandbytes packs further numbers into one of the entries, and only it can unpack them.
+        for name, weight in self.module.named_parameters() if arrays else ():
+            scales = getattr(weight, "quant_state", None)
+            own = {key: value for key, value in arrays.items() if key.startswith(f"{name}.")}
+            if own and scales is not None:
+                vars(scales).update(vars(scales.from_dict(own, weight.device)))
         now = self.module.state_dict() if arrays else {}
         self._plan.skipped += (
             f"{show((*self._path, name))}: the module saves it, and does not load it"

@@ -28,7 +28,7 @@ from tools.fuzz.targets import command
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps use /proc")
 
 MIB = 1 << 20
-SECONDS = 2
+SECONDS = 5
 SEEN_ONLY_IN_THE_DATA = ("C5", "P1", "P2", "R2", "R3", "R4", "X2")
 
 

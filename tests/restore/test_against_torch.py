@@ -241,6 +241,15 @@ def test_entries_that_a_module_saves_and_does_not_load_are_filled_or_named(path)
     assert_same([target.weight, target.scale], [source.weight, source.scale])
 
 
+def test_a_computed_entry_of_another_length_is_named_and_the_rest_is_loaded(path):
+    source, target = Scaled(), Scaled()
+    source.scale, target.count = torch.rand(3), source.count
+    tsf.save(source, path)
+    with pytest.warns(UserWarning, match="from .*: scale: the module saves it, and does not load"):
+        tsf.load_into(target, path)
+    assert_same(target.weight, source.weight)
+
+
 def test_only_a_submodule_with_its_own_code_takes_new_memory(path, monkeypatch):
     def job():
         model = nn.Sequential(checkpoint_wrapper(nn.Linear(4, 9)), nn.BatchNorm1d(9))
