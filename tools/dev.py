@@ -30,10 +30,12 @@ def install(extra: str = "") -> None:
     if not PROGRAMS.exists():
         venv.create(ENVIRONMENT, with_pip=True)
     project = f".[{extra}]" if extra else "."
-    # Compiling every module up front takes longer than compiling those that get used.
+    # pip installs torch, so that it finds the build that the machine is set up for. uv takes a
+    # fraction of pip's time for the rest.
     run(
-        PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-c", "constraints.txt", "-e", project
+        PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-c", "constraints.txt", "torch", "uv"
     )
+    run(PYTHON, "-m", "uv", "pip", "install", "-q", "-c", "constraints.txt", "-e", project)
     stamp.write_text(wanted)
 
 
@@ -50,6 +52,8 @@ def become(*command: str) -> None:
 
 
 def main() -> None:
+    # The tests start many processes, and each would compile torch again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     match sys.argv[1:]:
         case ["demo", *arguments]:
             install()
