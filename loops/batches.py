@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from loops.data import ResumableLoader
+from loops.runtime.device import Device, device_at
 
 __all__ = ["AmbiguousBatchSize", "batch_size", "on_device", "to_device"]
 
@@ -58,45 +60,34 @@ def batch_size(batch: Any) -> int:
 
 def on_device(loader: ResumableLoader[Any], device: torch.device | str) -> Iterator[Any]:
     """The rest of the loader's epoch on `device`. On CUDA the next batch is copied meanwhile."""
-    target = torch.device(device)
-    if target.type == "cpu":
-        return (batch if _is_on_cpu(batch) else to_device(batch, target) for batch in loader)
-    if target.type != "cuda":
-        return (to_device(batch, target) for batch in loader)
-    copier = _Copier(target)
-    return (copier.finish(*started) for started in loader._ahead(copier.start))
+    target = device_at(device)
+    if target.copies_ahead:
+        return (finish() for finish in loader._ahead(partial(_start_moving, target)))
+    where = target.where
+    if where.type == "cpu":
+        return (batch if _is_on_cpu(batch) else to_device(batch, where) for batch in loader)
+    return (to_device(batch, where) for batch in loader)
 
 
-class _Copier:
-    """Copies on a stream of its own. Only streams wait; the host does not."""
+def _start_moving(device: Device, batch: Any) -> Callable[[], Any]:
+    """Start the copies of a batch's dense tensors. The result gives the batch on the device."""
+    found: dict[int, torch.Tensor] = {}
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
+    def note(part: Any) -> Any:
+        if isinstance(part, torch.Tensor) and part.is_cpu and part.layout == torch.strided:
+            found[id(part)] = part
+        return part
 
-    def start(self, batch: Any) -> tuple[Any, list[torch.Tensor], Any]:
-        copies: list[torch.Tensor] = []
+    _map(batch, note)
+    copies, done = device.start_copies(list(found.values()))
+    by_id = dict(zip(found, copies, strict=True))
+    moved = _map(batch, lambda part: by_id.get(id(part), part))
 
-        def start_copy(part: Any) -> Any:
-            if not (
-                isinstance(part, torch.Tensor) and part.is_cpu and part.layout == torch.strided
-            ):
-                return part
-            # A copy from pageable memory would hold the host up.
-            pinned = part if part.is_pinned() else part.clone().pin_memory()
-            copies.append(pinned.to(self._device, non_blocking=True))
-            return copies[-1]
+    def finish() -> Any:
+        device.wait_for(done, copies)
+        return to_device(moved, device.where)
 
-        with torch.cuda.stream(self._stream):
-            return _map(batch, start_copy), copies, self._stream.record_event()
-
-    def finish(self, batch: Any, copies: list[torch.Tensor], done: Any) -> Any:
-        current = torch.cuda.current_stream(self._device)
-        current.wait_event(done)
-        for tensor in copies:
-            # Otherwise the allocator may give the memory to the next copy while a step reads it.
-            tensor.record_stream(current)
-        return to_device(batch, self._device)
+    return finish
 
 
 def _flat_tensors(batch: Any) -> Iterable[torch.Tensor] | None:

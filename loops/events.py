@@ -5,8 +5,9 @@ any two steps. A resumed run begins with `RunStarted` and goes on where it was, 
 "ended" events may have had their "started" in an earlier process.
 
 A listener with the attribute `observer = True` promises to change nothing in the run. It is called
-on rank 0 only, and training does not wait for a snapshot's copy before calling it. A listener with
-`state_dict` and `load_state_dict` is saved in snapshots, and restored before `RunStarted`.
+on rank 0 only, under random generators of its own, and training does not wait for a snapshot's copy
+before calling it. A listener with `state_dict` and `load_state_dict` is saved in snapshots, and
+restored before `RunStarted`.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ __all__ = [
     "Listener",
     "PhaseEnded",
     "PhaseStarted",
+    "ResumeChecked",
     "RunEnded",
     "RunStarted",
     "SnapshotEnded",
@@ -78,6 +80,23 @@ class RunEnded(Event):
     finished: bool
     reason: str
     """The result's `stop_reason`, or else "interrupted", "error" or "left"."""
+
+
+@dataclass(frozen=True)
+class ResumeChecked(Event):
+    """The verdict on a resume. A second one follows if a later step overturns "verified"."""
+
+    verified: bool | None
+    """Whether the repeated steps have the first attempt's bits. None if none could be compared."""
+    message: str
+    """The line that the run prints."""
+    resumed_at: int
+    first_difference: int | None
+    """The first step that differs, counted from 1."""
+    part: str | None
+    """What differs there: "batch", "loss", "buffer" or "parameter"."""
+    rounding: bool
+    """The difference is no larger than kernels that are not deterministic would cause."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ from loops.engine.optimizers import Optimizers
 from loops.engine.step import TrainingStep
 from loops.errors import Diverged
 from loops.metrics import Accumulators
-from loops.runtime.ranks import RankGroup, joined, place
+from loops.runtime.device import place
+from loops.runtime.ranks import RankGroup, joined
 from loops.runtime.wrappers import Modes, bare_name, shards
 from tensorstore_fmt.internal import Score
 
@@ -57,15 +58,16 @@ def evaluate(
     precision: Precision = None,
 ) -> Score:
     """The weighted mean loss and the metrics, as `fit` validates. Ranks share the data out."""
-    target = place(model, device)
+    placed = place(model, device)
+    target = placed.where
     with ExitStack() as stack:
         _, ranks = stack.enter_context(joined(model, target, wrap=False))
         stack.enter_context(_evaluating(model))
         validation = Validation(
             stack.enter_context(closing(BatchStream("evaluation", loader, seed, target, ranks))),
             Inference(model, loss, autocast(target, precision), (seed, ranks.rank)),
-            LossWeights(target, needs_weights=ranks.size > 1),
-            Accumulators(metrics or {}),
+            LossWeights(placed, needs_weights=ranks.size > 1),
+            Accumulators(metrics or {}, target),
             ranks,
         )
         validation.start()
@@ -95,7 +97,7 @@ def predict(
     Without `forward(model, batch)`, a dict is given as keyword arguments, and a tuple loses its
     last item, the targets, unless that is its only one.
     """
-    target, call = place(model, device), forward or _usual_forward
+    target, call = place(model, device).where, forward or _usual_forward
     with _evaluating(model), autocast(target, precision)():
         return [to_device(call(model, to_device(batch, target)), "cpu") for batch in loader]
 
@@ -104,7 +106,7 @@ def predict_batch(
     model: nn.Module, batch: Any, *, forward: Forward | None = None, precision: Precision = None
 ) -> Any:
     """One forward pass in evaluation mode, as in `predict`. The output stays on the device."""
-    target = place(model, None)
+    target = place(model, None).where
     with _evaluating(model), autocast(target, precision)():
         return (forward or _usual_forward)(model, to_device(batch, target))
 
@@ -131,9 +133,9 @@ def train_batch(
     target, modes = place(model, None), Modes(model)
     names = {id(p): bare_name(model, name) for name, p in model.named_parameters()}
     optimizers = Optimizers({"main": optimizer}, names)
-    on_host = LossWeights(torch.device("cpu"), needs_weights=False)
+    weights = LossWeights(target, needs_weights=False)
     step = TrainingStep(
-        model, optimizers, target, RankGroup(), on_host, precision=precision, transforms=gradients
+        model, optimizers, target, RankGroup(), weights, precision=precision, transforms=gradients
     )
     outputs: list[Output] = []
 
@@ -146,7 +148,7 @@ def train_batch(
     modes.start_training()
     try:
         optimizer.zero_grad()
-        step.run(whole_batch, MicroBatches([to_device(batch, target)], 1), 0)
+        step.run(whole_batch, MicroBatches([to_device(batch, target.where)], 1), 0)
     finally:
         modes.restore()
     return replace(outputs[0], loss=outputs[0].loss.detach())

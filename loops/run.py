@@ -46,6 +46,11 @@ class Result:
     history: list[Row] = field(repr=False)
     """A row for each epoch."""
     extras: dict[str, Any] = field(repr=False)
+    resume_verified: bool | None = None
+    """Whether the steps that this start repeated have the same bits as in the first attempt.
+
+    None where nothing was compared, as in a start that did not resume.
+    """
 
 
 def fit(
@@ -116,6 +121,7 @@ class Run(Arguments):
 
     _trainer: Trainer | None = None
     _open = False
+    _gives_verdicts = True
 
     def __enter__(self) -> Self:
         if self._trainer is not None:
@@ -123,7 +129,7 @@ class Run(Arguments):
         self._events: deque[Event] = deque()
         self._between = self._broken = False
         with ExitStack() as stack:
-            self._trainer = Trainer(self._as_arguments(), stack, self._events)
+            self._trainer = Trainer(self._as_arguments(), stack, self._events, self._gives_verdicts)
             self._trainer.start()
             stack.push(self._leave)
             self._stack, self._open = stack.pop_all(), True
@@ -217,4 +223,5 @@ def _result_of(trainer: Trainer) -> Result:
         learning_curve=[point for phase in progress.phases for point in simple_points(phase)],
         history=[row for row in rows if row.ends_epoch],
         extras=dict(state.extras.values),
+        resume_verified=trainer.resume_verified,
     )

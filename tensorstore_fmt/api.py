@@ -16,7 +16,8 @@ from .foreign.document import Input, note_lost_replicas
 from .foreign.files import as_file
 from .format.encoding import encode_tree
 from .format.tree import subtree
-from .pipeline.writer import write_file, write_stream
+from .pipeline.writer import rehearse, write_file, write_stream
+from .restore import PerRank
 from .runtime import gc_pause
 from .storage import Location, Reader, Store, file_objects
 from .storage.readers import BufferReader
@@ -50,9 +51,15 @@ def save(
         getattr(path, "flush", lambda: None)()
 
 
-def check(tree: Any) -> None:
-    """Raise what `save` would raise for this tree, without copying or writing a tensor."""
-    encode_tree(tree, None, frameworks.adapt)
+def check(tree: Any, *, compress: bool = False) -> None:
+    """Raise what saving this tree would, or this rank's part of it, without writing anything."""
+
+    def adapt(value: Any) -> Any:
+        if type(value) is PerRank:
+            return [value.value]
+        return frameworks.adapt(frameworks.local_shard(value))
+
+    rehearse(encode_tree(tree, None, adapt), compress)
 
 
 @gc_pause.paused

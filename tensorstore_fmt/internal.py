@@ -6,9 +6,10 @@ keeps `loops` from importing any other private module. Importing this imports no
 
 from .api import check
 from .checkpoints import resolve
+from .checkpoints.checks import CheckFiles, steps_file
 from .errors import missing_extra, some
 from .file import open_file
-from .format.encoding import check_nesting
+from .format.encoding import GrowingList, check_nesting
 from .format.loop_record import (
     KINDS,
     InvalidRecord,
@@ -25,6 +26,7 @@ from .frameworks import (
     CHECKPOINTED,
     COMPILED,
     REPLICATED,
+    adapt,
     generator_state,
     is_dtensor,
     is_generator,

@@ -7,28 +7,37 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from loops.data.order import Indices, Order, assign_to_ranks, chunks
+from loops.data.order import Drawn, Indices, Order, assign_to_ranks, chunks
 from loops.data.source import Batches, Position, RankSlice, announce_epoch
 from loops.data.workers import Workers, pinning
-from loops.runtime.rng import ScopedRng, Seeds, drop_spare_normal, seeds
+from loops.runtime.rng import ScopedRng, Seeds, seeds
 
 FetchTask = tuple[int, Seeds, Indices]
 """A batch's epoch, seeds and indices."""
+Cursor = tuple[int, Drawn | None]
 
 # A training step evicts this code from the processor's caches, so it pays to run it seldom.
 TASKS_AT_A_TIME = 32
+
+_OTHER_ORDER = (
+    "The sampler does not give the order that it gave before the restart, so samples of this epoch "
+    "may be repeated or missed. It probably depends on the clock, on an unseeded generator or on "
+    "the model. Let it draw from the global generators of torch, numpy or random."
+)
 
 
 class IndexedSource:
     """The `BatchSource` for a map-style dataset.
 
-    Its cursor is the number of samples that all ranks have used of the epoch's order.
+    Its cursor is the number of samples that all ranks have used of the epoch's order, and what
+    the sampler had given by then.
     """
 
     def __init__(
         self, loader: DataLoader[Any], order: Order, seed: int, share: RankSlice, shared: bool
     ) -> None:
         self.shared = shared
+        self.difference: str | None = None
         self._loader = loader
         self._order = order
         self._seed = seed
@@ -44,7 +53,7 @@ class IndexedSource:
 
     def remaining(self, position: Position) -> int | None:
         size, cursor = self._order.size(), position.cursor
-        used = cursor["samples"] if isinstance(cursor, dict) else cursor
+        used = cursor["samples"] if isinstance(cursor, dict) else cursor and cursor[0]
         # The length of a batch sampler that packs by size is often a guess.
         if size is None or self._order.batch_size is None:
             return None
@@ -69,28 +78,43 @@ class IndexedSource:
             yield from self._from_workers(tasks, position.epoch)
         else:
             pin = pinning(self._loader)
-            for task, used in tasks:
-                yield pin(self._fetch[task]), used
-        return 0
+            for task, cursor in tasks:
+                yield pin(self._fetch[task]), cursor
+        return 0, self._order.drawn
 
-    def freeze_cursor(self, cursor: Any) -> dict[str, Any]:
+    def freeze_cursor(self, cursor: Any, reads: bool = True) -> dict[str, Any]:
         if isinstance(cursor, dict):
             return cursor
-        return {"samples": cursor, "sampler_has_memory": self._order.has_memory}
+        samples, drawn = cursor or (None, None)
+        return {
+            "samples": samples,
+            "sampler_has_memory": self._order.has_memory,
+            "sampler_ends": self._order.ends and bool(drawn and (drawn.epoch or not samples)),
+            "drawn": drawn and list(drawn),
+        }
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
         if workers is not None:
             workers.close()
 
-    def _tasks(self, position: Position) -> Iterator[tuple[FetchTask, int]]:
-        epoch, first, cursor = position
+    def _tasks(self, position: Position) -> Iterator[tuple[FetchTask, Cursor]]:
+        epoch, first, cursor, comparable = position
+        order, drawn, self.difference = self._order, None, None
         if isinstance(cursor, dict):
-            self._order.has_memory |= cursor["sampler_has_memory"]
-            cursor = cursor["samples"]
+            order.has_memory |= cursor["sampler_has_memory"]
+            order.ends |= cursor.get("sampler_ends", False)
+            drawn, cursor = cursor.get("drawn") if comparable else None, cursor["samples"]
+        elif cursor is not None:
+            cursor = cursor[0]
         used = cursor or 0
+        if drawn is None or (not used and order.drawn == tuple(drawn)):
+            batches = order.batches(epoch, used)
+        else:
+            batches, agrees = order.find(epoch, used, Drawn(*drawn))
+            self.difference = None if agrees else _OTHER_ORDER
         rounds = assign_to_ranks(
-            self._order.batches(epoch, used),
+            batches,
             self._share,
             interleave=self._order.batch_size is not None,
             drop_last=self._order.drop_last,
@@ -99,14 +123,17 @@ class IndexedSource:
             used = sum(samples for _, samples in islice(rounds, first))
         for number, (indices, samples) in enumerate(rounds, first):
             used += samples
-            yield (epoch, seeds((self._seed, self._rank, epoch, number)), indices), used
+            yield (
+                (epoch, seeds((self._seed, self._rank, epoch, number)), indices),
+                (used, order.drawn),
+            )
 
-    def _from_workers(self, tasks: Iterator[tuple[FetchTask, int]], epoch: int) -> Batches:
-        cursors: deque[int] = deque()
+    def _from_workers(self, tasks: Iterator[tuple[FetchTask, Cursor]], epoch: int) -> Batches:
+        cursors: deque[Cursor] = deque()
 
         def keys() -> Iterator[FetchTask]:
-            for task, used in tasks:
-                cursors.append(used)
+            for task, cursor in tasks:
+                cursors.append(cursor)
                 yield task
 
         self._keys.current = keys()
@@ -120,7 +147,6 @@ class IndexedSource:
                 persistent=self._loader.persistent_workers,
             )
         for batch in self._workers:
-            drop_spare_normal()
             yield batch, cursors.popleft()
         if not self._loader.persistent_workers:
             self.close()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 import torch.distributed as dist
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, IterDataPipe, MapDataPipe
 
 from loops.data.indexed import IndexedSource
 from loops.data.order import Order
@@ -18,9 +18,12 @@ from loops.data.source import (
     fingerprint,
     owned_generators,
 )
-from loops.data.streams import Stream, StreamSource, loses_samples_on_loading
+from loops.data.stream_reader import Stream
+from loops.data.streams import StreamSource
 from loops.data.workers import unchanged
 from loops.errors import notify
+from loops.runtime import signals
+from loops.runtime.rng import drop_spare_normal
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -33,7 +36,8 @@ class ResumableLoader(Generic[B]):
     from the global generators while a batch is loaded, follow from `seed`, the epoch and the
     batch's number. The caller's generators are left alone.
 
-    Iterating gives the rest of the current epoch, and `epoch` moves on when that is exhausted.
+    Iterating gives the rest of the current epoch, and `epoch` moves on when that is exhausted. A
+    consumer that takes exactly `len(loader)` batches gets the next epoch from its next iterator.
 
     Under `torch.distributed`:
 
@@ -42,9 +46,9 @@ class ResumableLoader(Generic[B]):
     - `even=True` gives every rank the same number of batches, as training needs. With False,
       as for validation, no sample is ever repeated and a rank may get a batch fewer.
 
-    `replay` says whether a stream finds its position by reading up to it. By default it does
-    where there is no `state_dict` that is known to be exact. Whatever makes a resume inexact is
-    reported as a `Notice` warning.
+    A saved position holds digests of the data up to it. A resume takes the quickest way that
+    reproduces them, and gives a `Notice` warning if none does. `replay=True` never uses a stream's
+    own `state_dict`, and `replay=False` always does.
     """
 
     def __init__(
@@ -56,7 +60,10 @@ class ResumableLoader(Generic[B]):
         even: bool = True,
         replay: bool | None = None,
     ) -> None:
-        if not isinstance(loader, Iterable) or isinstance(loader, str | bytes | Mapping):
+        by_index = hasattr(loader, "__getitem__") and not isinstance(loader, Dataset)
+        if not (isinstance(loader, Iterable) or by_index) or isinstance(
+            loader, str | bytes | Mapping
+        ):
             raise TypeError(
                 "Expected a DataLoader, a list of batches or another iterable of batches, not a "
                 f"{type(loader).__name__}. Wrap a dataset in torch.utils.data.DataLoader."
@@ -79,6 +86,15 @@ class ResumableLoader(Generic[B]):
         self._position = Position()
         self._batches: Batches | None = None
         self._read_ahead: tuple[Any, Any] | None = None
+        self._iterated_from: int | None = None
+        """Where the latest iterator began, unless the position has been set since."""
+        self._restored_at = 0
+        self._stops_early = False
+        """The consumer has been seen to take an epoch's batches without asking for one more."""
+        self._difference: str | None = None
+        """Why the data does not go on as it was saved, if it does not."""
+        self._reports = True
+        """Whether that gets a notice here. A run says so in its own verdict."""
 
     @property
     def epoch(self) -> int:
@@ -113,14 +129,21 @@ class ResumableLoader(Generic[B]):
         return True
 
     def __iter__(self) -> Iterator[B]:
+        began, self._iterated_from = self._iterated_from, self.position
+        # After a restore, an empty rest lets the code that follows an epoch run, as it would have.
+        took_all = self._stops_early if began is None else began in (0, self._restored_at)
+        may_roll = took_all and self.position > 0
         while True:
             batch, cursor = self._next()
-            epoch, position, _ = self._position
-            if batch is _END:
-                self._position = Position(epoch + 1, 0, cursor)
+            epoch, position = self._position[:2]
+            if batch is not _END:
+                self._position, may_roll = Position(epoch, position + 1, cursor), False
+                yield batch
+                continue
+            self._position, self._restored_at = Position(epoch + 1, 0, cursor), 0
+            if not may_roll:
                 return
-            self._position = Position(epoch, position + 1, cursor)
-            yield batch
+            self._stops_early, self._iterated_from, may_roll = True, 0, False
 
     def _ahead(self, prepare: Callable[[B], T]) -> Iterator[T]:
         """Iterate over `prepare(batch)`, calling it one batch early. The position is not early."""
@@ -143,27 +166,31 @@ class ResumableLoader(Generic[B]):
             self._move(Position(epoch, position))
 
     def state_dict(self) -> dict[str, Any]:
+        with signals.reading:
+            return self._state(self._source.freeze_cursor(self._position.cursor))
+
+    def _state(self, cursor: Any) -> dict[str, Any]:
         return {
             "epoch": self.epoch,
             "position": self.position,
             "kind": "indexed" if isinstance(self._source, IndexedSource) else "stream",
-            "mark": self._source.freeze_cursor(self._position.cursor),
+            "mark": cursor,
             "seed": self.seed,
             "ranks": self._share.ranks,
             "shared": self.shared,
             "fingerprint": dict(self.fingerprint),
+            "stops_early": self._stops_early,
         }
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Go to a saved position, given as this rank's state or as the list of every rank's."""
         if not isinstance(state, Mapping):
             state = state[self._process if len(state) == self._processes else 0]
-        own = self.state_dict()
-        if missing := own.keys() - state.keys():
+        own = self._state(None)
+        if missing := own.keys() - state.keys() - {"stops_early"}:
             raise ValueError(
                 f"This is not the state of a ResumableLoader: it lacks {sorted(missing)}."
             )
-        position = Position(state["epoch"], state["position"], state["mark"])
         saved = {"seed": state["seed"], "kind": state["kind"], **state["fingerprint"]}
         now = {"seed": self.seed, "kind": own["kind"], **self.fingerprint}
         changes = [
@@ -176,6 +203,8 @@ class ResumableLoader(Generic[B]):
                 f"The data has changed since its position was saved: {'; '.join(changes)}. "
                 "The batches from here on differ from an unbroken run's."
             )
+        position = Position(state["epoch"], state["position"], state["mark"], not changes)
+        self._stops_early |= state.get("stops_early", False)
         if state["kind"] != own["kind"]:
             position = Position(position.epoch)
         self._move(self._for_these_ranks(position, state["ranks"], state["shared"]))
@@ -183,7 +212,7 @@ class ResumableLoader(Generic[B]):
     def close(self) -> None:
         """End the workers. The position stays, and iterating starts new ones."""
         self._position = self._position._replace(
-            cursor=self._source.freeze_cursor(self._position.cursor)
+            cursor=self._source.freeze_cursor(self._position.cursor, reads=False)
         )
         batches, self._batches, self._read_ahead = self._batches, None, None
         try:
@@ -200,19 +229,26 @@ class ResumableLoader(Generic[B]):
 
     def _next(self) -> tuple[Any, Any]:
         """The next batch and the cursor after it, or `_END` and the next epoch's cursor."""
-        if self._read_ahead is not None:
-            item, self._read_ahead = self._read_ahead, None
-            return item
+        item, self._read_ahead = self._read_ahead or self._read(), None
+        drop_spare_normal()
+        return item
+
+    def _read(self) -> tuple[Any, Any]:
         if self._batches is None:
             self._batches = self._source.open(self._position)
         try:
-            return next(self._batches)
+            with signals.reading:
+                item = next(self._batches)
         except StopIteration as end:
-            self._batches = None
-            return _END, end.value
+            self._batches, item = None, (_END, end.value)
         except BaseException:
             self.close()
             raise
+        if (difference := self._source.difference) is not None and self._difference is None:
+            self._difference = difference
+            if self._reports:
+                notify(difference, of_this_rank=True)
+        return item
 
     def _move(self, position: Position) -> None:
         # At an epoch's end there is nothing to throw away, and persistent workers can stay.
@@ -220,7 +256,8 @@ class ResumableLoader(Generic[B]):
             self._next()
         if self._batches is not None:
             self.close()
-        self._position, self._read_ahead = position, None
+        self._position, self._read_ahead, self._difference = position, None, None
+        self._iterated_from, self._restored_at = None, position.batch
 
     def _for_these_ranks(self, position: Position, ranks: int, shared: bool) -> Position:
         now = self._share.ranks
@@ -231,7 +268,7 @@ class ResumableLoader(Generic[B]):
                 f"The number of ranks was {ranks} and is {now}. The rest of the epoch is shared "
                 "out anew, each sample once; the run is no longer bit-exact."
             )
-            return position
+            return position._replace(comparable=position.comparable and shared == self.shared)
         notify(
             f"The number of ranks was {ranks} and is {now}, and each rank has data of its own. "
             "The epoch goes on from about the same place, so samples may be repeated or missed; "
@@ -250,22 +287,10 @@ class ResumableLoader(Generic[B]):
     def _streamed(self, data: Any, share: bool | None, replay: bool | None) -> BatchSource:
         loader = data if _can_be_rebuilt(data) else None
         dataset = data if loader is None else loader.dataset
-        if loses_samples_on_loading(dataset):
-            if replay is False:
-                notify(
-                    "This stream's state leaves out its shuffle buffer, so a resume loses the "
-                    "samples in it. Pass replay=True to resume exactly."
-                )
-            replay = replay is not False
         if loader is None:
-            stream = Stream(dataset, None, False, unchanged, bool(replay))
+            stream = Stream(dataset, None, False, unchanged, replay)
         else:
-            stream = Stream(
-                dataset, loader.batch_size, loader.drop_last, loader.collate_fn, bool(replay)
-            )
-        if not isinstance(dataset, Stateful):
-            self._report_generators(dataset=dataset)
-        self._report_generators(collate_fn=stream.collate)
+            stream = Stream(dataset, loader.batch_size, loader.drop_last, loader.collate_fn, replay)
         if share is None and self._share.ranks > 1 and not getattr(dataset, "_distributed", None):
             notify(
                 "Each rank reads this stream as it is. If it does not divide itself among the "
@@ -290,5 +315,11 @@ def _can_be_rebuilt(loader: object) -> bool:
     """Whether a loader does no more than its options say. A subclass may, in its `__iter__`."""
     if not isinstance(loader, DataLoader):
         return False
-    iterate = type(loader).__iter__
-    return iterate is DataLoader.__iter__ or iterate.__qualname__ == "StatefulDataLoader.__iter__"
+    if loader.num_workers and isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return False  # torch divides these among the workers.
+    return all(
+        getattr(type(loader), name).__qualname__
+        in (f"DataLoader.{name}", f"StatefulDataLoader.{name}")
+        and getattr(type(loader), name).__module__.startswith(("torch.", "torchdata."))
+        for name in ("__iter__", "_get_iterator")
+    )

@@ -1,18 +1,16 @@
 """An epoch's order, as a function of the sampler, the seed and the epoch, and each rank's part."""
 
-import contextlib
 import copy
-import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from loops.data.memory import Changes, Memory, undo
 from loops.data.source import RankSlice, announce_epoch, length_of, owned_generators
+from loops.runtime.digests import chained, sampled_digest
 from loops.runtime.rng import ScopedRng, reseed, seeds
 
 # A sampler may be endless, so it is drawn a block at a time. The sizes are part of the seeding:
@@ -23,7 +21,13 @@ BATCHES_IN_A_BLOCK = 64
 T = TypeVar("T")
 Indices = list[Any]
 
-_PLAIN = (int, list, dict, np.ndarray, torch.Tensor)
+
+class Drawn(NamedTuple):
+    """What the sampler has given of an epoch, which a resume must draw again."""
+
+    epoch: int
+    blocks: int
+    digest: int
 
 
 class Order:
@@ -34,7 +38,12 @@ class Order:
         self._dataset = loader.dataset
         self._rng = ScopedRng()
         self._epochs_drawn = 0
-        self._untouched: dict[tuple[int, str], tuple[bytes, bool] | None] = {}
+        self._changes: Changes = {}
+        self._expected: Drawn | None = None
+        self._agrees = False
+        self.drawn: Drawn | None = None
+        self.ends = False
+        """An epoch has been drawn to its end, so the sampler is not endless."""
         self.has_memory = False
         """Drawing an epoch changes the sampler, as shuffling a list of its own in place does."""
 
@@ -69,7 +78,39 @@ class Order:
         return length_of(self._sampler)
 
     def batches(self, epoch: int, skipped_samples: int) -> Iterator[Indices]:
-        if self.has_memory and self.size() is not None:
+        return self._batches(epoch, skipped_samples, from_the_first=self.has_memory)
+
+    def find(
+        self, epoch: int, skipped_samples: int, drawn: Drawn
+    ) -> tuple[Iterator[Indices], bool]:
+        """`batches`, in whichever way draws the same as was drawn before, and whether one does."""
+        if drawn.epoch != epoch:
+            # Nothing is known of this epoch. Only a sampler with memory depends on the last one.
+            if not self.has_memory:
+                return self.batches(epoch, skipped_samples), True
+            rest, agrees = self.find(drawn.epoch, 0, drawn)
+            deque(rest if self._is_finite() else (), maxlen=0)
+            return self.batches(epoch, skipped_samples), agrees
+        ways = [self.has_memory]
+        if epoch and self._is_finite():
+            ways.append(not self.has_memory)
+        for from_the_first in ways:
+            self._expected, self._agrees = drawn, False
+            rest, held = self._batches(epoch, skipped_samples, from_the_first), []
+            while self._expected is not None and (batch := next(rest, None)) is not None:
+                held.append(batch)
+            if self._agrees:
+                self.has_memory |= from_the_first
+                return chain(held, rest), True
+            self._forget()
+        self._expected = None
+        return self.batches(epoch, skipped_samples), False
+
+    def _is_finite(self) -> bool:
+        return self.ends or self.size() is not None
+
+    def _batches(self, epoch: int, skipped_samples: int, from_the_first: bool) -> Iterator[Indices]:
+        if from_the_first and self._is_finite():
             if epoch < self._epochs_drawn:
                 self._forget()
             for earlier in range(self._epochs_drawn, epoch):
@@ -97,19 +138,22 @@ class Order:
         for sampler in self._samplers():
             self._rng.call((*key, "epoch"), announce_epoch, sampler, epoch)
         self._epochs_drawn = epoch + 1
-        before = self._attributes()
-        items = self._rng.call(key, iter, self._sampler)
-        # islice calls __iter__ again, which may start the sampler afresh.
-        iterator = iter(items.__next__, object())
+        before = Memory(self._samplers(), skip=[self._dataset, *owned.values()])
+        self.has_memory |= before.holds_iterator
+        items, digest = self._rng.call(key, iter, self._sampler), 0
+        iterator = items if type(items).__module__ == "builtins" else _going_on(items)
         for number in count():
             block = self._rng.call((*key, number), self._draw, iterator)
             if number == 0 or not block:
-                for attribute, value in self._attributes().items():
-                    if value != before.get(attribute):
-                        self._untouched.setdefault(attribute, before.get(attribute))
-                        self.has_memory = True
+                self._changes = before.changes() | self._changes
+                self.has_memory |= bool(self._changes)
             if not block:
+                self.ends = True
                 return
+            digest = chained(digest, sampled_digest(block))
+            self.drawn = Drawn(epoch, number + 1, digest)
+            if self._expected is not None and self._expected[:2] == self.drawn[:2]:
+                self._agrees, self._expected = self._expected == self.drawn, None
             yield block
 
     def _draw(self, iterator: Iterable[Any]) -> list[Any]:
@@ -118,31 +162,19 @@ class Order:
         # Copied one by one, since a batch sampler may fill the same list again.
         return [list(batch) for batch in islice(iterator, BATCHES_IN_A_BLOCK)]
 
-    def _attributes(self) -> dict[tuple[int, str], tuple[bytes, bool]]:
-        """Copies of the plain attributes of samplers that are not torch's, by depth and name."""
-        copies = {}
-        for depth, sampler in enumerate(self._samplers()):
-            if type(sampler).__module__.startswith("torch."):
-                continue
-            for name, value in getattr(sampler, "__dict__", {}).items():
-                if value is self._dataset or not isinstance(value, _PLAIN):
-                    continue
-                plain = value.numpy(force=True) if isinstance(value, torch.Tensor) else value
-                # A container of open files or functions holds no order.
-                with contextlib.suppress(pickle.PicklingError, TypeError, AttributeError):
-                    copies[depth, name] = pickle.dumps(plain), plain is not value
-        return copies
-
     def _forget(self) -> None:
         """Put back what drawing has changed in the sampler."""
-        samplers = list(self._samplers())
-        for (depth, name), copied in self._untouched.items():
-            if copied is None:
-                vars(samplers[depth]).pop(name, None)
-            else:
-                value = pickle.loads(copied[0])
-                setattr(samplers[depth], name, torch.from_numpy(value) if copied[1] else value)
+        undo(self._changes)
         self._epochs_drawn = 0
+
+
+def _going_on(items: Iterator[T]) -> Iterator[T]:
+    """islice and `for` call `__iter__` again, which may start a sampler afresh."""
+    while True:
+        try:
+            yield next(items)
+        except StopIteration:
+            return
 
 
 def _of_all_ranks(sampler: DistributedSampler[Any]) -> DistributedSampler[Any]:

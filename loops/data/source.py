@@ -31,6 +31,8 @@ class Position(NamedTuple):
     batch: int = 0
     cursor: Any = None
     """The source's own note of the place. Without one it counts batches from the epoch's start."""
+    comparable: bool = True
+    """Whether the data is set up as when the cursor was made, so that its digests can agree."""
 
 
 Batches = Generator[tuple[Any, Any], None, Any]
@@ -43,6 +45,9 @@ class BatchSource(Protocol):
     shared: bool
     """Whether the source divides one body of data among the ranks, so that cursors fit any rank."""
 
+    difference: str | None
+    """Why the pass that was opened last does not go on as its cursor says, if it does not."""
+
     def length(self) -> int | None:
         """This rank's batches in a whole epoch."""
 
@@ -52,8 +57,11 @@ class BatchSource(Protocol):
     def open(self, position: Position) -> Batches:
         """The rest of an epoch."""
 
-    def freeze_cursor(self, cursor: Any) -> Any:
-        """The newest cursor as plain values that stay true when more batches are read."""
+    def freeze_cursor(self, cursor: Any, reads: bool = True) -> Any:
+        """The newest cursor as plain values that stay true when more batches are read.
+
+        With `reads`, the source may load the next batch early, for its digest.
+        """
 
     def close(self) -> None: ...
 

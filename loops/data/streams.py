@@ -1,128 +1,19 @@
 """Iterable datasets, and anything else that can only be read from front to back."""
 
-import copy
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loops.data.order import chunks
-from loops.data.source import Batches, Position, RankSlice, Stateful, announce_epoch, length_of
+from loops.data.source import Batches, Position, RankSlice, announce_epoch, length_of
+from loops.data.stream_reader import READ_ONCE, Cursor, Stream, StreamReader
 from loops.data.workers import Workers, pinning, unchanged
 from loops.errors import notify
-from loops.runtime.rng import Key, ScopedRng, drop_spare_normal, seeds
-
-_READ_ONCE = (
-    "The data is an iterator, which can be read only once. For another pass, give an object whose "
-    "__iter__ starts afresh, such as a list or an IterableDataset."
-)
-
-
-ReaderCursor = dict[str, Any]
-"""The batches and samples read, whether the stream has ended, and any states that it offers."""
-
-START: ReaderCursor = {
-    "batches": 0,
-    "samples": 0,
-    "ended": False,
-    "dataset": None,
-    "iterator": None,
-}
-
-
-@dataclass(frozen=True)
-class Stream:
-    """The user's iterable, and how its items become batches."""
-
-    dataset: Any
-    batch_size: int | None
-    """None where the items are batches already."""
-    drop_last: bool
-    collate: Callable[[Any], Any]
-    replay: bool
-    """Find a position by reading up to it, even if the dataset has `state_dict`."""
-
-    def state_of(self, holder: object) -> Any:
-        if self.replay or not isinstance(holder, Stateful):
-            return None
-        return copy.deepcopy(holder.state_dict())
-
-
-class StreamReader:
-    """Reads a stream from a cursor on, in the main process or in one worker.
-
-    Each batch is read under generators seeded from its number.
-    """
-
-    def __init__(self, stream: Stream, key: Key, cursor: ReaderCursor) -> None:
-        self._stream = stream
-        self._key = key
-        self._rng = ScopedRng()
-        self.batches, self._samples, self._ended = (
-            cursor["batches"],
-            cursor["samples"],
-            cursor["ended"],
-        )
-        self._items: Iterator[Any] = self._rng.call(key, self._open, cursor)
-        if cursor["dataset"] is None and cursor["iterator"] is None and not self._ended:
-            self._replay(cursor["samples"])
-
-    def cursor(self) -> ReaderCursor:
-        stream = self._stream
-        return {
-            "batches": self.batches,
-            "samples": self._samples,
-            "ended": self._ended,
-            "dataset": stream.state_of(stream.dataset),
-            "iterator": None if self._items is stream.dataset else stream.state_of(self._items),
-        }
-
-    def __iter__(self) -> Iterator[Any]:
-        while batch := self._rng.call((*self._key, self.batches), self._read):
-            yield batch[0]
-
-    def _open(self, cursor: ReaderCursor) -> Iterator[Any]:
-        dataset = self._stream.dataset
-        if cursor["dataset"] is not None:
-            dataset.load_state_dict(copy.deepcopy(cursor["dataset"]))
-        items: Any = iter(dataset)
-        if cursor["iterator"] is not None:
-            items.load_state_dict(copy.deepcopy(cursor["iterator"]))
-        return items  # type: ignore[no-any-return]
-
-    def _replay(self, samples: int) -> None:
-        self.batches = self._samples = 0
-        while self._samples < samples:
-            size = min(self._stream.batch_size or 1, samples - self._samples)
-            self._rng.call((*self._key, self.batches), self._take, size)
-            if self._ended:
-                raise ValueError(
-                    f"The data ended after {self._samples} items, before the saved position at "
-                    f"{samples}. It has changed since, or is an iterator that was partly used."
-                )
-
-    def _take(self, size: int) -> list[Any]:
-        items = []
-        try:
-            # Not islice, which calls __iter__ again, and that may start a dataset afresh.
-            for _ in range(size):
-                items.append(next(self._items))
-        except StopIteration:
-            self._ended = True
-        self._samples += len(items)
-        self.batches += bool(items)
-        return items
-
-    def _read(self) -> list[Any]:
-        """The next batch in a list, which is empty at the end."""
-        stream = self._stream
-        items = [] if self._ended else self._take(stream.batch_size or 1)
-        if not items or (self._ended and stream.drop_last):
-            return []
-        return [stream.collate(items[0] if stream.batch_size is None else items)]
+from loops.runtime.rng import Key, ScopedRng, seeds
 
 
 class StreamSource:
@@ -142,14 +33,18 @@ class StreamSource:
         shared: bool,
     ) -> None:
         self.shared = shared
+        self.difference: str | None = None
         self._stream = stream
         self._loader = loader
         self._worker_count = 0 if loader is None else loader.num_workers
         # Ranks that share a stream must all read the same one.
         self._key = (seed, "stream", 0 if shared else share.rank)
         self._share = share if shared else RankSlice(0, 1, share.even)
-        self._start = {**START, "dataset": stream.state_of(stream.dataset)}
+        self._announce = _Announcer(stream.dataset, self._key)
+        self._reader = StreamReader(stream, self._key, 0, self._announce)
         self._workers: Workers | None = None
+        self._ended_at: tuple[int, Any] | None = None
+        """The position after the last epoch, for as long as the readers stand there."""
         self._opened = False
 
     def length(self) -> int | None:
@@ -163,14 +58,13 @@ class StreamSource:
         return None
 
     def open(self, position: Position) -> Batches:
-        epoch, batch, cursor = position
-        dataset, again, self._opened = self._stream.dataset, self._opened, True
-        # An iterator class of the user's own may start afresh in its __iter__.
-        maybe_spent = again and isinstance(dataset, Iterator)
-        if maybe_spent and not isinstance(dataset.__iter__, types.MethodType):
-            raise ValueError(_READ_ONCE)
+        epoch, batch, cursor, comparable = position
+        again, self._opened, self.difference = self._opened, True, None
+        if again and self._stream.is_one_shot:
+            raise ValueError(READ_ONCE)
+        ended_at, self._ended_at = self._ended_at, None
+        goes_on = ended_at is not None and ended_at[0] == epoch and ended_at[1] is cursor
         skipped = batch if cursor is None else 0
-        cursor = self.freeze_cursor(cursor)
         if cursor is not None and cursor["workers"] != self._worker_count:
             notify(
                 f"The stream was read by {cursor['workers']} workers, which decides its order. "
@@ -178,33 +72,29 @@ class StreamSource:
                 "on the order differs from an unbroken run's."
             )
             cursor = cursor if batch else None
-        key = (*self._key, epoch)
-        ScopedRng().call(key, announce_epoch, dataset, epoch)
         count = self._worker_count if cursor is None else cursor["workers"]
-        reader: list[StreamReader] = []
-        batches = (
-            self._from_workers(key, count, cursor) if count else self._read(key, cursor, reader)
-        )
+        start = _Start(epoch, cursor["lanes"] if cursor else [], comparable)
+        ends: list[Cursor] = []
+        if count:
+            turn = cursor["turn"] if cursor else 0
+            batches = self._from_workers(start, count, turn, goes_on, ends)
+        else:
+            batches = self._in_this_process(start, goes_on, again, ends)
         yield from islice(self._own_part(batches), skipped, None)
-        if maybe_spent and reader and not reader[0].batches:
-            raise ValueError(_READ_ONCE)
-        if count != self._worker_count or count:
-            return {"workers": self._worker_count, "turn": 0, "lanes": []}
-        # What a dataset carries from one epoch to the next, such as a generator, is in its state.
-        return {
-            "workers": 0,
-            "turn": 0,
-            "lanes": [{**START, "dataset": reader[0].cursor()["dataset"]}],
-        }
+        lanes = ends if count == self._worker_count else []
+        following = {"workers": self._worker_count, "turn": 0, "lanes": lanes}
+        self._ended_at = (epoch + 1, following) if lanes else None
+        return following
 
-    def freeze_cursor(self, cursor: Any) -> Any:
+    def freeze_cursor(self, cursor: Any, reads: bool = True) -> Any:
         if isinstance(cursor, StreamReader):
-            return {"workers": 0, "turn": 0, "lanes": [cursor.cursor()]}
+            return {"workers": 0, "turn": 0, "lanes": [cursor.cursor(reads=reads)]}
         return cursor
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
         if workers is not None:
+            self._ended_at = None
             workers.close()
 
     def _own_part(self, batches: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
@@ -213,43 +103,83 @@ class StreamSource:
             if len(round) == share.ranks or (not share.even and share.rank < len(round)):
                 yield round[share.rank][0], round[-1][1]
 
-    def _read(
-        self, key: Key, cursor: Any, used: list[StreamReader]
+    def _in_this_process(
+        self, start: "_Start", goes_on: bool, again: bool, ends: list[Cursor]
     ) -> Iterator[tuple[Any, StreamReader]]:
-        pin = unchanged if self._loader is None else pinning(self._loader)
-        start = cursor["lanes"][0] if cursor and cursor["lanes"] else self._start
-        while True:
-            reader = StreamReader(self._stream, (*key, 0), start)
-            used[:] = [reader]
-            for batch in reader:
-                yield pin(batch), reader
-            if reader.batches or start is self._start or start["dataset"] is None:
-                return
-            # This dataset takes the state from the end of an epoch to mean that it is used up.
-            start = self._start
+        pin, reader = unchanged if self._loader is None else pinning(self._loader), self._reader
+        reader.go_on(start.epoch) if goes_on else start.move(reader, 0)
+        self.difference = reader.difference
+        for batch in reader:
+            yield pin(batch), reader
+        if again and reader.is_at_start and isinstance(self._stream.dataset, Iterator):
+            raise ValueError(READ_ONCE)
+        ends.append(reader.cursor(reads=False))
 
-    def _from_workers(self, key: Key, count: int, cursor: Any) -> Iterator[tuple[Any, Any]]:
+    def _from_workers(
+        self, start: "_Start", count: int, turn: int, goes_on: bool, ends: list[Cursor]
+    ) -> Iterator[tuple[Any, Any]]:
         assert self._loader is not None
-        readers = cursor["lanes"] if cursor and cursor["lanes"] else [self._start] * count
-        job = _WorkerJob(self._stream, key, readers, cursor["turn"] if cursor else 0)
-        self._workers = Workers(self._loader, job, count=count, seed=seeds(key)[0])
+        # Workers that stay have copies of the dataset, which keep what one epoch leaves in them.
+        stays = self._loader.persistent_workers and count == self._worker_count
+        if not stays:
+            self._announce(start.epoch)
+        if not goes_on or self._workers is None:
+            self.close()
+            job = _WorkerJob(self._stream, self._key, start, turn, stays)
+            seed = seeds((*self._key, 0 if stays else start.epoch))[0]
+            self._workers = Workers(self._loader, job, count=count, seed=seed, persistent=stays)
+        lanes, last = list(start.lanes) or [None] * count, {}
         for item in self._workers:
-            if item is not None:
-                worker, batch, reader = item
-                readers = [*readers[:worker], reader, *readers[worker + 1 :]]
-                drop_spare_normal()
-                yield batch, {"workers": count, "turn": (worker + 1) % count, "lanes": readers}
-        self.close()
+            if item is None:
+                continue
+            worker, batch, cursor, difference = item
+            self.difference = self.difference or difference
+            if batch:
+                lanes[worker] = cursor
+                yield batch[0], {"workers": count, "turn": (worker + 1) % count, "lanes": [*lanes]}
+            else:
+                last[worker] = cursor
+        if stays:
+            ends += (last[worker] for worker in range(count))
+        else:
+            self.close()
+
+
+@dataclass(frozen=True)
+class _Announcer:
+    dataset: Any
+    key: Key
+
+    def __call__(self, epoch: int) -> None:
+        ScopedRng().call((*self.key, epoch), announce_epoch, self.dataset, epoch)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """Where the readers begin."""
+
+    epoch: int
+    lanes: list[Cursor | None]
+    comparable: bool
+
+    def move(self, reader: StreamReader, number: int) -> None:
+        if self.lanes and (cursor := self.lanes[number]) is not None:
+            reader.resume(self.epoch, cursor, self.comparable)
+        else:
+            reader.start(self.epoch)
 
 
 @dataclass
 class _WorkerJob(IterableDataset[Any]):
-    """What each worker runs."""
+    """What each worker runs, once or for one epoch after another."""
 
     stream: Stream
     key: Key
-    cursors: list[ReaderCursor]
+    start: _Start
     turn: int
+    stays: bool
+    _reader: StreamReader | None = None
+    _epochs: int = 0
 
     @property
     def dataset(self) -> Any:
@@ -258,19 +188,23 @@ class _WorkerJob(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         info = get_worker_info()
         assert info is not None
-        if info.id < self.turn:
-            yield None  # torch always starts with worker 0.
-        reader = StreamReader(self.stream, (*self.key, info.id), self.cursors[info.id])
+        reader, self._epochs = self._reader, self._epochs + 1
+        if reader is None:
+            if info.id < self.turn:
+                yield None  # torch always starts with worker 0.
+            reader = self._reader = StreamReader(self.stream, self.key, info.id, self._prepare)
+            self.start.move(reader, info.id)
+        else:
+            reader.go_on(self.start.epoch + self._epochs - 1)
         for batch in reader:
-            yield info.id, batch, reader.cursor()
+            yield info.id, [batch], reader.cursor(), reader.difference
+        yield info.id, [], reader.cursor(reads=False), reader.difference
 
-
-def loses_samples_on_loading(dataset: object) -> bool:
-    """Whether this is a Hugging Face stream with a shuffle buffer, which its state leaves out."""
-    steps = [getattr(dataset, "_ex_iterable", None)]
-    for step in steps:
-        if step is not None:
-            if type(step).__name__ == "BufferShuffledExamplesIterable":
-                return True
-            steps += [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
-    return False
+    def _prepare(self, epoch: int) -> None:
+        """Give a worker that stays what a new one would be started with."""
+        if self.stays:
+            info: Any = get_worker_info()
+            generator = torch.Generator().manual_seed(seeds((*self.key, epoch))[0])
+            base = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
+            object.__setattr__(info, "seed", base + info.id)
+            _Announcer(self.dataset, self.key)(epoch)

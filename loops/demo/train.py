@@ -111,7 +111,9 @@ def train_and_report(path: Path | None, out: str, epoch_steps: int) -> None:
         ),
         validation=validation,
         gradients=[gradients.ClipGlobalNorm(1.0)],
-        snapshots=loops.Snapshots(out, every_steps=max(1, epoch_steps // 2)),
+        snapshots=loops.Snapshots(
+            out, every_steps=max(1, epoch_steps // 2), check_after_signal=True
+        ),
         config={**SHAPE, "text": hashlib.sha256(text).hexdigest()[:16], "epoch_steps": epoch_steps},
         extras={"vocabulary": vocabulary},
     )

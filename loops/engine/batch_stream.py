@@ -28,6 +28,7 @@ class BatchStream:
         self.loader: ResumableLoader[Any] = (
             data if isinstance(data, ResumableLoader) else ResumableLoader(data, seed, even=False)
         )
+        self.loader._stops_early = False
         self.one_shot = isinstance(data, Iterator)
         self._name, self._device, self._ranks = name, device, ranks
         self._batches: Iterator[Any] | None = None

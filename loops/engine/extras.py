@@ -1,7 +1,7 @@
 """What the user brings to a run besides the model: extras, and listeners."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import tensorstore_fmt as tsf
 from loops.errors import notify
 from loops.events import Event, Listener
 from loops.runtime.ranks import is_parallel
+from loops.runtime.rng import ScopedRng
 from loops.runtime.settings_text import describe
 from loops.snapshots.parts import Stored
 from loops.snapshots.snapshotter import Snapshotter
@@ -22,6 +23,8 @@ from tensorstore_fmt.internal import (
     is_dtensor,
     is_generator,
 )
+
+_HOLDS_MODULES = (nn.Module, dict, list, tuple)
 
 
 def _has_state(value: object) -> bool:
@@ -48,13 +51,30 @@ class Extras:
     """The values and objects in `extras=`, which are saved and restored with the run."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
-        self.values = dict(given or {})
+        self.values = given if isinstance(given, MutableMapping) else dict(given or {})
+        """The user's own dict, so that a number which the script replaces there is saved."""
         if strange := [name for name in self.values if not isinstance(name, str)]:
             raise TypeError(f"The names in extras= must be strings, and {strange[0]!r} is not.")
-        check_nesting({"extras": self.values})
+        check_nesting({"extras": dict(self.values)})
+        self._given = {
+            k: v for k, v in self.values.items() if isinstance(v, int | float | str | bytes)
+        }
+        self.first_given = {name: describe(value) for name, value in self._given.items()}
+        """The plain values as the run's first start gave them."""
 
     def modules(self) -> list[nn.Module]:
         return [value for value in self.values.values() if isinstance(value, nn.Module)]
+
+    def nested_modules(self) -> dict[str, nn.Module]:
+        """The modules by their paths, also those inside dicts and lists."""
+        found, left = {}, [(f"extras[{name!r}]", value) for name, value in self.values.items()]
+        for path, value in left:
+            if isinstance(value, nn.Module):
+                found[path] = value
+            elif type(value) in (dict, list, tuple):
+                items = value.items() if type(value) is dict else enumerate(value)
+                left += [(f"{path}[{k!r}]", v) for k, v in items if isinstance(v, _HOLDS_MODULES)]
+        return found
 
     def parameters(self) -> dict[str, torch.Tensor]:
         found: dict[str, torch.Tensor] = {}
@@ -93,20 +113,31 @@ class Extras:
         }
         for name, target in targets.items():
             (stored / name).load_into(target)
-            self.values[name] = now = target.value if isinstance(target, Growable) else target
-            plain = isinstance(given[name], int | float | str | bytes)
-            if plain and describe(given[name]) != describe(now):
+            now = target.value if isinstance(target, Growable) else target
+            if name not in self.values or now is not given[name]:
+                self.values[name] = now
+
+    def compare_given(self, first_given: Mapping[str, str]) -> None:
+        """After a restore: a value that the script now starts with has no effect, so say that."""
+        for name, value in self._given.items():
+            now = self.values.get(name)
+            if describe(value) not in (describe(now), first_given.get(name)):
                 notify(
-                    f"extras[{name!r}] is given as {given[name]!r}, and the run keeps the "
-                    f"snapshot's {now!r}. Settings belong in config=."
+                    f"extras[{name!r}] is given as {value!r}, and the run keeps the snapshot's "
+                    f"{now!r}. Settings belong in config=."
                 )
+        self.first_given |= first_given
+
+
+def _is_ours(listener: Listener) -> bool:
+    return type(listener).__module__.startswith("loops.listeners.")
 
 
 class Listeners:
     """Delivers events to the listeners, and keeps the state of those that have any."""
 
     def __init__(
-        self, listeners: Sequence[Listener], rank: int, snapshotter: Snapshotter | None
+        self, listeners: Sequence[Listener], seed: int, rank: int, snapshotter: Snapshotter | None
     ) -> None:
         self._listeners = [
             (listener, observes)
@@ -114,13 +145,20 @@ class Listeners:
             for observes in [bool(getattr(listener, "observer", False))]
             if rank == 0 or not observes
         ]
-        self._snapshotter = snapshotter
+        self._seed, self._snapshotter, self._rng = seed, snapshotter, ScopedRng()
+        # The library's own observers draw nothing, which spares them the cost of their own seeds.
+        self._may_draw = {id(one) for one in listeners if not _is_ours(one)}
+        self.only_observe = all(observes for _, observes in self._listeners)
 
     def emit(self, event: Event) -> None:
         for listener, observes in self._listeners:
             if not observes and self._snapshotter is not None:
                 self._snapshotter.wait_for_copy()  # It may change the weights.
-            listener(event)
+            if observes and id(listener) in self._may_draw:
+                key = (self._seed, "observer", type(event).__name__, event.step)
+                self._rng.call(key, listener, event)
+            else:
+                listener(event)
 
     def _stateful(self) -> dict[str, Any]:
         """By class and count, so that adding or removing a listener leaves the others' alone."""

@@ -11,7 +11,7 @@ import torch
 
 from loops.batches import AmbiguousBatchSize, batch_size
 from loops.errors import notify
-from loops.runtime.ranks import Number
+from loops.runtime.device import Device, Number
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,32 +90,22 @@ def autocast(
     return nullcontext if dtype is None else partial(torch.autocast, device.type, dtype)
 
 
-def stays_on_device(device: torch.device) -> bool:
-    """Whether reading a number from the device would hold up work that is queued for it."""
-    return device.type == "cuda"
-
-
 class LossWeights:
-    """Turns an `Output` into numbers: floats, or tensors where they should stay on the device."""
+    """Turns an `Output` into numbers. A weight is read at once, since it decides what is done."""
 
-    def __init__(self, device: torch.device, *, needs_weights: bool) -> None:
-        self.device = device if stays_on_device(device) else None
-        """Where the numbers are kept, if they are not floats."""
-        self._needs_weights = needs_weights
+    def __init__(self, device: Device, *, needs_weights: bool) -> None:
+        self._device, self._needs_weights = device, needs_weights
         self._told = False
 
-    def weight(self, output: Output, batch: Any) -> Number:
+    def weight(self, output: Output, batch: Any) -> float:
         weight = output.weight
         if weight is None:
             return self._size(batch)
-        if isinstance(weight, torch.Tensor):
-            if weight.numel() != 1:
-                raise ValueError(
-                    f"Output.weight has shape {tuple(weight.shape)}, and must be one number: how "
-                    "many samples or tokens the loss is a mean of."
-                )
-            if self.device is not None and weight.device == output.loss.device:
-                return weight.detach().double().reshape(())
+        if isinstance(weight, torch.Tensor) and weight.numel() != 1:
+            raise ValueError(
+                f"Output.weight has shape {tuple(weight.shape)}, and must be one number: how "
+                "many samples or tokens the loss is a mean of."
+            )
         if not 0 <= (number := float(weight)) < math.inf:
             raise ValueError(f"Output.weight is {number}; it must be finite, and 0 or more.")
         return number
@@ -131,14 +121,9 @@ class LossWeights:
                 notify(f"Mean losses count every batch alike. {error}")
             return 1.0
 
-    def weighted(self, loss: torch.Tensor, weight: Number) -> Number:
+    def weighted(self, loss: torch.Tensor, weight: float) -> Number:
         """loss·weight. A mean over no items is NaN, and counts as nothing."""
-        if self.device is None:
-            return loss.item() * weight if weight else 0.0
-        value = loss.detach().double().reshape(())
-        if isinstance(weight, torch.Tensor):
-            return torch.where(weight > 0, value * weight, 0.0)
-        return value * weight if weight else torch.zeros_like(value)
+        return self._device.keep(loss) * weight if weight else self._device.keep(loss.new_zeros(()))
 
 
 @dataclass
@@ -146,9 +131,9 @@ class Sums:
     """A running weighted sum of losses."""
 
     loss: Number = 0.0
-    weight: Number = 0.0
+    weight: float = 0.0
 
-    def add(self, loss: Number, weight: Number) -> None:
+    def add(self, loss: Number, weight: float) -> None:
         self.loss, self.weight = self.loss + loss, self.weight + weight
 
     def read(self) -> tuple[float, float]:

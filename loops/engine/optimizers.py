@@ -6,6 +6,7 @@ import copy
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +20,11 @@ from loops.snapshots.parts import Stored
 from tensorstore_fmt.internal import NamedOptimizer, Progress
 
 Group = dict[str, Any]
+
+_GROUPS_CHANGED = (
+    "The optimizer's parameter groups changed during the run. Give it every group at the start, "
+    "with requires_grad=False on parameters that train later."
+)
 
 # For an optimizer that an earlier run in this process used: its groups as that run found them
 # and as it left them. Without this, a decayed learning rate would pass for the initial one.
@@ -55,6 +61,10 @@ def _is_unused(state: Any) -> bool:
     return not isinstance(state, dict) or state.get("step") == 0
 
 
+def _has_modes(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
 class Optimizers:
     """The optimizers by name. Their state is stored by parameter name, so groups may change."""
 
@@ -68,6 +78,10 @@ class Optimizers:
         )
         self.saved_groups: list[Group] = []
         """The parameter groups of the snapshot that was restored last."""
+        self._sizes = self._group_sizes()
+        self.with_modes: list[Any] = [o for o in by_name.values() if _has_modes(o)]
+        """Schedule-free optimizers, which train on other weights than those to evaluate."""
+        self.may_be_evaluating = bool(self.with_modes)
         # A few optimizers, such as Adagrad, are made with state.
         self._unused_state = {
             key: {p: copy.deepcopy(s) for p, s in optimizer.state.items() if _is_unused(s)}
@@ -92,11 +106,26 @@ class Optimizers:
         """Each parameter group, with its initial hyperparameters."""
         for key, optimizer in self.by_name.items():
             if len(optimizer.param_groups) != len(self.initial[key]):
-                raise ValueError(
-                    "The optimizer's parameter groups changed during the run. Give it every group "
-                    "at the start, with requires_grad=False on parameters that train later."
-                )
+                raise ValueError(_GROUPS_CHANGED)
             yield from zip(optimizer.param_groups, self.initial[key], strict=True)
+
+    def _group_sizes(self) -> list[int]:
+        return [len(group["params"]) for o in self.by_name.values() for group in o.param_groups]
+
+    def check_groups(self) -> None:
+        if self._group_sizes() != self._sizes:
+            raise ValueError(_GROUPS_CHANGED)
+
+    def train(self) -> None:
+        self.may_be_evaluating = False
+        for optimizer in self.with_modes:
+            optimizer.train()
+
+    def evaluate(self) -> None:
+        """Put the weights to evaluate and to keep in the model, until the next `train`."""
+        self.may_be_evaluating = bool(self.with_modes)
+        for optimizer in self.with_modes:
+            optimizer.eval()
 
     def names_in(self, group: Group) -> list[str]:
         return [self._names[id(parameter)] for parameter in group["params"]]
@@ -157,6 +186,7 @@ class Optimizers:
     def load_state_dict(self, stored: Stored) -> None:
         """Restore the state. The hyperparameters are for the schedule to set."""
         self.zero_grad()
+        self.may_be_evaluating = bool(self.with_modes)
         stored.load_into({key: NamedOptimizer(o, self._names) for key, o in self.by_name.items()})
         groups = ((stored / key / "param_groups").load() for key in self.by_name)
         self.saved_groups = [group for each in groups for group in each]
@@ -164,6 +194,14 @@ class Optimizers:
 
 # What torch's schedulers write into a parameter group.
 _SCHEDULED = ("lr", "momentum", "betas")
+
+
+@contextmanager
+def _in_any_order() -> Iterator[None]:
+    """torch warns if a scheduler steps first, but the optimizer did in an earlier process."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
+        yield
 
 
 class LearningRates:
@@ -179,6 +217,7 @@ class LearningRates:
         self._updates = 0
         self._epochs = 0
         self._signature = ""
+        self._resumed_at: int | None = None
         self.last: float | None = None
         """The first group's learning rate in the latest step."""
 
@@ -238,7 +277,8 @@ class LearningRates:
         elif self._unit == "epoch" and epoch > self._epochs:
             for scheduler in self._schedulers:
                 if not isinstance(scheduler, ReduceLROnPlateau):
-                    scheduler.step()
+                    with _in_any_order() if self._updates == self._resumed_at else nullcontext():
+                        scheduler.step()
                 elif validation_loss is not None:
                     scheduler.step(validation_loss)
         self._epochs = epoch
@@ -284,7 +324,7 @@ class LearningRates:
         """
         groups = self._optimizers.saved_groups
         self.start_phase(phase)
-        self.last = record["last"]
+        self.last, self._resumed_at = record["last"], record["updates"]
         if record["signature"] == self._signature:
             self._factor = record["factor"]
             self._updates, self._epochs = record["updates"], record["epochs"]
@@ -294,8 +334,7 @@ class LearningRates:
                 assign(group, hyperparameters(saved))
             return
         self._keep_running_values(groups, record["initial"])
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
+        with _in_any_order():
             for _ in range(record["updates"]):
                 self.after_update()
             curve = progress.phase.curve

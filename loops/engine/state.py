@@ -26,10 +26,13 @@ from loops.listeners import default_listeners
 from loops.machine.plans import SWA, Plan, Recovery, Simple, StopCriteria
 from loops.machine.transitions import Rules
 from loops.metrics import Accumulators
-from loops.runtime.ranks import is_parallel, joined, launched_size, place
+from loops.metrics.accumulators import RunningStates
+from loops.runtime.device import place
+from loops.runtime.ranks import is_parallel, joined, launched_size
 from loops.runtime.settings_text import plain_config
-from loops.runtime.wrappers import Modes
+from loops.runtime.wrappers import Modes, Switches
 from loops.schedules import reduce_on_plateau
+from loops.snapshots.evidence import Subject
 from loops.snapshots.snapshotter import Snapshots, Snapshotter
 from tensorstore_fmt.internal import KINDS, LoopRecord, Progress
 
@@ -153,10 +156,11 @@ class TrainingState:
         self.extras = Extras(given.extras)
         self._set_up_model(stack)
         self._set_up_data(stack)
+        self.subject = self._subject()
         self._set_up_step()
         self.epoch_sums, self.sums_at_last_row = Sums(), Sums()
         listeners = default_listeners() if given.listeners is None else given.listeners
-        self.listeners = Listeners(listeners, self.ranks.rank, self.snapshotter)
+        self.listeners = Listeners(listeners, given.seed, self.ranks.rank, self.snapshotter)
         self._check_averaging()
 
     def record(self, left_out: Iterable[str] = ()) -> LoopRecord:
@@ -175,16 +179,24 @@ class TrainingState:
                 "With a custom step on several ranks, wrap each module that the step calls in "
                 "DistributedDataParallel or fully_shard."
             )
-        self.device = place(given.model, given.device, by_name.values(), self.extras.modules())
-        self.model, self.ranks = stack.enter_context(joined(given.model, self.device))
+        self.device = place(
+            given.model,
+            given.device,
+            optimizers=by_name.values(),
+            companions=self.extras.modules(),
+        )
+        self.model, self.ranks = stack.enter_context(joined(given.model, self.device.where))
         self.modes = Modes(self.model)
         stack.callback(self.modes.restore)
         frozen = self.modes.start_training()
         if dropouts := sum(isinstance(m, nn.Dropout) and m.p > 0 for m in frozen):
             notify(
                 f"{dropouts} dropout layers are in evaluation mode, and stay so. If they should "
-                "drop out, call model.train() first."
+                "drop out, as is usual with PEFT, add the line `model.train()` before calling fit."
             )
+        modules = {"model": given.model, **self.extras.nested_modules()}
+        self.switches = Switches(modules, self.modes)
+        self.running_states = RunningStates(modules)
         optimized = [p for o in by_name.values() for g in o.param_groups for p in g["params"]]
         self.weights = Weights(self.model, optimized, self.ranks)
         names: dict[int, str] = {}
@@ -201,16 +213,39 @@ class TrainingState:
                 "share. Make them part of the model."
             )
         self.batch_norm = BatchNormPass(self.model, self.ranks)
+        if self.optimizers.with_modes and self.batch_norm.layers:
+            notify(
+                "A schedule-free optimizer is evaluated on other weights than it trains on, and "
+                "the batch-norm statistics are those of training. Recompute them for the final "
+                "model, as with torch.optim.swa_utils.update_bn."
+            )
+
+    def _subject(self) -> Subject:
+        given, by_name = self.arguments, self.optimizers.by_name
+        listeners = [one for one in given.listeners or () if not getattr(one, "observer", False)]
+        return Subject(
+            modules={"model": given.model, **self.extras.nested_modules()},
+            optimizers=by_name
+            if isinstance(given.optimizer, Mapping)
+            else {"optimizer": by_name["main"]},
+            data=given.train_loader,
+            code={
+                name: listeners if name == "listeners" else getattr(given, name)
+                for name in ("loss", "step", "gradients", "extras", "listeners", "plan")
+            },
+            home="extras=",
+            half_precision=autocast_dtype(given.precision) is not None,
+        )
 
     def _set_up_data(self, stack: ExitStack) -> None:
-        given, ranks = self.arguments, self.ranks
-        self.batches = BatchStream("training", given.train_loader, given.seed, self.device, ranks)
+        given, ranks, where = self.arguments, self.ranks, self.device.where
+        self.batches = BatchStream("training", given.train_loader, given.seed, where, ranks)
         stack.callback(self.batches.close)
         length = self.batches.length
         self.steps_an_epoch = length and -(-length // given.accumulate)
         self.rates = LearningRates(self.optimizers, self.steps_an_epoch)
-        self.metrics = Accumulators(given.metrics or {})
-        precision = autocast(self.device, given.precision)
+        self.metrics = Accumulators(given.metrics or {}, where)
+        precision = autocast(where, given.precision)
         self.loss_weights = LossWeights(
             self.device, needs_weights=given.accumulate > 1 or ranks.size > 1
         )
@@ -219,7 +254,7 @@ class TrainingState:
         self.inference = None if loss is None else Inference(self.model, loss, precision, key)
         self.validation: Validation | None = None
         if given.validation is not None and self.inference is not None:
-            batches = BatchStream("validation", given.validation, given.seed, self.device, ranks)
+            batches = BatchStream("validation", given.validation, given.seed, where, ranks)
             stack.callback(batches.close)
             if batches.loader is self.batches.loader:
                 raise ValueError("One ResumableLoader cannot serve both training and validation.")
@@ -232,7 +267,7 @@ class TrainingState:
         self.snapshotter: Snapshotter | None = None
         if (options := given.snapshots) is not None:
             options = options if isinstance(options, Snapshots) else Snapshots(options)
-            self.snapshotter = Snapshotter(options, self.ranks)
+            self.snapshotter = Snapshotter(options, self.ranks, self.subject)
         self.step = TrainingStep(
             self.model,
             self.optimizers,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -25,9 +26,12 @@ from loops.engine.loss import (
 from loops.engine.optimizers import Optimizers
 from loops.errors import Diverged
 from loops.metrics import Accumulators
-from loops.runtime.ranks import GradientSync, Number, RankGroup
+from loops.runtime.device import Device, Number
+from loops.runtime.ranks import GradientSync, RankGroup
 from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.internal import local_shard
+
+Closure = Callable[[], Any]
 
 
 class StepResult(NamedTuple):
@@ -46,7 +50,7 @@ class TrainingStep:
         self,
         model: nn.Module,
         optimizers: Optimizers,
-        device: torch.device,
+        device: Device,
         ranks: RankGroup,
         loss_weights: LossWeights,
         *,
@@ -57,21 +61,46 @@ class TrainingStep:
         snapshotter: Snapshotter | None = None,
     ) -> None:
         gradients.check(transforms, optimizers.all_parameters)
-        self.model, self.optimizers, self.device, self.ranks = model, optimizers, device, ranks
+        self.model, self.optimizers, self.device, self.ranks = (
+            model,
+            optimizers,
+            device.where,
+            ranks,
+        )
         self.loss_weights = loss_weights
         self.check = NonFiniteCheck(skips=skips)
-        self.scaler = LossScaler(device, enabled=autocast_dtype(precision) == torch.float16)
-        self._autocast = autocast(device, precision)
+        self.scaler = LossScaler(self.device, enabled=autocast_dtype(precision) == torch.float16)
+        self._autocast = autocast(self.device, precision)
         self._sync = GradientSync(model)
         self._transforms: dict[str | None, Sequence[gradients.Transform]] = {None: transforms}
         for key, named in optimizers.parameters.items():
             self._transforms[key] = gradients.restricted(transforms, named)
         self._metrics, self._snapshotter = metrics, snapshotter
+        self._renew = device.renew_dropout_state if device.hides_dropout_state(model) else None
+        self._searching = [one for one in optimizers.by_name.values() if _needs_closure(one)]
+        if self._searching and self.scaler.enabled:
+            raise ValueError(
+                f"{type(self._searching[0]).__name__} evaluates the loss several times in a step, "
+                "which float16's loss scaler cannot follow. Use bfloat16 or float32."
+            )
 
     def run(self, loss: Loss, micro_batches: MicroBatches, step: int) -> StepResult:
         """Update by the mean of the losses, each by its weight, over all batches and ranks."""
+        sums, factor = self._accumulate(loss, micro_batches, counts=True)
+        finite = self.check.passes(sums.loss, step + 1)
+        if not finite or sums.weight == 0:
+            return StepResult(sums, finite, updated=False)
+        closure = self._closure(loss, micro_batches, sums) if self._searching else None
+        return StepResult(sums, finite, self.update(None, factor, closure) and self.scaler.adjust())
+
+    def _accumulate(
+        self, loss: Loss, micro_batches: MicroBatches, *, counts: bool
+    ) -> tuple[Sums, float]:
+        """Forward and backward. Gives the sums, and the factor that the gradients still lack."""
         batches, real = micro_batches
-        count, device, own = len(batches), self.loss_weights.device, Sums()
+        count, own = len(batches), Sums()
+        if self._renew is not None:
+            self._renew()
         for index, batch in enumerate(batches):
             with self._sync.no_sync() if index < count - 1 else nullcontext():
                 with self._autocast():
@@ -81,52 +110,72 @@ class TrainingStep:
                 if index == 0:
                     # The total weight is not known yet. This guess keeps the gradients at their
                     # usual size, which float16 needs, and is right for batches of equal weight.
-                    guess = _positive(count * self.ranks.sum(weight, on=device)[0])
+                    guess = count * self.ranks.sum(weight)[0] or 1.0
                 self.backward(output.loss, weight * self.ranks.size / guess)
-            if index < real:
+            if counts and index < real:
                 self.update_metrics(output)
         sums = self.over_ranks(own)
-        finite = self.check.passes(sums.loss, step + 1)
-        if not finite or (type(sums.weight) is float and sums.weight == 0):
-            return StepResult(sums, finite, updated=False)
-        correction = 1.0 if count == 1 else guess / _positive(sums.weight)
-        return StepResult(sums, finite, self.update(None, correction) and self.scaler.adjust())
+        return sums, 1.0 if count == 1 else guess / (sums.weight or 1.0)
+
+    def _closure(self, loss: Loss, micro_batches: MicroBatches, first: Sums) -> Closure:
+        """For an optimizer such as LBFGS. Its first call finds the gradients there already."""
+        pending = [first]
+
+        def closure() -> torch.Tensor:
+            if not pending:
+                self.optimizers.zero_grad()
+                sums, factor = self._accumulate(loss, micro_batches, counts=False)
+                self._transform(None, factor)
+                pending.append(sums)
+            return torch.tensor(pending.pop().mean(), dtype=torch.float64)
+
+        return closure
 
     def run_custom(
         self, function: Step, batches: MicroBatches, step: int, epoch: int
     ) -> StepResult:
         """Let the user's function call `backward` and `update`, through a `Context`."""
         context = Context(self, batches, step, epoch)
+        if self._renew is not None:
+            self._renew()
         with self._autocast():
             returned = function(context, batches.batches[0])
         return context._result(returned)
 
-    def backward(self, loss: torch.Tensor, share: Number, **options: Any) -> None:
+    def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Add the gradients of `share` times the loss."""
-        if type(share) is not float:
-            loss = loss * share.to(loss.dtype)
-        elif share == 0 and self.ranks.size == 1:
+        if share == 0 and self.ranks.size == 1:
             return  # A mean over no items may have NaN gradients.
-        elif share != 1:
-            loss = loss * share
-        self.scaler.scale(loss).backward(**options)
+        self.scaler.scale(loss if share == 1 else loss * share).backward(**options)
 
-    def update(self, only: str | None = None, factor: Number = 1.0) -> bool:
+    def update(
+        self, only: str | None = None, factor: float = 1.0, closure: Closure | None = None
+    ) -> bool:
         """Step every optimizer, or one, on the gradients times `factor`. False if it could not."""
         everything = self.optimizers
         chosen = list(everything.by_name.values()) if only is None else [everything.by_name[only]]
-        parameters = everything.all_parameters if only is None else everything.parameters[only]
         if self._snapshotter is not None:
             self._snapshotter.wait_for_copy()
         if self.scaler.enabled:
             self.scaler.unscale(chosen)
-        elif self.check.skips and not _are_finite(parameters):
+        elif self.check.skips and not _are_finite(self._parameters(only)):
             return False
-        if (type(factor) is not float or factor != 1) and (found := _gradients(parameters)):
+        self._transform(only, factor)
+        if closure is None:
+            return self.scaler.step(chosen)
+        for optimizer in chosen:
+            optimizer.step(closure) if optimizer in self._searching else optimizer.step()
+        return True
+
+    def _parameters(self, only: str | None) -> dict[str, torch.Tensor]:
+        return self.optimizers.all_parameters if only is None else self.optimizers.parameters[only]
+
+    def _transform(self, only: str | None, factor: float) -> None:
+        parameters = self._parameters(only)
+        if factor != 1 and (found := _gradients(parameters)):
             torch._foreach_mul_(found, factor)
         for transform in self._transforms[only]:
             transform(parameters)
-        return self.scaler.step(chosen)
 
     def update_metrics(self, output: Output) -> None:
         if self._metrics:
@@ -135,7 +184,10 @@ class TrainingStep:
     def over_ranks(self, sums: Sums) -> Sums:
         if self.ranks.size == 1:
             return sums
-        return Sums(*self.ranks.sum(sums.loss, sums.weight, on=self.loss_weights.device))
+        if type(sums.loss) is float:
+            return Sums(*self.ranks.sum(sums.loss, sums.weight))
+        self.ranks.add_up(total := sums.loss.clone())
+        return Sums(total, self.ranks.sum(sums.weight)[0])
 
 
 class Context:
@@ -169,7 +221,7 @@ class Context:
         sums, weight = self._sum(output)
         self._finite &= owner.check.passes(sums.loss, self.step + 1)
         with torch.autocast(owner.device.type, enabled=False):
-            share = weight * owner.ranks.size / _positive(sums.weight)
+            share = weight * owner.ranks.size / (sums.weight or 1.0)
             owner.backward(output.loss, share, **options)
 
     def update(self, name: str | None = None) -> None:
@@ -184,7 +236,7 @@ class Context:
             # Autocast would go on using its casts of the old weights.
             torch.clear_autocast_cache()
 
-    def _sum(self, output: Output) -> tuple[Sums, Number]:
+    def _sum(self, output: Output) -> tuple[Sums, float]:
         owner, batches = self._owner, self._batches
         weight = owner.loss_weights.weight(output, batches.batches[0]) if batches.real else 0.0
         weighted = owner.loss_weights.weighted(output.loss, weight)
@@ -283,8 +335,9 @@ class LossScaler:
             self._scaler.load_state_dict(state)
 
 
-def _positive(number: Number) -> Number:
-    return number or 1.0 if type(number) is float else torch.where(number > 0, number, 1.0)
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def _are_finite(parameters: dict[str, torch.Tensor]) -> bool:

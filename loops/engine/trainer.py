@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,8 @@ from loops.machine.transitions import (
 )
 from loops.runtime import rng, wrappers
 from loops.runtime.signals import Interrupted, StopSignal
-from tensorstore_fmt.internal import Progress, Row, Stage
+from loops.snapshots.self_check import Verdict
+from tensorstore_fmt.internal import Progress, Row, Stage, some
 
 _threads_with_a_run: list[int] = []
 
@@ -62,7 +63,9 @@ class Trainer:
     `outbox` gets each event after the listeners, for a caller who iterates over the run.
     """
 
-    def __init__(self, arguments: Arguments, stack: ExitStack, outbox: deque[events.Event]) -> None:
+    def __init__(
+        self, arguments: Arguments, stack: ExitStack, outbox: deque[events.Event], checks: bool
+    ) -> None:
         stack.enter_context(_alone())
         self._signals = stack.enter_context(StopSignal())
         self.state = state = TrainingState(arguments, stack)
@@ -73,8 +76,17 @@ class Trainer:
             )
         self.resumed_from: str | None = None
         self.paused_by: str | None = None
+        self.resume_verified: bool | None = None
         self._outbox = outbox
         self._snapshotter = state.snapshotter
+        self._check = state.snapshotter.check if checks and state.snapshotter else None
+        self._verdict: Verdict | None = None
+        self._obstacle: str | None = None
+        """Why the steps after the latest restore cannot be compared with the first attempt's."""
+        self._steps = 0
+        """How many steps this start has taken."""
+        self._rehearsed = self._muted = False
+        self._next_trial = 1
         self._announced = False
         self._recoveries = 0
         self._before = state.progress
@@ -116,6 +128,8 @@ class Trainer:
                 given.init(given.model)
             if state.ranks.rank:
                 rng.seed_from(given.seed, "training", state.ranks.rank)
+            if given.init is not None or snapshotter is None:
+                state.weights.note_frozen()
         self._agreed_seconds = state.progress.seconds
         self._clock_origin = time.monotonic() - self._agreed_seconds
         self._at_start = state.progress
@@ -130,13 +144,16 @@ class Trainer:
 
     def turn(self) -> None:
         """Do one piece of work: a step, a validation batch or a decision."""
-        stage = self.state.progress.stage
         try:
-            if stage is not Stage.TRAINING:
-                self.wait_for_copy()
-            self._advance(_WORK[stage](self) if stage in _WORK else Ready())
+            self._turn()
         except Exception as error:
             self._recover_from(error)
+
+    def _turn(self) -> None:
+        stage = self.state.progress.stage
+        if stage is not Stage.TRAINING:
+            self.wait_for_copy()
+        self._advance(_WORK[stage](self) if stage in _WORK else Ready())
 
     def between_turns(self) -> None:
         """Save or stop, if any rank has a reason to."""
@@ -150,6 +167,7 @@ class Trainer:
         if after_a_turn:
             self._between_turns()
         self._save_for_exit("end")
+        self._conclude()
         # A signal that came during the last save must not end one rank alone.
         if number := self.state.ranks.max(self._signals.received or 0)[0]:
             self._interrupt(signal.Signals(int(number)))
@@ -176,10 +194,54 @@ class Trainer:
             )
             if reason in ("best", "end") or (reason and not leaving):
                 self.save(reason)
+            elif self._steps and not self._rehearsed and not leaving:
+                self._rehearsed = True
+                self._snapshot_state.rehearse()
         if leaving:
             self._save_for_exit("signal" if number else "end")
+        if leaving or self.finished:
+            self._conclude()
         if number:
+            self._record_steps_for_the_resume()
             self._interrupt(signal.Signals(int(number)))
+
+    def _conclude(self) -> None:
+        if self._check is not None:
+            self._tell(self._check.conclude())
+
+    def _tell(self, verdict: Verdict | None) -> None:
+        if verdict is None:
+            return
+        if self.resume_verified is not False:
+            self.resume_verified = verdict.verified
+        # From here on, the loader speaks for itself.
+        self.state.batches.loader._reports = True
+        verdict.tell(self.state.ranks)
+        first = verdict.step if verdict.verified is False else None
+        fields = verdict.verified, str(verdict), verdict.resumed_at, first, verdict.part
+        self._emit(events.ResumeChecked, *fields, verdict.rounding)
+
+    def _record_steps_for_the_resume(self) -> None:
+        """After a signal's snapshot, take steps that the resume will repeat, and undo them."""
+        state, snapshotter, check = self.state, self._snapshotter, self._check
+        if snapshotter is None or check is None or not snapshotter.options.check_after_signal:
+            return
+        if self.finished or not check.is_recording:
+            return
+        if state.ranks.max(not state.listeners.only_observe)[0]:
+            check.leave_out_listeners()
+        last, signals, self._muted = state.progress.step + 2, self._signals._count, True
+        try:
+            # The resumed run will meet the same error, with its listeners there to hear of it.
+            with suppress(Exception) if state.ranks.size == 1 else nullcontext():
+                while state.progress.step < last and not self.finished:
+                    if state.ranks.max(self._signals._count > signals)[0]:
+                        break
+                    self._turn()
+            check.wait()
+            snapshotter.restore_newest(self._restore)
+        finally:
+            self._muted = False
 
     def _seconds(self) -> float:
         """The run's time, over all its starts, by this rank's clock."""
@@ -232,13 +294,16 @@ class Trainer:
 
     def _announce(self, resumed_from: str | None) -> None:
         state, self._announced = self.state, True
+        if resumed_from is not None and self._check is not None and not self.finished:
+            self._check.resumed(state.progress.step, self._obstacle)
+            state.batches.loader._reports = False
         totals = zip(*map(state.rates.length, state.rules.phases), strict=True)
         steps, epochs = (None if None in each else sum(each) for each in totals)
         self._emit(
             events.RunStarted,
             state.arguments.model,
             state.optimizers.by_name,
-            state.device,
+            state.device.where,
             self._snapshotter and self._snapshotter.directory,
             resumed_from,
             self.finished,
@@ -258,6 +323,8 @@ class Trainer:
             self._emit(events.RunEnded, self.finished, reason)
 
     def _emit(self, kind: type[events.Event], *fields: Any, epoch: int | None = None) -> None:
+        if self._muted:
+            return
         progress = self.state.progress
         phase = (progress.phases or self.state.rules.phases[:1])[-1].kind
         event = kind(progress.step, progress.epoch if epoch is None else epoch, phase, *fields)
@@ -283,9 +350,12 @@ class Trainer:
             self._snapshot_state.parts(),
             best=reason == "best",
             background=background,
-            overlap=self._snapshot_state.overlappable_tensors() if overlaps else (),
+            overlap=self._snapshot_state.overlappable_tensors(
+                snapshotter.left_alone if overlaps else {}
+            ),
         )
-        self._saved = state.progress
+        self._saved, self._rehearsed = state.progress, self._rehearsed or self._steps > 0
+        self._snapshot_state.report_replicas(snapshotter.differing_replicas())
         self._emit(events.SnapshotEnded, reason, background, time.monotonic() - began)
 
     def wait_for_copy(self) -> None:
@@ -326,7 +396,8 @@ class Trainer:
             if own_buffers and state.progress.stage is progress.stage:
                 state.weights.load(own_buffers)
         self._saved = state.progress
-        for notice in notices:
+        self._obstacle = "its settings or its environment have changed." if notices else None
+        for notice in () if self._muted else notices:
             notify(notice)
         return state.progress.step
 
@@ -364,14 +435,44 @@ class Trainer:
             self.wait_for_copy()
             return Cut() if ending and not state.batches.at_end() else Exhausted()
         self._emit(events.StepStarted, batches.batches)
+        self._prepare_step()
+        if self._check is not None:
+            self._check.before_step(batches.batches[: batches.real])
         self._result = result = self._step(batches)
+        self._steps += 1
+        if self._check is not None:
+            in_data = state.batches.loader._difference
+            self._verdict = self._check.after_step(result.sums.mean, in_data)
         loss = result.sums.mean() if state.rules.stop._watches_loss else None
         return Stepped(loss, self._seconds() if state.ranks.size == 1 else self._agreed_seconds)
 
+    def _prepare_step(self) -> None:
+        """Follow what listeners and validations have done to the model since the last step."""
+        state, snapshotter = self.state, self._snapshotter
+        if unfrozen := state.weights.track_trainable():
+            self._refuse_unsynchronized(unfrozen)
+            self._next_trial = max(self._next_trial, self._steps)
+        if state.optimizers.may_be_evaluating:
+            self.wait_for_copy()
+            state.optimizers.train()
+        if snapshotter is not None:
+            state.optimizers.check_groups()
+            if state.batches.groups == 1:
+                state.weights.check_structure()
+            if self._steps == self._next_trial and state.arguments.step is None:
+                snapshotter.try_overlap(state.weights.updated())
+        state.rates.before_step()
+
+    def _refuse_unsynchronized(self, unfrozen: list[str]) -> None:
+        if self.state.model is not self.state.arguments.model and self.state.ranks.size > 1:
+            raise ValueError(
+                f"{some(unfrozen)} was frozen when the run began, so DistributedDataParallel does "
+                "not exchange its gradients, and the ranks would drift apart. Leave it unfrozen "
+                "from the start, with a learning rate of 0 until it should train."
+            )
+
     def _step(self, batches: MicroBatches) -> StepResult:
         state, progress = self.state, self.state.progress
-        state.weights.track_trainable()
-        state.rates.before_step()
         buffers = state.weights.copy_of_buffers() if state.step.check.skips else None
         result = self._run_step(batches, progress.step, progress.epoch)
         self.wait_for_copy()
@@ -470,6 +571,8 @@ class Trainer:
         metrics = partial(state.metrics.compute, "training")
         self._emit(events.StepEnded, state.rates.last, not result.updated, read_loss, metrics)
         state.optimizers.zero_grad()
+        verdict, self._verdict = self._verdict, None
+        self._tell(verdict)
 
     def _read_loss(self, result: StepResult) -> float:
         loss = result.sums.mean()
@@ -478,7 +581,7 @@ class Trainer:
 
     def _start_validation(self) -> None:
         self.state.step.check.read_flag()
-        self.state.weights.sync_buffers()
+        self._settle_weights()
         ema = self.state.progress.stage is Stage.VALIDATING_EMA
         self._validation().start()
         self._enter_stage()
@@ -494,11 +597,19 @@ class Trainer:
 
     def _keep_best(self) -> None:
         weights = self.state.weights
-        weights.sync_buffers()
         weights.copies["best"] = None  # So that there are not two at once.
+        self._settle_weights()
         weights.copies["best"] = weights.clone()
 
+    def _settle_weights(self) -> None:
+        """Put the weights that are to be evaluated or kept in the model."""
+        self.wait_for_copy()
+        self.state.optimizers.evaluate()
+        self.state.weights.settle()
+
     def _add_to_average(self) -> None:
+        self.wait_for_copy()
+        self.state.optimizers.evaluate()
         self.state.weights.update_average(
             "average", 1 / self.state.progress.phase.number_of_averaged_models
         )
@@ -515,6 +626,7 @@ class Trainer:
 
     def _hand_over(self) -> None:
         state, copies = self.state, self.state.weights.copies
+        state.optimizers.evaluate()
         if state.rules.restores_best(self._before):
             state.weights.load(copies["best"] or {})
         copies.update(ema=None, best_before_ending=None)
@@ -522,7 +634,7 @@ class Trainer:
 
     def _start_norm_pass(self) -> None:
         state = self.state
-        state.weights.sync_buffers()
+        self._settle_weights()
         if state.batch_norm.layers:
             state.batches.bookmark = state.batches.state_dict()
             state.batches.start_pass(goes_on=state.batches.one_shot)
@@ -537,7 +649,7 @@ class Trainer:
             state.batch_norm.finish()
             weights.copies["final"] = weights.clone()
         else:
-            weights.sync_buffers()
+            self._settle_weights()
             restores = state.rules.restores_best(state.progress)
             weights.copies["final"] = weights.copies["best"] if restores else {}
             self._enter_stage()

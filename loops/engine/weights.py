@@ -1,7 +1,7 @@
 """The model's weights, and the copies that a run keeps: best, average, moving average and final.
 
-A copy is an overlay: the entries of the state dict that training can change. Frozen parameters are
-never copied, and neither is the model.
+A copy is an overlay: the entries of the state dict that training can change. A frozen parameter is
+copied only if it has moved, as a momentum encoder's does. The model itself is never copied.
 """
 
 import copy
@@ -13,11 +13,12 @@ import torch
 import xxhash
 from torch import nn
 
-from loops.errors import SettingsChanged
+from loops.errors import SettingsChanged, notify
 from loops.runtime import wrappers
+from loops.runtime.digests import digest, sampled_digest
 from loops.runtime.ranks import RankGroup
 from loops.snapshots.parts import Stored
-from tensorstore_fmt.internal import ShapedLike, is_dtensor, local_shard
+from tensorstore_fmt.internal import ShapedLike, is_dtensor, local_shard, some
 
 Overlay = dict[str, Any]
 COPIES = ("best", "average", "ema", "final", "best_before_ending")
@@ -51,12 +52,16 @@ class Weights:
         self.parameters = {
             name: value for name, value in self.live().items() if isinstance(value, nn.Parameter)
         }
+        self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         ids = {id(parameter) for parameter in optimized}
         self._not_yet_trained = {name: p for name, p in self.parameters.items() if id(p) in ids}
         self.trained: dict[str, nn.Parameter] = {}
         self.copies: dict[str, Overlay | None] = dict.fromkeys(COPIES)
         self._training: Overlay | None = None
         self._has_buffers = bool(self.buffers())
+        self.moving: set[str] = set()
+        """Parameters that no optimizer trains, and that have changed all the same."""
+        self._at_rest: dict[str, tuple[int, int, int]] = {}
         self.track_trainable()
 
     def live(self) -> OrderedDict[str, Any]:
@@ -84,7 +89,49 @@ class Weights:
             module.reshard()
 
     def frozen(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.parameters.items() if name not in self.trained}
+        changing = self.trained.keys() | self.moving
+        return {name: p for name, p in self.parameters.items() if name not in changing}
+
+    def note_frozen(self) -> None:
+        """Take the frozen parameters' present values for those that they should keep."""
+        self._at_rest = {
+            name: (p._version, sampled_digest(p), digest(p)) for name, p in self.frozen().items()
+        }
+
+    def track_moving(self) -> None:
+        """Find the frozen parameters that have moved. All ranks must call this together.
+
+        A write through `.data` leaves the version alone, so some elements are compared as well.
+        """
+        if not (frozen := self.frozen()):
+            return
+        self.reshard()
+        moved = []
+        for name, parameter in frozen.items():
+            version, sampled, whole = self._at_rest[name]
+            written = parameter._version != version
+            if digest(parameter) != whole if written else sampled_digest(parameter) != sampled:
+                moved.append(name)
+            self._at_rest[name] = parameter._version, sampled, whole
+        moved = sorted({name for found in self._ranks.gather(moved) for name in found})
+        self.moving.update(moved)
+        if moved and self.copies["best"]:
+            notify(
+                f"Frozen parameters have begun to move since the best model was copied, so it "
+                f"lacks their earlier values: {some(moved)}."
+            )
+
+    def check_structure(self) -> None:
+        """A resume restores into the model as the script builds it, so that must stay its form."""
+        now = {name: p.shape for name, p in self.live().items() if isinstance(p, nn.Parameter)}
+        if changed := [
+            name for name in self._shapes | now if self._shapes.get(name) != now.get(name)
+        ]:
+            raise ValueError(
+                f"Parameters were added, removed or resized during the run: {some(changed)}. A "
+                "restart could not load its snapshots. Build the whole model before calling fit, "
+                "or call fit once for each form of it, each time with another directory."
+            )
 
     def buffers(self) -> dict[str, torch.Tensor]:
         return {
@@ -102,9 +149,11 @@ class Weights:
     def swapped(self) -> bool:
         return self._training is not None
 
-    def track_trainable(self) -> None:
+    def track_trainable(self) -> list[str]:
+        """Gives the parameters that have just been unfrozen for the first time."""
         if names := [name for name, p in self._not_yet_trained.items() if p.requires_grad]:
             self.mark_trained(names)
+        return names
 
     def mark_trained(self, names: Iterable[str]) -> None:
         """Before a parameter is first trained, enter the value that it has had in every copy."""
@@ -148,8 +197,9 @@ class Weights:
             self.load(self._training)
             self._training = None
 
-    def sync_buffers(self) -> None:
-        """Take rank 0's buffers, as DDP does, so that all ranks validate one model."""
+    def settle(self) -> None:
+        """Before a validation or a copy: take rank 0's buffers, as DDP does, and see what moves."""
+        self.track_moving()
         if self._ranks.size > 1 and (different := self._ranks.diff_from_rank0(self.buffers())):
             self.load(different)
 
@@ -175,15 +225,14 @@ class Weights:
         stored.load_into(overlay := ShapedLike(self.live()))
         self.copies[which] = overlay.value
 
-    def overlappable(self) -> list[Any]:
-        """The parameters and copies that no forward or backward pass changes."""
+    def updated(self) -> list[nn.Parameter]:
+        """The parameters that get gradients, but for embeddings that renorm a row now and then."""
         renormed = {
             id(module.weight)
             for module in self._model.modules()
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         }
-        groups: list[Any] = [self.parameters, *filter(None, self.copies.values())]
-        return [value for group in groups for value in group.values() if id(value) not in renormed]
+        return [p for p in self.trained.values() if p.requires_grad and id(p) not in renormed]
 
     def not_finite(self) -> list[str]:
         """The trained parameters that hold NaN or an infinity."""

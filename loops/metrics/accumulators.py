@@ -16,7 +16,11 @@ class Accumulators:
     `update` leaves its sums on the device; only `compute` and `state_dict` wait for it.
     """
 
-    def __init__(self, metrics: Mapping[str, Any]) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], device: torch.device | str | None = None
+    ) -> None:
+        """`device` is where torchmetrics objects keep their state, for the ranks to exchange."""
+        self._device = device
         self._metrics: dict[str, Any] = {}
         for name, metric in metrics.items():
             if isinstance(metric, torch.nn.ModuleDict):  # A torchmetrics.MetricCollection.
@@ -86,11 +90,37 @@ class Accumulators:
 
     def _under(self, key: str) -> dict[str, "_Total"]:
         if key not in self._totals:
-            self._totals[key] = {
-                name: _TorchMetric(metric) if hasattr(metric, "metric_state") else _Ratio(metric)
-                for name, metric in self._metrics.items()
-            }
+            self._totals[key] = {name: self._new(metric) for name, metric in self._metrics.items()}
         return self._totals[key]
+
+    def _new(self, metric: Any) -> "_Total":
+        if not hasattr(metric, "metric_state"):
+            return _Ratio(metric)
+        own = copy.deepcopy(metric)
+        return _TorchMetric(own if self._device is None else own.to(self._device))
+
+
+class RunningStates:
+    """The running state of the torchmetrics objects in some modules, which no state dict holds."""
+
+    def __init__(self, modules: Mapping[str, torch.nn.Module]) -> None:
+        self._metrics: dict[str, Any] = {}
+        for name, module in modules.items():
+            self._metrics |= _metrics_in(module, name)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: {"updates": metric._update_count, "state": copy.deepcopy(metric.metric_state)}
+            for name, metric in self._metrics.items()
+        }
+
+    def load_sum(self, states: list[Mapping[str, Any]]) -> None:
+        for name, metric in self._metrics.items():
+            shares = [state[name] for state in states if name in state]
+            if shares or not states:
+                metric.reset()
+            for share in (share for share in shares if share["updates"]):
+                _add_state(metric, share["state"], metric._update_count, share["updates"])
 
 
 class _Total(Protocol):
@@ -138,10 +168,10 @@ class _Ratio:
 
 
 class _TorchMetric:
-    """A copy of a torchmetrics object. Its own `state_dict` leaves out the running state."""
+    """A torchmetrics object. Its own `state_dict` leaves out the running state."""
 
     def __init__(self, metric: Any) -> None:
-        self._metric = copy.deepcopy(metric)
+        self._metric = metric
         self._metric.reset()
         self._updates = 0
 
@@ -157,35 +187,37 @@ class _TorchMetric:
         return 0.0, self._updates
 
     def value(self, amount: float, count: float, all_ranks: bool) -> Any:
-        for part in self._parts(self._metric).values():
+        for part in _metrics_in(self._metric).values():
             part._to_sync, part._computed = all_ranks and part.sync_on_compute, None
             part._update_count = max(1, part._update_count)  # Another rank may have the data.
         return self._metric.compute()
 
     def state(self) -> dict[str, Any]:
-        parts = self._parts(self._metric)
+        parts = _metrics_in(self._metric)
         states = {name: copy.deepcopy(part.metric_state) for name, part in parts.items()}
         return {"updates": self._updates, "states": states}
 
     def add(self, state: Mapping[str, Any]) -> None:
         if not state["updates"]:
             return
-        for name, part in self._parts(self._metric).items():
-            saved = {
-                key: _moved(value, part.device) for key, value in state["states"][name].items()
-            }
-            part._update_count = self._updates + state["updates"]
-            if self._updates:
-                part.merge_state(saved)
-            else:
-                for key, value in saved.items():
-                    setattr(part, key, value)
+        for name, part in _metrics_in(self._metric).items():
+            _add_state(part, state["states"][name], self._updates, state["updates"])
         self._updates += state["updates"]
 
-    @staticmethod
-    def _parts(metric: Any) -> dict[str, Any]:
-        """The metric and those that it wraps."""
-        return {name: m for name, m in metric.named_modules() if hasattr(m, "metric_state")}
+
+def _metrics_in(module: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
+    found = module.named_modules(prefix=prefix)
+    return {name: part for name, part in found if hasattr(type(part), "metric_state")}
+
+
+def _add_state(metric: Any, state: Mapping[str, Any], updates: int, more_updates: int) -> None:
+    saved = {key: _moved(value, metric.device) for key, value in state.items()}
+    metric._update_count = updates + more_updates
+    if updates:
+        metric.merge_state(saved)
+    else:
+        for key, value in saved.items():
+            setattr(metric, key, value)
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -9,10 +9,11 @@ from typing import Any
 
 import tensorstore_fmt as tsf
 from loops.errors import Notice
-from loops.resume_check import subjects
-from loops.resume_check.subjects import Digests, Subject, opened
+from loops.resume_check.subjects import SetUp, opened
+from loops.runtime.digests import digest
 from loops.runtime.ranks import launched_size
 from loops.runtime.rng import preserved, seed_from
+from loops.snapshots.evidence import Baseline, Digests, Subject, differing, of_attributes, of_state
 
 
 @dataclass(frozen=True)
@@ -65,25 +66,31 @@ def check_resume(
 class _Trace:
     """A run from the interruption on."""
 
-    state: Digests
-    attributes: Digests
+    baseline: Baseline
     steps: list[Digests]
     home: str
 
     @classmethod
-    def of(cls, subject: Subject, count: int) -> "_Trace":
-        state, attributes = subjects.of_state(subject), subjects.of_attributes(subject)
-        steps = [subjects.of_step(subject, *step) for step in islice(subject.steps, count)]
-        return cls(state, attributes, steps, subject.home)
+    def of(cls, set_up: SetUp, count: int) -> "_Trace":
+        subject = set_up.subject
+        baseline = Baseline(of_state(subject), of_attributes(subject))
+        steps = [_of_step(subject, *step) for step in islice(set_up.steps, count)]
+        return cls(baseline, steps, subject.home)
+
+
+def _of_step(subject: Subject, batch: Any, loss: Any) -> Digests:
+    state = of_state(subject)
+    generators = {key: value for key, value in state.items() if key[0] == "generator"}
+    return {("batch", ""): digest(batch), **generators, ("loss", ""): digest(loss), **state}
 
 
 def _check(build: Callable[[], Any], steps: int, at: int, directory: str) -> ResumeReport:
-    with opened(build(), directory, None) as subject:
-        taken = sum(1 for _ in islice(subject.steps, at))
-        subject.save()
+    with opened(build(), directory, None) as set_up:
+        taken = sum(1 for _ in islice(set_up.steps, at))
+        set_up.save()
         with tsf.Checkpoints(directory, readonly=True) as checkpoints:
             snapshot = str(checkpoints.path(checkpoints.steps()[-1]))
-        straight = _Trace.of(subject, steps - at)
+        straight = _Trace.of(set_up, steps - at)
     if not straight.steps:
         raise ValueError(f"The run ends after {taken} steps, so nothing follows step {at}.")
 
@@ -92,9 +99,9 @@ def _check(build: Callable[[], Any], steps: int, at: int, directory: str) -> Res
         seed_from("check_resume")
         with (
             warnings.catch_warnings(action="ignore", category=Notice),
-            opened(build(), directory, snapshot) as subject,
+            opened(build(), directory, snapshot) as set_up,
         ):
-            return _Trace.of(subject, steps - at)
+            return _Trace.of(set_up, steps - at)
 
     try:
         second = resumed()
@@ -103,52 +110,22 @@ def _check(build: Callable[[], Any], steps: int, at: int, directory: str) -> Res
         return ResumeReport(False, at, at + 1, "settings", None, cause)
     for index, expected in enumerate(straight.steps):
         got = second.steps[index] if index < len(second.steps) else {}
-        if differences := _differing(expected, got):
+        if differences := differing(expected, got):
             part, name = differences[0]
             # What was wrong from the moment of restoring comes before what it led to.
-            if part != "batch" and (lost := _differing(straight.state, second.state)):
-                part, name = lost[0]
-                cause = _not_restored(part, straight.home)
+            if part == "batch":
+                cause = straight.baseline.cause_in_data(second.baseline)
+            elif lost := straight.baseline.lost_state(second.baseline, straight.home):
+                part, name, cause = lost
             else:
-                cause = _cause(part, straight, second, resumed)
+                cause = _cause_in_training(straight, second, resumed)
             return ResumeReport(False, at, at + index + 1, part, name or None, cause)
     return ResumeReport(True, at, at + len(straight.steps))
 
 
-def _differing(one: Digests, other: Digests) -> list[tuple[str, str]]:
-    return [key for key in one | other if one.get(key) != other.get(key)]
-
-
-def _not_restored(part: str, home: str) -> str:
-    advice = {
-        "generator": f"Put loops.RandomState() in {home}.",
-        "buffer": "It is probably registered with persistent=False, and so not in the state dict.",
-        "optimizer": "The optimizer's state_dict and load_state_dict probably lose or recast it.",
-        "parameter": "It is probably missing from the model's state dict.",
-    }
-    return f"It is not restored. {advice[part]}"
-
-
-def _cause(part: str, straight: _Trace, second: _Trace, resumed: Callable[[], _Trace]) -> str:
-    kind = "loading" if part == "batch" else "training"
-    paths = [path for of, path in _differing(straight.attributes, second.attributes) if of == kind]
-    if part == "batch":
-        # With workers, the main process's copy of a generator never moves.
-        paths = paths or [path for of, path in straight.attributes if of == "owned"]
-    lost = ", ".join(paths[:4]) + (", ..." if len(paths) > 4 else "")
-    if part == "batch":
-        return (
-            "The data probably owns a generator or other state"
-            + (f": {lost}. " if lost else ", or depends on the clock or on a changing file. ")
-            + "Draw from the global generators of torch, numpy or random, which are seeded for "
-            "each batch. A stream's state_dict must hold all that decides its next sample."
-        )
-    if lost:
-        return (
-            f"This was not restored: {lost}. The likely cause is an object missing from "
-            f"{straight.home}. Put it there; an object of your own class needs state_dict and "
-            "load_state_dict."
-        )
+def _cause_in_training(straight: _Trace, second: _Trace, resumed: Callable[[], _Trace]) -> str:
+    if cause := straight.baseline.cause_in_training(second.baseline, straight.home):
+        return cause
     if resumed().steps != second.steps:
         return (
             "Two resumes from one snapshot differ too. The likely cause is a kernel that is not "

@@ -1,10 +1,9 @@
-"""Which device a process trains on, and how the processes of a distributed run agree."""
+"""How the processes of a distributed run agree."""
 
 import atexit
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -17,8 +16,6 @@ from loops.runtime import wrappers
 from tensorstore_fmt.internal import is_dtensor, new_gloo_group
 
 T = TypeVar("T")
-Number = Any
-"""A float, or a 0-dimensional tensor that stays on the GPU so that nothing waits for it."""
 
 
 def launched_size() -> int:
@@ -43,16 +40,9 @@ class RankGroup:
         self.rank = dist.get_rank() if self.distributed else 0
         self.size = dist.get_world_size() if self.distributed else 1
 
-    def sum(self, *numbers: Number, on: torch.device | None = None) -> Sequence[Number]:
-        """Each number's sum over the ranks: floats, or with `on`, tensors on that device."""
-        if self.size == 1:
-            return numbers
-        if on is None:
-            return self._reduce(numbers, dist.ReduceOp.SUM)
-        zero = torch.zeros((), dtype=torch.float64, device=on)
-        together = torch.stack([zero + number for number in numbers])
-        dist.all_reduce(together)
-        return together.unbind()
+    def sum(self, *numbers: float) -> Sequence[float]:
+        """Each number's sum over the ranks."""
+        return numbers if self.size == 1 else self._reduce(numbers, dist.ReduceOp.SUM)
 
     def max(self, *numbers: float) -> Sequence[float]:
         return numbers if self.size == 1 else self._reduce(numbers, dist.ReduceOp.MAX)
@@ -73,6 +63,13 @@ class RankGroup:
         if self.size > 1:
             dist.broadcast_object_list(box, source, group=self._group)
         return box[0]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in order."""
+        found = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, value, group=self._group)
+        return found
 
     def add_up(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
@@ -110,7 +107,7 @@ def joined(
         yield model, RankGroup()
         return
     if not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     _check_restarts()
     group = new_gloo_group()
@@ -136,39 +133,3 @@ class GradientSync:
                 shard.set_requires_gradient_sync(False, recurse=False)
                 stack.callback(shard.set_requires_gradient_sync, True, recurse=False)
             yield
-
-
-def place(
-    model: nn.Module,
-    device: str | torch.device | None,
-    optimizers: Iterable[torch.optim.Optimizer] = (),
-    companions: Iterable[nn.Module] = (),
-) -> torch.device:
-    """The device that batches go to. Without one given, that is where the model already is."""
-    tensors = list(chain(model.parameters(), model.buffers()))
-    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
-        raise ValueError(
-            "The model has parameters without values. Call lazy modules once, and give a model on "
-            "the meta device memory with to_empty(), before making the optimizer."
-        )
-    if device is None:
-        target = tensors[0].device if tensors else torch.device("cpu")
-    else:
-        target = torch.device(device)
-    if target.type == "cuda":
-        if not torch.cuda.is_available():
-            raise ValueError(f"device is {str(device)!r}, but torch finds no CUDA device here.")
-        if target.index is None:
-            own = os.environ.get("LOCAL_RANK") if launched_size() > 1 else None
-            index = int(own) % torch.cuda.device_count() if own else torch.cuda.current_device()
-            target = torch.device("cuda", index)
-        torch.cuda.set_device(target)
-    if device is not None:
-        for module in companions:
-            module.to(target)
-        if not is_parallel(model) and any(tensor.device != target for tensor in tensors):
-            model.to(target)
-            for optimizer in optimizers:
-                # This moves the state to where the parameters now are.
-                optimizer.load_state_dict(optimizer.state_dict())
-    return target

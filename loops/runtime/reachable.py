@@ -5,6 +5,7 @@ import logging
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
@@ -19,6 +20,7 @@ ITEMS_SEARCHED = 64
 _PLAIN = (str, bytes, int, float, torch.Tensor, np.ndarray, np.generic)
 _SHARED = (type, types.ModuleType, types.NoneType, logging.Logger)
 _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def reachable(root: object, name: str, skip: Iterable[object] = ()) -> Iterator[tuple[str, object]]:
@@ -27,21 +29,25 @@ def reachable(root: object, name: str, skip: Iterable[object] = ()) -> Iterator[
     It follows attributes, containers and closures, nearest first, and calls no property.
     """
     seen = {id(value): value for value in skip}
+    most = len(seen) + OBJECTS_SEARCHED
     queue = deque([(name, root)])
-    while queue and len(seen) < OBJECTS_SEARCHED:
+    while queue and len(seen) < most:
         path, value = queue.popleft()
-        if id(value) in seen or isinstance(value, _SHARED):
+        kind = type(value)
+        if id(value) in seen or issubclass(kind, _SHARED):
             continue
-        if isinstance(value, _PLAIN):
+        if issubclass(kind, _PLAIN):
             yield path, value
             continue
         # Whether two equal tuples are one object is chance, and must not decide the paths.
-        if not isinstance(value, tuple):
+        if not issubclass(kind, tuple):
             seen[id(value)] = value
-        if is_generator(value):
-            yield path, value
-        else:
-            queue.extend((path + step, part) for step, part in _parts(value))
+        # A proxy, or a module that loads lazily, may raise anything when it is looked at.
+        with suppress(Exception):
+            if is_generator(value):
+                yield path, value
+            else:
+                queue.extend((path + step, part) for step, part in _parts(value))
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:
@@ -61,9 +67,14 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         attributes = dict(getattr(value, "__dict__", {}))
         if isinstance(value, torch.nn.Module):
             own = {name: part for name, part in attributes.items() if name not in _OF_EVERY_MODULE}
+            own |= {name: list(attributes[name].values()) for name in _HOOKS if attributes[name]}
             attributes = {**own, **value._parameters, **value._buffers, **value._modules}
+        elif isinstance(value, torch.optim.Optimizer):
+            # Hooks are numbered by a counter of the process's, which must not decide the paths.
+            hooks = [name for name in attributes if name.endswith("_hooks")]
+            attributes |= {name: list(attributes[name].values()) for name in hooks}
         yield from ((f".{name}", part) for name, part in attributes.items())
-        for name in ("__getitem__", "__getitems__", "__iter__", "__call__", "forward"):
+        for name in ("__getitem__", "__getitems__", "__iter__", "__call__", "forward", "step"):
             if isinstance(method := getattr(type(value), name, None), types.FunctionType):
                 yield from ((f".{name}{step}", part) for step, part in _captured(method))
 

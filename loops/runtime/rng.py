@@ -5,11 +5,13 @@ import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import get_worker_info
 
 from loops.errors import Notice, notify
 
@@ -49,6 +51,22 @@ def seed_from(*key: int | str) -> None:
     random.seed(for_python)
 
 
+@cache
+def _accelerator() -> tuple[str, Any]:
+    """The kind of accelerator that torch was built for, and its module. Nothing is started."""
+    found = torch.accelerator.current_accelerator()
+    return ("cuda", None) if found is None else (found.type, torch.get_device_module(found))
+
+
+def _accelerator_in_use() -> Any:
+    """The accelerator's module, if this process has started it."""
+    _, module = _accelerator()
+    if module is None or hasattr(module, "is_initialized"):
+        return module if module and module.is_initialized() else None
+    # MPS does not say whether it has started, and a loader's worker must not start it.
+    return module if get_worker_info() is None and module.is_available() else None
+
+
 class ScopedRng:
     """Calls functions under generators seeded from a key, and puts the caller's back afterwards."""
 
@@ -61,10 +79,10 @@ class ScopedRng:
     def call_seeded(self, seeds: Seeds, function: Callable[..., T], *arguments: Any) -> T:
         for_torch, for_numpy, for_python = seeds
         cpu, cpu_state = torch.default_generator, torch.default_generator.get_state()
-        cuda = None
-        if torch.cuda.is_initialized():
-            cuda = torch.cuda.default_generators[torch.cuda.current_device()]
-            cuda_state = cuda.get_state()
+        accelerator = _accelerator_in_use()
+        if accelerator is not None:
+            index = torch.accelerator.current_device_index()
+            accelerator_state = accelerator.get_rng_state(index)
         python_state = random.getstate()
         # Swapping numpy's bit generator takes a hundredth of the time of copying its state.
         numpy_bits = _get_numpy_bits()
@@ -73,15 +91,15 @@ class ScopedRng:
             np.random.seed(for_numpy)
             random.seed(for_python)
             cpu.manual_seed(for_torch)
-            if cuda is not None:
-                cuda.manual_seed(for_torch)
+            if accelerator is not None:
+                accelerator.manual_seed(for_torch)
             return function(*arguments)
         finally:
             _set_numpy_bits(numpy_bits)
             random.setstate(python_state)
             cpu.set_state(cpu_state)
-            if cuda is not None:
-                cuda.set_state(cuda_state)
+            if accelerator is not None:
+                accelerator.set_rng_state(accelerator_state, index)
 
 
 @contextmanager
@@ -91,7 +109,7 @@ def preserved() -> Iterator[None]:
     try:
         yield
     finally:
-        # If the block was the first to use CUDA, the caller has no state of it to miss.
+        # If the block was the first to use a GPU, the caller has no state of it to miss.
         with warnings.catch_warnings(action="ignore", category=Notice):
             RandomState().load_state_dict(before)
 
@@ -116,7 +134,7 @@ def drop_spare_normal() -> None:
 
 
 class RandomState:
-    """The global generators of torch, CUDA, numpy and Python, as one entry of a checkpoint.
+    """The global generators of torch, its GPUs, numpy and Python, as one entry of a checkpoint.
 
     It holds nothing itself: `state_dict` reads the generators and `load_state_dict` sets them.
     A state from a GPU loads without one, and the reverse, with a notice.
@@ -124,9 +142,11 @@ class RandomState:
 
     def state_dict(self) -> dict[str, Any]:
         version, words, spare_normal = random.getstate()
+        devices = range(module.device_count()) if (module := _accelerator_in_use()) else ()
         return {
             "torch": torch.get_rng_state(),
-            "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else [],
+            "cuda": [],
+            _accelerator()[0]: [module.get_rng_state(device) for device in devices],
             "numpy": np.random.get_state(legacy=False),
             "python": {
                 "version": version,
@@ -144,29 +164,29 @@ class RandomState:
         random.setstate(
             (python["version"], tuple(python["words"].tolist()), python["spare_normal"])
         )
-        self._load_cuda(state["cuda"])
+        self._load_accelerator(state)
 
-    def _load_cuda(self, states: list[torch.Tensor]) -> None:
-        if not torch.cuda.is_available():
-            if states:
-                notify(
-                    "The generators were saved on a GPU and there is none here, so random draws "
-                    "differ from an unbroken run's."
-                )
+    def _load_accelerator(self, state: Mapping[str, Any]) -> None:
+        kind, module = _accelerator()
+        saved_on = [name for name in state.keys() - {"torch", "numpy", "python"} if state[name]]
+        if saved_on and (saved_on != [kind] or module is None or not module.is_available()):
+            notify(
+                f"The generators were saved on a GPU ({saved_on[0]}) and there is none of that "
+                "kind here, so random draws differ from an unbroken run's."
+            )
             return
-        if not states and not torch.cuda.is_initialized():
+        if not saved_on and _accelerator_in_use() is None:
             return
-        # Before CUDA starts, torch queues these calls and runs any queued seeding after them.
-        torch.cuda.init()
-        devices = torch.cuda.device_count()
+        # Before a device starts, torch queues these calls and runs any queued seeding after them.
+        getattr(module, "init", lambda: None)()
+        states = state.get(kind, [])
         # A device without a saved state must not repeat the draws of the run's first steps.
         fresh = xxhash.xxh3_64_intdigest(torch.get_rng_state().numpy().tobytes())
-        for device in range(devices):
-            if device < len(states):
-                torch.cuda.set_rng_state(states[device].cpu(), device)
-            else:
-                torch.cuda.default_generators[device].manual_seed(seeds((fresh, device))[0])
-        if torch.cuda.current_device() >= len(states):
+        current = torch.accelerator.current_device_index()
+        for device, saved in zip(range(module.device_count()), states, strict=False):
+            module.set_rng_state(saved.cpu(), device)
+        if current >= len(states):
+            module.manual_seed(seeds((fresh, current))[0])
             notify(
                 "No generator was saved for this GPU, so random draws differ from an unbroken "
                 "run's."

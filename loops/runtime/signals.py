@@ -1,14 +1,32 @@
 """Turning a request to stop into a flag that the loop reads between steps."""
 
+import _thread
 import os
 import signal
 import threading
+import time
 from types import FrameType, TracebackType
 from typing import Any, NoReturn, Self
 
 STOP_SIGNALS = tuple(
     signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
 )
+STUCK_SECONDS = 2.0
+
+
+class _Reading:
+    """Marks a wait for data, which may never end and which a second signal can abandon."""
+
+    since: float | None = None
+
+    def __enter__(self) -> None:
+        self.since = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        self.since = None
+
+
+reading = _Reading()
 
 
 class Interrupted(SystemExit):
@@ -32,15 +50,20 @@ class Interrupted(SystemExit):
 class StopSignal:
     """Inside `with`, SIGTERM, SIGINT and SIGUSR1 set `requested` instead of ending the process.
 
-    A second SIGINT raises `KeyboardInterrupt` at once. A request that the block never looked at
-    raises `Interrupted` when the block ends, so that no signal is lost. Python handles signals
-    on the main thread only: elsewhere no handler is set, and only `request` sets the flag.
+    A second SIGINT raises `KeyboardInterrupt` at once. A scheduler and a launcher often each send
+    SIGTERM, so a second of the other signals lets the step finish too. It raises `Interrupted` only
+    in a `ResumableLoader` that goes on waiting for a batch for two seconds.
+
+    A request that the block never looked at raises `Interrupted` when the block ends, so that no
+    signal is lost. Python handles signals on the main thread only: elsewhere no handler is set,
+    and only `request` sets the flag.
     """
 
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
         self._noticed = False
-        self._interrupts = 0
+        self._count = self._interrupts = 0
+        self._stuck = False
         self._previous: dict[int, Any] = {}
         self._owner = os.getpid()
 
@@ -100,7 +123,29 @@ class StopSignal:
             signal.raise_signal(number)
             return
         self.request(number)
-        if number == signal.SIGINT:
-            self._interrupts += 1
-            if self._interrupts > 1:
-                raise KeyboardInterrupt
+        self._count += 1
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1 and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self._stuck and reading.since is not None:
+            self._stuck = False
+            name = signal.Signals(number).name
+            os.write(
+                2, f"Stopped by {name} while waiting for data, with no new snapshot.\n".encode()
+            )
+            self.exit()
+        if self._count == 2:
+            # A Thread takes locks that the interrupted code may hold.
+            _thread.start_new_thread(self._watch_reads, (number, time.monotonic()))
+
+    def _watch_reads(self, number: int, began: float) -> None:
+        while self._previous and not self._noticed:
+            since = reading.since
+            if since is not None and time.monotonic() - max(since, began) > STUCK_SECONDS:
+                self._stuck = True
+                if hasattr(signal, "pthread_kill"):
+                    signal.pthread_kill(threading.main_thread().ident or 0, number)
+                else:
+                    _thread.interrupt_main(signal.Signals(number))
+                return
+            time.sleep(0.05)

@@ -1,6 +1,6 @@
 """A model's layers and their modes, seen through torch.compile, DDP and their like."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -82,6 +82,10 @@ class Modes:
     def evaluating(self) -> bool:
         return self._before is not None
 
+    def in_training(self) -> dict[nn.Module, bool]:
+        """The modes that training goes on with, also during an evaluation."""
+        return dict(self._before or ())
+
     def evaluate(self) -> None:
         self._before = self._now()
         self._model.eval()
@@ -93,3 +97,49 @@ class Modes:
 
     def restore(self) -> None:
         self._apply(self._found)
+
+
+class Switches:
+    """The `requires_grad` flags and layer modes that have been changed since the run began.
+
+    Those that the script sets before the run are left to it, so that it can set them differently.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module], modes: Modes) -> None:
+        self._modes = modes
+        self._layers = dict(
+            pair for root, one in models.items() for pair in bare_modules(one, root)
+        )
+        self._at_start = self._now()
+
+    def _parameters(self) -> dict[str, nn.Parameter]:
+        return {
+            f"{path}.{name}": parameter
+            for path, layer in self._layers.items()
+            for name, parameter in layer._parameters.items()
+            if parameter is not None
+        }
+
+    def _now(self) -> dict[str, dict[str, bool]]:
+        training = self._modes.in_training()
+        return {
+            "requires_grad": {name: one.requires_grad for name, one in self._parameters().items()},
+            "training": {
+                name: training.get(one, one.training) for name, one in self._layers.items()
+            },
+        }
+
+    def state_dict(self) -> dict[str, dict[str, bool]]:
+        return {
+            kind: {name: on for name, on in now.items() if on != self._at_start[kind].get(name)}
+            for kind, now in self._now().items()
+        }
+
+    def load_state_dict(self, changed: Mapping[str, Mapping[str, bool]]) -> None:
+        wanted = {kind: {**flags, **changed[kind]} for kind, flags in self._at_start.items()}
+        for name, parameter in self._parameters().items():
+            parameter.requires_grad_(wanted["requires_grad"].get(name, parameter.requires_grad))
+        # From the root down, since a layer's train() sets those inside it too.
+        for name, layer in self._layers.items():
+            if layer.training != wanted["training"][name]:
+                layer.train(wanted["training"][name])

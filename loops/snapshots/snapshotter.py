@@ -6,12 +6,17 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import torch
+
 import tensorstore_fmt as tsf
 from loops.errors import notify
+from loops.runtime.digests import digest
 from loops.runtime.ranks import RankGroup
+from loops.snapshots.evidence import Subject
 from loops.snapshots.parts import Parts, state_of
+from loops.snapshots.self_check import SelfCheck
 from loops.snapshots.settings import REFUSED_CHANGES
-from tensorstore_fmt.internal import without_credentials
+from tensorstore_fmt.internal import CheckFiles, without_credentials
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,11 @@ class Snapshots:
     """Leave frozen parameters out, and check them by a fingerprint on resuming."""
     background: bool = True
     overlap: bool = True
-    """Copy during the next forward and backward pass. Not for one that writes to `weight.data`."""
+    """Copy trained parameters and optimizer state during the next forward and backward pass."""
     compress: bool = False
     incremental: bool = False
+    check_after_signal: bool = False
+    """After a signal's snapshot, take two more steps, so that the resume has some to compare."""
 
     def __post_init__(self) -> None:
         steps, seconds = self.every_steps, self.every_seconds
@@ -62,7 +69,7 @@ class Snapshots:
 class Snapshotter:
     """Takes a trainer's snapshots, and holds their directory between `open` and `close`."""
 
-    def __init__(self, options: Snapshots, ranks: RankGroup) -> None:
+    def __init__(self, options: Snapshots, ranks: RankGroup, subject: Subject) -> None:
         self.options, self._ranks = options, ranks
         self.directory = without_credentials(os.fspath(options.directory))
         if ranks.max(self.directory != ranks.broadcast(self.directory))[0]:
@@ -71,6 +78,11 @@ class Snapshotter:
                 "need one directory that all of them can reach."
             )
         self._checkpoints: Any = None
+        files = CheckFiles(options.directory, background=options.background)
+        self.check = SelfCheck(files, ranks, subject)
+        self._trial: list[tuple[torch.Tensor, int]] = []
+        self.left_alone: dict[int, torch.Tensor] = {}
+        """By id, the parameters that a forward and backward pass has been seen not to change."""
         self.overlaps = options.overlap
         """Whether a copy may go on during the next forward and backward pass."""
         self.dropped = False
@@ -97,8 +109,11 @@ class Snapshotter:
     def close(self, *error: Any) -> None:
         """After an error, this does not wait long for ranks that know nothing of it."""
         checkpoints, self._checkpoints, self._copying = self._checkpoints, None, False
-        if checkpoints is not None:
-            checkpoints.__exit__(*error)
+        try:
+            self.check.wait()
+        finally:
+            if checkpoints is not None:
+                checkpoints.__exit__(*error)
 
     def resume(self, restore: Callable[[tsf.File], int]) -> str | None:
         """Call `restore` on the snapshot that the options ask for, and give its path."""
@@ -150,6 +165,7 @@ class Snapshotter:
         """`overlap` has the tensors that will stay unchanged until `wait_for_copy`."""
         self.wait_for_copy()
         late = list(overlap) if background and self.overlaps else []
+        self.check.begin(step)
         tree, tag = state_of(parts, self._ranks), "best" if best else None
         self._checkpoints.save(step, tree, background=background, tag=tag, overlap=late)
         self._copying, self.dropped = bool(late), False
@@ -157,8 +173,20 @@ class Snapshotter:
         if best:
             self._best_step = step
 
+    def try_overlap(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Find out which of these stay as they are until `wait_for_copy`, by their checksums."""
+        if self.options.background and self.overlaps:
+            self._trial = [(parameter, digest(parameter)) for parameter in parameters]
+
+    def differing_replicas(self) -> frozenset[tuple[Any, ...]]:
+        """The paths at which the ranks' tensors have differed in a snapshot."""
+        return self._checkpoints.differing_replicas if self._ranks.size > 1 else frozenset()
+
     def wait_for_copy(self) -> None:
         """Call this before anything changes a tensor that was given as `overlap`."""
+        if self._trial:
+            trial, self._trial = self._trial, []
+            self.left_alone = {id(one): one for one, before in trial if digest(one) == before}
         if not self._copying:
             return
         self._copying = False

@@ -83,7 +83,8 @@ class MutationGuard:
     """
 
     def __init__(self, tensors: Iterable[Any]) -> None:
-        tensors = list(tensors)
+        # Other devices cannot be read from one thread while another computes on them.
+        tensors = [tensor for tensor in tensors if tensor.is_cpu or tensor.is_cuda]
         tensors += [local_shard(tensor) for tensor in tensors if is_dtensor(tensor)]
         # An alias keeps the memory alive even if the tensor's `.data` is replaced.
         self._watched = [(t.detach(), t._version) for t in tensors if not t.is_sparse]

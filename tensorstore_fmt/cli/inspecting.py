@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..checkpoints.checks import CheckFiles
 from ..errors import some
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
@@ -57,15 +58,16 @@ def inspect(
         listed = tensors or stats or bool(filters)
         entries = _tensor_entries(tree, name_filter(patterns), stats) if listed or as_json else []
         summary = _summary(document, tree)
+        resumes = CheckFiles(path).verdicts() if document.steps else []
         if as_json:
-            terminal.print_json(
-                {**summary, "loop": loop and _loop_report(loop), "tensors": entries}
-            )
+            report = {"loop": loop and _loop_report(loop), "resumes": resumes, "tensors": entries}
+            terminal.print_json({**summary, **report})
             return
         _print_summary(summary)
         if loop is not None:
             terminal.line()
             _print_loop(loop)
+        terminal.fields(_resume_rows(resumes))
         terminal.line()
         if listed:
             _print_tensors(entries, stats)
@@ -194,6 +196,17 @@ def _print_loop(record: LoopRecord) -> None:
     if metrics := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
         rows.append(("metrics", ", ".join(f"{k} {number(v)}" for k, v in metrics.items())))
     terminal.fields(rows)
+
+
+def _resume_rows(resumes: list[dict[str, Any]]) -> list[tuple[str, str]]:
+    """The count of each outcome, the first difference, and the latest verdict."""
+    if not resumes:
+        return []
+    outcomes = {"verified": True, "not exact": False, "not compared": None}
+    found = {word: [r for r in resumes if r.get("verified") is v] for word, v in outcomes.items()}
+    counts = ", ".join(f"{len(each):,} {word}" for word, each in found.items() if each)
+    shown = [*(one for one in found["not exact"][:1] if one is not resumes[-1]), resumes[-1]]
+    return [("resumes", counts), *(("", str(one.get("message"))) for one in shown)]
 
 
 def _tensor_entries(tree: Any, wanted: Callable[[str], bool], stats: bool) -> list[dict[str, Any]]:

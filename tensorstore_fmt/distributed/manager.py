@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..checkpoints import Checkpoints
 from ..checkpoints.history import Retention
 from ..errors import CorruptFile, Error, Mismatch
+from ..format.tree import KeyPath
 from ..frameworks import new_gloo_group
 from ..runtime import gc_pause
 from ..storage import Location
@@ -46,7 +47,13 @@ class ShardedCheckpoints(Checkpoints):
         group: Any = None,
     ) -> None:
         retention = Retention(keep_last, keep_every_hours)
-        self._open(directory, retention, compress, incremental, readonly, RankCoordinator(group))
+        self._ranks = RankCoordinator(group)
+        self._open(directory, retention, compress, incremental, readonly, self._ranks)
+
+    @property
+    def differing_replicas(self) -> frozenset[KeyPath]:
+        """The paths at which a save has found this rank's tensor to differ from another rank's."""
+        return frozenset(self._ranks.planner.differing)
 
 
 class RankCoordinator:
@@ -66,7 +73,7 @@ class RankCoordinator:
             dist.get_rank(self._group),
             dist.get_world_size(self._group),
         )
-        self._planner = Planner(self._index)
+        self.planner = Planner(self._index)
         self._aborting = False
         self._unusable: str | None = None
         self._process = os.getpid()
@@ -78,7 +85,7 @@ class RankCoordinator:
     def plan(
         self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
     ) -> ShardedSave:
-        return self._planner.plan(self.gather_decide_scatter, step, tag, tree, metadata)
+        return self.planner.plan(self.gather_decide_scatter, step, tag, tree, metadata)
 
     def gather_decide_scatter(
         self, work: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]

@@ -179,8 +179,12 @@ class Share(NamedTuple):
 class ShardedSave:
     """The `SavePlan` of one rank."""
 
-    def __init__(self, local: LocalShards, share: Share, rank: int, exchange: Exchange) -> None:
+    def __init__(
+        self, local: LocalShards, share: Share, rank: int, exchange: Exchange, seen: set[KeyPath]
+    ) -> None:
+        """`seen` collects the paths of the replicas that differ."""
         self._local, self._share, self._rank, self._exchange = local, share, rank, exchange
+        self._seen = seen
         self.sources = (*(local.tensors[at].source for at in share.written), *local.own.sources)
         self.replicas = {at: local.tensors[at].source for at in share.replicated or ()}
 
@@ -192,6 +196,7 @@ class ShardedSave:
             lambda: [((at, tensors[at].cell), content) for at, content in hashes().items()],
             _replicas_to_store,
         )
+        self._seen.update(tensors[at].path for at in found or ())
         return found
 
     def write_data(
@@ -273,6 +278,7 @@ class Planner:
         self._layout = b""
         self._share = Share()
         self._warned = False
+        self.differing: set[KeyPath] = set()
 
     def plan(
         self,
@@ -315,7 +321,7 @@ class Planner:
                 )
             )
             self._layout = layout
-        return ShardedSave(local, self._share, self._rank, exchange)
+        return ShardedSave(local, self._share, self._rank, exchange, self.differing)
 
     def _with_rank(
         self,

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
@@ -157,22 +157,27 @@ class LoopRecord:
         """Before the run has started, this is its first phase with nothing done."""
         return (self.progress.phases or (PhaseProgress(KINDS[self.kind][0]),))[-1]
 
-    def to_plain(self) -> dict[str, Any]:
-        position = _plain(self.progress)
+    def to_plain(self, curves: Sequence[Callable[[Any], Any]] = ()) -> dict[str, Any]:
+        """`curves` may have a function for each phase, which gives what to store for its rows."""
+        position = _plain(self.progress, curves or [_plain_rows] * len(self.progress.phases))
         return {"kind": self.kind, "version": VERSION, **position, "left_out": list(self.left_out)}
 
 
-def _plain(progress: Progress) -> dict[str, Any]:
+def _plain_rows(rows: Sequence[Row]) -> list[dict[str, Any]]:
+    return [dict(vars(row)) for row in rows]
+
+
+def _plain(progress: Progress, curves: Sequence[Callable[[Any], Any]]) -> dict[str, Any]:
     return {
         **vars(progress),
         "stage": progress.stage.value,
         "phases": [
-            {**vars(phase), "curve": [dict(vars(row)) for row in phase.curve]}
-            for phase in progress.phases
+            {**vars(phase), "curve": curve(phase.curve)}
+            for phase, curve in zip(progress.phases, curves, strict=False)
         ],
         "score": progress.score and dict(vars(progress.score)),
         "ema_score": progress.ema_score and dict(vars(progress.ema_score)),
-        "before_ending": progress.before_ending and _plain(progress.before_ending),
+        "before_ending": progress.before_ending and _plain(progress.before_ending, curves),
     }
 
 

@@ -1,7 +1,8 @@
 """Copies between a CUDA device and the host, on a side stream and through pinned memory."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from queue import SimpleQueue
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..errors import warn
 from ..format.descriptors import CHUNK_BYTES
 from ..runtime import memory
 
@@ -32,6 +34,7 @@ class CopyStream:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = self._new_stream()
+        self._warned = False
         self._slots: SimpleQueue[_Slot] = SimpleQueue()
         for _ in range(_SLOTS):
             self._slots.put(_Slot())
@@ -48,19 +51,36 @@ class CopyStream:
     def begin_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         # On a new thread, the stream's context alone would end by making a context on device 0.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
+            # torch would resolve these on the host's side, before the copy has arrived there.
+            target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
 
     def record_event(self) -> Any:
         return self._stream.record_event()
 
-    def pin(self, buffer: memoryview) -> None:
+    def register(self, buffer: memoryview) -> bool:
         # torch's pinned allocator would round a large buffer up to a power of two, and keep it.
         runtime, address = torch.cuda.cudart(), memory.address_of(buffer)
         with torch.cuda.device(self._device):
-            torch.cuda.check_error(runtime.cudaHostRegister(address, len(buffer), _PORTABLE))
+            if (
+                runtime.cudaHostRegister(address, len(buffer), _PORTABLE)
+                != runtime.cudaError.success
+            ):
+                with suppress(RuntimeError):  # The next kernel would report the error as its own.
+                    torch.ones(1, device=self._device)
+                return False
         memory.before_release(buffer, lambda: runtime.cudaHostUnregister(address))
+        return True
 
     # What is built on them.
+
+    def pin(self, buffer: memoryview) -> None:
+        """A copy to memory that is not pinned is slower, and as correct."""
+        if not self.register(buffer) and not self._warned:
+            self._warned = True
+            warn(
+                f"{len(buffer):,} bytes of host memory could not be pinned, so copies from and to "
+                f"{self._device} are slower. WSL and some containers allow little pinning."
+            )
 
     def begin_read(self, source: Any, pinned: memoryview) -> None:
         with torch.inference_mode():
@@ -104,9 +124,19 @@ def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:
     memory.copy(*(memory.at(tensor.data_ptr(), tensor.nbytes) for tensor in (target, source)))
 
 
+def copy_directly(target: torch.Tensor, source: torch.Tensor) -> None:
+    """For tensors with no `CopyStream`. MPS crashes if two threads use it at once."""
+    if target.is_cpu and source.is_cpu:
+        target.copy_(source)
+    else:
+        with _one_at_a_time:
+            target.copy_(source)
+
+
 def stream_for(tensor: torch.Tensor) -> CopyStream | None:
     """None for a tensor on the host, and for devices other than CUDA's, which torch copies."""
     return _stream_of(tensor.device) if tensor.is_cuda else None
 
 
 _stream_of = cache(CopyStream)
+_one_at_a_time = threading.Lock()

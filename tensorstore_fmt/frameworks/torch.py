@@ -193,7 +193,7 @@ class TorchTensor:
         self._linear = self.elements.view(-1) if tensor.is_contiguous() else self.elements
 
     def read(self, start: int, out: memoryview) -> None:
-        download = torch.Tensor.copy_ if self.copies is None else self.copies.download
+        download = devices.copy_directly if self.copies is None else self.copies.download
         for box, part in self._cover(start, out):
             with torch.inference_mode():
                 download(self._on_host(part, box), self._linear[boxes.index(box)])
@@ -206,7 +206,7 @@ class TorchTensor:
         self._upload(self.elements, box, block.ravel().view("uint8").data)
 
     def _upload(self, target: torch.Tensor, box: boxes.Box, data: memoryview) -> None:
-        upload = torch.Tensor.copy_ if self.copies is None else self.copies.upload
+        upload = devices.copy_directly if self.copies is None else self.copies.upload
         with torch.inference_mode():
             upload(target[boxes.index(box)], self._on_host(data, box))
 

@@ -1,5 +1,6 @@
 """Writing a file front to back: header, chunks, manifest, footer."""
 
+import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -97,6 +98,19 @@ def write_stream(
     output.write(data + header.encode_footer(offset, data))
     starts = [entry.byte_offset + t.byte_offset for entry in lists for t in entry.tensors]
     return Written(xxh3_128_digest(data), [starts[number] for number in numbers])
+
+
+def rehearse(encoded: EncodedTree, compress: bool) -> None:
+    """Raise the limit that writing would exceed. Tensors are read only as far as that takes."""
+    name, own = "the checkpoint", [one for one in encoded.sources if not isinstance(one, Reference)]
+    plans, lists = _plan_chunks(own), _lay_out(encoded.sources, encoded.groups)[0]
+    chunks = [Chunk(plan.length, plan.length, RAW, (1 << 64) - 1) for plan in plans]
+    contents = manifest.Manifest([], chunks, lists, encoded.tree, None, encoded.vocabularies)
+    manifest.encode(contents, name, encoded.containers)
+    if compress:
+        # A state that is nearly all zeros may expand more than a reader allows.
+        sizes = (_write_compressed(b"", [plan], io.BytesIO())[0].stored_length for plan in plans)
+        manifest.check_inflation(sum(plan.length for plan in plans), sizes, name)
 
 
 def _lay_out(

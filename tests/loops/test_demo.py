@@ -8,6 +8,7 @@ import pytest
 import loops
 from loops.demo import train
 from loops.demo.__main__ import main
+from tensorstore_fmt.internal import CheckFiles
 from tests import processes
 
 
@@ -40,6 +41,11 @@ def test_an_interrupted_and_killed_demo_ends_with_the_same_digest(tmp_path, argu
     assert main(broken) == 0
     resumed = capsys.readouterr()
     assert "Resumed at step 1" in resumed.err
+    assert (
+        CheckFiles(tmp_path / "broken")
+        .verdicts()[0]["message"]
+        .startswith("The resume from step 3 is verified: steps 4 to 5")
+    )
     assert main([*arguments, str(tmp_path / "unbroken")]) == 0
     unbroken = capsys.readouterr().out
     digest = train.digest(loops.read_weights(tmp_path / "unbroken"))

@@ -59,7 +59,8 @@ def test_one_line_says_where_a_run_resumed(tmp_path, capsys):
     path = train(tmp_path).resumed_from
     lines = capsys.readouterr().err.splitlines()
     assert lines[0] == f"Resumed at step 8, epoch 2/3, from {path}"
-    assert [line[:9] for line in lines[1:]] == ["epoch 2/3", "epoch 3/3"]
+    assert lines[1].startswith("The resume from step 8 is verified")
+    assert [line[:9] for line in lines[2:]] == ["epoch 2/3", "epoch 3/3"]
     path = train(tmp_path).resumed_from
     assert capsys.readouterr().err == f"Already finished, at step 15: {path}\n"
 

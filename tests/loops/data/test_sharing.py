@@ -92,7 +92,8 @@ def test_when_the_number_of_ranks_changes_the_remaining_samples_are_each_seen_on
     else:
         assert samples(seen + rest) == list(range(size))
     if before == after:
-        assert rest == [read(loader) if loader.epoch == 0 else [] for loader in old]
+        unbroken = loaders(kind, size, batch_size, before, even=even)
+        assert rest == [read(loader)[steps:] for loader in unbroken]
 
 
 def test_a_distributed_sampler_gives_the_batches_that_torch_would():

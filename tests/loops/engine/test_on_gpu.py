@@ -39,7 +39,7 @@ def test_steps_do_not_make_the_host_wait_for_the_device():
     def loss(model, batch):
         logits = model(batch[0])
         value = torch.nn.functional.cross_entropy(logits, batch[1])
-        return loops.Output(value, (batch[1] >= 0).sum(), logits, batch[1])
+        return loops.Output(value, len(logits), logits, batch[1])
 
     arguments = job(
         loops.Simple(1, schedules.warmup_cosine(2), ema=0.9),

@@ -6,7 +6,6 @@ import itertools
 import math
 import signal
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ import loops
 import tensorstore_fmt as tsf
 from loops import events, gradients, metrics
 from tests.distributed.ranks import Group
+from tests.loops.devices import standing_in
 from tests.loops.engine.test_data_in_runs import Logged
 from tests.loops.parallel_job import parallel, wrapped
 from tests.loops.runs import PLANS, bits, interrupt, job, network, on, outcome
@@ -165,7 +165,7 @@ def comparable_as_on_a_gpu(rank, kind, batch_size):
         weight = (batch[1] >= 0).sum()
         return loops.Output(F.cross_entropy(logits, batch[1]), weight, logits, batch[1])
 
-    with mock.patch("loops.engine.loss.stays_on_device", lambda device: True):
+    with standing_in():
         return comparable(rank, kind, batch_size, loss)
 
 

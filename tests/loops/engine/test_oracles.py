@@ -113,9 +113,8 @@ def test_uneven_batches_and_a_short_last_group_update_as_large_batches_do():
     assert (found.step, found.last_loss) == (4, pytest.approx(expected.last_loss))
 
 
-@pytest.mark.parametrize("on_device", [False, True])
-def test_tokens_weigh_by_output_weight_even_where_a_batch_has_none(on_device, monkeypatch):
-    monkeypatch.setattr("loops.engine.loss.stays_on_device", lambda device: on_device)
+@pytest.mark.usefixtures("either_device")
+def test_tokens_weigh_by_output_weight_even_where_a_batch_has_none():
     inputs = torch.randn(4, 6, 3, generator=torch.Generator().manual_seed(0))
     targets = torch.tensor([[-100] * 6, [0] + [-100] * 5, [1, 0, 1, 1, 0, 0], [1, 1] + [-100] * 4])
 
@@ -188,8 +187,7 @@ def test_optimizer_hooks_and_the_profiler_see_every_update():
     assert [event.name for event in profile.function_events].count("Optimizer.step#SGD.step") == 3
 
 
-def test_with_losses_kept_on_the_device_a_step_reads_no_number_from_it(monkeypatch):
-    monkeypatch.setattr("loops.engine.loss.stays_on_device", lambda device: True)
+def test_with_losses_kept_on_the_device_a_step_reads_no_number_from_it(late_device):
     reads, marks = [], []
 
     class CountReads(TorchDispatchMode):
@@ -199,7 +197,7 @@ def test_with_losses_kept_on_the_device_a_step_reads_no_number_from_it(monkeypat
 
     def loss(model, batch):
         found = model(batch[0])
-        return loops.Output(F.mse_loss(found, batch[1]), batch[1].isfinite().sum(), found, batch[1])
+        return loops.Output(F.mse_loss(found, batch[1]), len(found), found, batch[1])
 
     arguments = regression(
         loops.Simple(1, schedules.warmup_cosine(1), ema=0.9),

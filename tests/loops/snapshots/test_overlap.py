@@ -1,5 +1,6 @@
 """A snapshot is copied beside the next forward and backward pass, and still holds its step."""
 
+import itertools
 import threading
 
 import pytest
@@ -43,11 +44,12 @@ def states(arguments, directory, **options):
 
 
 def test_only_the_update_waits_for_the_copy(late_copies, tmp_path):
-    arguments = regression(loops.Simple(1), sizes=[1, 1])
+    arguments = regression(loops.Simple(1), sizes=[1, 1, 1])
     arguments["model"].bias.register_hook(lambda _: late_copies.append("backward"))
     arguments["optimizer"].register_step_pre_hook(lambda *_: late_copies.append("update"))
     states(arguments, tmp_path)
-    assert late_copies == ["backward", "update", "backward", "copy", "update", "copy"]
+    # The second step is the trial, which shows that the forward pass leaves the weights alone.
+    assert late_copies == ["backward", "update"] * 2 + ["backward", "copy", "update", "copy"]
 
 
 def test_overlapped_snapshots_equal_those_in_the_foreground(late_copies, tmp_path):
@@ -79,22 +81,38 @@ def test_an_embedding_that_its_forward_pass_renorms_is_copied_first(late_copies,
     assert found == states(arguments(), tmp_path / "b", background=False)
 
 
-def test_a_parameter_that_moves_during_the_copy_drops_that_snapshot_and_ends_overlapping(
+def shrinking(change, from_step=1):
+    made, steps = regression(loops.Simple(2)), itertools.count(1)
+
+    def hook(module, inputs):
+        if next(steps) >= from_step:
+            change(module.weight)
+
+    made["model"].register_forward_pre_hook(hook)
+    return made
+
+
+@pytest.mark.filterwarnings("error::loops.Notice")
+def test_a_parameter_that_the_forward_pass_changes_through_data_is_copied_first(
     late_copies, tmp_path
 ):
-    def shrink(module, inputs):
-        with torch.no_grad():
-            module.weight.mul_(0.9)
+    def shrink(weight):
+        weight.data.mul_(0.9)
 
-    def arguments():
-        made = regression(loops.Simple(1))
-        made["model"].register_forward_pre_hook(shrink)
-        return made
+    found = states(shrinking(shrink), tmp_path / "a")
+    assert "copy" in late_copies
+    assert found == states(shrinking(shrink), tmp_path / "b", background=False)
 
-    with pytest.warns(loops.Notice, match="snapshot of step 1 was being copied"):
-        found = states(arguments(), tmp_path / "a")
+
+def test_a_parameter_that_starts_to_move_later_drops_that_snapshot_and_ends_overlapping(
+    late_copies, tmp_path
+):
+    shrink = torch.no_grad()(lambda weight: weight.mul_(0.9))
+    with pytest.warns(loops.Notice, match="snapshot of step 2 was being copied"):
+        found = states(shrinking(shrink, from_step=3), tmp_path / "a")
     assert late_copies == ["copy"]
-    assert found == states(arguments(), tmp_path / "b", background=False)[1:]
+    expected = states(shrinking(shrink, from_step=3), tmp_path / "b", background=False)
+    assert found == expected[:1] + expected[2:]
 
 
 def test_a_custom_step_never_overlaps(late_copies, tmp_path):

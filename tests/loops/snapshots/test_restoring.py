@@ -14,6 +14,7 @@ import loops
 import tensorstore_fmt as tsf
 from loops.runtime.ranks import RankGroup
 from loops.snapshots import parts
+from loops.snapshots.evidence import Subject
 from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.convert import convert
 from tests.loops.runs import bits, interrupt, job, outcome, regression
@@ -139,7 +140,7 @@ def test_a_snapshotter_takes_any_dict_of_parts_and_restores_the_generators_last(
         return {"own": own, "model": model, "optimizers": {"a": oracle.trained(optimizer)}}
 
     source, target, ranks = job_of_another_trainer(), job_of_another_trainer(), RankGroup()
-    snapshotter = Snapshotter(loops.Snapshots(tmp_path), ranks)
+    snapshotter = Snapshotter(loops.Snapshots(tmp_path), ranks, Subject({}, {}, None, {}, ""))
     snapshotter.open()
     snapshotter.save(5, source, best=False, background=True)
     expected = torch.rand(1)

@@ -177,8 +177,9 @@ def test_frozen_parameters_can_be_left_out_and_are_checked_on_resuming(tmp_path)
 def test_a_frozen_parameter_that_changes_is_not_left_out_in_silence(tmp_path):
     arguments = job(model=with_frozen_base, snapshots=Snapshots(tmp_path, skip_frozen=True))
     change = on(StepEnded, lambda _: arguments["model"][0].weight.add_(1))
-    with pytest.raises(ValueError, match="has changed during the run"):
-        loops.fit(**arguments | {"listeners": [change]})
+    loops.fit(**arguments | {"listeners": [change]})
+    stored = loops.read_weights(tmp_path)
+    assert torch.equal(stored["0.weight"], arguments["model"][0].weight)
 
 
 def test_an_init_that_sets_parameters_which_are_left_out_is_refused_before_any_step(tmp_path):

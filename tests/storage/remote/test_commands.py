@@ -21,7 +21,7 @@ def test_inspect_fetches_only_the_header_and_the_tail(cli, run, server):  # noqa
         server.requests.clear()
         shown = cli("inspect", url)
         assert shown.status == 0 and "float32" in shown.out
-        fetched = [request.sent for request in server.requests if request.path.endswith(".tsf")]
+        fetched = [request.sent for request in server.requests if "-step-" in request.path]
         assert fetched == [65536, 512]
 
 

@@ -39,7 +39,7 @@ def test_a_killed_run_resumes_exactly_in_an_empty_directory(bucket, server, tmp_
     url, commits = bucket / "run", itertools.count(1)
 
     def kill(request, serve):
-        if request.method == "PUT" and "step" in request.path and next(commits) == 4:
+        if request.method == "PUT" and "-step-" in request.path and next(commits) == 4:
             os.kill(child.pid, signal.SIGKILL)
             return refusal(500, "InternalError")
 

@@ -1,0 +1,129 @@
+"""What reading changes in a sampler or a stream, and how to undo that."""
+
+import collections
+import operator
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from loops.runtime.reachable import ITEMS_SEARCHED, OBJECTS_SEARCHED
+from loops.runtime.rng import GLOBAL_GENERATORS
+from tensorstore_fmt.internal import generator_state, is_generator, set_generator_state
+
+Changes = dict[Hashable, Callable[[], object]]
+"""For each thing that has changed, the function that puts it back."""
+
+_ABSENT = object()
+_CONTAINERS = (list, set, collections.deque)
+_SCALARS = (bool, int, float, str, bytes)
+
+
+class Memory:
+    """A copy of the attributes, containers, arrays and generators that some objects hold.
+
+    Containers and arrays of more than `largest` items are taken for data, and are not copied. The
+    search does not enter torch's objects or the standard library's, such as a model or a queue.
+    """
+
+    def __init__(
+        self, roots: Iterable[object], skip: Iterable[object] = (), largest: int = sys.maxsize
+    ) -> None:
+        self._largest = largest
+        self._copies: list[tuple[Any, Any]] = []
+        self.holds_iterator = False
+        """They hold an iterator that is under way, which can be neither copied nor put back."""
+        seen = {id(value) for value in (*GLOBAL_GENERATORS, *skip)}
+        queue = collections.deque(roots)
+        while queue and len(seen) < OBJECTS_SEARCHED:
+            value = queue.popleft()
+            if id(value) not in seen and not isinstance(value, _SCALARS):
+                seen.add(id(value))
+                queue.extend(self._copy(value))
+
+    def changes(self) -> Changes:
+        found: Changes = {}
+        for holder, before in self._copies:
+            if isinstance(holder, dict):
+                for key in before.keys() | holder.keys():
+                    if not _same(old := before.get(key, _ABSENT), holder.get(key, _ABSENT)):
+                        found[id(holder), key] = partial(_set_item, holder, key, old)
+            elif is_generator(holder):
+                if repr(_plain(generator_state(holder))) != repr(_plain(before)):
+                    found[id(holder)] = partial(set_generator_state, holder, before)
+            elif isinstance(holder, np.ndarray):
+                if holder.tobytes() != before.tobytes():
+                    found[id(holder)] = partial(np.copyto, holder, before)
+            elif len(holder) != len(before) or not all(map(_same, holder, before)):
+                found[id(holder)] = partial(_refill, holder, before)
+        return found
+
+    def put_back(self) -> None:
+        undo(self.changes())
+
+    def _copy(self, value: Any) -> Iterable[Any]:
+        """Gives what the value holds in turn."""
+        if isinstance(value, (dict, *_CONTAINERS)):
+            if len(value) <= self._largest:
+                self._copies.append((value, dict(value) if isinstance(value, dict) else [*value]))
+            return islice(value.values() if isinstance(value, dict) else value, ITEMS_SEARCHED)
+        if isinstance(value, tuple):
+            return value[:ITEMS_SEARCHED]
+        if type(value) is torch.Tensor:
+            is_order = value.is_cpu and value.layout is torch.strided and not value.is_shared()
+            return self._copy(value.numpy()) if is_order and value.dtype in _INDEX_TYPES else ()
+        if type(value) is np.ndarray:
+            if value.size <= self._largest and value.flags.writeable:
+                self._copies.append((value, value.copy()))
+        elif is_generator(value):
+            if type(value).__name__ != "SystemRandom":
+                self._copies.append((value, generator_state(value)))
+        elif _is_foreign(value):
+            self.holds_iterator |= isinstance(value, Iterator) and not hasattr(value, "seek")
+        elif hasattr(value, "__dict__"):
+            self._copies.append((vars(value), dict(vars(value))))
+            return list(vars(value).values())
+        return ()
+
+
+_INDEX_TYPES = (torch.int64, torch.int32)
+
+
+def undo(changes: Changes) -> None:
+    for put_back in changes.values():
+        put_back()
+
+
+def _is_foreign(value: object) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    return (
+        package in ("torch", "numpy")
+        or package in sys.stdlib_module_names
+        or isinstance(value, type | torch.nn.Module | torch.optim.Optimizer)
+    )
+
+
+def _same(one: object, other: object) -> bool:
+    return one is other or (type(one) is type(other) and type(one) in _SCALARS and one == other)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
+
+
+def _set_item(holder: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is _ABSENT:
+        holder.pop(key, None)
+    else:
+        operator.setitem(holder, key, value)
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)

@@ -1,0 +1,329 @@
+"""Reading one stream in one process, and finding a saved position in it by evidence.
+
+There are three ways to a position: load the stream's own state, read the epoch again, or read
+every epoch again. Which of them works for a stream cannot be told from its class. So a cursor
+holds digests of the batches, and the first way that reproduces them is taken.
+"""
+
+import copy
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loops.data.memory import Memory
+from loops.data.source import Stateful, owned_generators
+from loops.runtime.digests import chained, host_digest
+from loops.runtime.rng import Key, ScopedRng
+
+Cursor = dict[str, Any]
+"""A reader's place, as spec/loop-state.md describes it."""
+
+START: Cursor = {"batches": 0, "samples": 0, "ended": False, "dataset": None, "iterator": None}
+_LARGEST_MEMORY = 1 << 20
+_END = 0
+"""Stands for the digest of the next batch where there is none."""
+
+READ_ONCE = (
+    "The data is an iterator, which can be read only once. For another pass, give an object whose "
+    "__iter__ starts afresh, such as a list or an IterableDataset."
+)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """The user's iterable, and how its items become batches."""
+
+    dataset: Any
+    batch_size: int | None
+    """None where the items are batches already."""
+    drop_last: bool
+    collate: Callable[[Any], Any]
+    replay: bool | None
+    """True: never use the stream's own state. False: always use it."""
+
+    def state_of(self, holder: object) -> Any:
+        if self.replay or not isinstance(holder, Stateful):
+            return None
+        try:
+            return copy.deepcopy(holder.state_dict())
+        except (AttributeError, NotImplementedError):
+            # Wrappers have the method whether or not what they wrap has it.
+            if self.replay is False:
+                raise
+            return None
+
+    @property
+    def is_one_shot(self) -> bool:
+        """An iterator class of the user's own may start afresh in its `__iter__`."""
+        dataset = self.dataset
+        return isinstance(dataset, Iterator) and not isinstance(dataset.__iter__, types.MethodType)
+
+
+class StreamReader:
+    """Reads a stream, epoch after epoch, in the main process or in one worker.
+
+    Each batch is read under generators seeded from its epoch and its number. `prepare` is called
+    with each epoch before it is read.
+    """
+
+    def __init__(
+        self, stream: Stream, key: Key, number: int, prepare: Callable[[int], object]
+    ) -> None:
+        self._stream, self._key, self._number, self._prepare = stream, key, number, prepare
+        self._rng = ScopedRng()
+        self._pristine: Memory | None = None
+        self._initial: Any = None
+        """The stream's state before it was first read."""
+        self._loaded: tuple[set[Hashable], Memory] | None = None
+        """What loading a state has changed in the stream, and the stream just after that."""
+        self._first: int | None = None
+        self._whole_epochs = 0
+        """How many epochs, from the first on, have been read to their ends."""
+        self._has_memory = False
+        self.difference: str | None = None
+
+    # Going to a place
+
+    def start(self, epoch: int) -> None:
+        """Begin an epoch without regard to what was read before."""
+        self._open(epoch, {**START, "dataset": self._initial})
+
+    def go_on(self, epoch: int) -> None:
+        """Begin the epoch after the one that has just ended, as a plain loop would."""
+        changed, since = self._loaded or (set(), None)
+        # A stream may start from a loaded state for ever, so that must be replaced by a newer one.
+        sticks = since is not None and changed - since.changes().keys()
+        self._open_next(epoch, self._stream.state_of(self._stream.dataset) if sticks else None)
+
+    def resume(self, epoch: int, cursor: Cursor, comparable: bool) -> None:
+        """Go to a saved cursor: one in this epoch, or the one at the end of the epoch before."""
+        self._initial = cursor.get("initial", self._initial)
+        self._has_memory |= cursor.get("has_memory", False)
+        if not comparable or "digest" not in cursor:
+            cursor = {name: cursor[name] for name in (*START, "epoch", "first") if name in cursor}
+        if cursor.get("epoch", epoch) == epoch and cursor["batches"]:
+            self._find(epoch, cursor)
+        elif cursor["dataset"] is None and self._has_memory and "digest" in cursor:
+            self._find(cursor["epoch"], cursor)
+            difference = self.difference
+            self._read_to_the_end()
+            self.go_on(epoch)
+            self.difference = difference
+        else:
+            self._first, self._whole_epochs = cursor.get("first"), cursor.get("whole_epochs", 0)
+            self._open_next(epoch, cursor["dataset"])
+
+    def _find(self, epoch: int, cursor: Cursor) -> None:
+        before = self._memory()
+        self._pristine = self._pristine or before
+        ways = self._ways(epoch, cursor)
+        for way in ways if len(ways) > 1 else ():
+            if way(epoch, cursor, True):
+                break
+            before.put_back()
+        else:
+            usual = self._by_state if self._by_state in ways else self._by_epoch
+            if not usual(epoch, cursor, False):
+                self.difference = self._why_not(usual == self._by_state)
+        self._first, self._whole_epochs = cursor.get("first"), cursor.get("whole_epochs", 0)
+
+    def _ways(self, epoch: int, cursor: Cursor) -> Sequence[Callable[[int, Cursor, bool], bool]]:
+        assert self._pristine is not None
+        has_state = cursor["dataset"] is not None or cursor["iterator"] is not None
+        by_state = [self._by_state] if has_state else []
+        no_choice = "digest" not in cursor or self._stream.is_one_shot
+        if no_choice or (has_state and self._stream.replay is False):
+            return by_state or [self._by_epoch]
+        replays = [self._by_epoch]
+        if 0 < epoch <= cursor["whole_epochs"]:
+            # An attempt that fails leaves an iterator that is under way in another place.
+            replays.insert(0 if self._pristine.holds_iterator else 1, self._by_run)
+        return by_state + replays
+
+    def _by_state(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
+        self._open(epoch, cursor)
+        return self._next_agrees(cursor)
+
+    def _by_run(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
+        assert self._pristine is not None
+        self._pristine.put_back()
+        self._open(0, START)
+        for earlier in range(1, epoch + 1):
+            if earlier == 1 and self._peek() != cursor["first"]:
+                return False
+            self._read_to_the_end()
+            self.go_on(earlier)
+        return self._replay(cursor, on_trial)
+
+    def _by_epoch(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
+        self._open(epoch, START)
+        return self._replay(cursor, on_trial)
+
+    def _replay(self, cursor: Cursor, on_trial: bool) -> bool:
+        """A trial gives up as soon as it can, since reading again may take hours."""
+        samples, size = cursor["samples"], self._stream.batch_size or 1
+        while self._samples < samples:
+            ahead = self._ahead is not None
+            self._count(*(self._take_ahead() if ahead else self._read(samples - self._samples)))
+            if on_trial and self._batches == 1 and cursor["opening"] not in (None, self._opening):
+                return False
+            if self._ended and self._samples < samples:
+                if on_trial:
+                    return False
+                raise ValueError(
+                    f"The data ended after {self._samples} items, before the saved position at "
+                    f"{samples}. It has changed since, or is an iterator that was partly used."
+                )
+        # A short batch was the last one, unless the batch size has changed.
+        self._ended |= cursor["ended"] and samples % size > 0
+        return cursor.get("digest") in (None, self._digest) and self._next_agrees(cursor)
+
+    def _next_agrees(self, cursor: Cursor) -> bool:
+        return cursor.get("next") is None or cursor["next"] == self._peek()
+
+    def _why_not(self, by_state: bool) -> str:
+        owned = list(owned_generators(self._stream.dataset, "dataset"))[:3]
+        cause = (
+            f"It probably draws from a generator of its own ({', '.join(owned)}) that is not seeded"
+            if owned
+            else "It probably depends on the clock, on an unseeded generator or on changing files"
+        )
+        if by_state and self._stream.replay is False:
+            cause = (
+                "Its state_dict leaves something out, such as a shuffle buffer; pass replay=True"
+            )
+        return (
+            "The stream does not give the batches that it gave before the restart, so samples of "
+            f"this epoch may be repeated or missed. {cause}."
+        )
+
+    def _memory(self) -> Memory:
+        return Memory([self._stream.dataset, self._stream.collate], largest=_LARGEST_MEMORY)
+
+    def _open_next(self, epoch: int, state: Any) -> None:
+        self._open(epoch, {**START, "dataset": state})
+        if self._initial is not None and self._peek() == _END:
+            # This stream takes the end of an epoch to mean that it is used up.
+            self.start(epoch)
+
+    def _open(self, epoch: int, cursor: Cursor) -> None:
+        self._epoch, self.difference = epoch, None
+        self._batches, self._samples = cursor["batches"], cursor["samples"]
+        self._ended = cursor["ended"]
+        self._opening = cursor.get("opening")
+        self._digest = cursor.get("digest", None if self._batches else 0)
+        self._ahead: tuple[list[Any], int, int] | Exception | None = None
+        self._cursor: Cursor | None = None
+        self._pristine = self._pristine or self._memory()
+        self._prepare(epoch)
+        self._at_start = None if self._has_memory else self._memory()
+        self._items = self._rng.call((*self._key, epoch, self._number), self._iterator, cursor)
+
+    def _iterator(self, cursor: Cursor) -> Iterator[Any]:
+        dataset = self._stream.dataset
+        if self._initial is None:
+            self._initial = self._stream.state_of(dataset)
+        if cursor["dataset"] is not None:
+            before = self._memory()
+            dataset.load_state_dict(copy.deepcopy(cursor["dataset"]))
+            self._loaded = set(before.changes()), self._memory()
+        items: Any = iter(dataset)
+        if cursor["iterator"] is not None:
+            items.load_state_dict(copy.deepcopy(cursor["iterator"]))
+        return items  # type: ignore[no-any-return]
+
+    # Reading
+
+    @property
+    def is_at_start(self) -> bool:
+        return not self._batches
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            found = self._read() if self._ahead is None else self._take_ahead()
+            self._count(*found)
+            if not found[0]:
+                break
+            yield found[0][0]
+        if self._whole_epochs == self._epoch:
+            self._whole_epochs += 1
+        if self._at_start is not None:
+            self._has_memory = self._at_start.holds_iterator or bool(self._at_start.changes())
+
+    def cursor(self, *, reads: bool = True) -> Cursor:
+        """A stream's own state can be checked only by the batch that follows, so that is read."""
+        if self._cursor is None:
+            self._cursor = self._place()
+        has_state = self._cursor["dataset"] is not None or self._cursor["iterator"] is not None
+        return {
+            **self._cursor,
+            "next": self._peek() if has_state and (reads or self._ahead) else None,
+            "epoch": self._epoch,
+            "digest": self._digest,
+            "opening": self._opening,
+            "first": self._first,
+            "whole_epochs": self._whole_epochs,
+            "has_memory": self._has_memory,
+            "initial": self._initial,
+        }
+
+    def _place(self) -> Cursor:
+        stream = self._stream
+        return {
+            "batches": self._batches,
+            "samples": self._samples,
+            "ended": self._ended,
+            "dataset": stream.state_of(stream.dataset),
+            "iterator": None if self._items is stream.dataset else stream.state_of(self._items),
+        }
+
+    def _read_to_the_end(self) -> None:
+        for _ in self:
+            pass
+
+    def _peek(self) -> int | None:
+        """The next batch's digest. An error is kept until that batch is asked for."""
+        if self._ahead is None:
+            self._cursor = self._cursor or self._place()
+            try:
+                self._ahead = self._read()
+            except Exception as error:
+                self._ahead = error
+        return None if isinstance(self._ahead, Exception) else self._ahead[2]
+
+    def _take_ahead(self) -> tuple[list[Any], int, int]:
+        ahead, self._ahead = self._ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        assert ahead is not None
+        return ahead
+
+    def _count(self, batch: list[Any], samples: int, digest: int) -> None:
+        self._cursor = None
+        if not batch:
+            return
+        self._batches, self._samples = self._batches + 1, self._samples + samples
+        self._digest = None if self._digest is None else chained(self._digest, digest)
+        if self._batches == 1:
+            self._opening = digest
+            self._first = digest if self._epoch == 0 else self._first
+
+    def _read(self, most: int | None = None) -> tuple[list[Any], int, int]:
+        """The next batch in a list, which is empty at the end, with its size and its digest."""
+        key = (*self._key, self._epoch, self._number, self._batches)
+        batch, samples = self._rng.call(key, self._collated, most)
+        return batch, samples, host_digest(batch[0]) if batch else _END
+
+    def _collated(self, most: int | None) -> tuple[list[Any], int]:
+        stream, items = self._stream, []
+        size = stream.batch_size or 1
+        try:
+            # Not islice, which calls __iter__ again, and that may start a dataset afresh.
+            for _ in range(0 if self._ended else min(size, most or size)):
+                items.append(next(self._items))
+        except StopIteration:
+            self._ended = True
+        if not items or (self._ended and stream.drop_last):
+            return [], 0
+        return [stream.collate(items[0] if stream.batch_size is None else items)], len(items)

@@ -1,0 +1,129 @@
+"""A run's settings as text, which a snapshot stores and a later start compares with its own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from loops.engine.batch_stream import BatchStream
+from loops.engine.loss import autocast_dtype
+from loops.engine.state import TrainingState
+from loops.machine.plans import Phase
+from loops.runtime.settings_text import describe, digest, without_addresses
+from loops.runtime.wrappers import bare_modules
+from loops.snapshots.settings import Settings
+from tensorstore_fmt.internal import COMPILED
+
+# Options of an optimizer that choose its kernels, and not what it computes.
+_KERNELS = ("fused", "foreach", "capturable")
+
+
+def settings_of(state: TrainingState) -> Settings:
+    given = state.arguments
+    settings: Settings = defaultdict(dict)
+    settings["config"] = _flat("config", state.config)
+    settings["model"] = {
+        f"module {n or '(root)'}": _module(m) for n, m in bare_modules(state.model)
+    }
+    settings["seed"] = {
+        "seed": describe(given.seed),
+        "data seed": describe(state.batches.loader.seed),
+    }
+    settings["vocabulary"] = {
+        f"extras[{name!r}]": f"a vocabulary with digest {digest(describe(vocabulary.to_record()))}"
+        for name, vocabulary in state.extras.vocabularies().items()
+    }
+    settings["training"] = {
+        "accumulate": describe(given.accumulate),
+        "precision": str(autocast_dtype(given.precision) or torch.float32),
+        "gradients": describe(given.gradients),
+    }
+    settings["limits"] = {"stop": describe(state.rules.stop), "non_finite": given.non_finite}
+    _add_data(settings, "training", state.batches)
+    if state.validation is not None:
+        _add_data(settings, "validation", state.validation.batches)
+    _add_optimizers(settings, state)
+    for number, phase in enumerate(state.rules.phases):
+        settings[f"phase {number}"] = _phase(phase)
+    settings["environment"].update(_environment(state))
+    return dict(settings)
+
+
+def defaults_of(state: TrainingState) -> Settings:
+    """The descriptions of the plan's options where they are left out."""
+    return {
+        f"phase {number}": {
+            f"{type(phase).__name__} {field.name}": describe(field.default)
+            for field in dataclasses.fields(phase)
+        }
+        for number, phase in enumerate(state.rules.phases)
+    }
+
+
+def _flat(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        return {name: describe(value)}
+    return {k: v for key, item in value.items() for k, v in _flat(f"{name}[{key!r}]", item).items()}
+
+
+def _module(module: nn.Module) -> str:
+    kind = type(module).__name__.removeprefix("FSDP")
+    return f"{kind}({without_addresses(module.extra_repr())})"
+
+
+def _add_data(settings: Settings, name: str, batches: BatchStream) -> None:
+    found = batches.loader.fingerprint
+    settings["data"][f"{name} data's length"] = describe(found["length"])
+    settings["data"][f"{name} data's subset"] = describe(found["subset"])
+    group = "training" if name == "training" else "limits"
+    settings[group][f"{name} batch size"] = describe(found["batch_size"])
+    settings[group][f"{name} drop_last"] = describe(found["drop_last"])
+
+
+def _add_optimizers(settings: Settings, state: TrainingState) -> None:
+    optimizers = state.optimizers
+    for key, optimizer in optimizers.by_name.items():
+        label = "optimizer" if key == "main" else f"optimizer {key!r}"
+        settings["optimizer"][label] = type(optimizer).__name__
+        settings["optimizer"].update(
+            {f"parameter {name} in {label}": "present" for name in optimizers.parameters[key]}
+        )
+        # By parameter rather than by group, so that mere regrouping is no change.
+        holders: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for group, initial in zip(optimizer.param_groups, optimizers.initial[key], strict=True):
+            for option, value in initial.items():
+                holders[option][describe(value)] += optimizers.names_in(group)
+        for option, by_value in holders.items():
+            parts = [
+                f"{value} for {len(names)} parameters ({digest(describe(set(names)))[:6]})"
+                for value, names in sorted(by_value.items())
+            ]
+            text = next(iter(by_value)) if len(by_value) == 1 else " and ".join(parts)
+            settings["environment" if option in _KERNELS else "training"][f"{label} {option}"] = (
+                text
+            )
+
+
+def _phase(phase: Phase) -> dict[str, str]:
+    name = type(phase).__name__
+    return {f"{name} {f.name}": describe(getattr(phase, f.name)) for f in dataclasses.fields(phase)}
+
+
+def _environment(state: TrainingState) -> dict[str, str]:
+    found = {
+        "torch's version": torch.__version__,
+        "numpy's version": np.__version__,
+        **state.device.settings(),
+        "the number of ranks": state.ranks.size,
+        "the number of threads": torch.get_num_threads(),
+        "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
+        "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "torch.compile": any(COMPILED in module._modules for module in state.model.modules()),
+    }
+    return {name: str(value) for name, value in found.items()}

@@ -1,0 +1,109 @@
+"""The folder `checks/` of a run's directory: the steps after each snapshot, and resumes' verdicts.
+
+No resume depends on these files. So they are committed atomically but never synced, and whoever
+reads them takes a missing or damaged one for one that was never written.
+"""
+
+import re
+import threading
+from contextlib import suppress
+from typing import Any
+
+from .. import frameworks, storage
+from ..errors import Error
+from ..file import open_file
+from ..format.encoding import encode_tree
+from ..pipeline.writer import write_file
+from ..runtime.threads import Worker
+from . import history
+
+CHECKS = "checks"
+VERDICTS = "resumes.tsf"
+_VERDICTS_KEPT = 1000
+_STEPS_FILE = re.compile(r"step-(\d+)-[\w-]+\.tsf")
+
+
+def steps_file(step: int, label: str, rank: int) -> str:
+    return f"step-{step}-{label}-rank-{rank}.tsf"
+
+
+class CheckFiles:
+    """Reads and writes the folder. A background write replaces any of its name that still waits."""
+
+    def __init__(self, directory: storage.Location, *, background: bool = False) -> None:
+        self._store, root = storage.locate(directory)
+        self._root = self._store.absolute(root)
+        self._folder = self._store.join(self._root, CHECKS)
+        self._background, self._made = background, False
+        self._lock = threading.Lock()
+        self._waiting: dict[str, Any] = {}
+        self._prune_below: int | None = None
+        self._writing: Worker[None] | None = None
+        self._idle = True
+        self.error: Exception | None = None
+        """Why a write has failed, if one has."""
+
+    def read(self, name: str) -> Any:
+        """Raises FileNotFoundError, another OSError or a `tsf.Error`."""
+        self.wait()
+        with open_file(self._store, self._store.join(self._folder, name)) as file:
+            return file.load(framework="numpy")
+
+    def write(self, name: str, tree: Any, *, prune_below: int | None = None) -> None:
+        """With `prune_below`, also remove the files of earlier steps that have no snapshot."""
+        with self._lock:
+            self._waiting[name] = tree
+            self._prune_below = self._prune_below if prune_below is None else prune_below
+            starts, self._idle = self._idle, False
+        if starts:
+            self._writing = Worker(self._write_all, "tsf-checks", detached=True)
+            self._writing.start()
+        if not self._background:
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writing is not None:
+            self._writing.wait()
+
+    def verdicts(self) -> list[dict[str, Any]]:
+        """What each resume found, oldest first."""
+        with suppress(OSError, Error):
+            found = self.read(VERDICTS)
+            return [one for one in found if isinstance(one, dict)] if type(found) is list else []
+        return []
+
+    def add_verdict(self, verdict: dict[str, Any], *, replaces_last: bool) -> None:
+        before = self.verdicts()
+        kept = before[:-1] if replaces_last else before
+        self.write(VERDICTS, [*kept, verdict][-_VERDICTS_KEPT:])
+
+    def _write_all(self) -> None:
+        while True:
+            with self._lock:
+                trees, self._waiting = self._waiting, {}
+                prune_below, self._prune_below = self._prune_below, None
+                self._idle = not trees
+            if not trees:
+                return
+            try:
+                for name, tree in trees.items():
+                    self._commit(name, tree)
+                if prune_below is not None:
+                    self._prune(prune_below)
+            except (OSError, Error) as error:
+                self.error = error
+
+    def _commit(self, name: str, tree: Any) -> None:
+        if not self._made:
+            self._store.make_directory(self._folder)
+            self._made = True
+        path = self._store.join(self._folder, name)
+        write_file(encode_tree(tree, None, frameworks.adapt), self._store, path, durable=False)
+
+    def _prune(self, below: int) -> None:
+        kept = {entry.step for entry in history.entries_in(self._store.names(self._root))}
+        for name in self._store.names(self._folder):
+            # This takes in the partial files that a kill has left.
+            found = _STEPS_FILE.search(name)
+            if found and int(found[1]) < below and int(found[1]) not in kept:
+                self._store.remove(self._store.join(self._folder, name), as_owner=False)
