@@ -3,6 +3,7 @@
 python tools/dev.py demo [ARGUMENTS]        the demo
 python tools/dev.py check [ARGUMENTS]       linter, type checker, import rules and tests
 python tools/dev.py gpu [ARGUMENTS]         the tests that need a CUDA device
+python tools/dev.py resumes [ARGUMENTS]     the drill of resumes, with third-party libraries
 python tools/dev.py benchmark [ARGUMENTS]   the checkpoint benchmark and its chart
 """
 
@@ -68,6 +69,11 @@ def main() -> None:
         case ["gpu", *arguments]:
             install("dev")
             run(PYTHON, "-m", "pytest", "-m", "gpu", *arguments)
+        case ["resumes", *arguments]:
+            install("drills")
+            # Without torchvision, which loads only beside the build of torch that it was made for.
+            run(PYTHON, "-m", "uv", "pip", "install", "-q", "--no-deps", "timm")
+            run(PYTHON, "-m", "tools.drills.resumes", *arguments)
         case ["benchmark", *arguments]:
             install("benchmark")
             run(PYTHON, "-m", "tools.benchmarks.checkpoints", *arguments)

@@ -81,7 +81,7 @@ def announce_epoch(target: object, epoch: int) -> None:
 def length_of(target: Any) -> int | None:
     try:
         return len(target)
-    except (TypeError, NotImplementedError):
+    except Exception:  # A plain loop never asks, and some loaders raise until they are read.
         return None
 
 

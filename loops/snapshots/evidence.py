@@ -26,6 +26,7 @@ Digests = dict[tuple[str, str], int]
 
 _LARGEST_ATTRIBUTE_BYTES = 1 << 20
 _ELEMENTS_COMPARED = 32
+_ONLY_FOR_WARNINGS = "._opt_called"
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,8 @@ def of_attributes(subject: Subject) -> Digests:
             for path, value in reachable(root, name, (one for one in skip if one is not root)):
                 # A dataset's arrays can be larger than memory, and are not what has state.
                 is_data = part == "loading" or isinstance(value, np.ndarray)
-                if not (is_data and _size(value) >= _LARGEST_ATTRIBUTE_BYTES):
+                is_large = is_data and _size(value) >= _LARGEST_ATTRIBUTE_BYTES
+                if not is_large and not path.endswith(_ONLY_FOR_WARNINGS):
                     found[part, path] = sampled_digest(value)
     for name, root in loading.items():
         found |= {("owned", path): 0 for path in owned_generators(root, name)}

@@ -44,6 +44,8 @@ class Verdict:
     cause: str = ""
     """The likely cause of a difference, or the reason why nothing was compared."""
     rounding: bool = False
+    evidence: int = 0
+    """2 if the cause names state that a restore got wrong, 1 if it names any, and otherwise 0."""
 
     def __str__(self) -> str:
         start = f"The resume from step {self.resumed_at} is"
@@ -308,7 +310,8 @@ class SelfCheck:
             self._repeating = None
         if findings:
             rank, found = min(findings, key=lambda finding: _precedence(finding[1]))
-            if len(findings) < self._ranks.size or found.part == "batch":
+            alike = [one for _, one in findings if one.evidence == found.evidence]
+            if len(alike) < self._ranks.size or found.part == "batch":
                 where = f" That is on rank {rank}." * (self._ranks.size > 1)
                 found = replace(found, cause=found.cause + where)
             return self._settle(found) if found.verified is False or not self.verdict else None
@@ -328,7 +331,7 @@ def _precedence(verdict: Verdict) -> tuple[Any, ...]:
     """The earliest difference on any rank is the one that the others follow from."""
     if verdict.verified is None:
         return (1,)
-    return 0, verdict.step, verdict.rounding, _ORDER.index(verdict.part or "")
+    return 0, verdict.step, verdict.rounding, _ORDER.index(verdict.part or ""), -verdict.evidence
 
 
 @dataclass(frozen=True)
@@ -354,7 +357,7 @@ class _Comparison:
         probes = self.second.probes.items()
         batches = [n for n, probe in probes if probe["batch"] != self.first["probes"][n]["batch"]]
         original = Baseline(_unpacked(self.first["state"]), _unpacked(self.first["attributes"]))
-        resumed, home, rounding = self.second.baseline, self.subject.home, False
+        resumed, home, rounding, weight = self.second.baseline, self.subject.home, False, 0
         assert resumed is not None
         if batches and (batches[0] <= at or at > FIRST_STEPS):
             at, part, name = min(at, batches[0]), "batch", None
@@ -365,14 +368,16 @@ class _Comparison:
                 "is not deterministic. See torch.use_deterministic_algorithms."
             )
         elif lost := original.lost_state(resumed, home):
-            cause = f"The {lost[0]} {lost[1]} differed before that step. {lost[2]}"
+            cause, weight = f"The {lost[0]} {lost[1]} differed before that step. {lost[2]}", 2
+        elif named := original.cause_in_training(resumed, home):
+            cause, weight = named, 1
         else:
-            cause = original.cause_in_training(resumed, home) or (
+            cause = (
                 f"That is more than rounding. The likely cause is an object missing from {home}, "
                 "such as a counter, a scheduler or a cache, or a change to the script."
             )
         start = self.second.snapshot
-        return Verdict(False, start, start + at, part, name, cause, rounding)
+        return Verdict(False, start, start + at, part, name, cause, rounding, weight)
 
     def _is_rounding(self, one: float, other: float, at: int) -> bool:
         trained = self.subject.trained()

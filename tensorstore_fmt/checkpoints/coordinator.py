@@ -1,6 +1,6 @@
 """What `Checkpoints` needs of the processes that share a directory, and the case of just one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -24,6 +24,9 @@ class SavePlan(Protocol):
     @property
     def replicas(self) -> Mapping[int, Source]:
         """The tensors that other processes are thought to hold too, by a number of the plan's."""
+
+    def union(self, replicas: Callable[[], list[int]]) -> Collection[int]:
+        """The replicas that any of the processes names. They all call this."""
 
     def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> Sequence[int] | None:
         """Compare some replicas across the processes, which all call this.
@@ -86,6 +89,9 @@ class _WholeTree:
     @property
     def replicas(self) -> Mapping[int, Source]:
         return {}
+
+    def union(self, replicas: Callable[[], list[int]]) -> Collection[int]:
+        return ()
 
     def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> None:
         return None

@@ -136,7 +136,9 @@ class Saves:
 
     def _stage(self, plan: SavePlan, guard: staging.MutationGuard, write: Write) -> None:
         self.wait()
-        watched = {n: source for n, source in plan.replicas.items() if guard.watch(source)}
+        # Replicas must be compared at one time, even where only some ranks overlap theirs.
+        early = plan.union(lambda: [n for n, one in plan.replicas.items() if not guard.watch(one)])
+        watched = {n: source for n, source in plan.replicas.items() if n not in early}
         others = {n: source for n, source in plan.replicas.items() if n not in watched}
         differing = plan.differing(lambda: content_hashes(others)) or ()
         staged: list[Any] = []

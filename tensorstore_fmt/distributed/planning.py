@@ -1,7 +1,7 @@
 """Planning a sharded save: what each rank holds, whether all hold one tree, and who writes what."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -187,6 +187,11 @@ class ShardedSave:
         self._seen = seen
         self.sources = (*(local.tensors[at].source for at in share.written), *local.own.sources)
         self.replicas = {at: local.tensors[at].source for at in share.replicated or ()}
+
+    def union(self, replicas: Callable[[], list[int]]) -> Collection[int]:
+        if self._share.replicated is None:
+            return ()
+        return set(self._exchange(replicas, lambda each: [[*set().union(*each)]] * len(each)))
 
     def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> Sequence[int] | None:
         if self._share.replicated is None:

@@ -26,7 +26,8 @@ def listed(tree):
 def save_and_restore(rank, directory, mode):
     tree = state(rank)
     with ShardedCheckpoints(directory, incremental=mode == "incremental") as checkpoints:
-        overlap = [tree["large"], tree["same"]] if mode == "overlap" else []
+        overlap = [tree["large"], tree["same"]] if "overlap" in mode else []
+        overlap = [] if mode == "overlap on one" and rank else overlap
         checkpoints.save(1, tree, mode != "foreground", overlap=overlap)
         assert checkpoints.wait_for_copy()
         for tensor in tree.values():
@@ -41,7 +42,9 @@ def restore_on_fewer(rank, directory):
     return listed(tree)
 
 
-@pytest.mark.parametrize("mode", ["foreground", "background", "overlap", "incremental"])
+@pytest.mark.parametrize(
+    "mode", ["foreground", "background", "overlap", "overlap on one", "incremental"]
+)
 def test_each_rank_gets_its_own_back_and_any_other_reader_gets_rank_0s(on, tmp_path, mode):
     assert on(3, save_and_restore, tmp_path, mode) == [(listed(state(r)),) * 2 for r in range(3)]
     assert on(2, restore_on_fewer, tmp_path) == [listed(state(0))] * 2

@@ -8,11 +8,22 @@ import pytest
 
 import loops
 import tensorstore_fmt as tsf
+from loops.snapshots import self_check
 from tensorstore_fmt.checkpoints.directory import Directory
 from tensorstore_fmt.runtime import threads
 from tensorstore_fmt.storage import local, remote
 from tests import processes
-from tools.drills import corruptions, endurance, interrupts, jobs, kills, places, storage, takeovers
+from tools.drills import (
+    corruptions,
+    endurance,
+    interrupts,
+    jobs,
+    kills,
+    places,
+    resumes,
+    storage,
+    takeovers,
+)
 from tools.drills.jobs import Broken, Options, Overwrite, Saves
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
@@ -76,6 +87,32 @@ def test_the_failures_reach_direct_writes_two_ranks_and_s3(number, every, wanted
 def test_a_drill_that_injects_no_fault_fails(tmp_path):
     with pytest.raises(Broken, match="was made to fail"):
         storage.drill(tmp_path, seed=1, every=10_000, only=0)
+
+
+def _resumes(root, only, count):
+    assert resumes.drill(root, kills=1, seed=1, only=only)["set-ups"] == count
+
+
+@pytest.mark.parametrize(
+    ("only", "count"),
+    [
+        ("hidden|not persistent|any order|listener steps", 8),
+        ("^sampler|^stream|torchdata|read once", 9),
+        ("lbfgs|teacher|unfrozen|quantization|^loss that|datasets stream with", 6),
+    ],
+)
+def test_a_killed_script_resumes_exactly_or_names_the_cause(only, count, tmp_path):
+    in_a_fresh_process(_resumes, tmp_path, only, count)
+
+
+def _credulous_resumes(root):
+    self_check._Comparison.difference = lambda comparison: None
+    with pytest.raises(Broken, match="no notice"):
+        resumes.drill(root, kills=1, seed=1, only="hidden in the loss")
+
+
+def test_the_resume_drill_catches_a_check_that_sees_no_difference(tmp_path):
+    in_a_fresh_process(_credulous_resumes, tmp_path)
 
 
 def _interrupts(root):

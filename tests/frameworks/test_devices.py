@@ -29,8 +29,9 @@ class LateStream(CopyStream):
         while self.launched:
             self.launched.pop(0)()
 
-    def pin(self, buffer):
+    def register(self, buffer):
         self.pinned.append(len(buffer))
+        return True
 
     def begin_copy(self, target, source):
         with self.lock:
@@ -94,6 +95,16 @@ def test_a_background_save_holds_device_tensors_as_they_were(tmp_path, device, o
         for tensor in tree:
             tensor.zero_()
         assert_same(checkpoints.load(), expected)
+
+
+def test_memory_that_cannot_be_pinned_gets_one_warning_and_the_right_values(tmp_path, monkeypatch):
+    stream, tree = LateStream(), state("cpu")
+    monkeypatch.setattr(devices, "stream_for", lambda tensor: stream)
+    monkeypatch.setattr(stream, "register", lambda buffer: False)
+    with tsf.Checkpoints(tmp_path) as checkpoints, pytest.warns(match="not be pinned") as caught:
+        checkpoints.save(1, tree, background=True)
+        assert_same(checkpoints.load(), tree)
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("background", [False, True])

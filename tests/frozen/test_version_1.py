@@ -93,5 +93,5 @@ def test_a_run_resumes_in_mid_epoch_and_ends_as_the_unbroken_one_did(name, tmp_p
     for parameter in arguments["model"].parameters():
         torch.nn.init.zeros_(parameter)  # Only the snapshot can lead to the right weights.
     result, numbers = freeze.ending(arguments)
-    assert result.finished and result.resumed_from is not None
+    assert result.finished and result.resumed_from is not None and result.resume_verified is None
     assert numbers == pytest.approx(RUNS[name]["unbroken"], abs=1e-4)

@@ -1,6 +1,6 @@
 """What `fit` costs a step beside a plain loop and Lightning, and how soon a late resume gets going.
 
-python -m tools.benchmarks.loop [steps] [tiny] [resume] [--rounds N]
+python -m tools.benchmarks.loop [steps] [tiny] [checks] [resume] [--rounds N]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import time
 import warnings
 from collections import deque
 from itertools import islice
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import loops
 from loops import events
+from loops.snapshots.self_check import SelfCheck
+from tensorstore_fmt.internal import CheckFiles
 
 BATCH_SIZE = 32
 FEATURES = 64
@@ -148,6 +151,44 @@ def compare(width, rounds):
         print(f"  {name:10} {one:9.3f} {base:7.3f} {gap}")
 
 
+def self_check(every=200, snapshots=3):
+    """The time in the self-check's calls and on its writing thread, over the time of the run.
+
+    The machine drifts by more than 1% between two runs, so the calls are timed within one.
+    """
+    width, spent = width_for(0.05), []
+    job = Job(width, every * (snapshots + 1))
+
+    def timed(owner, name, clock):
+        method = getattr(owner, name)
+
+        def call(*arguments, **options):
+            began = clock()
+            try:
+                return method(*arguments, **options)
+            finally:
+                spent.append((len(job.times), clock() - began))
+
+        return mock.patch.object(owner, name, call)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("begin", "before_step", "after_step"):
+            stack.enter_context(timed(SelfCheck, name, time.perf_counter))
+        stack.enter_context(timed(CheckFiles, "_write_all", time.thread_time))
+        directory = stack.enter_context(tempfile.TemporaryDirectory())
+        options = {
+            "plan": loops.Simple(1),
+            "snapshots": loops.Snapshots(directory, every_steps=every),
+        }
+        loops.fit(job.model, job.optimizer, job.loader, loss=job.loss, listeners=[], **options)
+    checks = sum(seconds for step, seconds in spent if step >= every)
+    whole = job.times[-1] - job.times[every - 1]
+    size = sum(parameter.nbytes for parameter in job.model.parameters())
+    print(f"The self-check, with {size / 1e6:.0f} MB of weights and a snapshot every {every} steps")
+    print(f"  a step takes {1e3 * whole / every / snapshots:.1f} ms")
+    print(f"  the check takes {1e3 * checks / snapshots:.1f} ms a snapshot: {checks / whole:.2%}")
+
+
 def resume_late(samples=1_000_000):
     """Really train through 99% of an epoch, and then time several restarts."""
     loaded = []
@@ -183,6 +224,7 @@ def main():
     parts = {
         "steps": lambda: compare(width_for(0.005), options.rounds),
         "tiny": lambda: compare(16, options.rounds),
+        "checks": self_check,
         "resume": resume_late,
     }
     parser.add_argument(

@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -57,6 +58,26 @@ def test_a_sandbox_puts_the_generators_back_even_after_an_error():
     with pytest.raises(ZeroDivisionError):
         ScopedRng().call((2,), lambda: draws()[0] / 0)
     assert draws() == expected
+
+
+@pytest.mark.parametrize("kind", ["mps", "xpu"])
+def test_another_accelerator_s_generator_is_saved_and_kept_out_of_the_sandbox(kind, monkeypatch):
+    generator, module = torch.Generator(), mock.create_autospec(getattr(torch, kind))
+    module.device_count.return_value = 1
+    module.get_rng_state.side_effect = lambda device: generator.get_state()
+    module.set_rng_state.side_effect = lambda state, device: generator.set_state(state)
+    module.manual_seed.side_effect = generator.manual_seed
+    monkeypatch.setattr("loops.runtime.rng._accelerator", lambda: (kind, module))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+
+    def draw():
+        return torch.rand((), generator=generator).item()
+
+    state = tsf.loads(tsf.dumps(RandomState()))
+    expected = draw()
+    RandomState().load_state_dict(state)
+    assert ScopedRng().call((0,), draw) == ScopedRng().call((0,), draw) != expected
+    assert draw() == expected and len(state[kind]) == 1
 
 
 @pytest.mark.gpu

@@ -1,0 +1,119 @@
+"""SIGKILL in many kinds of script: each resume is exact, or says why it is not.
+
+    python tools/dev.py resumes [--only WORDS] [--kills N]
+
+Each set-up runs unbroken in one process. Another process is killed a few steps after a snapshot,
+and a third resumes. The resume must say "verified" if it ends on the unbroken run's bits, and must
+name the set-up's cause if it does not.
+"""
+
+import importlib
+import io
+import multiprocessing
+import os
+import random
+import re
+import signal
+import time
+import warnings
+from collections import Counter
+from contextlib import redirect_stderr
+
+import loops
+import tensorstore_fmt as tsf
+from loops.runtime.digests import digest
+
+from . import command
+from .jobs import expect
+from .set_ups import SET_UPS, arguments
+
+EVERY = 3
+"""Snapshots fall in mid-epoch, and on the last step of the usual epoch of 9."""
+
+
+def drill(root, kills, seed, only):
+    """`only` is a regular expression for the names of the set-ups."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    counts = Counter()
+    for number, name in enumerate(name for name in SET_UPS if re.search(only, name)):
+        for library in set(SET_UPS[name].needs) - {"timm"}:
+            importlib.import_module(library)  # Once, rather than in each process.
+        snapshots = random.Random(f"{seed} {name}").sample(range(EVERY, 25, EVERY), kills)
+        unbroken = _in_a_process(name, root / f"{number}")
+        for at in snapshots:
+            message = _kill_and_resume(name, root / f"{number}-{at}", at, unbroken)
+            counts.update(["kills", "resumes with a notice" if SET_UPS[name].cause else "verified"])
+        counts["set-ups"] += 1
+        print(f"{name:52} {message}", flush=True)
+    expect(counts["kills"], f"no set-up matches {only!r}")
+    return counts
+
+
+def _kill_and_resume(name, directory, at, unbroken):
+    expect(_in_a_process(name, directory, kill_at=at + EVERY) is None, f"{name} was not killed")
+    resumed, cause = _in_a_process(name, directory), SET_UPS[name].cause
+    (message,) = resumed["messages"]
+    said = f"{name}, killed after the snapshot of step {at}: {message}"
+    expect(f"from step {at} " in message, said)
+    if cause is None:
+        expect(resumed["weights"] == unbroken["weights"], f"other bits in {said}")
+        expect(resumed["verified"] is True, f"a false alarm in {said}")
+        expect(set(resumed["notices"]) <= set(unbroken["notices"]), f"{name}: {resumed['notices']}")
+    else:
+        expect(resumed["weights"] != unbroken["weights"], f"the same bits after all in {said}")
+        expect(resumed["verified"] is False, f"no notice in {said}")
+        expect(message in resumed["notices"], f"no warning in {said}")
+        expect(re.search(cause.format(next=at + 1), message), f"another cause in {said}")
+    return message
+
+
+def _in_a_process(name, directory, kill_at=None):
+    """What a start found, or None if it was killed."""
+    directory.mkdir(exist_ok=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=_train, args=(name, directory, kill_at)
+    )
+    child.start()
+    child.join()
+    expect(child.exitcode in (0, -signal.SIGKILL), f"{name} failed with status {child.exitcode}")
+    return None if child.exitcode else tsf.load(directory / "outcome.tsf")
+
+
+def _train(name, directory, kill_at):
+    os.setsid()
+    os.chdir(directory)
+    multiprocessing.current_process().name = "MainProcess"  # Some libraries ask.
+    messages = []
+
+    def watch(event):
+        if isinstance(event, loops.events.ResumeChecked):
+            messages.append(event.message)
+        if isinstance(event, loops.events.StepEnded) and event.step == kill_at:
+            # These steps are so short that the writers lag behind, as they would not in earnest.
+            while not _is_recorded(directory / "run", kill_at - EVERY):
+                time.sleep(0.001)
+            os.killpg(0, signal.SIGKILL)
+
+    watch.observer = True
+    with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()):
+        warnings.simplefilter("always")
+        given = arguments(name)
+        snapshots = loops.Snapshots("run", every_steps=EVERY, **given.get("snapshots", {}))
+        listeners = [*given["listeners"], watch]
+        result = loops.fit(**given | {"snapshots": snapshots, "listeners": listeners})
+    outcome = {
+        "weights": digest(given["model"].state_dict()),
+        "verified": result.resume_verified,
+        "messages": messages,
+        "notices": [str(one.message) for one in caught if one.category is loops.Notice],
+    }
+    tsf.save(outcome, "outcome.tsf")
+
+
+def _is_recorded(run, step):
+    records = (tsf.load(path) for path in run.glob(f"checks/step-{step}-*.tsf"))
+    return any(run.glob(f"*-step-{step}.tsf")) and any(len(one["losses"]) > 1 for one in records)
+
+
+if __name__ == "__main__":
+    command.main(drill, __doc__.partition("\n")[0], kills=8, seed=0, only="")
