@@ -21,7 +21,7 @@ from ..format.descriptors import (
 from ..format.encoding import EncodedTree, renumbered
 from ..format.tensors import Contiguous, Reference, Source, bytes_of
 from ..runtime import memory
-from ..runtime.memory import PAGE, Scratch
+from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, check_cancelled, cores, shielded
 from ..storage import OutputStream, Store, WriteOptions
 
@@ -29,6 +29,8 @@ _PADDING = bytes(ALIGNMENT)
 _OWNS_ITS_CHUNKS = 256 << 10
 # Long writes keep a disk busy, and fill the page cache with huge pages, which are quicker to map.
 _CHUNKS_IN_A_WRITE = 8
+# Writes that end inside one of its own blocks slow a virtual disk down by a tenth.
+_WRITE_UNIT = 128 << 10
 # A thread holds about 3 MiB to compress and else 8, which keeps a save under 64 MiB on any machine.
 _MAX_THREADS = 12
 _MAX_THREADS_UNCOMPRESSED = 4
@@ -203,12 +205,12 @@ def _write_raw(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> lis
     threads = min(max(cores(), 2), _MAX_THREADS_UNCOMPRESSED) if step > 1 else 1
     pool, unwritten = OrderedPool(-(-len(plans) // step), threads), head
     # For a small file, threads and fresh pages would cost more than the copy.
-    size = min(step * CHUNK_BYTES, offsets[-1]) + PAGE
+    size = min(step * CHUNK_BYTES, offsets[-1]) + _WRITE_UNIT
     only_buffer = memoryview(bytearray(size)) if threads == 1 else None
 
     def prepare_and_write(number: int, scratch: Scratch) -> None:
         buffer = only_buffer or scratch.get("batch", size)
-        end, rows = offsets[number * step] % PAGE, []
+        end, rows = offsets[number * step] % _WRITE_UNIT, []
         for plan in plans[number * step : (number + 1) * step]:
             chunk = _gather(plan, buffer[end:])
             rows.append(_row(plan.length, RAW, [chunk]))
@@ -217,8 +219,8 @@ def _write_raw(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> lis
         def append() -> None:
             nonlocal unwritten
             buffer[: len(unwritten)] = unwritten
-            output.write(buffer[: end - end % PAGE])
-            unwritten = bytes(buffer[end - end % PAGE : end])
+            output.write(buffer[: end - end % _WRITE_UNIT])
+            unwritten = bytes(buffer[end - end % _WRITE_UNIT : end])
             table.extend(rows)
 
         pool.in_turn(number, append)

@@ -97,7 +97,9 @@ def allocate(length: int) -> memoryview:
     """
     if sys.platform != "linux":
         return memoryview(_Pages(-1, max(length, 1)))[:length]
-    pages = _Pages(-1, max(length, 1), flags=mmap.MAP_PRIVATE)
+    # Linux starts a mapping on a huge page only if it is a whole number of them long.
+    spare = -length % HUGE_PAGE if length > HUGE_PAGE else 0
+    pages = _Pages(-1, max(length + spare, 1), flags=mmap.MAP_PRIVATE)
     # Shared with a forked loader worker, every page would be copied at its next write.
     for advice in (mmap.MADV_HUGEPAGE, _WIPE_ON_FORK):
         with suppress(OSError):
