@@ -8,7 +8,7 @@ from os import PathLike
 from typing import IO, Any, TypeVar
 
 from . import frameworks, storage
-from .checkpoints import resolve
+from .checkpoints import file_of_step, resolve
 from .errors import MissingFile
 from .file import File
 from .foreign import formats
@@ -88,6 +88,7 @@ def load(
 
     path: a path, a URL or a binary file object. It may also be a safetensors, torch.save, numpy or
         lamp file, a model's directory, or a run's, which stands for its newest intact checkpoint.
+        `RUN@STEP` stands for one step of a run.
     device: where torch's tensors go; the CPU by default.
     framework: "numpy" gives arrays and needs no torch; "torch" gives tensors for arrays too.
     mmap: copy nothing. Tensors are row-major, and changes to them never reach the file.
@@ -153,17 +154,19 @@ def _with_file(source: Location | IO[bytes], verify: bool, use: Callable[[File],
     if not isinstance(source, str | PathLike):
         return use(_open_alone(file_objects.reader_of(source), verify))
 
+    location = file_of_step(source) or source
+
     def attempt(store: Store, path: str) -> Result:
         with ExitStack() as opened:
-            file = as_file(formats.read_at(source, opened, store, path, verify=verify), opened)
+            file = as_file(formats.read_at(location, opened, store, path, verify=verify), opened)
         return use(file)
 
-    store, path = storage.locate(source)
+    store, path = storage.locate(location)
     # A file comes first, which spares an object store the question whether it is a directory.
     with suppress(IsADirectoryError):
         return attempt(store, path)
     try:
-        return resolve(source, attempt, formats.MAIN_FILES)
+        return resolve(location, attempt, formats.MAIN_FILES)
     except FileNotFoundError as error:
         if error.filename != str(store.public(path)):
             raise

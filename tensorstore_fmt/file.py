@@ -12,6 +12,7 @@ from .format.descriptors import TensorDescriptor, TensorList
 from .format.manifest import OBJECTS, FormatViolation
 from .format.tensors import LazyTensor
 from .format.tree import KeyPath, Sparse, show
+from .frameworks.classes import offered_by
 from .pipeline.stored import FileSet
 from .restore import ReadPlan, load_tree, rank_in_job, restore
 from .runtime import gc_pause
@@ -160,6 +161,12 @@ class File:
                     f"tensors differed. This job has {rank[1]}, so it gets those of rank 0."
                 )
         return tree.subtree(self._trees[rank], keys, self.path)
+
+
+def load_with_classes(file: File, *keys: Any, device: Any = None) -> Any:
+    """`File.load`, which also makes the classes that were declared safe for `torch.load`."""
+    options = {"verify": file._verify, "device": device, "offered": offered_by([])}
+    return load_tree(file._of_rank(keys, file._rank), file.path, **options)
 
 
 def open_file(

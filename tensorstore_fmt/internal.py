@@ -5,10 +5,14 @@ keeps `loops` from importing any other private module. Importing this imports no
 """
 
 from .api import check
-from .checkpoints import resolve
+from .checkpoints import file_of_step, resolve
 from .checkpoints.checks import CheckFiles, steps_file
+from .checkpoints.history import entries_in
+from .checkpoints.manager import count_tagged, stage_in
+from .checkpoints.saves import fail_at_exit
+from .checkpoints.staging import StagingBuffer
 from .errors import missing_extra, some
-from .file import open_file
+from .file import load_with_classes, open_file
 from .format.encoding import GrowingList, check_nesting
 from .format.loop_record import (
     KINDS,
@@ -37,4 +41,5 @@ from .frameworks import (
 )
 from .frameworks.objects import items_of
 from .restore import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike, load_tree
+from .runtime.threads import Worker
 from .storage import without_credentials

@@ -9,9 +9,8 @@ import torch
 
 from . import api, storage
 from .errors import UnsupportedValue, missing_extra, some, warn
+from .file import load_with_classes
 from .foreign.streams import as_file
-from .frameworks import classes
-from .restore import load_tree
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -37,7 +36,7 @@ class TsfCheckpointIO(CheckpointIO):
             raise TypeError("TsfCheckpointIO takes no storage_options. Configure fsspec instead.")
         store, name = storage.locate(path)
         store.make_directory(os.path.dirname(store.absolute(name)))
-        api.save(_storable(checkpoint), path, compress=self.compress)
+        api.save(storable(checkpoint), path, compress=self.compress)
 
     def load_checkpoint(
         self, path: storage.Location, map_location: Any = None, weights_only: bool | None = None
@@ -48,8 +47,7 @@ class TsfCheckpointIO(CheckpointIO):
         checkpoint: Any
         try:
             with api.open(path) as file:
-                options = {"device": map_location, "offered": classes.offered_by([])}
-                checkpoint = load_tree(file.lazy(), file.path, **options)
+                checkpoint = load_with_classes(file, device=map_location)
         except UnsupportedValue as refusal:
             # Lightning's own file may hold classes that the user has declared safe for torch.load.
             with closing(storage.open_reader(path)) as reader:
@@ -66,7 +64,7 @@ class TsfCheckpointIO(CheckpointIO):
         store.remove(name)
 
 
-def _storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
+def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A hyperparameter may be any object. A resume does not read it, so it is never refused."""
     # With OmegaConf, Lightning adds the class of the hyperparameters, and code is never stored.
     found = {

@@ -51,6 +51,9 @@ class ResumableLoader(Generic[B]):
     own `state_dict`, and `replay=False` always does.
     """
 
+    _divides_anew = True
+    """Whether a `DistributedSampler`'s data is divided here, where no sample need be repeated."""
+
     def __init__(
         self,
         loader: Iterable[B],
@@ -277,7 +280,7 @@ class ResumableLoader(Generic[B]):
         return Position(position.epoch, position.batch * ranks // now)
 
     def _indexed(self, loader: DataLoader[Any], share: bool | None) -> BatchSource:
-        order = Order(loader, self.seed)
+        order = Order(loader, self.seed, of_all_ranks=self._divides_anew)
         if order.declared_rank is not None:
             self._share, share = RankSlice(*order.declared_rank, self._share.even), True
         self._report_generators(dataset=loader.dataset, collate_fn=loader.collate_fn)

@@ -33,7 +33,8 @@ class Drawn(NamedTuple):
 class Order:
     """The batches of indices of all ranks together."""
 
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
+    def __init__(self, loader: DataLoader[Any], seed: int, *, of_all_ranks: bool = True) -> None:
+        """Without `of_all_ranks`, a `DistributedSampler` gives this rank's part, and pads it."""
         self._seed = seed
         self._dataset = loader.dataset
         self._rng = ScopedRng()
@@ -61,7 +62,7 @@ class Order:
 
         self.declared_rank: tuple[int, int] | None = None
         """The rank and the number of ranks, where a `DistributedSampler` gives them."""
-        if type(self._sampler) is DistributedSampler:
+        if of_all_ranks and type(self._sampler) is DistributedSampler:
             self.declared_rank = self._sampler.rank, self._sampler.num_replicas
             self._sampler = _of_all_ranks(self._sampler)
 

@@ -15,6 +15,8 @@ from loops.engine.batch_stream import BatchStream
 from loops.engine.loss import autocast_dtype
 from loops.engine.state import TrainingState
 from loops.machine.plans import Phase
+from loops.runtime.device import Device
+from loops.runtime.ranks import RankGroup
 from loops.runtime.settings_text import describe, digest, without_addresses
 from loops.runtime.wrappers import bare_modules
 from loops.snapshots.settings import Settings
@@ -27,7 +29,7 @@ _KERNELS = ("fused", "foreach", "capturable")
 def settings_of(state: TrainingState) -> Settings:
     given = state.arguments
     settings: Settings = defaultdict(dict)
-    settings["config"] = _flat("config", state.config)
+    settings["config"] = flat("config", state.config)
     settings["model"] = {
         f"module {n or '(root)'}": _module(m) for n, m in bare_modules(state.model)
     }
@@ -51,7 +53,7 @@ def settings_of(state: TrainingState) -> Settings:
     _add_optimizers(settings, state)
     for number, phase in enumerate(state.rules.phases):
         settings[f"phase {number}"] = _phase(phase)
-    settings["environment"].update(_environment(state))
+    settings["environment"].update(environment(state.model, state.device, state.ranks))
     return dict(settings)
 
 
@@ -66,10 +68,10 @@ def defaults_of(state: TrainingState) -> Settings:
     }
 
 
-def _flat(name: str, value: Any) -> dict[str, str]:
+def flat(name: str, value: Any) -> dict[str, str]:
     if not isinstance(value, Mapping):
         return {name: describe(value)}
-    return {k: v for key, item in value.items() for k, v in _flat(f"{name}[{key!r}]", item).items()}
+    return {k: v for key, item in value.items() for k, v in flat(f"{name}[{key!r}]", item).items()}
 
 
 def _module(module: nn.Module) -> str:
@@ -115,15 +117,15 @@ def _phase(phase: Phase) -> dict[str, str]:
     return {f"{name} {f.name}": describe(getattr(phase, f.name)) for f in dataclasses.fields(phase)}
 
 
-def _environment(state: TrainingState) -> dict[str, str]:
+def environment(model: nn.Module, device: Device, ranks: RankGroup) -> dict[str, str]:
     found = {
         "torch's version": torch.__version__,
         "numpy's version": np.__version__,
-        **state.device.settings(),
-        "the number of ranks": state.ranks.size,
+        **device.settings(),
+        "the number of ranks": ranks.size,
         "the number of threads": torch.get_num_threads(),
         "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
         "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-        "torch.compile": any(COMPILED in module._modules for module in state.model.modules()),
+        "torch.compile": any(COMPILED in module._modules for module in model.modules()),
     }
     return {name: str(value) for name, value in found.items()}

@@ -292,5 +292,6 @@ class Fingerprints:
             raise SettingsChanged(
                 f"{path} leaves out {len(stored)} frozen parameters, and {len(changed)} of them "
                 f"differ in this model, the first being {changed[0]}. Load the same base weights "
-                "before calling fit; init= does not run on resuming."
+                "before training begins, and seed any that are random. fit's init= does not run on "
+                "resuming."
             )

@@ -110,9 +110,19 @@ def joined(
         dist.init_process_group(dist.Backend.default_device_backend_map.get(device.type, "gloo"))
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     _check_restarts()
+    with all_ranks() as ranks:
+        yield DistributedDataParallel(model) if wrap and not parallel else model, ranks
+
+
+@contextmanager
+def all_ranks() -> Iterator[RankGroup]:
+    """The ranks of the job that this process has joined, or else the process alone."""
+    if not (dist.is_available() and dist.is_initialized()):
+        yield RankGroup()
+        return
     group = new_gloo_group()
     try:
-        yield DistributedDataParallel(model) if wrap and not parallel else model, RankGroup(group)
+        yield RankGroup(group)
     finally:
         if dist.is_initialized():
             dist.destroy_process_group(group)

@@ -29,7 +29,7 @@ _ELEMENTS_COMPARED = 32
 _ONLY_FOR_WARNINGS = "._opt_called"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Subject:
     """The user's objects that take part in a step."""
 
@@ -42,6 +42,8 @@ class Subject:
     """Where the user puts an object to have it saved."""
     half_precision: bool = False
     """Whether the step runs under autocast."""
+    ignored: Sequence[Any] = ()
+    """What those objects refer to, and is not the user's, such as another library's trainer."""
 
     def tensors(self) -> Iterator[tuple[str, str, torch.Tensor, bool]]:
         """Each buffer and parameter: its part, its name, itself, and whether it is saved."""
@@ -90,7 +92,7 @@ def of_attributes(subject: Subject) -> Digests:
     if isinstance(data, DataLoader):
         loading = {"dataset": data.dataset, "collate_fn": data.collate_fn}
     training = {**subject.modules, **subject.optimizers, **subject.code}
-    skip = [*GLOBAL_GENERATORS, subject.data, *subject.modules.values()]
+    skip = [*GLOBAL_GENERATORS, subject.data, *subject.modules.values(), *subject.ignored]
     skip += [tensor for _, _, tensor, _ in subject.tensors()]
     for optimizer in subject.optimizers.values():
         skip += [optimizer.state, optimizer.param_groups]

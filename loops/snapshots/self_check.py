@@ -118,7 +118,7 @@ class SelfCheck:
     """
 
     def __init__(self, files: CheckFiles, ranks: RankGroup, subject: Subject) -> None:
-        self._files, self._ranks, self._subject = files, ranks, subject
+        self._files, self.ranks, self._subject = files, ranks, subject
         self._prefix, self._labels = ranks.broadcast(os.urandom(6).hex()), 0
         self._label: str | None = None
         self._recording: _Attempt | None = None
@@ -172,17 +172,17 @@ class SelfCheck:
             reason = "the snapshot is from a release that recorded no steps."
         elif reason is None:
             reason = self._read_first_attempt(step, label)
-        self._obstacle = next(filter(None, self._ranks.gather(reason)), "")
+        self._obstacle = next(filter(None, self.ranks.gather(reason)), "")
         probed = 0 if self._obstacle else max(self._first["probes"])
-        self._last = -int(self._ranks.max(-probed)[0])
+        self._last = -int(self.ranks.max(-probed)[0])
 
     def _read_first_attempt(self, step: int, label: str) -> str | None:
         try:
-            self._first = self._files.read(steps_file(step, label, self._ranks.rank))
+            self._first = self._files.read(steps_file(step, label, self.ranks.rank))
         except FileNotFoundError:
             return (
                 "the first attempt recorded no step after this snapshot. A run that a signal "
-                "stops records two with Snapshots(check_after_signal=True)."
+                "stops records two with check_after_signal=True."
             )
         except (OSError, tsf.Error) as error:
             return f"the record of the first attempt cannot be read. {error}"
@@ -261,8 +261,8 @@ class SelfCheck:
             attempt.probes[len(attempt.losses)] = probe
 
     def _write(self, attempt: _Attempt) -> None:
-        name = steps_file(attempt.snapshot, attempt.label, self._ranks.rank)
-        prunes = len(attempt.losses) == 1 and self._ranks.rank == 0
+        name = steps_file(attempt.snapshot, attempt.label, self.ranks.rank)
+        prunes = len(attempt.losses) == 1 and self.ranks.rank == 0
         self._files.write(
             name, attempt.to_plain(), prune_below=attempt.snapshot if prunes else None
         )
@@ -305,14 +305,14 @@ class SelfCheck:
                 f"{found.difference} Give `observer = True` to those that change nothing."
             )
             found = Verdict(None, start, cause=cause)
-        findings = [(rank, one) for rank, one in enumerate(self._ranks.gather(found)) if one]
+        findings = [(rank, one) for rank, one in enumerate(self.ranks.gather(found)) if one]
         if findings or steps >= self._last:
             self._repeating = None
         if findings:
             rank, found = min(findings, key=lambda finding: _precedence(finding[1]))
             alike = [one for _, one in findings if one.evidence == found.evidence]
-            if len(alike) < self._ranks.size or found.part == "batch":
-                where = f" That is on rank {rank}." * (self._ranks.size > 1)
+            if len(alike) < self.ranks.size or found.part == "batch":
+                where = f" That is on rank {rank}." * (self.ranks.size > 1)
                 found = replace(found, cause=found.cause + where)
             return self._settle(found) if found.verified is False or not self.verdict else None
         if steps == min(self._last, FIRST_STEPS):
@@ -321,7 +321,7 @@ class SelfCheck:
 
     def _settle(self, verdict: Verdict) -> Verdict:
         overturns, self.verdict = self.verdict is not None, verdict
-        if self._ranks.rank == 0:
+        if self.ranks.rank == 0:
             record = {**asdict(verdict), "message": str(verdict)}
             self._files.add_verdict(record, replaces_last=overturns)
         return verdict

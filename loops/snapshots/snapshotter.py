@@ -70,14 +70,14 @@ class Snapshotter:
     """Takes a trainer's snapshots, and holds their directory between `open` and `close`."""
 
     def __init__(self, options: Snapshots, ranks: RankGroup, subject: Subject) -> None:
-        self.options, self._ranks = options, ranks
+        self.options, self.ranks, self.subject = options, ranks, subject
         self.directory = without_credentials(os.fspath(options.directory))
         if ranks.max(self.directory != ranks.broadcast(self.directory))[0]:
             raise ValueError(
                 "The ranks were given different snapshot directories. They train one model, and "
                 "need one directory that all of them can reach."
             )
-        self._checkpoints: Any = None
+        self.checkpoints: Any = None
         files = CheckFiles(options.directory, background=options.background)
         self.check = SelfCheck(files, ranks, subject)
         self._trial: list[tuple[torch.Tensor, int]] = []
@@ -91,24 +91,26 @@ class Snapshotter:
         self._saved_step = self._best_step = -1
         self._saved_at = time.monotonic()
 
-    def open(self) -> None:
+    def open(self, **more: Any) -> None:
+        """`more` has further options for the directory."""
         options = self.options
         kind: Any = tsf.Checkpoints
-        if self._ranks.distributed:
+        if self.ranks.distributed:
             from tensorstore_fmt.distributed import ShardedCheckpoints
 
             kind = ShardedCheckpoints
-        self._checkpoints = kind(
+        self.checkpoints = kind(
             options.directory,
             keep_last=options.keep_last,
             keep_every_hours=options.keep_every_hours,
             compress=options.compress,
             incremental=options.incremental,
+            **more,
         )
 
     def close(self, *error: Any) -> None:
         """After an error, this does not wait long for ranks that know nothing of it."""
-        checkpoints, self._checkpoints, self._copying = self._checkpoints, None, False
+        checkpoints, self.checkpoints, self._copying = self.checkpoints, None, False
         try:
             self.check.wait()
         finally:
@@ -118,13 +120,13 @@ class Snapshotter:
     def resume(self, restore: Callable[[tsf.File], int]) -> str | None:
         """Call `restore` on the snapshot that the options ask for, and give its path."""
         resume = self.options.resume
-        if resume == "never" and self._checkpoints.steps():
+        if resume == "never" and self.checkpoints.steps():
             raise FileExistsError(
                 f"{self.directory} holds snapshots of an earlier run, and resume is 'never'. "
                 "Use another directory."
             )
         if resume not in ("auto", "never", "must"):
-            self._checkpoints.rewind(resume)
+            self.checkpoints.rewind(resume)
         path = self.restore_newest(restore)
         if path is None and resume == "must":
             raise FileNotFoundError(f"{self.directory} holds no snapshot, and resume is 'must'.")
@@ -133,14 +135,14 @@ class Snapshotter:
     def restore_newest(self, restore: Callable[[tsf.File], int]) -> str | None:
         """`restore` gives the step that it restored. It is called again if it meets damage."""
         self.wait()
-        found = self._checkpoints.read(lambda file: (restore(file), str(file.path)))
+        found = self.checkpoints.read(lambda file: (restore(file), str(file.path)))
         self._saved_step, path = found or (0, None)
         self._saved_at = time.monotonic()
         return path
 
     def newest_path(self) -> str | None:
         self.wait()
-        path: str | None = self._checkpoints.read(lambda file: str(file.path))
+        path: str | None = self.checkpoints.read(lambda file: str(file.path))
         return path
 
     def is_late(self) -> bool:
@@ -160,14 +162,23 @@ class Snapshotter:
         return "seconds" if late else None
 
     def save(
-        self, step: int, parts: Parts, *, best: bool, background: bool, overlap: Iterable[Any] = ()
+        self,
+        step: int,
+        parts: Parts,
+        *,
+        best: bool,
+        background: bool,
+        overlap: Iterable[Any] = (),
+        metadata: dict[str, str] | None = None,
     ) -> None:
         """`overlap` has the tensors that will stay unchanged until `wait_for_copy`."""
         self.wait_for_copy()
         late = list(overlap) if background and self.overlaps else []
         self.check.begin(step)
-        tree, tag = state_of(parts, self._ranks), "best" if best else None
-        self._checkpoints.save(step, tree, background=background, tag=tag, overlap=late)
+        tree, tag = state_of(parts, self.ranks), "best" if best else None
+        self.checkpoints.save(
+            step, tree, background=background, tag=tag, overlap=late, metadata=metadata
+        )
         self._copying, self.dropped = bool(late), False
         self._saved_step, self._saved_at = step, time.monotonic()
         if best:
@@ -180,7 +191,7 @@ class Snapshotter:
 
     def differing_replicas(self) -> frozenset[tuple[Any, ...]]:
         """The paths at which the ranks' tensors have differed in a snapshot."""
-        return self._checkpoints.differing_replicas if self._ranks.size > 1 else frozenset()
+        return self.checkpoints.differing_replicas if self.ranks.size > 1 else frozenset()
 
     def wait_for_copy(self) -> None:
         """Call this before anything changes a tensor that was given as `overlap`."""
@@ -190,7 +201,7 @@ class Snapshotter:
         if not self._copying:
             return
         self._copying = False
-        if not self._checkpoints.wait_for_copy():
+        if not self.checkpoints.wait_for_copy():
             self.overlaps, self.dropped = False, True
             notify(
                 f"The forward pass changed a parameter while the snapshot of step "
@@ -201,4 +212,4 @@ class Snapshotter:
     def wait(self) -> None:
         """Wait until the latest snapshot is on disk, and raise its error if it failed."""
         self.wait_for_copy()
-        self._checkpoints.wait()
+        self.checkpoints.wait()

@@ -118,6 +118,8 @@ class Retention:
 
     keep_last: int
     keep_every_hours: float | None
+    counts_tagged: bool = False
+    """Whether a checkpoint that is kept for its tag takes the place of one of the last."""
 
     def __post_init__(self) -> None:
         if type(self.keep_last) is not int or self.keep_last < 0:
@@ -141,11 +143,14 @@ class Retention:
             return []
         intact = [entry for entry in entries if not entry.damaged]
         line = lineage(entries)
-        kept = {*line[-self.keep_last :], *intact[-self.keep_last :]}
+        last, tagged = self.keep_last, _newest_of_each_tag(line, is_whole)
+        if self.counts_tagged:
+            last = max(1, last - len(tagged - set(line[-last:])))
+        kept = {*line[-last:], *intact[-last:], *tagged}
         # A lower step may be a mistake, so only a rewind ends what is kept for good.
         on_line = set(line)
         passed = [entry for entry in lineage(entries, by_step=False) if entry not in on_line]
-        kept |= _newest_of_each_tag(line, is_whole) | _newest_of_each_tag(passed, is_whole)
+        kept |= _newest_of_each_tag(passed, is_whole)
         if self.keep_every_hours is not None:
             for candidates in (line[: -self.keep_last], passed):
                 # Derived from the files alone, so that the deadlines outlast a restart.

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -23,6 +24,7 @@ from .directory import Directory
 from .history import Entry, Retention
 from .incremental import DataFiles
 from .saves import Saves
+from .staging import StagingBuffer
 
 Result = TypeVar("Result")
 
@@ -328,6 +330,29 @@ class Checkpoints:
         return self._data_files
 
 
+def count_tagged(checkpoints: Checkpoints) -> None:
+    """Make `keep_last` include the tagged checkpoints, as far as the newest still stays."""
+    checkpoints._retention = replace(checkpoints._retention, counts_tagged=True)
+
+
+def stage_in(checkpoints: Checkpoints, buffer: StagingBuffer) -> None:
+    """Copy background saves to this buffer, which no other save may be using meanwhile."""
+    checkpoints._saves.buffer = buffer
+
+
+def file_of_step(location: Location) -> Location | None:
+    """The file that `RUN@STEP` stands for. None if the location is not of that form."""
+    run, at, step = os.fspath(location).rpartition("@")
+    if not (run and at and step.isascii() and step.isdigit()):
+        return None
+    store, path = storage.locate(location)
+    directory, name = os.path.split(store.absolute(path))
+    if name in store.names(directory) or not store.is_directory(storage.locate(run)[1]):
+        return None
+    with Checkpoints(run, readonly=True) as checkpoints:
+        return f"{run.rstrip('/')}/{checkpoints._find(int(step)).name}"
+
+
 def resolve(
     location: Location, attempt: Callable[[Store, str], Result], main_files: Sequence[str] = ()
 ) -> Result:
@@ -335,8 +360,9 @@ def resolve(
 
     A directory of checkpoints stands for its newest one, and for older ones while the attempt meets
     damage. Any other directory stands for its one file that matches the first of `main_files`.
+    `RUN@STEP` stands for one step of a run, if no such path exists.
     """
-    store, path = storage.locate(location)
+    store, path = storage.locate(file_of_step(location) or location)
     if not store.is_directory(path):
         return attempt(store, path)
     if history.entries_in(names := store.names(path)):

@@ -58,7 +58,7 @@ class Saves:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._buffer = staging.StagingBuffer()
+        self.buffer = staging.StagingBuffer()
         self._overlap: _Overlap | None = None
         self._writes: list[Worker[None]] = []
         """Those whose outcome the caller has not had."""
@@ -117,7 +117,7 @@ class Saves:
                 self._end_overlap_or_warn()
             finally:
                 self._join_last_write()
-                self._buffer.release()
+                self.buffer.release()
                 release()
 
         try:
@@ -146,7 +146,7 @@ class Saves:
         replicas: dict[int, Source] = {}
 
         def copy_now() -> bool:
-            staged[:], copies = self._buffer.assign(plan.sources)
+            staged[:], copies = self.buffer.assign(plan.sources)
             now: staging.Copies = []
             for one in copies:
                 (late if guard.watch(one[0]) else now).append(one)
@@ -240,10 +240,23 @@ def _make_optimizers_wait() -> None:
     """From now on, any optimizer's step first waits for the copies that are under way."""
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-    def before_step(*arguments: object) -> None:
+    def wait() -> None:
         for saves in list(_in_flight):
             if (overlap := saves._overlap) is not None:
                 shielded(lambda: overlap.is_whole)
+
+    def before_step(optimizer: Any, arguments: Any, options: dict[str, Any]) -> Any:
+        closure = options.get("closure")
+        # torch's own optimizers change nothing before their closure, which has the forward pass.
+        if closure is None or not type(optimizer).__module__.startswith("torch.optim."):
+            return wait()
+
+        def and_then_wait() -> Any:
+            loss = closure()
+            wait()
+            return loss
+
+        return (arguments, options | {"closure": and_then_wait}) if _in_flight else None
 
     register_optimizer_step_pre_hook(before_step)
 
@@ -261,16 +274,19 @@ if sys.platform != "win32":
 
 @atexit.register
 def _finish_at_exit() -> None:
-    """A failure makes the status 1, so that no scheduler takes a lost checkpoint for a success."""
     errors = []
     for saves in list(_in_flight):
         try:
             saves.close(after_error=True, release=lambda: None)
         except Exception as error:
             errors.append(error)
-    if not errors:
-        return
-    failure = errors[0] if len(errors) == 1 else ExceptionGroup("Background saves failed", errors)
+    if errors:
+        several = ExceptionGroup("Background saves failed", errors)
+        fail_at_exit(errors[0] if len(errors) == 1 else several)
+
+
+def fail_at_exit(failure: BaseException) -> None:
+    """Make the status 1, so that no scheduler takes a lost checkpoint for a success."""
     # Python ignores errors at exit, and `os._exit` skips other libraries' exit handlers. So where
     # it can, the C library sets the status, once Python has done all that.
     pointer = ctypes.c_void_p

@@ -19,7 +19,9 @@ Copies = list[tuple[Source, memoryview]]
 class StagingBuffer:
     """Memory that is kept from save to save, because page faults cost more than the copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shared: bool = False) -> None:
+        """A shared buffer serves one directory after another, and outlives each."""
+        self._shared = shared
         self._memory = memoryview(b"")
         self._pinned = False
 
@@ -28,7 +30,7 @@ class StagingBuffer:
         live = {n: source for n, source in enumerate(sources) if not isinstance(source, Reference)}
         size = sum(aligned(source.nbytes) for source in live.values())
         if size > len(self._memory):
-            self.release()
+            self._memory, self._pinned = memoryview(b""), False
             # The margin is never touched, and saves a new start when the state grows a little.
             self._memory = memory.allocate(size + size // 16)
         staged, copies, at = list(sources), [], 0
@@ -43,7 +45,8 @@ class StagingBuffer:
         return staged, copies
 
     def release(self) -> None:
-        self._memory, self._pinned = memoryview(b""), False
+        if not self._shared:
+            self._memory, self._pinned = memoryview(b""), False
 
 
 def copy(copies: Copies) -> None:

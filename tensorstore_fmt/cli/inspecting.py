@@ -32,7 +32,7 @@ from . import options, terminal
 from .terminal import Cell, counted, number, size
 
 # In a snapshot these repeat the model's names, or are of use to `loops` alone.
-_FOLDED = ("optimizer", "best", "average", "ema", "final", "resume")
+_FOLDED = ("optimizer", "best", "average", "ema", "final", "resume", "trainer")
 
 
 def inspect(
@@ -59,14 +59,15 @@ def inspect(
         entries = _tensor_entries(tree, name_filter(patterns), stats) if listed or as_json else []
         summary = _summary(document, tree)
         resumes = CheckFiles(path).verdicts() if document.steps else []
+        trainer = _trainer_of(document.tree) if loop else None
         if as_json:
-            report = {"loop": loop and _loop_report(loop), "resumes": resumes, "tensors": entries}
-            terminal.print_json({**summary, **report})
+            report = {"loop": loop and _loop_report(loop), "trainer": trainer, "resumes": resumes}
+            terminal.print_json({**summary, **report, "tensors": entries})
             return
         _print_summary(summary)
         if loop is not None:
             terminal.line()
-            _print_loop(loop)
+            _print_loop(loop, trainer)
         terminal.fields(_resume_rows(resumes))
         terminal.line()
         if listed:
@@ -169,19 +170,28 @@ def _loop_report(record: LoopRecord) -> dict[str, Any]:
     }
 
 
-def _print_loop(record: LoopRecord) -> None:
+def _trainer_of(snapshot: Any) -> str | None:
+    """The library whose trainer took the snapshot, if it is not `loops` itself."""
+    record = snapshot.get("trainer")
+    name = record.get("name") if isinstance(record, dict) else None
+    return name[:60] if isinstance(name, str) else None
+
+
+def _print_loop(record: LoopRecord, trainer: str | None) -> None:
     loop = record.progress
     phase, curve = record.current_phase, loop.curve
     reason = f" ({loop.stop_reason})" if loop.stage is Stage.FINISHED and loop.stop_reason else ""
     averaged = phase.number_of_averaged_models
     rows = [
-        ("run", f"{record.kind}, {loop.stage}{reason}"),
+        ("run", f"{trainer or record.kind}, {loop.stage}{reason}"),
         ("phase", phase.kind + (f", {counted(averaged, 'model')} averaged" if averaged else "")),
         (
             "done",
             counted(loop.epoch, "epoch") + (f", {counted(loop.step, 'step')}" if loop.step else ""),
         ),
     ]
+    if trainer:
+        del rows[1]  # Its run has no phases.
     if (best_loss := _best_loss(loop)) is not None:
         # From 1, as a run's log counts.
         epoch = loop.best_phase.best_epoch if loop.best_phase else None

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import storage
-from ..checkpoints import history, resolve
+from ..checkpoints import file_of_step, history, resolve
 from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
@@ -67,7 +67,7 @@ def _results(location: str) -> Iterator[tuple[str, str | None]]:
 
 def _files(location: str) -> tuple[list[str], bool]:
     """The files to check, and whether they are a run's."""
-    store, path = storage.locate(location)
+    store, path = storage.locate(file_of_step(location) or location)
     if not store.is_directory(path):
         return [path], False
     names = store.names(path)

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 from .. import frameworks, storage
-from ..checkpoints import history, resolve
+from ..checkpoints import file_of_step, history, resolve
 from ..errors import CorruptFile, UnsupportedValue
 from ..file import File
 from ..format import header
@@ -83,6 +83,7 @@ def for_target(path: str) -> str | None:
 @contextmanager
 def open_document(source: Location, *, pattern: str = "") -> Iterator[Document]:
     """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree."""
+    source = file_of_step(source) or source
     with ExitStack() as opened:
         yield resolve(source, partial(read_at, source, opened, pattern=pattern), MAIN_FILES)
 

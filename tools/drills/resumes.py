@@ -34,6 +34,7 @@ EVERY = 3
 def drill(root, kills, seed, only):
     """`only` is a regular expression for the names of the set-ups."""
     os.environ["HF_HUB_OFFLINE"] = "1"
+    importlib.import_module("torch._dynamo")  # Or each process's first optimizer would.
     counts = Counter()
     for number, name in enumerate(name for name in SET_UPS if re.search(only, name)):
         for library in set(SET_UPS[name].needs) - {"timm"}:

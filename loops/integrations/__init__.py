@@ -1,0 +1,1 @@
+"""Exact resume inside other libraries' trainers: `transformers`, `lightning` and `accelerate`."""

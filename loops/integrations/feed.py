@@ -1,0 +1,160 @@
+"""A `ResumableLoader` that behaves as the plain loader for which it stands in another trainer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from loops.data import ResumableLoader
+from loops.runtime.rng import seeds
+
+
+class _AsDivided(ResumableLoader[Any]):
+    """The trainer has divided the data among the ranks already, in its own way."""
+
+    _divides_anew = False
+
+
+class Feed:
+    """Each iterator starts a new pass over `data`, but for the first after a restore in mid-pass.
+
+    A trainer takes as many batches as it likes, so it says with `end_pass` that it wants no more.
+    Without a `seed`, the order follows from the loader's own generator or else from torch's seed,
+    and `number` keeps two loaders from having the same order.
+    """
+
+    def __init__(self, data: Any, seed: int | None = None, number: int = 0) -> None:
+        self.data = data
+        self.epoch = 0
+        """The number of the pass that is under way, or else of the next one."""
+        self.under_way = False
+        self.goes_on = False
+        """The next iterator gives the rest of a restored pass."""
+        self._seed, self._number = seed, number
+        self._started_before = False
+        self._loader: ResumableLoader[Any] | None = None
+        self._newest: object = None
+        """Stands for the one iterator that may go on."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "data":
+            raise AttributeError(name)
+        return getattr(self.data, name)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    @property
+    def loader(self) -> ResumableLoader[Any]:
+        if self._loader is None:
+            if isinstance(self.data, ResumableLoader):
+                self._loader = self.data
+            else:
+                seed = self._default_seed() if self._seed is None else self._seed
+                self._loader = _AsDivided(self.data, seed, share=False)
+        return self._loader
+
+    def _default_seed(self) -> int:
+        holder = getattr(self.data, "batch_sampler", None) or getattr(self.data, "sampler", None)
+        while holder is not None:
+            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+                return generator.initial_seed()
+            holder = getattr(holder, "sampler", getattr(holder, "batch_sampler", None))
+        return seeds((torch.initial_seed(), self._number))[0]
+
+    @property
+    def difference(self) -> str | None:
+        """Why the data does not go on as it was saved, if it does not."""
+        return self._loader._difference if self._loader else None
+
+    @property
+    def next_epoch(self) -> int:
+        """The number of the pass that a new iterator would give."""
+        return self.epoch + (self.under_way and not self.goes_on)
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.next_epoch:
+            self.end_pass()
+            self.epoch = epoch
+
+    def skip(self, batches: int) -> None:
+        """Make the next iterator begin after this many batches of its pass."""
+        self.epoch = self.next_epoch
+        self.loader.seek(self.epoch, batches)
+        self.under_way = self.goes_on = True
+
+    def end_pass(self) -> None:
+        if not self.under_way:
+            return
+        loader = self.loader
+        if loader.epoch == self.epoch and loader.position == loader.length:
+            # Its end may change a sampler or a stream, and lets persistent workers stay.
+            next(self._rest(), None)
+        self.epoch, self.under_way, self.goes_on = self.epoch + 1, False, False
+        self._newest = None
+        loader.seek(self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.goes_on:
+            self.end_pass()
+            self.loader.seek(self.epoch)
+            self._draw_as_torch_does()
+        self._newest = object()
+        return self._batches(self._newest)
+
+    def _batches(self, token: object) -> Iterator[Any]:
+        self.under_way, self.goes_on = True, False
+        for batch in self._rest() if self.loader.epoch == self.epoch else ():
+            yield batch
+            if self._newest is not token:
+                raise RuntimeError(
+                    "This iterator's loader has been restored or iterated over again since its "
+                    "last batch. It has one position, so give each use a loader of its own."
+                )
+
+    def _rest(self) -> Iterator[Any]:
+        self.loader._iterated_from, self.loader._stops_early = None, False
+        return iter(self.loader)
+
+    def _draw_as_torch_does(self) -> None:
+        """A `DataLoader` draws its workers' seed, and every later dropout mask depends on that."""
+        data = self.data
+        if isinstance(data, DataLoader) and not (data.persistent_workers and self._started_before):
+            self._started_before = True
+            if data.generator is None:
+                torch.empty((), dtype=torch.int64).random_()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "under_way": self.under_way,
+            "started_before": self._started_before,
+            "loader": self._loader.state_dict() if self._loader else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._started_before = state["epoch"], state["started_before"]
+        self.under_way = self.goes_on = state["under_way"]
+        self._newest = None
+        if (position := state["loader"]) is None:
+            return
+        # A script that sets no seed has another one at each start.
+        if position["seed"] != self._seed:
+            self.close()
+            self._seed, self._loader = position["seed"], None
+        self.loader.load_state_dict(position)
+
+    def close(self) -> None:
+        if self._loader is not None:
+            self._loader.close()
+
+
+def has_started_workers(loader: Any) -> bool:
+    """Persistent workers take a draw from torch's generator only when they are first started."""
+    return getattr(getattr(loader, "base_dataloader", loader), "_iterator", None) is not None
+
+
+def start_workers(loader: Any) -> None:
+    """Take that draw now, before the generators are restored."""
+    iter(getattr(loader, "base_dataloader", loader))

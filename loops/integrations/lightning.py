@@ -1,0 +1,610 @@
+"""Lightning's `Trainer` with exact resume: `Trainer(snapshots="runs/a")`.
+
+A snapshot is taken where Lightning's loops are at rest: after a batch with any validation that it
+sets off, or after an epoch's hooks. So a resume sets their counters, and needs none of Lightning's
+own rules for guessing where a checkpoint was taken.
+"""
+
+import os
+import signal
+from contextlib import ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+import tensorstore_fmt as tsf
+from loops.engine.weights import Weights
+from loops.integrations.feed import Feed, has_started_workers, start_workers
+from loops.integrations.hosted import (
+    Buckets,
+    HostedRun,
+    RunSettings,
+    loop_part,
+    pending_gradients,
+    replaced,
+    set_gradients,
+)
+from loops.metrics.accumulators import RunningStates
+from loops.runtime import rng
+from loops.runtime.signals import Interrupted
+from loops.runtime.wrappers import Modes, Switches
+from loops.snapshots.evidence import Subject
+from loops.snapshots.parts import OfEachRank, Part, Parts
+from loops.snapshots.reading import read_record
+from loops.snapshots.snapshotter import Snapshots
+from tensorstore_fmt.internal import PartialModule, Row, load_with_classes, missing_extra
+
+try:
+    import lightning.pytorch as pl
+    from lightning.pytorch import strategies
+    from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+    from lightning.pytorch.loops.fit_loop import _FitLoop
+    from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
+    from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+    from lightning.pytorch.utilities.argparse import _parse_env_variables
+
+    from tensorstore_fmt.lightning import storable
+except ImportError as error:
+    raise missing_extra("This Trainer", "'lightning>=2.6'") from error
+
+__all__ = ["Trainer"]
+
+_METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
+_UNSUPPORTED = {
+    strategies.DeepSpeedStrategy: "DeepSpeed",
+    strategies.FSDPStrategy: "FSDP1",
+    strategies.xla.XLAStrategy: "XLA",
+    strategies.single_xla.SingleDeviceXLAStrategy: "XLA",
+}
+
+
+class Trainer(pl.Trainer):
+    """`lightning.Trainer`, whose `fit` goes on from the newest snapshot and ends on the same bits.
+
+    Args:
+        snapshots: A directory, or `loops.Snapshots`. Without it, this is Lightning's own trainer.
+
+    On SIGTERM, SIGINT or SIGUSR1, `fit` saves after the step and raises `loops.Interrupted`.
+    """
+
+    resume_verified: bool | None = None
+    """Whether the steps that `fit` repeated had the same bits. None if none was compared."""
+
+    fast_dev_run: int
+    _start: "_Run | None" = None
+
+    def __init__(
+        self, *, snapshots: str | os.PathLike[str] | Snapshots | None = None, **options: Any
+    ) -> None:
+        if not isinstance(snapshots, str | os.PathLike | Snapshots | None):
+            kind = type(snapshots).__name__
+            raise TypeError(f"snapshots must be a directory or loops.Snapshots, not {kind}.")
+        super().__init__(**vars(_parse_env_variables(pl.Trainer)) | options)
+        self.snapshots = (
+            snapshots if isinstance(snapshots, Snapshots | None) else Snapshots(snapshots)
+        )
+        if self.snapshots is not None:
+            self._refuse_unsupported()
+            self.fit_loop.__class__ = _ResumableFitLoop
+            self.fit_loop.epoch_loop.__class__ = _ResumableEpochLoop
+            self.fit_loop.epoch_loop._results = _ResumableResults(training=True)
+            self._checkpoint_connector.__class__ = _SnapshotConnector
+
+    def _refuse_unsupported(self) -> None:
+        found = [name for kind, name in _UNSUPPORTED.items() if isinstance(self.strategy, kind)]
+        if found:
+            raise NotImplementedError(
+                f"Exact resume does not support {found[0]}. One device, DDP and FSDP2 through "
+                "ModelParallelStrategy are supported. For this run, leave out snapshots=."
+            )
+
+    # Lightning's private methods. tests/loops/integrations/ pins their signatures.
+
+    def _run(
+        self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
+    ) -> Any:
+        if self.snapshots is None or self.state.fn != "fit" or self.fast_dev_run:
+            return super()._run(model, ckpt_path, weights_only)
+        with ExitStack() as stack:
+            stack.enter_context(replaced(self, _start=_Run(self, self.snapshots, stack)))
+            return super()._run(model, ckpt_path, weights_only)
+
+    def _run_stage(self) -> Any:
+        if (run := self._start) is None:
+            return super()._run_stage()
+        requeue = signal.getsignal(signal.SIGUSR1) if hasattr(signal, "SIGUSR1") else None
+        try:
+            with ExitStack() as stack:
+                run.begin(stack)
+                super()._run_stage()
+                run.finish()
+        except Interrupted as interruption:
+            # Under Slurm, Lightning's own handler puts the job back in the queue.
+            if interruption.signal.name == "SIGUSR1" and callable(requeue):
+                requeue(interruption.signal, None)
+            raise
+        finally:
+            self.resume_verified = run.hosted.steps.verified
+        return None
+
+
+def _run_of(trainer: Any) -> "_Run | None":
+    """None outside `fit`'s own training, as in the trials of Lightning's tuner."""
+    run: _Run | None = trainer._start
+    return run if run is not None and run.is_training else None
+
+
+class _SnapshotConnector(_CheckpointConnector):
+    def _restore_modules_and_callbacks(
+        self, checkpoint_path: Any = None, weights_only: bool | None = None
+    ) -> None:
+        """A snapshot goes before `ckpt_path`, so that the same script can be started again."""
+        run = self.trainer._start  # type: ignore[attr-defined]
+        if run is None or (checkpoint := run.open()) is None:
+            super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
+            return
+        self._loaded_checkpoint = checkpoint
+        self.restore_model()
+        self.restore_datamodule()
+        self.restore_callbacks()
+
+
+class _ResumableFitLoop(_FitLoop):
+    @property
+    def restarted_mid_epoch(self) -> bool:
+        run = _run_of(self.trainer)
+        return bool(run and run.resumes_mid_epoch) or super().restarted_mid_epoch
+
+    @property
+    def done(self) -> bool:
+        """An epoch that a limit cut short still has its hooks to run."""
+        run = _run_of(self.trainer)
+        return not (run and run.resumes_mid_epoch) and super().done
+
+    @property
+    def skip(self) -> bool:
+        """`on_train_end` may set the final weights, so it runs for a finished run too."""
+        run = _run_of(self.trainer)
+        return not (run and run.is_restoring) and super().skip
+
+    def _load_combined_loader_states(self) -> None:
+        """This is called on each new set of loaders, just before their first iterator is made."""
+        super()._load_combined_loader_states()
+        if (run := self.trainer._start) is not None:  # type: ignore[attr-defined]
+            run.feed(self._combined_loader)
+
+    def on_save_checkpoint(self) -> dict[str, Any]:
+        """Lightning's own checkpoints stay readable by its own trainer, whose loaders are plain."""
+        state, run = super().on_save_checkpoint(), _run_of(self.trainer)
+        return state if run is None else {k: v for k, v in state.items() if k != "combined_loader"}
+
+    def on_advance_start(self) -> None:
+        if (run := _run_of(self.trainer)) is not None:
+            run.end_restore()
+        super().on_advance_start()
+
+    def on_advance_end(self) -> None:
+        if (run := _run_of(self.trainer)) is None:
+            super().on_advance_end()
+            return
+        run.hosted.snapshotter.wait_for_copy()
+        super().on_advance_end()
+        run.after_epoch()
+
+
+class _ResumableEpochLoop(_TrainingEpochLoop):
+    def reset(self) -> None:
+        if not ((run := _run_of(self.trainer)) and run.resumes_mid_epoch):
+            super().reset()
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        run = _run_of(self.trainer)
+        if run is not None and run.resumes_mid_epoch and self.trainer.current_epoch == 0:
+            iter(data_fetcher)  # Lightning does so in the later epochs.
+        super().on_run_start(data_fetcher)
+        if run is not None:
+            run.begin_epoch(data_fetcher)
+
+    def advance(self, data_fetcher: Any) -> None:
+        if (run := _run_of(self.trainer)) is None:
+            super().advance(data_fetcher)
+            return
+        before = self.global_step
+        run.before_batch(data_fetcher)
+        super().advance(data_fetcher)
+        run.after_batch(self.global_step - before)
+
+    def on_advance_end(self, data_fetcher: Any) -> None:
+        if (run := _run_of(self.trainer)) is None:
+            super().on_advance_end(data_fetcher)
+            return
+        trainer, was_stopping = self.trainer, self.trainer.should_stop
+        with replaced(trainer, should_stop=False):
+            is_planned = self._should_check_val_fx(data_fetcher)
+        if is_planned or was_stopping:
+            run.hosted.snapshotter.wait_for_copy()
+        # A run that is paused gets a validation that an unbroken one does not have.
+        with rng.preserved() if was_stopping and not is_planned else nullcontext():
+            super().on_advance_end(data_fetcher)
+        run.stopped_early |= trainer.should_stop and not was_stopping
+        if not self._num_ready_batches_reached() and (self.done or not self._should_accumulate()):
+            run.between_steps(mid_epoch=True, last=self.done)
+
+
+class _ResumableResults(_ResultCollection):
+    """The epoch's running means of `self.log`. Each is restored when it is first logged again."""
+
+    def __init__(self, training: bool) -> None:
+        super().__init__(training)
+        self.saved: dict[str, dict[str, torch.Tensor]] = {}
+
+    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
+        for name, total in self.saved.pop(key, {}).items():
+            setattr(self[key], name, total.to(value.device))
+        super().update_metrics(key, value, batch_size)
+
+    def totals(self) -> dict[str, dict[str, torch.Tensor]]:
+        running = ((key, one) for key, one in self.items() if one.is_tensor and one.meta.on_epoch)
+        return self.saved | {
+            key: dict(one.metric_state) for key, one in running if not one.has_reset
+        }
+
+
+class _Run(pl.Callback):
+    """One call of `fit`: its parts, and its place in Lightning's loops."""
+
+    hosted: HostedRun
+
+    def __init__(self, trainer: Trainer, options: Snapshots, stack: ExitStack) -> None:
+        self._trainer: Any = trainer
+        self._options, self._stack = options, stack
+        self._is_sharded = isinstance(trainer.strategy, strategies.ModelParallelStrategy)
+        self.is_training = self.resumes_mid_epoch = self.stopped_early = False
+        self._feeds: list[Feed] = []
+        self._positions: list[dict[str, Any]] | None = None
+        """Those after the latest batch, where Lightning has read one more."""
+        self._saved: dict[str, Any] = {}
+        """This rank's state in the snapshot, until the loop has come to its place."""
+        self._path: str | None = None
+        self._frozen: dict[str, Any] = {}
+        self._curve: list[Row] = []
+        self._losses: list[Any] = [0.0, 0]
+        self._best: float | None = None
+        self._is_cut = False
+
+    @property
+    def is_restoring(self) -> bool:
+        return bool(self._saved)
+
+    # The restore
+
+    def open(self) -> dict[str, Any] | None:
+        """The newest snapshot as one of Lightning's checkpoints, if there is one."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        self._refuse_unsupported()
+        subject = Subject({"model": module}, {}, None, {}, "a callback or on_save_checkpoint")
+        self.hosted = hosted = HostedRun("Lightning", self._options, subject, self._stack)
+        groups = {
+            "training": {
+                "hparams": dict(module.hparams),
+                "accumulate_grad_batches": trainer.accumulate_grad_batches,
+                "gradient_clip_val": trainer.gradient_clip_val,
+                "precision": trainer.precision,
+            },
+            "limits": {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs},
+        }
+        hosted.settings = RunSettings(groups, module, trainer.strategy.root_device, hosted.ranks)
+        self._switches = Switches({"model": module}, Modes(module))
+        self._weights = Weights(module, module.parameters(), hosted.ranks)
+        self._frozen = self._weights.frozen() if self._options.skip_frozen else {}
+        hosted.fingerprints.of(self._frozen)
+        self._checkpoint: dict[str, Any] | None = None
+        self._path = hosted.snapshotter.resume(self._restore)
+        checkpoint, self._checkpoint = self._checkpoint, None
+        return checkpoint
+
+    def _refuse_unsupported(self) -> None:
+        trainer = self._trainer
+        if self._is_sharded and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
+            raise NotImplementedError(
+                "Exact resume does not support tensor parallelism. Give ModelParallelStrategy "
+                "tensor_parallel_size=1, or leave out snapshots=."
+            )
+        if self._options.keep_best and not getattr(trainer.checkpoint_callback, "monitor", None):
+            raise ValueError(
+                "keep_best needs a ModelCheckpoint with monitor=, to say what is best."
+            )
+
+    def _restore(self, file: tsf.File) -> int:
+        trainer, ranks, step = self._trainer, self.hosted.ranks, self.hosted.admit(file)
+        parameters, left_out = self._weights.parameters, file.load("trainer", "frozen")
+        self.hosted.fingerprints.check(left_out, parameters, str(file.path))
+        frozen = {name: parameters[name] for name in left_out}
+        same_ranks = len(file.keys("trainer", "ranks")) == ranks.size
+        saved = load_with_classes(file, "trainer", "ranks", ranks.rank * same_ranks)
+        checkpoint = load_with_classes(file, "trainer", "checkpoint") | saved.pop("checkpoint")
+        if self._is_sharded:
+            file.load_into(PartialModule(trainer.lightning_module, list(frozen.values())), "model")
+            file.load_into(self._optimizers(), "optimizer")
+        else:
+            checkpoint["state_dict"] = load_with_classes(file, "model")
+            checkpoint["state_dict"].update({name: one.detach() for name, one in frozen.items()})
+            checkpoint["optimizer_states"] = list(load_with_classes(file, "optimizer").values())
+        saved["gradients"] = (
+            file.load("trainer", "gradients") if same_ranks and not self._is_sharded else {}
+        )
+        if not same_ranks:
+            saved["random"] = None if ranks.rank else saved["random"]
+            saved["torchmetrics"] = {} if ranks.rank else saved["torchmetrics"]
+        self._saved, self._checkpoint = saved, checkpoint
+        self._curve = read_record(file).progress.curve
+        return step
+
+    def begin(self, stack: ExitStack) -> None:
+        """The strategy is set up, and Lightning has restored what it knows of."""
+        trainer, hosted, saved = self._trainer, self.hosted, self._saved
+        module, loop = trainer.lightning_module, trainer.fit_loop
+        stack.enter_context(hosted.signals)
+        stack.enter_context(replaced(self, is_training=True))
+        stack.callback(self._close_feeds)
+        callbacks = [
+            one for one in trainer.callbacks if not type(one).__module__.startswith("lightning.")
+        ]
+        subject = hosted.subject
+        subject.code = {type(one).__name__: one for one in callbacks}
+        subject.half_precision = "16" in str(trainer.precision)
+        subject.ignored = [trainer, self]
+        trainer.callbacks.insert(0, self)
+        stack.callback(trainer.callbacks.remove, self)
+        self._metrics = RunningStates({"model": module})
+        self._buckets = Buckets([trainer.strategy.model], hosted.ranks)
+        if self._path is None:
+            return
+        epochs = loop.epoch_loop
+        for one in (
+            loop,
+            epochs,
+            epochs.val_loop,
+            epochs.automatic_optimization,
+            epochs.manual_optimization,
+        ):
+            one.on_iteration_done()  # This turns off Lightning's own rules for a restart.
+        stack.enter_context(replaced(trainer, num_sanity_val_steps=0))
+        self.resumes_mid_epoch, self.stopped_early = saved["mid_epoch"], saved["stopped_early"]
+        trainer.should_stop = self.stopped_early
+        self._losses, self._best = saved["losses"], saved["best"]
+        for name in _METRICS:
+            getattr(trainer._logger_connector, name).update(saved[name])
+        self._buckets.regroup(saved["buckets"])
+        hosted.resumed(self._path)
+
+    def end_restore(self) -> None:
+        """Set what `on_train_start` or the making of the loaders may have changed."""
+        trainer, saved = self._trainer, self._saved
+        if not saved:
+            return
+        loop, module, self._saved = trainer.fit_loop, trainer.lightning_module, {}
+        if saved["validation_workers"] is not None and trainer.enable_validation:
+            trainer.validating = True
+            loop.epoch_loop.val_loop.setup_data()
+            trainer.training = True
+            for loader, started in zip(
+                self._validation_loaders() or (), saved["validation_workers"], strict=False
+            ):
+                if started:
+                    start_workers(loader)
+        self._put_feeds_in(loop._combined_loader)
+        for feed, position in zip(self._feeds, saved["data"], strict=True):
+            feed.load_state_dict(position)
+        self._used_up = saved["used_up"]
+        loop._last_train_dl_reload_epoch = saved["loaders_made_in"]
+        trainer.accumulate_grad_batches = saved["accumulate"] or trainer.accumulate_grad_batches
+        loop.epoch_loop._results.saved = saved["logged"]
+        self._metrics.load_sum([saved["torchmetrics"]])
+        self._switches.load_state_dict(saved["switches"])
+        set_gradients(list(module.parameters()), saved["gradients"])
+        if saved["random"] is None:
+            rng.seed_from(
+                torch.initial_seed(), "training", trainer.global_rank, trainer.global_step
+            )
+        else:
+            rng.RandomState().load_state_dict(saved["random"])
+
+    # The data
+
+    def feed(self, combined: Any) -> None:
+        """Stand in for the loaders. `trainer.train_dataloader` still gives the user's own."""
+        self._close_feeds()
+        loaders = [one.data if isinstance(one, Feed) else one for one in combined.flattened]
+        combined.flattened = loaders
+        self._feeds = [Feed(loader, number=number) for number, loader in enumerate(loaders)]
+        for feed in self._feeds:
+            feed.set_epoch(self._trainer.current_epoch)
+        self._put_feeds_in(combined)
+        if self._saved:
+            combined._flattened = [_Unread(feed) for feed in self._feeds]
+
+    def _put_feeds_in(self, combined: Any) -> None:
+        combined._flattened = list(self._feeds)
+
+    def _close_feeds(self) -> None:
+        for feed in self._feeds:
+            feed.close()
+
+    def _validation_loaders(self) -> list[Any] | None:
+        combined = self._trainer.fit_loop.epoch_loop.val_loop._combined_loader
+        return None if combined is None else list(combined.flattened)
+
+    # Lightning's loops
+
+    def begin_epoch(self, fetcher: Any) -> None:
+        trainer, subject = self._trainer, self.hosted.subject
+        subject.optimizers = self._optimizers()
+        subject.data = (
+            self._feeds[0].data if len(self._feeds) == 1 else [one.data for one in self._feeds]
+        )
+        if self.resumes_mid_epoch:
+            iterator = fetcher.combined_loader._iterator
+            if self._used_up is not None:
+                iterator._consumed = [
+                    a or b for a, b in zip(iterator._consumed, self._used_up, strict=True)
+                ]
+            for bar in (one for one in trainer.callbacks if isinstance(one, ProgressBar)):
+                bar.on_train_epoch_start(trainer, trainer.lightning_module)
+        self._is_cut, self.resumes_mid_epoch = False, False
+
+    def before_batch(self, fetcher: Any) -> None:
+        has_read_ahead = bool(getattr(fetcher, "batches", None))
+        self._positions = [feed.state_dict() for feed in self._feeds] if has_read_ahead else None
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self.hosted.steps.begin(batch)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+        self.hosted.steps.add_loss(loss)
+        scale = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
+        self._losses = [self._losses[0] + loss.detach().float().mean() * scale, self._losses[1] + 1]
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self.hosted.snapshotter.wait_for_copy()
+
+    def after_batch(self, steps: int) -> None:
+        for _ in range(steps):
+            self.hosted.steps.end(next(filter(None, (f.difference for f in self._feeds)), None))
+
+    def after_epoch(self) -> None:
+        trainer, (total, count) = self._trainer, self._losses
+        stoppers = (one for one in trainer.callbacks if isinstance(one, EarlyStopping))
+        self.stopped_early |= trainer.should_stop and any(
+            one.stopping_reason.value for one in stoppers
+        )
+        trainer.fit_loop.epoch_loop._results.saved = {}
+        if self._is_cut:
+            return  # With a higher limit, the run goes on from the snapshot inside this epoch.
+        validation = trainer.callback_metrics.get("val_loss")
+        row = Row(
+            trainer.current_epoch - 1,
+            float(total / count) if count else torch.nan,
+            validation_loss=None if validation is None else float(validation),
+            step=trainer.global_step,
+        )
+        self._curve, self._losses, self._positions = [*self._curve, row], [0.0, 0], None
+        for feed in self._feeds:
+            feed.end_pass()
+        self.between_steps(
+            mid_epoch=False, last=self._stop_reason(False) is not None or trainer.should_stop
+        )
+
+    def between_steps(self, *, mid_epoch: bool, last: bool) -> None:
+        score = getattr(self._trainer.checkpoint_callback, "best_model_score", None)
+        best = float(score) if self._options.keep_best and score is not None else None
+        is_best, self._best, self._is_cut = best != self._best, best, mid_epoch and last
+        parts = partial(self._parts, mid_epoch)
+        self.hosted.between_steps(
+            self._trainer.global_step, parts, wanted=is_best, best=is_best, last=last
+        )
+
+    def finish(self) -> None:
+        self._saved = {}
+        self.hosted.finish()
+
+    def _stop_reason(self, mid_epoch: bool) -> str | None:
+        trainer = self._trainer
+        if 0 <= trainer.max_steps <= trainer.global_step:
+            return "steps"
+        if not mid_epoch and 0 <= trainer.max_epochs <= trainer.current_epoch:
+            return "epochs"
+        return "patience" if self.stopped_early and trainer.fit_loop._can_stop_early else None
+
+    # The parts of a snapshot
+
+    def _optimizers(self) -> dict[str, Any]:
+        optimizers = [getattr(one, "_optimizer", one) for one in self._trainer.optimizers]
+        return (
+            {"main": optimizers[0]}
+            if len(optimizers) == 1
+            else {str(n): one for n, one in enumerate(optimizers)}
+        )
+
+    def _parts(self, mid_epoch: bool) -> Parts:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        # The strategy would gather or copy what the ranks can write where it lies.
+        in_place = {
+            "lightning_module_state_dict": self._weights.live,
+            "optimizer_state": lambda one: one.state_dict(),
+        }
+        with replaced(trainer.strategy, **in_place if self._is_sharded else {}):
+            checkpoint = storable(trainer._checkpoint_connector.dump_checkpoint(False))
+        model = checkpoint.pop("state_dict")
+        frozen = {name: one for name, one in self._frozen.items() if not one.requires_grad}
+        for name in frozen:
+            model.pop(name, None)
+        # With ZeRO, only rank 0 has the optimizers' state.
+        optimizers = dict(zip(self._optimizers(), checkpoint.pop("optimizer_states"), strict=True))
+        own_keys = {"callbacks", "loops", type(trainer.datamodule).__qualname__} & checkpoint.keys()
+        own = self._own_state(mid_epoch) | {
+            "checkpoint": {key: checkpoint.pop(key) for key in own_keys}
+        }
+        is_open = trainer.fit_loop._should_accumulate() if module.automatic_optimization else True
+        gradients = (
+            pending_gradients(list(module.parameters())) if is_open and not self._is_sharded else {}
+        )
+        reason = self._stop_reason(mid_epoch)
+        step, epoch = trainer.global_step, trainer.current_epoch
+        return {
+            "loop": loop_part(step, epoch, stop_reason=reason, curve=self._curve, left_out=frozen),
+            "model": Part(lambda: model),
+            "optimizer": Part(lambda: optimizers),
+            "final": Part(lambda: reason and {}),
+            "trainer": {
+                **self.hosted.own_parts(),
+                "frozen": Part(lambda: self.hosted.fingerprints.of(frozen)),
+                "checkpoint": Part(lambda: checkpoint),
+                "gradients": Part(lambda: gradients),
+                "ranks": OfEachRank({name: Part(partial(own.get, name)) for name in own}),
+            },
+        }
+
+    def _own_state(self, mid_epoch: bool) -> dict[str, Any]:
+        trainer, loop, validation = (
+            self._trainer,
+            self._trainer.fit_loop,
+            self._validation_loaders(),
+        )
+        is_scheduled = any(
+            isinstance(one, pl.callbacks.GradientAccumulationScheduler) for one in trainer.callbacks
+        )
+        return {
+            "mid_epoch": mid_epoch,
+            "stopped_early": self.stopped_early,
+            "random": rng.RandomState().state_dict(),
+            "data": self._positions or [feed.state_dict() for feed in self._feeds],
+            "used_up": getattr(loop._combined_loader._iterator, "_consumed", None),
+            "loaders_made_in": loop._last_train_dl_reload_epoch,
+            "validation_workers": validation and list(map(has_started_workers, validation)),
+            "accumulate": trainer.accumulate_grad_batches if is_scheduled else None,
+            "switches": self._switches.state_dict(),
+            "buckets": self._buckets.state_dict(),
+            "logged": loop.epoch_loop._results.totals(),
+            "torchmetrics": self._metrics.state_dict(),
+            "losses": self._losses,
+            "best": self._best,
+            **{name: dict(getattr(trainer._logger_connector, name)) for name in _METRICS},
+        }
+
+
+class _Unread:
+    """Gives Lightning a loader's length, and no batch, until the loader has been restored."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+
+    def __len__(self) -> int:
+        return len(self._feed)
+
+    def __iter__(self) -> Any:
+        return iter(())

@@ -1,0 +1,173 @@
+"""Accelerate's prepared loaders with a position, for its own scripts and for Transformers.
+
+Their own code still moves, divides and marks the batches. It reads them from a `Feed`, and reads
+ahead to find the last one, so the position after each batch is noted as it is read.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.utils import send_to_device, synchronize_rng_states
+
+from loops.integrations.feed import Feed
+
+_SUPPORTED = "One device, DDP and FSDP2 are supported."
+
+
+def refuse_unsupported(accelerator: Accelerator) -> None:
+    kind, config = accelerator.distributed_type.value, accelerator.parallelism_config
+    problem = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}.get(kind)
+    if kind == "FSDP" and not accelerator.is_fsdp2:
+        problem = "FSDP1"
+    if config is not None and config.non_data_parallel_size > 1:
+        problem = "tensor, context or sequence parallelism"
+    if problem:
+        raise NotImplementedError(
+            f"Exact resume does not support {problem}. {_SUPPORTED} For this run, use the "
+            "library's own class."
+        )
+
+
+class _ReadAhead(Feed):
+    """Notes the position after each of the prepared loader's batches, which takes `reads` reads."""
+
+    def __init__(self, data: Any, seed: int | None, number: int, reads: int) -> None:
+        super().__init__(data, seed, number)
+        self._reads = reads
+        self.positions: deque[dict[str, Any]] = deque()
+
+    def _batches(self, token: object) -> Iterator[Any]:
+        self.positions.clear()
+        for count, batch in enumerate(super()._batches(token), 1):
+            if count % self._reads == 0:
+                self.positions.append(self.state_dict())
+            yield batch
+
+
+class PreparedLoader:
+    """What `prepare` gives, with `state_dict` and `load_state_dict`. Make one with `resumable`."""
+
+    stock: Any
+    feed: _ReadAhead
+    watcher: Any = None
+    """Its `batches` takes the loader and each of its passes, and gives what the script gets."""
+    given: int
+    """How many batches of this pass it has given."""
+    _position: dict[str, Any] | None
+    _first: Any
+    _cut_first: bool
+    dataset: Any
+    iteration: int
+    end_of_dataloader: bool
+    rng_types: Any
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.stock.__class__
+
+    def __reduce__(self) -> Any:
+        return self.stock.__reduce__()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._pass() if self.watcher is None else self.watcher.batches(self, self._pass())
+
+    def _pass(self) -> Iterator[Any]:
+        feed = self.feed
+        if not feed.goes_on:
+            self.end_pass()
+            # This comes before the feed takes its seed from the sampler's generator.
+            if rng_types := vars(self.stock).get("rng_types"):
+                synchronize_rng_states(rng_types, self.stock.synchronized_generator)
+        if not (feed.goes_on and self.end_of_dataloader):
+            self.iteration, self._cut_first = feed.epoch, False
+            for batch in super().__iter__():  # type: ignore[misc]
+                # Only rank 0 reads what it dispatches.
+                feed.under_way, feed.goes_on, self.given = True, False, self.given + 1
+                is_behind = feed.positions and not self.end_of_dataloader
+                self._position = feed.positions.popleft() if is_behind else None
+                yield batch
+        self.end_pass()
+
+    def end_pass(self) -> None:
+        self.feed.end_pass()
+        self.given, self._position, self._first = 0, None, None
+        self.iteration = self.feed.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.feed.next_epoch:
+            self.end_pass()
+            self.feed.set_epoch(epoch)
+        super().set_epoch(epoch)  # type: ignore[misc]
+
+    def skip(self, batches: int) -> None:
+        """Make the next iterator begin after this many batches, unless it does already."""
+        if self.feed.goes_on and batches == self.given:
+            return
+        if not self.feed.goes_on or (self.end_of_dataloader and not batches):
+            self.end_pass()
+        if batches or self.feed.goes_on:
+            self.feed.skip(batches * self.feed._reads)
+            self.given, self._position = batches, None
+            self.end_of_dataloader = self.feed.loader.length is not None and batches >= len(
+                self.stock
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "feed": self._position or self.feed.state_dict(),
+            "given": self.given,
+            "ended": bool(self.given) and self.end_of_dataloader,
+            "first": self._first,
+            "sampler_seed": getattr(self._sampler(), "initial_seed", None),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["sampler_seed"] is not None and hasattr(self._sampler(), "initial_seed"):
+            self._sampler().initial_seed = state["sampler_seed"]
+        self.feed.load_state_dict(state["feed"])
+        self.given, self.end_of_dataloader = state["given"], state["ended"]
+        self._position, self._first, self.iteration = None, state["first"], self.feed.epoch
+
+    def close(self) -> None:
+        self.feed.close()
+
+    def _sampler(self) -> Any:
+        batches = self.stock.batch_sampler or self.stock.sampler
+        return getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+
+    def _update_state_dict(self) -> None:
+        """Accelerate would ask a stateful loader for its state after every batch."""
+
+
+class _Shard(PreparedLoader, DataLoaderShard):  # type: ignore[misc]
+    pass
+
+
+class _Dispatcher(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]
+    def slice_fn(self, batch: Any, part: slice, **ranks: int) -> Any:
+        """The first cut of a pass is kept to fill up its last batch, so a resume needs it too."""
+        cut = self.stock.slice_fn(batch, part, **ranks)
+        if self._cut_first or self._drop_last or ranks["num_processes"] == 1:
+            return cut
+        self._cut_first, self._first = True, cut if self._first is None else self._first
+        return send_to_device(self._first, self.state.device)
+
+
+def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedLoader:
+    """A twin of a prepared loader, which is left as it is."""
+    dispatches = isinstance(stock, DataLoaderDispatcher)
+    reads = stock.state.num_processes if dispatches and not stock.split_batches else 1
+    twin: PreparedLoader = object.__new__(_Dispatcher if dispatches else _Shard)
+    feed = _ReadAhead(stock.base_dataloader, seed, number, reads)
+    own = {"stock": stock, "feed": feed, "base_dataloader": feed, "rng_types": None}
+    vars(twin).update({name: value for name, value in vars(stock).items() if name != "slice_fn"})
+    vars(twin).update(own)
+    twin.end_pass()
+    return twin
+
+
+def is_prepared(loader: object) -> bool:
+    return isinstance(loader, DataLoaderShard | DataLoaderDispatcher)

@@ -1,0 +1,313 @@
+"""One small training script for each of Transformers, Lightning and Accelerate.
+
+Each takes a `Job`, runs with our class or with the stock one, and gives what the run ended with.
+"""
+
+import os
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import accelerate
+import lightning
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+import loops
+from loops.integrations import accelerate as our_accelerate
+from loops.integrations import lightning as our_lightning
+from loops.integrations import transformers as our_transformers
+from loops.runtime.digests import digest
+
+BATCH = 4
+
+
+@dataclass(frozen=True)
+class Job:
+    """With the defaults, an epoch has 13 batches on one rank and 7 on two, the last one short."""
+
+    directory: str
+    stock: bool = False
+    fixed: bool = False
+    """No shuffling and no augmentation."""
+    stream: bool = False
+    sharded: bool = False
+    samples: int = 50
+    workers: int = 0
+    accumulate: int = 2
+    epochs: int = 3
+    every: int = 3
+    ballast: int = 0
+    """Elements of a buffer that makes a snapshot take longer."""
+    after_step: Callable[[int], object] = lambda step: None
+    options: dict = field(default_factory=dict)
+    """Further arguments for the trainer."""
+
+
+class Samples(Dataset):
+    """It notes what it is asked for in `read`, where that is in this process."""
+
+    read: list[int] = []  # noqa: RUF012
+
+    def __init__(self, count, augments):
+        generator = torch.Generator().manual_seed(count)
+        self.x = torch.randn(count, 8, generator=generator)
+        self.augments = augments
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        Samples.read.append(index)
+        x = self.x[index]
+        if self.augments:
+            x = x + 0.1 * torch.randn(8) + 0.1 * random.random() + float(np.random.rand()) * 0.1
+        return {"x": x, "labels": (self.x[index].sum() > 0).long()}
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        first, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        return (self.samples[index] for index in range(first, len(self.samples), stride))
+
+
+class Model(nn.Module):
+    def __init__(self, job):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(8, 16), nn.Dropout(0.3), nn.ReLU(), nn.Linear(16, 16), nn.Linear(16, 2)
+        )
+        self.register_buffer("ballast", torch.ones(job.ballast))
+
+    def forward(self, x, labels):
+        logits = self.layers(x)
+        return {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+def shard(model):
+    mesh = init_device_mesh("cpu", (world_size(),))
+    for layer in (model.layers[0], model.layers[3], model):
+        fully_shard(layer, mesh=mesh)
+    return model
+
+
+def world_size():
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def dataset(job):
+    samples = Samples(job.samples, augments=not job.fixed)
+    return Stream(samples) if job.stream else samples
+
+
+def loader(job):
+    shuffle = not (job.fixed or job.stream)
+    return DataLoader(dataset(job), BATCH, shuffle=shuffle, num_workers=job.workers)
+
+
+def outcome(model, optimizer, steps, trainer, **more):
+    return {
+        "bits": digest([model.state_dict(), optimizer.state_dict()["state"]]),
+        "steps": steps,
+        "verified": getattr(trainer, "resume_verified", None),
+        **more,
+    }
+
+
+def transformers_trainer(job, kind=None, callbacks=(), model=None):
+    class Watch(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **options):
+            job.after_step(state.global_step)
+
+    loops.seed_everything(0)
+    steps = job.epochs * -(-job.samples // (BATCH * job.accumulate * world_size()))
+    arguments = {
+        "output_dir": job.directory,
+        "per_device_train_batch_size": BATCH,
+        "gradient_accumulation_steps": job.accumulate,
+        "num_train_epochs": job.epochs,
+        "max_steps": steps if job.stream else -1,
+        "learning_rate": 0.01,
+        "warmup_steps": 2,
+        "save_steps": job.every,
+        "logging_steps": 4,
+        "eval_strategy": "epoch",
+        "dataloader_num_workers": job.workers,
+        "train_sampling_strategy": "sequential" if job.fixed else "random",
+        "ddp_find_unused_parameters": False,
+        "use_cpu": True,
+        "disable_tqdm": True,
+        "report_to": "none",
+    }
+    arguments = transformers.TrainingArguments(**arguments | job.options)
+    kind = kind or (transformers.Trainer if job.stock else our_transformers.Trainer)
+    model = model or Model(job)
+    trainer = kind(
+        shard(model) if job.sharded else model,
+        arguments,
+        train_dataset=dataset(job),
+        eval_dataset=Samples(10, augments=False),
+        callbacks=[Watch(), *callbacks],
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return trainer
+
+
+def transformers_outcome(trainer):
+    logged = [
+        (entry["step"], name, entry[name])
+        for entry in trainer.state.log_history
+        for name in ("loss", "eval_loss", "learning_rate")
+        if name in entry
+    ]
+    return outcome(trainer.model, trainer.optimizer, trainer.state.global_step, trainer, log=logged)
+
+
+def with_transformers(job):
+    trainer = transformers_trainer(job)
+    trainer.train()
+    return transformers_outcome(trainer)
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, job):
+        super().__init__()
+        self.model, self.job = Model(job), job
+        self.history = []
+
+    def configure_model(self):
+        if self.job.sharded:
+            shard(self.model)
+
+    def training_step(self, batch):
+        loss = self.model(**batch)["loss"]
+        self.log("loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.model(**batch)["loss"], sync_dist=True)
+
+    def on_train_batch_end(self, *arguments):
+        if not self.trainer.fit_loop._should_accumulate():
+            self.job.after_step(self.global_step)
+
+    def on_train_epoch_end(self):
+        metrics = self.trainer.callback_metrics
+        self.history.append({name: float(value) for name, value in metrics.items()})
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["history"] = self.history
+
+    def on_load_checkpoint(self, checkpoint):
+        self.history = checkpoint["history"]
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        schedulers = torch.optim.lr_scheduler
+        plateau = schedulers.ReduceLROnPlateau(optimizer, "max", factor=0.8, patience=0)
+        return [optimizer], [
+            {"scheduler": schedulers.ExponentialLR(optimizer, 0.97), "interval": "step"},
+            {"scheduler": schedulers.StepLR(optimizer, 1, 0.9), "interval": "epoch"},
+            {"scheduler": plateau, "monitor": "loss"},
+        ]
+
+
+def lightning_trainer(job):
+    strategies = lightning.pytorch.strategies
+    several = world_size() > 1
+    strategy = strategies.ModelParallelStrategy(world_size(), 1) if job.sharded else "ddp"
+    options = {
+        "accelerator": "cpu",
+        "devices": world_size(),
+        "strategy": strategy if several else "auto",
+        "max_epochs": job.epochs,
+        "accumulate_grad_batches": job.accumulate,
+        "val_check_interval": 4,
+        "default_root_dir": f"{job.directory}-lightning",
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    if job.stock:
+        return lightning.Trainer(**options | job.options)
+    snapshots = loops.Snapshots(job.directory, every_steps=job.every)
+    return our_lightning.Trainer(**{"snapshots": snapshots} | options | job.options)
+
+
+def with_lightning(job):
+    loops.seed_everything(0)
+    module, trainer = Module(job), lightning_trainer(job)
+    trainer.fit(module, loader(job), DataLoader(Samples(10, augments=False), BATCH))
+    return outcome(module, trainer.optimizers[0], trainer.global_step, trainer, log=module.history)
+
+
+class Counters:
+    def __init__(self):
+        self.epoch = self.batches = self.steps = 0
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+def with_accelerate(job):
+    """It saves every `every` batches, and so also in the middle of an accumulation."""
+    kind = accelerate.Accelerator if job.stock else our_accelerate.Accelerator
+    accelerator = kind(cpu=True, gradient_accumulation_steps=job.accumulate, **job.options)
+    loops.seed_everything(0)
+    model, done = Model(job), Counters()
+    model = shard(model) if job.sharded else model
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
+    model = accelerator.prepare_model(model, evaluation_mode=job.sharded)
+    validation = DataLoader(Samples(30, augments=False), BATCH)
+    optimizer, batches, validation, scheduler = accelerator.prepare(
+        optimizer, loader(job), validation, scheduler
+    )
+    accelerator.register_for_checkpointing(done)
+    if not job.stock:
+        with suppress(FileNotFoundError):
+            accelerator.load_state(job.directory)
+    while done.epoch < job.epochs:
+        for batch in batches:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**batch)["loss"])
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            done.batches += 1
+            done.steps += accelerator.sync_gradients
+            if done.batches % job.every == 0 and (accelerator.sync_gradients or not job.sharded):
+                accelerator.save_state(job.directory)
+            if accelerator.sync_gradients:
+                job.after_step(done.steps)
+        with torch.no_grad():
+            for number, batch in enumerate(validation):
+                model(**batch)
+                if number == 1:
+                    break
+        done.epoch += 1
+    accelerator.wait_for_everyone()
+    getattr(model, "reshard", lambda: None)()
+    return outcome(model, optimizer, done.steps, accelerator)
+
+
+SCRIPTS = {
+    "transformers": with_transformers,
+    "lightning": with_lightning,
+    "accelerate": with_accelerate,
+}
