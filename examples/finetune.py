@@ -14,7 +14,6 @@ import re
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -34,16 +33,8 @@ def passages(text, tokenizer, length):
 
 
 def pad(batch):
-    return pad_sequence(batch, batch_first=True, padding_value=PADDING)
-
-
-def next_token_loss(model, ids):
-    # Padding is on the right, where causal attention keeps it from the real tokens.
-    logits = model(ids[:, :-1].clamp(min=0), attention_mask=ids[:, :-1] != PADDING).logits
-    targets = ids[:, 1:]
-    loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=PADDING)
-    # With this weight every token counts alike, whichever batch of a step it is in.
-    return loops.Output(loss, weight=(targets != PADDING).sum())
+    labels = pad_sequence(batch, batch_first=True, padding_value=PADDING)
+    return {"input_ids": labels.clamp(min=0), "attention_mask": labels != PADDING, "labels": labels}
 
 
 def main(arguments=None):
@@ -73,7 +64,7 @@ def main(arguments=None):
         model,
         torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True),
         DataLoader(training, batch_size=2, shuffle=True, collate_fn=pad),
-        loss=next_token_loss,
+        loss=loops.causal_lm(),
         accumulate=4,
         gradients=[gradients.ClipGlobalNorm(1.0)],
         plan=loops.Simple(

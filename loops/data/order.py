@@ -125,11 +125,7 @@ class Order:
         return batches
 
     def _samplers(self) -> Iterator[Any]:
-        """The sampler and those that it wraps."""
-        sampler = self._sampler
-        while sampler is not None:
-            yield sampler
-            sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+        return nested_samplers(self._sampler)
 
     def _blocks(self, epoch: int) -> Iterator[list[Any]]:
         key = (self._seed, "order", epoch)
@@ -167,6 +163,13 @@ class Order:
         """Put back what drawing has changed in the sampler."""
         undo(self._changes)
         self._epochs_drawn = 0
+
+
+def nested_samplers(sampler: Any) -> Iterator[Any]:
+    """The sampler and those that it wraps."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
 
 
 def _going_on(items: Iterator[T]) -> Iterator[T]:

@@ -1,5 +1,6 @@
 """A loss function: what it gives back, the precision that it runs in, and its weight in a mean."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -8,10 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from loops.batches import AmbiguousBatchSize, batch_size
 from loops.errors import notify
 from loops.runtime.device import Device, Number
+from loops.runtime.wrappers import bare_modules
+
+_IGNORED = -100
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +55,52 @@ def supervised(criterion: Callable[[Any, Any], torch.Tensor]) -> Loss:
         return Output(criterion(predictions, targets), None, predictions, targets)
 
     return loss
+
+
+def causal_lm() -> Loss:
+    """The loss of a language model that predicts each next token, weighted by tokens.
+
+    A batch is a tensor of token ids, or a dict with `input_ids`. Tokens whose `labels` are -100 do
+    not count, and without labels, nor do those whose `attention_mask` is 0. A model that takes
+    `labels`, as those of Transformers do, computes the loss itself. Any other gives logits.
+    Metrics get the logits as (tokens, classes).
+    """
+
+    def loss(model: Any, batch: Any) -> Output:
+        inputs = _token_inputs(batch)
+        ids, labels = inputs["input_ids"], inputs.pop("labels", None)
+        if labels is None:
+            mask = inputs.get("attention_mask")
+            labels = ids if mask is None else ids.masked_fill(mask == 0, _IGNORED)
+        targets = F.pad(labels[:, 1:], (0, 1), value=_IGNORED).flatten().long()
+        # Asking for the count before the forward pass is queued keeps the wait short.
+        tokens = int((targets != _IGNORED).sum())
+        if "labels" in inspect.signature(next(bare_modules(model))[1].forward).parameters:
+            output = model(**inputs, labels=labels.long())
+        else:
+            output = model(inputs.pop("input_ids"), **inputs)
+        found = output if isinstance(output, Mapping) else {"logits": output}
+        logits, mean = found.get("logits"), found.get("loss")
+        if logits is not None:
+            # Prompt tuning puts positions of its own in front.
+            logits = logits[:, -ids.shape[1] :].flatten(0, 1)
+            mean = F.cross_entropy(logits.float(), targets) if mean is None else mean
+        return Output(mean, tokens, logits, targets)  # type: ignore[arg-type]
+
+    return loss
+
+
+def _token_inputs(batch: Any) -> dict[str, Any]:
+    one = batch[0] if isinstance(batch, tuple | list) and len(batch) == 1 else batch
+    inputs = dict(one) if isinstance(one, Mapping) else {"input_ids": one}
+    ids = inputs.get("input_ids")
+    if not (isinstance(ids, torch.Tensor) and ids.ndim == 2 and not ids.is_floating_point()):
+        found = f"a dict of {list(one)}" if isinstance(one, Mapping) else _name(one)
+        raise TypeError(
+            "causal_lm() needs token ids in an integer tensor of shape (batch, time), alone or as "
+            f"a dict's input_ids, and this batch is {found}."
+        )
+    return inputs
 
 
 def as_output(value: object) -> Output:

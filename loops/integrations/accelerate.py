@@ -148,6 +148,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         loader.watcher = self._run.passes
         return loader
 
+    def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
+        prepared = super().prepare_model(model, *arguments, **options)
+        self._run.wrapped[model] = weakref.ref(prepared)
+        return prepared
+
     def prepare_optimizer(self, optimizer: Any, *arguments: Any, **options: Any) -> Any:
         prepared = super().prepare_optimizer(optimizer, *arguments, **options)
         self._run.watch(prepared.optimizer)
@@ -338,6 +343,8 @@ class _Run:
         self._group: Any = None
         self.steps = CheckedSteps()
         self.passes = _Passes(self.steps)
+        self.wrapped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """A weak reference to each model in its wrappers, of which Accelerate keeps no list."""
         self._updates = 0
         self._accumulating = self._warned = False
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -462,10 +469,7 @@ class _Run:
             if path.is_file():
                 snapshotter.checkpoints.rewind(path)
             restored = snapshotter.restore_newest(restore)
-        held = [(one, one.grad) for one in self._parameters()]
-        Buckets(accelerator._models, ranks).regroup(orders)
-        for parameter, gradient in held:
-            parameter.grad = gradient
+        self._buckets(ranks).regroup(orders)
         self.steps.follow(snapshotter.check)
         announce(snapshotter.check, str(restored), self._updates, notices)
 
@@ -515,6 +519,10 @@ class _Run:
     def _loaders(self) -> list[PreparedLoader]:
         return [one for one in self._accelerator._dataloaders if isinstance(one, PreparedLoader)]
 
+    def _buckets(self, ranks: RankGroup) -> Buckets:
+        found = (self.wrapped[one]() for one in self._accelerator._models if one in self.wrapped)
+        return Buckets([model for model in found if model is not None], ranks)
+
     def _parameters(self) -> list[torch.Tensor]:
         models = (one for one in self._accelerator._models if not wrappers.shards(one))
         return [parameter for model in models for parameter in model.parameters()]
@@ -524,7 +532,7 @@ class _Run:
         metrics, parameters = RunningStates(subject.modules), self._parameters()
         epoch = max((one.feed.epoch for one in self.passes.training or ()), default=0)
         gradients = pending_gradients(parameters) if self._accumulating else {}
-        buckets = Buckets(accelerator._models, snapshotter.ranks)
+        buckets = self._buckets(snapshotter.ranks)
         return {
             "loop": loop_part(self._updates, epoch),
             "model": models[0] if models else Part(dict),

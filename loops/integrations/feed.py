@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from loops.data import ResumableLoader
+from loops.data.order import nested_samplers
 from loops.runtime.rng import seeds
 
 
@@ -55,12 +56,15 @@ class Feed:
                 self._loader = _AsDivided(self.data, seed, share=False)
         return self._loader
 
+    def samplers(self) -> Iterator[Any]:
+        """The loader's batch sampler, and the samplers inside it."""
+        outer = getattr(self.data, "batch_sampler", None)
+        return nested_samplers(getattr(self.data, "sampler", None) if outer is None else outer)
+
     def _default_seed(self) -> int:
-        holder = getattr(self.data, "batch_sampler", None) or getattr(self.data, "sampler", None)
-        while holder is not None:
-            if isinstance(generator := getattr(holder, "generator", None), torch.Generator):
+        for sampler in self.samplers():
+            if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 return generator.initial_seed()
-            holder = getattr(holder, "sampler", getattr(holder, "batch_sampler", None))
         return seeds((torch.initial_seed(), self._number))[0]
 
     @property

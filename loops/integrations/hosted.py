@@ -118,11 +118,13 @@ class Buckets:
         for index, replica in enumerate(self._replicas):
             if index in orders and not replica._has_rebuilt_buckets:
                 parameters = list(replica.parameters())
+                pending = pending_gradients(parameters)
+                set_gradients(parameters, {})
                 replica.reducer.prepare_for_forward()
                 replica.reducer.prepare_for_backward([])
                 for parameter in (parameters[number] for number in orders[index]):
                     parameter.backward(torch.zeros_like(parameter))
-                replica.zero_grad()
+                set_gradients(parameters, pending)
 
 
 class CheckedSteps:

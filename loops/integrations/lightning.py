@@ -486,13 +486,15 @@ class _Run(pl.Callback):
         if self._is_cut:
             return  # With a higher limit, the run goes on from the snapshot inside this epoch.
         validation = trainer.callback_metrics.get("val_loss")
+        total, count = self.hosted.ranks.sum(float(total), count)
         row = Row(
             trainer.current_epoch - 1,
-            float(total / count) if count else torch.nan,
+            total / count if count else torch.nan,
             validation_loss=None if validation is None else float(validation),
             step=trainer.global_step,
         )
-        self._curve, self._losses, self._positions = [*self._curve, row], [0.0, 0], None
+        self._curve = [*self._curve, self.hosted.ranks.broadcast(row)]
+        self._losses, self._positions = [0.0, 0], None
         for feed in self._feeds:
             feed.end_pass()
         self.between_steps(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from accelerate import Accelerator
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
 from loops.integrations.feed import Feed
@@ -121,22 +121,19 @@ class PreparedLoader:
             "given": self.given,
             "ended": bool(self.given) and self.end_of_dataloader,
             "first": self._first,
-            "sampler_seed": getattr(self._sampler(), "initial_seed", None),
+            "sampler_seeds": [one.initial_seed for one in self._seedable()],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state["sampler_seed"] is not None and hasattr(self._sampler(), "initial_seed"):
-            self._sampler().initial_seed = state["sampler_seed"]
+        for sampler, seed in zip(self._seedable(), state["sampler_seeds"], strict=False):
+            sampler.initial_seed = seed
         self.feed.load_state_dict(state["feed"])
         self.given, self.end_of_dataloader = state["given"], state["ended"]
         self._position, self._first, self.iteration = None, state["first"], self.feed.epoch
 
-    def close(self) -> None:
-        self.feed.close()
-
-    def _sampler(self) -> Any:
-        batches = self.stock.batch_sampler or self.stock.sampler
-        return getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+    def _seedable(self) -> list[Any]:
+        """Such a sampler takes torch's seed, which differs at each start unless it is set."""
+        return [one for one in self.feed.samplers() if isinstance(one, SeedableRandomSampler)]
 
     def _update_state_dict(self) -> None:
         """Accelerate would ask a stateful loader for its state after every batch."""

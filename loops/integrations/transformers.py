@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,7 @@ _OF_THIS_START = frozenset(
     | {"train_batch_size", "is_local_process_zero", "is_world_process_zero", "stateful_callbacks"}
 )
 _RUNNING = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
+_SHARDED_AT_LOAD_TIME = "is_distributed_loading_by_transformers"
 _NOT_FOR_THE_HUB = ("*.tsf", "*.tsf.*", ".lock")
 
 
@@ -64,6 +65,16 @@ class ExactResume(transformers.Trainer):
 
     _run: "_Run | None" = None
     _resume: str | bool | None = None
+
+    def __init__(
+        self, model: Any = None, args: Any = None, *arguments: Any, **options: Any
+    ) -> None:
+        # Transformers cannot checkpoint a model that was sharded as it was loaded. Snapshots can.
+        is_sharded = args is not None and getattr(model, _SHARDED_AT_LOAD_TIME, False)
+        with replaced(args, save_only_model=True) if is_sharded else nullcontext():
+            super().__init__(model, args, *arguments, **options)
+        if is_sharded:
+            self.args.save_only_model = args.save_only_model
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """Train, and go on from `output_dir` where it holds a run.
@@ -93,6 +104,8 @@ class ExactResume(transformers.Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._run is None:
             return super().get_resumed_dataloader(dataloader, num_batches)
+        if self._run.has_no_steps_left:
+            return ()
         if self._run.taken_over is not None:
             dataloader.set_epoch(self._run.epoch)
             dataloader.skip(num_batches)
@@ -219,6 +232,7 @@ class ExactResume(transformers.Trainer):
         refuse_unsupported(self.accelerator)
         uploads = args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints")
         reasons = {
+            "tensor parallelism": self.get_tp_size() > 1 and "DDP and FSDP2 are supported.",
             "save_only_model": args.save_only_model and "A resume needs the optimizer too.",
             "save_on_each_node": args.save_on_each_node and "All ranks need one directory.",
             "enable_jit_checkpoint": args.enable_jit_checkpoint and "SIGTERM saves the run anyway.",
@@ -263,7 +277,7 @@ class _Run(transformers.TrainerCallback):
         count_tagged(self.hosted.snapshotter.checkpoints)
         stack.enter_context(self.hosted.signals)
         self.epoch, self.seconds, self._began = 0, 0.0, time.time()
-        self.stopped_early = self.wants_snapshot = False
+        self.stopped_early = self.wants_snapshot = self.has_no_steps_left = False
         self.taken_over: str | None = None
         """The stock checkpoint that this start goes on from."""
         self._origin: str | None = None
@@ -314,7 +328,8 @@ class _Run(transformers.TrainerCallback):
         seed = args.seed if args.data_seed is None else args.data_seed
         self.model = model
         self.loader = resumable(loader, seed) if is_prepared(loader) else _Counted(loader, seed)
-        self._stack.callback(self.loader.close)
+        self._feed: Feed = self.loader.feed if is_prepared(loader) else self.loader
+        self._stack.callback(self._feed.close)
         self._optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         optimized = (p for group in self._optimizer.param_groups for p in group["params"])
         self._weights = Weights(model, optimized, hosted.ranks)
@@ -405,11 +420,11 @@ class _Run(transformers.TrainerCallback):
 
     def begin_epoch(self, epoch: int) -> dict[str, Any] | None:
         """The arguments of `_run_epoch` to change, or None if nothing is left of this epoch."""
-        self.epoch, self._epoch_ended = epoch, False
+        self.epoch, self._epoch_ended, self.has_no_steps_left = epoch, False, False
         if not self._saved:
             return {}
         trainer, place = self._trainer, self._end_restore()
-        control, ended = trainer.control, self.loader.end_of_dataloader
+        control, ended = trainer.control, place["data_ended"]
         # Any other stop was a pause, as for a time limit.
         control.should_training_stop = self._stop_reason() is not None
         control.should_epoch_stop = place["epoch_stops"]
@@ -417,17 +432,18 @@ class _Run(transformers.TrainerCallback):
         if place["epoch_ended"] and (is_cut or ended or not place["training_stops"]):
             self._epoch_ended = True
             return None
-        if trainer.args.ignore_data_skip:
+        self.has_no_steps_left = is_cut or ended
+        if trainer.args.ignore_data_skip and not self.has_no_steps_left:
             notify("With ignore_data_skip, the epoch starts again, so the resume is not exact.")
             self.loader.skip(0)
         given, accumulate = self.loader.given, trainer.args.gradient_accumulation_steps
+        # Transformers takes an epoch without a single batch for the end of the data.
+        done = 1 if self.has_no_steps_left else given - given % accumulate
         changes = {
             "resume_from_checkpoint": self._directory,
-            "steps_trained_in_current_epoch": given
-            if ended or is_cut
-            else given - given % accumulate,
+            "steps_trained_in_current_epoch": done,
         }
-        return changes | ({"num_update_steps_per_epoch": 0} if is_cut or ended else {})
+        return changes | ({"num_update_steps_per_epoch": 0} if self.has_no_steps_left else {})
 
     def _end_restore(self) -> dict[str, Any]:
         trainer, saved, self._saved = self._trainer, self._saved, {}
@@ -455,7 +471,7 @@ class _Run(transformers.TrainerCallback):
         self.hosted.snapshotter.wait_for_copy()
 
     def on_optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        self.hosted.steps.end(getattr(self.loader, "feed", self.loader).difference)
+        self.hosted.steps.end(self._feed.difference)
 
     def on_epoch_end(self, *arguments: Any, **options: Any) -> None:
         self.hosted.snapshotter.wait_for_copy()
@@ -557,6 +573,7 @@ class _Run(transformers.TrainerCallback):
         control = self._trainer.control
         return {
             "epoch": self.epoch,
+            "data_ended": self.loader.end_of_dataloader or self._feed.epoch > self.epoch,
             "epoch_ended": self._epoch_ended,
             "epoch_stops": bool(control.should_epoch_stop),
             "training_stops": bool(control.should_training_stop),

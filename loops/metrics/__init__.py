@@ -8,7 +8,15 @@ A metric is one of three things:
 """
 
 from loops.metrics.accumulators import Accumulators
-from loops.metrics.accuracy import Accuracy, BinaryAccuracy, TopKAccuracy
+from loops.metrics.accuracy import Accuracy, BinaryAccuracy, Perplexity, TopKAccuracy
 from loops.metrics.records import Record, Recorder
 
-__all__ = ["Accumulators", "Accuracy", "BinaryAccuracy", "Record", "Recorder", "TopKAccuracy"]
+__all__ = [
+    "Accumulators",
+    "Accuracy",
+    "BinaryAccuracy",
+    "Perplexity",
+    "Record",
+    "Recorder",
+    "TopKAccuracy",
+]

@@ -157,7 +157,8 @@ class _Ratio:
         return float(self._amount), float(self._count)
 
     def value(self, amount: float, count: float, all_ranks: bool) -> float:
-        return amount / count
+        of_mean: Callable[[float], float] = getattr(self._metric, "_of_mean", float)
+        return of_mean(amount / count)
 
     def state(self) -> dict[str, Any]:
         return {"amount": _number(self._amount), "count": _number(self._count)}

@@ -1,5 +1,6 @@
-"""Accuracies. Each counts (correct, total) on the device of its arguments."""
+"""Accuracies and perplexity. Each gives a sum and a count, on the device of its arguments."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -58,6 +59,28 @@ class BinaryAccuracy:
             )
         agree = (predictions >= self.threshold) == (targets.reshape(predictions.shape) >= 0.5)
         return agree.sum(), agree.numel()
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    """e to the power of the mean cross entropy of all tokens, from logits along `axis`.
+
+    The logits must be those for the labels, and so shifted already, as `causal_lm` gives them.
+    """
+
+    axis: int = -1
+    ignore_index: int = -100
+
+    def counts(self, predictions: torch.Tensor, targets: torch.Tensor) -> Counts:
+        labels = _labels(self, predictions, targets, self.axis).flatten().long()
+        logits = predictions.movedim(self.axis, -1).reshape(len(labels), -1).float()
+        total = torch.nn.functional.cross_entropy(
+            logits, labels, ignore_index=self.ignore_index, reduction="sum"
+        )
+        return total, (labels != self.ignore_index).sum()
+
+    def _of_mean(self, mean: float) -> float:
+        return math.inf if mean > 709 else math.exp(mean)
 
 
 def _labels(metric: object, scores: torch.Tensor, targets: torch.Tensor, axis: int) -> torch.Tensor:

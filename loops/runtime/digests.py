@@ -68,7 +68,9 @@ def dense_parts(tensor: Any) -> list[torch.Tensor]:
     if tensor.layout is not torch.strided:
         merged = tensor.to_sparse_coo().coalesce()
         return [merged.indices(), merged.values()]
-    return [] if tensor.is_meta else [tensor]
+    # FSDP2 frees the memory of its whole parameters between their uses.
+    is_freed = tensor.numel() and not tensor.untyped_storage().nbytes()
+    return [] if tensor.is_meta or is_freed else [tensor]
 
 
 def fold(tensor: torch.Tensor) -> torch.Tensor:

@@ -36,6 +36,12 @@ def convert(
     ] = "5GB",  # type: ignore[assignment]
     pattern: options.Pattern = "",
     as_json: options.AsJson = False,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="|".join(conversion.FLOATS), help="Round floating-point tensors to this type."
+        ),
+    ] = None,
 ) -> None:
     """Convert between tsf, safetensors, torch.save, numpy, lamp, tiktoken and tokenizer.json.
 
@@ -54,6 +60,7 @@ def convert(
         untie=untie,
         shard_bytes=shard_size,
         pattern=pattern,
+        dtype=dtype,
     )
 
 

@@ -3,7 +3,8 @@
 import copy
 import errno
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,7 +23,8 @@ from ..foreign.document import (
 )
 from ..foreign.formats import open_document
 from ..format import limits
-from ..format.loop_record import is_snapshot
+from ..format.descriptors import ScalarType
+from ..format.loop_record import cast, is_snapshot
 from ..format.tensors import LazyTensor
 from ..format.tree import (
     KeyPath,
@@ -40,6 +42,8 @@ from ..format.tree import (
 from ..storage import Location
 from ..vocabulary import ByteSegmentEncoding
 
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+_DTYPE_SETTING = re.compile(r'("(?:torch_)?dtype":\s*)"b?float\d\d"')
 _VOCABULARY_FORMATS = ("tiktoken", "tokenizers")
 
 
@@ -66,6 +70,7 @@ def convert(
     shard_bytes: int = 5_000_000_000,
     pattern: str = "",
     progress: Callable[[int, int], object] | None = None,
+    dtype: str | None = None,
 ) -> Conversion:
     """Write a file, a run's newest snapshot or a model's directory in another format.
 
@@ -79,10 +84,17 @@ def convert(
     shard_bytes: the most that one file of a model's directory takes.
     pattern: for a tiktoken source, how it splits text: "gpt2", "cl100k", "o200k" or a regex.
     progress: hears (bytes done, bytes in all), from any thread.
+    dtype: round each floating-point tensor of 16 bits or more to "bfloat16", "float16", "float32"
+        or "float64". A value that is too large for it is an error.
     """
+    if dtype not in (None, *FLOATS):
+        raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(FLOATS)}.")
     to, output = _target(target, to, overwrite, compress, shard_bytes)
     with open_document(source, pattern=pattern) as document:
         tree = pick(document, keys, weights)
+        if dtype is not None:
+            tree = _cast(tree, dtype)
+            document = replace(document, metadata=_with_dtype(document.metadata, dtype))
         if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
             tree = only_vocabulary(tree, document.path)
             notify(f"only the vocabulary of {document.path} is converted")
@@ -157,6 +169,24 @@ def _target(
     if compress and not formats.FORMATS[to].compresses:
         raise ValueError(f"The format {to} has no compression; tsf and npz have.")
     return to, Target(store, path, overwrite, compress, shard)
+
+
+def _cast(tree: Any, dtype: str) -> Any:
+    """Tied tensors stay tied."""
+    done: dict[Hashable, LazyTensor] = {}
+    for path, leaf in walk(tree):
+        if is_tensor(leaf) and leaf.data_type.name in FLOATS:
+            done.setdefault(leaf.identity, cast(leaf, ScalarType[dtype], show(path)))
+    if not done:
+        notify(f"there is no floating-point tensor to make {dtype}")
+    return map_tensors(tree, lambda tensor: done.get(tensor.identity, tensor))
+
+
+def _with_dtype(metadata: Mapping[Any, Any], dtype: str) -> Mapping[Any, Any]:
+    """Transformers loads a model in the dtype that its settings name."""
+    if not isinstance(text := metadata.get("config.json"), str):
+        return metadata
+    return {**metadata, "config.json": _DTYPE_SETTING.sub(rf'\1"{dtype}"', text)}
 
 
 def _as_parts(tree: Any, to: str) -> Any:

@@ -201,6 +201,7 @@ FILE = Converter(read, write, lacks)
 
 # These travel in the metadata under their own names, so that an export can write them again.
 SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
+_ADAPTER, _ADAPTER_SETTINGS = "adapter_model.safetensors", SETTINGS[2]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -249,20 +250,26 @@ def with_settings(document: Document, source: Input, names: list[str]) -> Docume
 def _write_directory(document: Document, target: Target) -> None:
     store, directory = target.store, target.path
     present = store.names(directory)
-    old = sorted(filter(_WEIGHTS.fullmatch, present))
+    metadata = dict(document.metadata)
+    settings = {n: metadata.pop(n) for n in SETTINGS if isinstance(metadata.get(n), str)}
+    known = settings or present
+    is_adapter = _ADAPTER_SETTINGS in known and SETTINGS[0] not in known
+    old = sorted(n for n in present if (n == _ADAPTER if is_adapter else _WEIGHTS.fullmatch(n)))
     if old and not target.overwrite:
         raise FileExistsError(
             errno.EEXIST, "File exists", str(store.public(store.join(directory, old[0])))
         )
-    metadata = dict(document.metadata)
-    settings = {n: metadata.pop(n) for n in SETTINGS if isinstance(metadata.get(n), str)}
-    files = _weight_files(*prepare(document.tree, metadata), target.shard_bytes)
+    weights = prepare(document.tree, metadata)
+    # PEFT knows one name for an adapter's weights, and no shards.
+    files = (
+        {_ADAPTER: writing(*weights)} if is_adapter else _weight_files(*weights, target.shard_bytes)
+    )
     for name, text in settings.items():
         if name in present and not target.overwrite:
             notify(f"the directory's own {name} is kept, in place of the source's")
         else:
             files[name] = pieces([text.encode()])
-    if SETTINGS[0] not in (*files, *present):
+    if not is_adapter and SETTINGS[0] not in (*files, *present):
         notify(
             "the source has no config.json, which Transformers needs. Write it with "
             "model.config.save_pretrained(directory)"

@@ -16,7 +16,7 @@ from operator import attrgetter
 from types import UnionType
 from typing import Any, Literal, NamedTuple
 
-from ..errors import CorruptFile, Mismatch, UnsupportedVersion
+from ..errors import CorruptFile, Mismatch, UnsupportedValue, UnsupportedVersion
 from .descriptors import ScalarType, numpy_dtype
 from .tensors import LazyTensor
 from .tree import map_tensors
@@ -298,7 +298,7 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
         if isinstance(old, LazyTensor):
             if new.data_type != old.data_type:
                 casts.add(f"{new.data_type.name} to {old.data_type.name}")
-            changed[old.identity] = cast(new, old.data_type)
+            changed[old.identity] = cast(new, old.data_type, f"{key}/{name!s:.200}")
         else:
             weights[name] = new
     weights = map_tensors(
@@ -316,8 +316,8 @@ def _as_plain_tensor(tensor: LazyTensor) -> LazyTensor:
     return tensor.with_options(tensor.options._replace(kind=kind, requires_grad=False))
 
 
-def cast(tensor: LazyTensor, data_type: ScalarType) -> LazyTensor:
-    """The tensor in another dtype, converted as it is read."""
+def cast(tensor: LazyTensor, data_type: ScalarType, name: str) -> LazyTensor:
+    """The tensor in another dtype, converted as it is read. No finite value becomes infinite."""
     if tensor.data_type == data_type:
         return tensor
     import numpy as np
@@ -327,6 +327,13 @@ def cast(tensor: LazyTensor, data_type: ScalarType) -> LazyTensor:
     def fill(start: int, out: memoryview) -> None:
         values = np.empty(len(out) // new.itemsize, old)
         tensor.read(start // new.itemsize * old.itemsize, values.view(np.uint8).data)
-        out[:] = values.astype(new).view(np.uint8).data
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted = values.astype(new)
+            if (too_large := np.isinf(converted) & np.isfinite(values)).any():
+                raise UnsupportedValue(
+                    f"{name} holds {float(values[too_large][0]):g}, which is too large for "
+                    f"{data_type.name}."
+                )
+        out[:] = converted.view(np.uint8).data
 
     return LazyTensor(tensor.dims, data_type, fill, tensor.options)

@@ -55,6 +55,29 @@ def test_the_digits_example_learns(tmp_path):
     assert digits.main(tmp_path, epochs=2, swa_epochs=2) > 0.85
 
 
+def with_lora(arguments):
+    from examples import lora
+
+    lora.main(arguments)
+
+
+@pytest.mark.models
+def test_lora_is_killed_and_resumes_and_peft_loads_its_adapter(tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    arguments = ["--steps", "8", "--every", "2", "--length", "16", "--out"]
+    interrupt(signal.SIGKILL, 6, with_lora, [*arguments, str(tmp_path / "broken")])
+    assert all(path.stat().st_size < 8e6 for path in (tmp_path / "broken").glob("*.tsf"))
+    for name in ("broken", "unbroken"):
+        with_lora([*arguments, str(tmp_path / name)])
+    assert tsf.load(tmp_path / "broken/checks/resumes.tsf")[-1]["verified"] is True
+    state = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "broken-adapter").state_dict()
+    expected = loops.read_weights(tmp_path / "unbroken")
+    trained = [name for name in expected if "lora_B" in name]
+    assert trained
+    assert all(state[name].any() and state[name].equal(expected[name]) for name in trained)
+
+
 def fine_tune(arguments):
     from examples import finetune
 

@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import accelerate
 import lightning
@@ -39,6 +40,9 @@ class Job:
     """No shuffling and no augmentation."""
     stream: bool = False
     sharded: bool = False
+    """The script applies FSDP2 itself."""
+    plugin: bool = False
+    """Accelerate's plugin applies FSDP2."""
     samples: int = 50
     workers: int = 0
     accumulate: int = 2
@@ -102,6 +106,19 @@ def shard(model):
     return model
 
 
+def allow_the_plugin_on_cpus():
+    """Accelerate sets its FSDP plugin aside unless it finds GPUs, though gloo can run it."""
+    state, set_up = accelerate.state.AcceleratorState, accelerate.state.AcceleratorState.__init__
+
+    def set_up_with_the_plugin(self, *arguments, **options):
+        set_up(self, *arguments, **options)
+        if options.get("fsdp_plugin") is not None:
+            self.distributed_type = accelerate.DistributedType.FSDP
+            self.fsdp_plugin = options["fsdp_plugin"]
+
+    state.__init__ = set_up_with_the_plugin
+
+
 def world_size():
     return int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -150,9 +167,16 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         "disable_tqdm": True,
         "report_to": "none",
     }
+    if job.plugin:
+        allow_the_plugin_on_cpus()
+        arguments |= {"fsdp": True, "fsdp_config": {"version": 2, "auto_wrap_policy": "NO_WRAP"}}
     arguments = transformers.TrainingArguments(**arguments | job.options)
     kind = kind or (transformers.Trainer if job.stock else our_transformers.Trainer)
     model = model or Model(job)
+    if job.sharded:
+        # Transformers sets these on a model that it shards as it loads it.
+        model.is_distributed_loading_by_transformers = True
+        model.config = SimpleNamespace(distributed_config=SimpleNamespace(dp_replicate_size=1))
     trainer = kind(
         shard(model) if job.sharded else model,
         arguments,
@@ -267,17 +291,23 @@ class Counters:
 def with_accelerate(job):
     """It saves every `every` batches, and so also in the middle of an accumulation."""
     kind = accelerate.Accelerator if job.stock else our_accelerate.Accelerator
-    accelerator = kind(cpu=True, gradient_accumulation_steps=job.accumulate, **job.options)
+    options = {"cpu": True, "gradient_accumulation_steps": job.accumulate} | job.options
+    if job.plugin:
+        allow_the_plugin_on_cpus()
+        options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+    accelerator = kind(**options)
     loops.seed_everything(0)
     model, done = Model(job), Counters()
     model = shard(model) if job.sharded else model
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
-    model = accelerator.prepare_model(model, evaluation_mode=job.sharded)
+    if job.sharded:
+        model = accelerator.prepare_model(model, evaluation_mode=True)
+        optimizer = accelerator.prepare(optimizer)
+    else:
+        model, optimizer = accelerator.prepare(model, optimizer)
     validation = DataLoader(Samples(30, augments=False), BATCH)
-    optimizer, batches, validation, scheduler = accelerator.prepare(
-        optimizer, loader(job), validation, scheduler
-    )
+    batches, validation, scheduler = accelerator.prepare(loader(job), validation, scheduler)
     accelerator.register_for_checkpointing(done)
     if not job.stock:
         with suppress(FileNotFoundError):
@@ -291,7 +321,8 @@ def with_accelerate(job):
                 optimizer.zero_grad()
             done.batches += 1
             done.steps += accelerator.sync_gradients
-            if done.batches % job.every == 0 and (accelerator.sync_gradients or not job.sharded):
+            can_save = accelerator.sync_gradients or not (job.sharded or job.plugin)
+            if done.batches % job.every == 0 and can_save:
                 accelerator.save_state(job.directory)
             if accelerator.sync_gradients:
                 job.after_step(done.steps)

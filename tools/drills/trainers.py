@@ -37,6 +37,7 @@ CASES = {
     "a stream on 1 rank": (1, {"stream": True, "workers": 2}),
     "a stream on 2 ranks": (2, {"stream": True, "samples": 53}),
     "FSDP2 on 2 ranks": (2, {"sharded": True}),
+    "FSDP2's plugin on 2 ranks": (2, {"plugin": True}),
 }
 _STOPS_IN_A_ROUND = 3
 _LONGEST_SECONDS = 120
@@ -50,6 +51,8 @@ def drill(root, rounds, seed, only):
     named = ((f"{script}, {case}", script, case) for script in SCRIPTS for case in CASES)
     for number, (name, script, case) in enumerate(one for one in named if re.search(only, one[0])):
         ranks, options = CASES[case]
+        if script == "lightning" and "plugin" in options:
+            continue
         job = Job(str(root / f"{number}"), ballast=1 << 20, **options)
         _compare_with_stock(script, job, ranks)
         unbroken = Start(script, job, ranks).outcomes()
@@ -59,17 +62,19 @@ def drill(root, rounds, seed, only):
                 script, broken, ranks, unbroken, random.Random(f"{seed} {name} {round}"), counts
             )
         counts["cases"] += 1
-        print(f"{name:36} ends on the unbroken run's bits", flush=True)
+        print(f"{name:40} ends on the unbroken run's bits", flush=True)
     expect(counts["cases"], f"no case matches {only!r}")
     expect(counts["kills inside a save"], "no kill came inside a save")
     return counts
 
 
 def _compare_with_stock(script, job, ranks):
-    job = replace(job, fixed=True, ballast=0, every=10**6 if job.sharded else job.every)
+    job = replace(job, fixed=True, ballast=0)
     options = {"save_strategy": "no"} if script == "transformers" else {}
     ours = Start(script, replace(job, directory=f"{job.directory}-fixed"), ranks).outcomes()
-    stock = replace(job, directory=f"{job.directory}-stock", stock=True, options=options)
+    stock = replace(
+        job, directory=f"{job.directory}-stock", stock=True, every=10**6, options=options
+    )
     theirs = Start(script, stock, ranks).outcomes()
     expect(ours == theirs, f"{script} differs from the stock class: {ours} and {theirs}")
 

@@ -1,0 +1,58 @@
+"""Ways to stop a trainer in this process, where a real kill would take too long."""
+
+import os
+import signal
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import loops
+
+
+class Crash(Exception):
+    pass
+
+
+def crashing(job, at):
+    def after_step(step):
+        if step == at:
+            raise Crash
+
+    return replace(job, after_step=after_step)
+
+
+def signalled(job, at):
+    return replace(job, after_step=lambda step: step == at and os.kill(os.getpid(), signal.SIGTERM))
+
+
+def crash(script, job, at):
+    with pytest.raises(Crash):
+        script(crashing(job, at))
+
+
+def terminate(script, job, at):
+    with pytest.raises(loops.Interrupted) as stop:
+        script(signalled(job, at))
+    assert stop.value.code == 143
+
+
+def same(one, other):
+    return one | {"verified": None} == other | {"verified": None}
+
+
+def damage_newest(directory):
+    path = max(Path(directory).glob("*.tsf"))
+    data = bytearray(path.read_bytes())
+    data[100] ^= 1
+    path.write_bytes(data)
+
+
+@contextmanager
+def reads():
+    """The indices that the jobs' datasets are asked for."""
+    from tools.drills.trainer_jobs import Samples
+
+    Samples.read.clear()
+    yield Samples.read

@@ -1,0 +1,170 @@
+"""What holds for each of the three trainers."""
+
+import importlib
+import inspect
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import loops
+import tensorstore_fmt as tsf
+from tensorstore_fmt.cli.app import app
+from tools.drills import trainer_jobs
+from tools.drills.trainer_jobs import SCRIPTS, Model
+
+from .stops import crash, damage_newest, reads, same
+
+each = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
+
+
+def test_real_kills_on_one_rank_and_on_several():
+    only = "[sgte], (1 rank|2 ranks)|accelerate, 3|transformers, a stream on 2|lightning, FSDP2"
+    command = [sys.executable, "-m", "tools.drills.trainers", "--rounds", "1", "--only", only]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.stdout.count("ends on the unbroken run's bits") == 9
+
+
+@each
+@pytest.mark.parametrize("stream", [False, True], ids=["indexed", "stream"])
+def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
+    options = {"every": 1, "samples": 26, "epochs": 2, "stream": stream}
+    unbroken, broken = script(job(**options)), job(**options)
+    for step in range(2, unbroken["steps"] + 1):
+        crash(script, broken, step)
+    assert same(script(broken), unbroken)
+    assert same(script(broken), unbroken)  # A finished run stays as it is.
+
+
+@each
+def test_a_resume_says_that_it_is_verified(script, job, capsys):
+    crash(script, broken := job(every=4), 7)
+    assert script(broken)["verified"] is True
+    assert "is verified" in capsys.readouterr().err
+
+
+@each
+def test_hidden_state_is_named(script, job, monkeypatch):
+    def forward(self, x, labels):
+        self.calls = getattr(self, "calls", 0) + self.training
+        return plain(self, x * (1 + self.calls / 100), labels)
+
+    plain = Model.forward
+    monkeypatch.setattr(Model, "forward", forward)
+    crash(script, broken := job(every=4), 7)
+    with pytest.warns(loops.Notice, match=r"not exact: the loss differs.*model.*\.calls"):
+        assert script(broken)["verified"] is False
+
+
+@each
+def test_a_damaged_newest_snapshot_falls_back(script, job):
+    unbroken = script(job())
+    crash(script, broken := job(), 11)
+    damage_newest(broken.directory)
+    with pytest.warns(UserWarning, match="Using step"):
+        assert same(script(broken), unbroken)
+
+
+@each
+def test_a_resume_does_not_read_the_epochs_earlier_samples(script, job):
+    broken = job(samples=400, epochs=1, fixed=True, accumulate=1, every=40)
+    crash(script, broken, 85)
+    with reads() as read:
+        script(broken)
+    assert sorted({index for index in read if index >= 30}) == list(range(320, 400))
+
+
+@each
+def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(script, job, monkeypatch):
+    unbroken = script(job())
+    crash(script, broken := job(), 5)
+    monkeypatch.setattr(trainer_jobs.loops, "seed_everything", lambda seed: torch.manual_seed(99))
+    assert same(script(broken), unbroken)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_command_and_read_weights_know_the_run(name, job):
+    steps = SCRIPTS[name](done := job(every=1))["steps"]
+    shown = CliRunner().invoke(app, ["inspect", done.directory]).output
+    assert name.title() in shown and f"{steps} steps" in shown
+    report = json.loads(CliRunner().invoke(app, ["inspect", done.directory, "--json"]).output)
+    assert (report["trainer"], report["loop"]["step"]) == (name.title(), steps)
+    assert any("layers.0.weight" in key for key in loops.read_weights(done.directory, "last"))
+    assert loops.read_state(done.directory).optimizer["state"]
+    tsf.verify(f"{done.directory}@{steps}")
+
+
+@each
+def test_another_trainers_directory_is_refused(script, job):
+    used = job()
+    with tsf.Checkpoints(used.directory) as checkpoints:
+        checkpoints.save(1, {"weights": torch.ones(2)})
+    with pytest.raises(loops.SettingsChanged, match="snapshot of another program"):
+        script(used)
+
+
+@each
+def test_a_changed_setting_gets_a_notice_and_no_verdict(script, job):
+    crash(script, broken := job(), 5)
+    with pytest.warns(loops.Notice, match="changed settings: .* was 2 and is 3"):
+        assert script(replace(broken, accumulate=3))["verified"] is None
+
+
+OVERRIDDEN = {
+    "transformers.ExactResume": {
+        "_evaluate": "trial, ignore_keys_for_eval, skip_scheduler",
+        "_finalize_training": "trial, num_train_samples, start_time",
+        "_init_training_state": "max_steps, num_update_steps_per_epoch, num_train_epochs, "
+        "resume_from_checkpoint, trial",
+        "_inner_training_loop": "batch_size, args, resume_from_checkpoint, trial, "
+        "ignore_keys_for_eval",
+        "_load_best_model": "",
+        "_load_rng_state": "checkpoint",
+        "_maybe_log_save_evaluate": "tr_loss, grad_norm, model, trial, epoch, "
+        "ignore_keys_for_eval, start_time, learning_rate",
+        "_prepare_for_training": "max_steps, train_dataloader, resume_from_checkpoint",
+        "_run_epoch": "model, epoch, train_dataloader, steps_in_epoch, num_update_steps_per_epoch, "
+        "trial, ignore_keys_for_eval, start_time, resume_from_checkpoint, epochs_trained, "
+        "steps_trained_in_current_epoch",
+        "_save_checkpoint": "model, trial",
+    },
+    "lightning.Trainer": {"_run": "model, ckpt_path, weights_only", "_run_stage": ""},
+    "lightning._SnapshotConnector": {
+        "_restore_modules_and_callbacks": "checkpoint_path, weights_only"
+    },
+    "lightning._ResumableFitLoop": dict.fromkeys(
+        (
+            *("_load_combined_loader_states", "done", "on_advance_end", "on_advance_start"),
+            *("on_save_checkpoint", "restarted_mid_epoch", "skip"),
+        ),
+        "",
+    ),
+    "lightning._ResumableEpochLoop": {
+        **dict.fromkeys(("advance", "on_advance_end", "on_run_start"), "data_fetcher"),
+        "reset": "",
+    },
+    "lightning._ResumableResults": {"update_metrics": "key, value, batch_size"},
+    "prepared._Shard": {"_update_state_dict": ""},
+    "prepared._Dispatcher": {"_update_state_dict": ""},
+}
+
+
+@pytest.mark.parametrize("name", OVERRIDDEN)
+def test_the_private_methods_that_are_overridden_keep_their_signatures(name):
+    module, _, kind = name.partition(".")
+    classes = getattr(importlib.import_module(f"loops.integrations.{module}"), kind).__mro__
+    ours = [one for one in classes if one.__module__.startswith("loops.")]
+    theirs = classes[len(ours)]
+    found = {}
+    for method in (method for one in ours for method in vars(one) if not method.startswith("__")):
+        is_private = method.startswith("_") or theirs.__name__.startswith("_")
+        if is_private and hasattr(theirs, method):
+            function = getattr(getattr(theirs, method), "fget", getattr(theirs, method))
+            found[method] = ", ".join(list(inspect.signature(function).parameters)[1:])
+    assert found == OVERRIDDEN[name]
