@@ -42,7 +42,11 @@ try:
     from lightning.pytorch.loops.fit_loop import _FitLoop
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
-    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+    from lightning.pytorch.trainer.connectors.logger_connector.result import (
+        _Metadata,
+        _ResultMetric,
+        _Sync,
+    )
     from lightning.pytorch.utilities.argparse import _parse_env_variables
 
     from tensorstore_fmt.lightning import storable
@@ -89,7 +93,6 @@ class Trainer(pl.Trainer):
             self._refuse_unsupported()
             self.fit_loop.__class__ = _ResumableFitLoop
             self.fit_loop.epoch_loop.__class__ = _ResumableEpochLoop
-            self.fit_loop.epoch_loop._results = _ResumableResults(training=True)
             self._checkpoint_connector.__class__ = _SnapshotConnector
 
     def _refuse_unsupported(self) -> None:
@@ -201,9 +204,12 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
 
     def on_run_start(self, data_fetcher: Any) -> None:
         run = _run_of(self.trainer)
-        if run is not None and run.resumes_mid_epoch and self.trainer.current_epoch == 0:
-            iter(data_fetcher)  # Lightning does so in the later epochs.
-        super().on_run_start(data_fetcher)
+        resumes = run is not None and run.resumes_mid_epoch
+        # Reading ahead may start a loader's next cycle, whose draw came before the snapshot.
+        with rng.preserved() if resumes else nullcontext():
+            if resumes and self.trainer.current_epoch == 0:
+                iter(data_fetcher)  # Lightning does so in the later epochs.
+            super().on_run_start(data_fetcher)
         if run is not None:
             run.begin_epoch(data_fetcher)
 
@@ -233,23 +239,31 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
             run.between_steps(mid_epoch=True, last=self.done)
 
 
-class _ResumableResults(_ResultCollection):
-    """The epoch's running means of `self.log`. Each is restored when it is first logged again."""
+def _logged_totals(results: Any) -> dict[str, Any]:
+    """The epoch's running totals of `self.log`, each with the arguments of its call."""
+    found = {}
+    for key, total in results.items():
+        meta, sync = total.meta, total.meta.sync
+        if meta.on_epoch and not total.has_reset and sync.group is None:
+            found[key] = {
+                "call": {**vars(meta), "reduce_fx": meta.reduce_fx.__name__, "_sync": None},
+                "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
+                "state": dict(total.metric_state) if total.is_tensor else None,
+            }
+    return found
 
-    def __init__(self, training: bool) -> None:
-        super().__init__(training)
-        self.saved: dict[str, dict[str, torch.Tensor]] = {}
 
-    def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
-        for name, total in self.saved.pop(key, {}).items():
-            setattr(self[key], name, total.to(value.device))
-        super().update_metrics(key, value, batch_size)
-
-    def totals(self) -> dict[str, dict[str, torch.Tensor]]:
-        running = ((key, one) for key, one in self.items() if one.is_tensor and one.meta.on_epoch)
-        return self.saved | {
-            key: dict(one.metric_state) for key, one in running if not one.has_reset
-        }
+def _restore_logged_totals(trainer: Any, saved: dict[str, Any]) -> None:
+    module = trainer.lightning_module
+    for key, one in saved.items():
+        meta = _Metadata(**one["call"])
+        meta.sync = _Sync(trainer.strategy.reduce, **one["sync"])
+        total = _ResultMetric(meta, is_tensor=one["state"] is not None)
+        state = one["state"] or {"value": module.get_submodule(meta.metric_attribute)}
+        vars(total).update(state, _update_count=1)
+        trainer.fit_loop.epoch_loop._results[key] = total.to(module.device)
+        # Lightning resets the totals in what it takes for an epoch's first batch.
+        trainer._logger_connector._first_loop_iter = False
 
 
 class _Run(pl.Callback):
@@ -396,12 +410,13 @@ class _Run(pl.Callback):
                 if started:
                     start_workers(loader)
         self._put_feeds_in(loop._combined_loader)
-        for feed, position in zip(self._feeds, saved["data"], strict=True):
-            feed.load_state_dict(position)
         self._used_up = saved["used_up"]
         loop._last_train_dl_reload_epoch = saved["loaders_made_in"]
+        if not loop._should_reload_train_dl:
+            for feed, position in zip(self._feeds, saved["data"], strict=True):
+                feed.load_state_dict(position)
         trainer.accumulate_grad_batches = saved["accumulate"] or trainer.accumulate_grad_batches
-        loop.epoch_loop._results.saved = saved["logged"]
+        _restore_logged_totals(trainer, saved["logged"])
         self._metrics.load_sum([saved["torchmetrics"]])
         self._switches.load_state_dict(saved["switches"])
         set_gradients(list(module.parameters()), saved["gradients"])
@@ -482,7 +497,6 @@ class _Run(pl.Callback):
         self.stopped_early |= trainer.should_stop and any(
             one.stopping_reason.value for one in stoppers
         )
-        trainer.fit_loop.epoch_loop._results.saved = {}
         if self._is_cut:
             return  # With a higher limit, the run goes on from the snapshot inside this epoch.
         validation = trainer.callback_metrics.get("val_loss")
@@ -591,7 +605,7 @@ class _Run(pl.Callback):
             "accumulate": trainer.accumulate_grad_batches if is_scheduled else None,
             "switches": self._switches.state_dict(),
             "buckets": self._buckets.state_dict(),
-            "logged": loop.epoch_loop._results.totals(),
+            "logged": _logged_totals(loop.epoch_loop._results),
             "torchmetrics": self._metrics.state_dict(),
             "losses": self._losses,
             "best": self._best,

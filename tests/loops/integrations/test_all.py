@@ -149,7 +149,6 @@ OVERRIDDEN = {
         **dict.fromkeys(("advance", "on_advance_end", "on_run_start"), "data_fetcher"),
         "reset": "",
     },
-    "lightning._ResumableResults": {"update_metrics": "key, value, batch_size"},
     "prepared._Shard": {"_update_state_dict": ""},
     "prepared._Dispatcher": {"_update_state_dict": ""},
 }
