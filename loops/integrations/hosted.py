@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -27,6 +28,16 @@ from loops.snapshots.snapshotter import Snapshots, Snapshotter
 from tensorstore_fmt.internal import LoopRecord, PhaseProgress, Progress, Row, Stage, check
 
 _STEPS_AFTER_A_SIGNAL = 2
+
+
+def require_version(library: str, oldest: str) -> None:
+    """An older version has other private methods, and would pass our overrides by in silence."""
+    found = metadata.version(library)
+    # Each of the libraries depends on this one.
+    from packaging.version import Version
+
+    if Version(found).release < Version(oldest).release:
+        raise ImportError(f"{library} is at {found}, and must be at {oldest} or later.")
 
 
 @contextmanager
@@ -133,30 +144,31 @@ class CheckedSteps:
     def __init__(self) -> None:
         self.check: SelfCheck | None = None
         self.verified: bool | None = None
-        self._losses: list[torch.Tensor] | None = None
+        self._loss: Any = None
+        """The sum of this step's losses so far, or None before it has begun."""
 
     def begin(self, batch: Any = None) -> None:
         """Call this before each forward pass. The first of a step counts."""
-        if self._losses is None:
-            self._losses = []
+        if self._loss is None:
+            self._loss = 0.0
             if self.check is not None:
                 self.check.before_step(batch)
 
     def add_loss(self, loss: Any) -> None:
         self.begin()
-        if self._losses is not None and torch.is_tensor(loss):
-            self._losses.append(loss.detach().float().mean())
+        if torch.is_tensor(loss):
+            self._loss = self._loss + loss.detach().float().mean()
 
     def end(self, in_data: str | None) -> None:
         """Call this after the update, while the gradients are still there."""
         self.begin()
-        losses, self._losses = self._losses or [], None
+        loss, self._loss = self._loss, None
         if self.check is not None:
-            self._tell(self.check.after_step(lambda: sum(map(float, losses), 0.0), in_data))
+            self._tell(self.check.after_step(partial(float, loss), in_data))
 
     def follow(self, check: SelfCheck) -> None:
         """A snapshot or a restore has come between two batches, so what follows is a step."""
-        self.check, self._losses = check, None
+        self.check, self._loss = check, None
 
     def conclude(self) -> None:
         if self.check is not None:

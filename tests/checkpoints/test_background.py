@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 
 import pytest
@@ -129,3 +130,25 @@ def test_a_change_to_an_overlapped_tensor_drops_that_checkpoint(tmp_path):
         with pytest.warns(UserWarning, match="dropped"):
             checkpoints.wait()
         assert checkpoints.steps() == []
+
+
+def test_a_closure_runs_beside_an_overlapped_copy_and_the_update_waits_for_it(
+    tmp_path, monkeypatch
+):
+    weight, copy, in_closure = torch.nn.Parameter(torch.ones(1000)), staging.copy, threading.Event()
+
+    def copy_after_the_closure(copies):
+        assert not copies or in_closure.wait(10)
+        time.sleep(0.05)
+        copy(copies)
+
+    def closure():
+        weight.sum().backward()
+        in_closure.set()
+
+    monkeypatch.setattr(staging, "copy", copy_after_the_closure)
+    with tsf.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {"weight": weight}, background=True, overlap=[weight])
+        torch.optim.SGD([weight], 1.0).step(closure=closure)
+        assert checkpoints.wait_for_copy()
+    assert tsf.load(tmp_path)["weight"].eq(1).all() and not weight.any()

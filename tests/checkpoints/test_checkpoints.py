@@ -189,3 +189,15 @@ def test_a_relative_directory_survives_a_change_of_directory(tmp_path, monkeypat
 def test_a_bad_step_is_refused(tmp_path, step):
     with tsf.Checkpoints(tmp_path) as checkpoints, pytest.raises(ValueError, match="step"):
         checkpoints.save(step, {})
+
+
+def test_run_at_step_stands_for_that_step_unless_such_a_path_exists(tmp_path):
+    run = tmp_path / "run"
+    with tsf.Checkpoints(run, incremental=True) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"values": torch.full((3,), step)})
+    assert tsf.load(f"{run}@1")["values"].tolist() == [1, 1, 1]
+    with pytest.raises(FileNotFoundError, match=r"no step 3 .* \[1, 2\]"):
+        tsf.load(f"{run}@3")
+    tsf.save("a file", f"{run}@1")
+    assert tsf.load(f"{run}@1") == "a file"

@@ -116,6 +116,15 @@ def test_a_changed_setting_gets_a_notice_and_no_verdict(script, job):
         assert script(replace(broken, accumulate=3))["verified"] is None
 
 
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_an_older_library_is_refused_at_the_import(name, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda library: "1.0")
+    monkeypatch.delitem(sys.modules, f"loops.integrations.{name}")
+    with pytest.raises(ImportError, match="pip install") as refusal:
+        importlib.import_module(f"loops.integrations.{name}")
+    assert f"{name} is at 1.0" in str(refusal.value.__cause__)
+
+
 OVERRIDDEN = {
     "transformers.ExactResume": {
         "_evaluate": "trial, ignore_keys_for_eval, skip_scheduler",

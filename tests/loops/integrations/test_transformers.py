@@ -102,7 +102,7 @@ def test_a_step_of_this_run_or_of_another_is_a_place_to_start(job):
     with pytest.raises(FileExistsError, match="did not start from"):
         train(branch, f"{source.directory}@9")
     with pytest.raises(Crash):
-        train(crashing(source, 10), f"{source.directory}@6")
+        train(crashing(source, 10), f"{source.directory}/checkpoint-6")
     assert steps_in(source) == [3, 6, 9]
 
 
