@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -17,11 +19,22 @@ hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.compare")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all the libraries that the tests have imported.
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     import torch  # Only now, so that it sees the thread count.
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def sigterm_is_left_as_it_was():
+    before = signal.getsignal(signal.SIGTERM)
+    yield
+    assert signal.getsignal(signal.SIGTERM) == before
 
 
 @pytest.fixture

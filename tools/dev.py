@@ -63,8 +63,11 @@ def main() -> None:
             install("dev")
             run(PYTHON, "-m", "ruff", "check", ".")
             run(PYTHON, "-m", "ruff", "format", "--check", ".")
-            run(PYTHON, "-m", "mypy")
             run(str(PROGRAMS / "lint-imports"))
+            # mypy takes a minute on one core. Meanwhile, another compiles what the tests import.
+            collect = [PYTHON, "-m", "pytest", "--collect-only"]
+            with subprocess.Popen(collect, cwd=ROOT, stdout=subprocess.DEVNULL):
+                run(PYTHON, "-m", "mypy")
             run(PYTHON, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal", *arguments)
         case ["gpu", *arguments]:
             install("dev")

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.cli.app import app
-from tensorstore_fmt.convert import convert
+from tensorstore_fmt.convert import ConversionWarning, convert
 
 
 def gpt():
@@ -17,7 +17,7 @@ def gpt():
 def test_an_adapter_comes_back_as_one_that_peft_loads(tmp_path):
     lora = peft.LoraConfig(init_lora_weights=False, fan_in_fan_out=True)
     (model := peft.get_peft_model(gpt(), lora)).save_pretrained(tmp_path / "in")
-    with pytest.warns(tsf.ConversionWarning, match="README.md"):
+    with pytest.warns(ConversionWarning, match="README.md"):
         convert(tmp_path / "in", tmp_path / "adapter.tsf")
     convert(tmp_path / "adapter.tsf", f"{tmp_path}/out/", shard_bytes=10)
     loaded = peft.PeftModel.from_pretrained(gpt(), tmp_path / "out")

@@ -204,7 +204,8 @@ def test_it_takes_over_from_the_newest_whole_stock_checkpoint_and_leaves_that_al
 
 
 @pytest.mark.parametrize("name", ["save_only_model", "save_on_each_node", "enable_jit_checkpoint"])
-def test_options_that_rule_out_a_resume_are_refused(job, name):
+def test_options_that_rule_out_a_resume_are_refused(job, name, monkeypatch):
+    monkeypatch.setattr("signal.signal", mock.Mock())  # The last sets a handler, for good.
     with pytest.raises(NotImplementedError, match=name):
         train(job(options={name: True}))
 
