@@ -27,6 +27,8 @@ def bare_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mo
 
 def bare_name(model: nn.Module, name: str) -> str:
     """A state dict's key, as it would be without the wrappers."""
+    if not (REPLICATED in name or COMPILED in name or CHECKPOINTED in name):
+        return name
     kept = []
     module: Any = model
     for part in name.split("."):

@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,8 @@ from ..runtime.threads import Worker, shielded
 from . import staging
 from .coordinator import Coordinator, SavePlan, Sources
 from .incremental import content_hashes
+
+_HEAD_START_SECONDS = 0.001
 
 Result = TypeVar("Result")
 Write = Callable[[Sources, Mapping[int, Source]], None]
@@ -160,7 +163,7 @@ class Saves:
 
         if self._coordinator.any(copy_now):
             _make_optimizers_wait()
-            copying = Worker(copy_late, detached=True)
+            copying = _behind_the_caller(copy_late)
             self._overlap = _Overlap(copying, guard, plan, partial(write, staged), replicas)
             _in_flight.add(self)
             copying.start()
@@ -169,7 +172,7 @@ class Saves:
 
     def _start(self, work: Callable[[], None]) -> None:
         self._join_last_write()
-        self._last_write = Worker(work, detached=True)
+        self._last_write = _behind_the_caller(work)
         self._writes.append(self._last_write)
         _in_flight.add(self)
         self._last_write.start()
@@ -225,6 +228,20 @@ class Saves:
         if differing is not None and self._coordinator.any(replicas_changed):
             return None
         return partial(overlap.write, {**overlap.replicas, **copies})
+
+
+def _behind_the_caller(work: Callable[[], Result]) -> Worker[Result]:
+    """A worker that lets the caller return first.
+
+    The work begins with some milliseconds of Python. If it took the GIL at once, the caller would
+    wait for that, and could not start the kernels that run without the GIL.
+    """
+
+    def later() -> Result:
+        time.sleep(_HEAD_START_SECONDS)
+        return work()
+
+    return Worker(later, detached=True)
 
 
 def _raise(error: BaseException) -> None:

@@ -42,8 +42,8 @@ from loops.snapshots.snapshotter import Snapshotter
 
 from .checkpoints.timing import interleaved
 
-MODEL, BATCH, TOKENS, SAMPLES = "distilbert/distilgpt2", 2, 32, 24_000
-EVERY, CHECKPOINTS = 12, 7
+MODEL, BATCH, TOKENS, SAMPLES = "sentence-transformers/all-MiniLM-L12-v2", 2, 32, 24_000
+EVERY, CHECKPOINTS = 8, 6
 NEAR, FAR, ACCUMULATE = 10, 10_000, 10
 
 
@@ -62,26 +62,25 @@ class Passages(Dataset):
         return SAMPLES
 
     def __getitem__(self, index):
-        start = index * 4 + random.randrange(TOKENS)
+        start = index * 3 + random.randrange(TOKENS)
         return {"input_ids": self.ids[start : start + TOKENS]}
 
 
 class Model(torch.nn.Module):
-    """The upper half of the blocks is trained, which brings the state to about 500 MB."""
+    """All of the encoder is trained, which brings the state to about 400 MB."""
 
     _keys_to_ignore_on_save = ()  # The stock Trainer asks for it on resuming.
 
     def __init__(self, inner, before_batch):
         super().__init__()
-        self.inner, self.before_batch = inner.requires_grad_(False).train(), before_batch
-        self.inner.transformer.h[3:].requires_grad_(True)
+        self.inner, self.before_batch = inner.train(), before_batch
 
     def trained(self):
-        return torch.optim.AdamW(self.inner.transformer.h[3:].parameters(), 1e-5, fused=True)
+        return torch.optim.AdamW(self.inner.parameters(), 1e-5, fused=True)
 
     def forward(self, input_ids):
         if self.before_batch() == "skip":
-            return {"loss": self.inner.transformer.h[-1].ln_1.bias.sum() * 0}
+            return {"loss": self.inner.bert.embeddings.LayerNorm.bias.sum() * 0}
         return {"loss": self.inner(input_ids, labels=input_ids).loss}
 
 
@@ -196,7 +195,7 @@ TRAINERS: dict[tuple[str, str], tuple[Callable, list]] = {
 
 class Bench:
     def __init__(self):
-        self._pretrained = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+        self._pretrained = transformers.AutoModelForMaskedLM.from_pretrained(MODEL)
         self._data = Passages()
 
     def run(self, script, start, before_batch=lambda number: None):
