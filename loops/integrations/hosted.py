@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -52,6 +52,12 @@ def replaced(holder: object, **values: Any) -> Iterator[None]:
         for name in values:
             del own[name]
         own.update(before)
+
+
+def _above_progress_bars() -> AbstractContextManager[Any]:
+    """A line that is printed in this block does not run into one of tqdm's bars."""
+    tqdm = sys.modules.get("tqdm")
+    return nullcontext() if tqdm is None else tqdm.tqdm.external_write_mode(file=sys.stderr)
 
 
 def loop_part(
@@ -177,7 +183,8 @@ class CheckedSteps:
     def _tell(self, verdict: Verdict | None) -> None:
         if verdict is not None and self.check is not None:
             self.verified = self.verified is not False and verdict.verified
-            verdict.tell(self.check.ranks)
+            with _above_progress_bars():
+                verdict.tell(self.check.ranks)
 
 
 class RunSettings:
@@ -323,9 +330,10 @@ class HostedRun:
     def _interrupt(self, received: signal.Signals, step: int) -> None:
         self.finish()
         if self.ranks.rank == 0:
-            print(
-                f"Stopped by {received.name} at step {step}. Saved in "
-                f"{self.snapshotter.directory}; run the same command to go on.",
-                file=sys.stderr,
-            )
+            with _above_progress_bars():
+                print(
+                    f"Stopped by {received.name} at step {step}. Saved in "
+                    f"{self.snapshotter.directory}; run the same command to go on.",
+                    file=sys.stderr,
+                )
         raise Interrupted(received)

@@ -42,7 +42,10 @@ def plot(
     if record is None:
         raise Mismatch(f"{document.path} is not a snapshot of a run, so it has no curve.")
     if not (loop := record.progress).curve:
-        raise Mismatch(f"The run in {document.path} has no curve yet: no epoch has ended.")
+        raise Mismatch(
+            f"The run in {document.path} has no curve yet: it has recorded no loss. Transformers "
+            "records one at each logging step, Accelerate none, and the others after an epoch."
+        )
     figure = draw(loop, terminal.visible(without_credentials(run)), log=log)
     with storage.create(output, durable=False) as file:
         file.write(render(figure, file_format))
