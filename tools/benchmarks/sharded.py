@@ -158,7 +158,7 @@ def simulated(directory: Path) -> None:
 
     @gc_pause.paused
     def commit() -> None:
-        encoded = ShardedSave(local, Share(), 0, None).assemble(received(messages))
+        encoded = ShardedSave(local, Share(), 0, None, set()).assemble(received(messages))
         write_file(encoded, *storage.locate(path))
 
     clocked("rank 0, every save, in the background: write the manifest", commit)

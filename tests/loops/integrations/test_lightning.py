@@ -185,7 +185,9 @@ SET_UPS = {
 
 
 @pytest.mark.parametrize("script", SET_UPS.values(), ids=SET_UPS)
-def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script):
+def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script, monkeypatch):
+    # torch waits this long for each persistent validation worker that the collector finds.
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)
     unbroken, broken = script(job(samples=26)), job(samples=26)
     for step in range(1, 9):
         terminate(script, broken, step)
