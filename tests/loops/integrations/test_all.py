@@ -24,11 +24,11 @@ pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
 
 def test_real_kills_on_one_rank_and_on_several():
-    only = "[sgte], (1 rank|2 ranks)|lightning, FSDP2"
+    only = "[sgte], (1 rank|2 ranks)|accelerate, 3|transformers, a stream on 2|lightning, FSDP2"
     command = [sys.executable, "-m", "tools.drills.trainers", "--rounds", "1", "--only", only]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("ends on the unbroken run's bits") == 7
+    assert done.stdout.count("ends on the unbroken run's bits") == 9
 
 
 @each
