@@ -66,8 +66,11 @@ def main() -> None:
             run(str(PROGRAMS / "lint-imports"))
             # mypy takes a minute on one core. Meanwhile, another compiles what the tests import.
             collect = [PYTHON, "-m", "pytest", "--collect-only"]
-            with subprocess.Popen(collect, cwd=ROOT, stdout=subprocess.DEVNULL):
-                run(PYTHON, "-m", "mypy")
+            with subprocess.Popen(collect, cwd=ROOT, stdout=subprocess.DEVNULL) as compiling:
+                try:
+                    run(PYTHON, "-m", "mypy")
+                finally:
+                    compiling.kill()
             run(PYTHON, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal", *arguments)
         case ["gpu", *arguments]:
             install("dev")

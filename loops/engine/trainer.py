@@ -35,7 +35,7 @@ from loops.machine.transitions import (
     advance,
 )
 from loops.runtime import rng, wrappers
-from loops.runtime.signals import Interrupted, StopSignal
+from loops.runtime.signals import Interrupted, StopSignal, stop_message
 from loops.snapshots.self_check import Verdict
 from tensorstore_fmt.internal import Progress, Row, Stage, some
 
@@ -265,11 +265,8 @@ class Trainer:
 
     def _interrupt(self, received: signal.Signals) -> None:
         if self.state.ranks.rank == 0:
-            outcome = "Nothing was saved, because the run has no snapshots= directory."
-            if self._snapshotter is not None:
-                outcome = f"Saved in {self._snapshotter.directory}; run the same command to go on."
-            step = self.state.progress.step
-            print(f"Stopped by {received.name} at step {step}. {outcome}", file=sys.stderr)
+            directory = None if self._snapshotter is None else self._snapshotter.directory
+            print(stop_message(received, self.state.progress.step, directory), file=sys.stderr)
         raise Interrupted(received)
 
     def _recover_from(self, error: Exception) -> None:

@@ -18,7 +18,7 @@ from loops.errors import SettingsChanged, notify
 from loops.runtime import wrappers
 from loops.runtime.device import device_at
 from loops.runtime.ranks import RankGroup, all_ranks
-from loops.runtime.signals import Interrupted, StopSignal
+from loops.runtime.signals import Interrupted, StopSignal, stop_message
 from loops.snapshots.evidence import Subject
 from loops.snapshots.parts import Part, Parts, state_of
 from loops.snapshots.reading import read_record
@@ -331,9 +331,5 @@ class HostedRun:
         self.finish()
         if self.ranks.rank == 0:
             with _above_progress_bars():
-                print(
-                    f"Stopped by {received.name} at step {step}. Saved in "
-                    f"{self.snapshotter.directory}; run the same command to go on.",
-                    file=sys.stderr,
-                )
+                print(stop_message(received, step, self.snapshotter.directory), file=sys.stderr)
         raise Interrupted(received)

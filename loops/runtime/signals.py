@@ -47,6 +47,14 @@ class Interrupted(SystemExit):
         return type(self), (int(self.signal),)
 
 
+def stop_message(received: signal.Signals, step: int, directory: str | None) -> str:
+    """The last line of a run that a signal has stopped. `directory` has its snapshot, if any."""
+    outcome = "Nothing was saved, because the run has no snapshots= directory."
+    if directory is not None:
+        outcome = f"Saved in {directory}; run the same command to go on."
+    return f"Stopped by {received.name} at step {step}. {outcome}"
+
+
 class StopSignal:
     """Inside `with`, SIGTERM, SIGINT and SIGUSR1 set `requested` instead of ending the process.
 

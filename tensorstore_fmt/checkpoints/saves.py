@@ -5,7 +5,6 @@ import ctypes
 import os
 import sys
 import threading
-import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -17,7 +16,7 @@ from typing import Any, TypeVar
 from ..errors import warn
 from ..format.tensors import Source
 from ..runtime import memory
-from ..runtime.threads import Worker, shielded
+from ..runtime.threads import Worker, shielded, sleep
 from . import staging
 from .coordinator import Coordinator, SavePlan, Sources
 from .incremental import content_hashes
@@ -238,7 +237,7 @@ def _behind_the_caller(work: Callable[[], Result]) -> Worker[Result]:
     """
 
     def later() -> Result:
-        time.sleep(_HEAD_START_SECONDS)
+        sleep(_HEAD_START_SECONDS)
         return work()
 
     return Worker(later, detached=True)
