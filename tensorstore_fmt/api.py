@@ -14,6 +14,7 @@ from .file import File
 from .foreign import formats
 from .foreign.document import Input, note_lost_replicas
 from .foreign.files import as_file
+from .format.descriptors import Compress
 from .format.encoding import encode_tree
 from .format.tree import subtree
 from .pipeline.writer import rehearse, write_file, write_stream
@@ -30,14 +31,15 @@ def save(
     tree: Any,
     path: Location | IO[bytes],
     *,
-    compress: bool = False,
+    compress: Compress = False,
     metadata: Mapping[Any, Any] | None = None,
     durable: bool = True,
 ) -> None:
     """Write a tree of tensors and plain values. `path` has the old file or the new, never a mix.
 
     path: a path, a URL, or a binary file object, which is written in place and flushed.
-    compress: store it losslessly in less space.
+    compress: store it losslessly in less space. True uses the fast codec. "small" is about 1%
+        smaller and several times slower, and release 1.0 can read it.
     metadata: plain values that `open` shows without reading the tree's tensors.
     durable: wait until the file would survive a power cut.
     """
@@ -51,7 +53,7 @@ def save(
         getattr(path, "flush", lambda: None)()
 
 
-def check(tree: Any, *, compress: bool = False) -> None:
+def check(tree: Any, *, compress: Compress = False) -> None:
     """Raise what saving this tree would, or this rank's part of it, without writing anything."""
 
     def adapt(value: Any) -> Any:
@@ -63,7 +65,9 @@ def check(tree: Any, *, compress: bool = False) -> None:
 
 
 @gc_pause.paused
-def dumps(tree: Any, *, compress: bool = False, metadata: Mapping[Any, Any] | None = None) -> bytes:
+def dumps(
+    tree: Any, *, compress: Compress = False, metadata: Mapping[Any, Any] | None = None
+) -> bytes:
     """The bytes that `save` would write."""
     output = io.BytesIO()
     write_stream(encode_tree(tree, metadata, frameworks.adapt), output, "the data", compress)
@@ -138,7 +142,7 @@ def verify(path: Location | IO[bytes]) -> None:
         file.verify()
 
 
-def pack(source: Location, target: Location, *keys: Any, compress: bool = False) -> None:
+def pack(source: Location, target: Location, *keys: Any, compress: Compress = False) -> None:
     """Copy a checkpoint, or the subtree at `keys`, to one file that refers to no other."""
     with ExitStack() as opened:
         document = opened.enter_context(formats.open_document(source))

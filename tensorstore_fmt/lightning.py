@@ -11,6 +11,7 @@ from . import api, storage
 from .errors import UnsupportedValue, missing_extra, some, warn
 from .file import load_with_classes
 from .foreign.streams import as_file
+from .format.descriptors import Compress
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -26,7 +27,7 @@ class TsfCheckpointIO(CheckpointIO):
     It also reads what Lightning saved before the plugin was added, so that such a run resumes.
     """
 
-    def __init__(self, *, compress: bool = False) -> None:
+    def __init__(self, *, compress: Compress = False) -> None:
         self.compress = compress
 
     def save_checkpoint(

@@ -21,9 +21,10 @@ PYTHON = str(PROGRAMS / "python")
 
 
 def install(extra: str = "") -> None:
-    """Install the project with one extra, unless these very requirements are installed."""
-    requirements = (ROOT / "pyproject.toml").read_bytes() + (ROOT / "constraints.txt").read_bytes()
-    wanted = hashlib.sha256(requirements).hexdigest()
+    """Install the project with one extra, unless it is installed from these very files."""
+    inputs = ("pyproject.toml", "setup.py", "constraints.txt", "tensorstore_fmt/runtime/c/*")
+    files = [file for pattern in inputs for file in sorted(ROOT.glob(pattern))]
+    wanted = hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
     stamp = ENVIRONMENT / f"installed-{extra or 'base'}"
     if stamp.exists() and stamp.read_text() == wanted:
         return
@@ -36,7 +37,8 @@ def install(extra: str = "") -> None:
     run(
         PYTHON, "-m", "pip", "install", "-q", "--no-compile", "-c", "constraints.txt", "torch", "uv"
     )
-    run(PYTHON, "-m", "uv", "pip", "install", "-q", "-c", "constraints.txt", "-e", project)
+    options = ("-q", "-c", "constraints.txt", "--reinstall-package", "tensorstore-fmt")
+    run(PYTHON, "-m", "uv", "pip", "install", *options, "-e", project)
     stamp.write_text(wanted)
 
 

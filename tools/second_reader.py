@@ -7,6 +7,7 @@ names the rule that the file breaks. It holds all in memory and has no limits: g
 """
 
 import hashlib
+import io
 import itertools
 import json
 import re
@@ -28,6 +29,7 @@ TABLE = """0 uint8 1, 1 int8 1, 2 int16 2, 3 int32 4, 4 int64 8, 5 float16 2, 6 
 28 uint32 4, 29 uint64 8, 44 float8_e8m0fnu 1, 45 float4_e2m1fn_x2 1"""
 NAME = {int(code): name for code, name, _ in map(str.split, TABLE.split(","))}
 WIDTH = {int(code): int(width) for code, _, width in map(str.split, TABLE.split(","))}
+FEATURES = {"compression", "references", "shards", "objects", "exponents"}
 NOT_NUMPY = (8, 45)
 NIL = type(None)
 
@@ -92,9 +94,52 @@ def decode_planes(stored, length):
             need("P2", attempt("P2", zstandard.frame_content_size, plane) == n)
             plane = attempt("P2", zstandard.ZstdDecompressor().decompress, plane, 0, False, False)
         planes[k] = np.frombuffer(plane, np.uint8)
-    if width > 1:
+    return interleaved(planes)
+
+
+def interleaved(planes):
+    if len(planes) > 1:
         planes[-2:] ^= (planes[-1] ^ planes[-2]) & 0x80
     return planes.T.tobytes()
+
+
+def decode_exponents(stored, length):
+    stream, width = io.BytesIO(stored[1:]), sum(stored[:1])
+    need("F1", width in (1, 2, 4))
+
+    def take(count):
+        need("F2", len(data := stream.read(count)) == count)
+        return np.frombuffer(data, np.uint8)
+
+    def bits(count):
+        return np.unpackbits(take(count // 8), bitorder="little")
+
+    def bit_arrays(mask, n):
+        return sum((bits(n) << bit for bit in range(8) if mask >> bit & 1), np.zeros(n, np.uint8))
+
+    def levels(symbols, n):
+        if not symbols:
+            return take(n).tolist()
+        codes = [code for _ in range(0, n, 64) for code in bits(64) + 2 * bits(64)]
+        passed = iter(levels(symbols[3:], codes.count(3)))
+        return [next(passed) if code == 3 else symbols[code] for code in codes][:n]
+
+    data, elements = b"", length // (64 * width) * 64
+    for first in range(0, elements, 65536):
+        planes = np.empty((width, n := min(elements - first, 65536)), np.uint8)
+        for k in range(width - 1):
+            constant, mask = take(2)
+            planes[k] = take(n) if mask == 255 else constant | bit_arrays(mask, n)
+        *symbols, mask = take(13).tolist()
+        need("F3", mask != 255)
+        planes[-1] = bit_arrays(mask, n) | np.array(levels(symbols, n), np.uint8)
+        data += interleaved(planes)
+    data += take(length - len(data)).tobytes()
+    need("F2", not stream.read())
+    return data
+
+
+DECODERS = {2: decode_planes, 3: decode_exponents}
 
 
 def read_vocabulary(record):
@@ -134,7 +179,7 @@ class Container:
         check_msgpack(top)
         need("M2", type(top) is dict and array_of(top.get("features"), str))
         self.manifest, self.features = top, top["features"]
-        need("M3", set(self.features) <= {"compression", "references", "shards", "objects"})
+        need("M3", set(self.features) <= FEATURES)
         need("M2", map_of(top, chunks=list, lists=list) and array_of(top.get("vocabularies"), dict))
         need("M2", "tree" in top and "metadata" in top)
         if (clock := top.get("clock")) is not None:
@@ -163,13 +208,15 @@ class Container:
             need("C1", type(row) is list and row_of(row[:4], *[int] * 4) and min(row[:4]) >= 0)
             length, stored, codec = row[:3]
             need("C2", length % 64 == 0 and 64 <= length <= 2**24)
-            need("C3", {0: stored == length, 1: stored == 0, 2: 0 < stored < length}.get(codec))
+            fitting = {0: stored == length, 1: stored == 0}
+            need("C3", fitting.get(codec, codec in DECODERS and 0 < stored < length))
+            need("M4", codec != 3 or "exponents" in self.features)
             need("M4", codec == 0 or "compression" in self.features)
         need("C4", 64 + sum(row[1] for row in rows) == manifest_offset)
         for length, size, codec, checksum, *_ in rows:
             stored, at = raw[at : at + size], at + size
             need("C5", xxhash.xxh3_64_intdigest(stored) == checksum)
-            data += decode_planes(stored, length) if codec == 2 else stored or bytes(length)
+            data += DECODERS[codec](stored, length) if codec > 1 else stored or bytes(length)
         return data
 
     def read_lists(self, directory):

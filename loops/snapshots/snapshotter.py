@@ -16,7 +16,7 @@ from loops.snapshots.evidence import Subject
 from loops.snapshots.parts import Parts, state_of
 from loops.snapshots.self_check import SelfCheck
 from loops.snapshots.settings import REFUSED_CHANGES
-from tensorstore_fmt.internal import CheckFiles, without_credentials
+from tensorstore_fmt.internal import CheckFiles, Compress, checked_compress, without_credentials
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,14 @@ class Snapshots:
     background: bool = True
     overlap: bool = True
     """Copy trained parameters and optimizer state during the next forward and backward pass."""
-    compress: bool = False
+    compress: Compress = False
+    """True for the fast codec, or "small" for one that is about 1% smaller and far slower."""
     incremental: bool = False
     check_after_signal: bool = False
     """After a signal's snapshot, take two more steps, so that the resume has some to compare."""
 
     def __post_init__(self) -> None:
+        checked_compress(self.compress)
         steps, seconds = self.every_steps, self.every_seconds
         if steps is not None and (not isinstance(steps, int) or steps < 1):
             raise ValueError(f"Snapshots: every_steps is {steps!r}; give 1 or more, or None.")

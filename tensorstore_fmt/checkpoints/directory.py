@@ -10,6 +10,7 @@ from typing import Any
 from .. import storage
 from ..errors import Error, warn
 from ..format import manifest
+from ..format.descriptors import Compress
 from ..format.encoding import EncodedTree
 from ..format.tensors import Reference
 from ..pipeline.reader import ChunkReader
@@ -54,7 +55,7 @@ class Directory:
         encoded: EncodedTree,
         name: str,
         *,
-        compress: bool,
+        compress: Compress,
         exclusive: bool = True,
         clock: Clock | None = None,
     ) -> None:

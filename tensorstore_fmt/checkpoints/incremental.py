@@ -14,12 +14,24 @@ from xxhash import xxh3_128_digest
 
 from .. import frameworks
 from ..errors import CorruptFile, Error, warn
-from ..format.descriptors import CHUNK_BYTES
+from ..format.descriptors import CHUNK_BYTES, Compress
 from ..format.encoding import encode_tree
-from ..format.tensors import PLAIN, Contiguous, LazyTensor, Reference, Source, bytes_of, in_batches
+from ..format.tensors import (
+    PLAIN,
+    Changed,
+    Contiguous,
+    Digests,
+    Reference,
+    Source,
+    Unchanged,
+    bytes_of,
+    in_batches,
+    known_digest,
+)
 from ..format.tree import Dense
 from ..pipeline.stored import FileSet, StoredTensor
 from ..pipeline.writer import write_file
+from ..runtime import core
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 from .directory import Directory
@@ -32,18 +44,11 @@ WORTH_A_REFERENCE = 128
 _REWRITE_SHARE = 0.005
 _OUTDATED_SHARE = 0.5
 
-Digests = list[bytes]
-"""One for each MiB of a tensor."""
-
-
-class _Changed(Exception):
-    """A tensor has changed since it was hashed."""
-
 
 class DataFiles:
     """Writes one process's data files, and remembers what content those of the last save hold."""
 
-    def __init__(self, directory: Directory, compress: bool, incremental: bool) -> None:
+    def __init__(self, directory: Directory, compress: Compress, incremental: bool) -> None:
         self.incremental = incremental
         self._directory = directory
         self._compress = compress
@@ -90,7 +95,7 @@ class DataFiles:
             contents = {hashes[n]: _checked(large[n], digests[n]) for n in positions}
             try:
                 self._known |= zip(contents, self.write(contents, name), strict=True)
-            except _Changed:
+            except Changed:
                 # Under their positions, so that no later save takes them for that content.
                 written = self.write({n: large.pop(n) for n in positions}, name)
                 for n, reference in zip(positions, written, strict=True):
@@ -157,16 +162,8 @@ class DataFiles:
 
 
 def _checked(source: Source, digests: Digests) -> Source:
-    """The source, which raises `_Changed` for a chunk that is no longer as it was hashed."""
-    if type(source) is Contiguous and source.owner is None:
-        return source  # It is a copy of our own.
-
-    def fill(start: int, out: memoryview) -> None:
-        source.read(start, out)
-        if xxh3_128_digest(out) != digests[start // CHUNK_BYTES]:
-            raise _Changed
-
-    return LazyTensor(source.dims, source.data_type, fill)
+    is_own_copy = type(source) is Contiguous and source.owner is None
+    return source if is_own_copy else Unchanged(source, digests)
 
 
 def content_hashes(sources: Mapping[int, Source]) -> dict[int, bytes]:
@@ -175,19 +172,19 @@ def content_hashes(sources: Mapping[int, Source]) -> dict[int, bytes]:
 
 def _content_hash(digests: Digests) -> bytes:
     """128 bits: the hash of the hashes of a tensor's chunks, so that threads can share one."""
-    return xxh3_128_digest(b"".join(digests))
+    return xxh3_128_digest(b"".join(digests[at].to_bytes(16) for at in sorted(digests)))
 
 
 def _chunk_digests(sources: Mapping[int, Source]) -> dict[int, Digests]:
     batches = in_batches(sources.items(), CHUNK_BYTES)
-    digests: dict[tuple[int, int], bytes] = {}
+    digests: dict[int, Digests] = {position: {} for position in sources}
 
     def hash_batch(number: int, scratch: Scratch) -> None:
         for position, source, start, count in batches[number]:
-            digests[position, start] = xxh3_128_digest(bytes_of(source, start, count, scratch))
+            digest = known_digest(source, start)
+            if digest is None:
+                digest = core.digest(bytes_of(source, start, count, scratch))
+            digests[position][start] = digest
 
     OrderedPool(len(batches), min(cores(), 8)).run(hash_batch)
-    return {
-        n: [digests[n, at] for at in range(0, source.nbytes, CHUNK_BYTES)]
-        for n, source in sources.items()
-    }
+    return digests

@@ -15,6 +15,7 @@ from typing import Any, Self, TypeVar
 from .. import storage
 from ..errors import CorruptFile, Error, Locked, Mismatch, warn
 from ..file import File, open_file
+from ..format.descriptors import Compress, checked_compress
 from ..format.tensors import Source
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
@@ -43,7 +44,7 @@ class Checkpoints:
         directory: Location,
         keep_last: int = 5,
         keep_every_hours: float | None = None,
-        compress: bool = False,
+        compress: Compress = False,
         incremental: bool = False,
         readonly: bool = False,
     ) -> None:
@@ -54,13 +55,13 @@ class Checkpoints:
         self,
         directory: Location,
         retention: Retention,
-        compress: bool,
+        compress: Compress,
         incremental: bool,
         readonly: bool,
         coordinator: Coordinator,
     ) -> None:
         self._retention = retention
-        self._compress = compress
+        self._compress = checked_compress(compress)
         self._incremental = incremental
         self._data_files: DataFiles | None = None
         self._head: int | None = None

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..format.descriptors import aligned
-from ..format.tensors import Contiguous, Reference, Source, in_batches
+from ..format.descriptors import CHUNK_BYTES, OWNS_ITS_CHUNKS, aligned
+from ..format.header import HEADER_BYTES
+from ..format.tensors import Contiguous, Reference, Source, Staged, in_batches, read_and_hash
 from ..frameworks import is_dtensor, local_shard
 from ..runtime import memory
 from ..runtime.threads import OrderedPool, cores
@@ -13,7 +14,7 @@ from .coordinator import Sources
 _BATCH_BYTES = 4 << 20
 _SAMPLES = 8
 
-Copies = list[tuple[Source, memoryview]]
+Copies = list[tuple[Source, Contiguous]]
 
 
 class StagingBuffer:
@@ -26,20 +27,24 @@ class StagingBuffer:
         self._pinned = False
 
     def assign(self, sources: Sources) -> tuple[Sources, Copies]:
-        """The same tensors in this buffer, and the copies that will put their bytes there."""
+        """The same tensors in this buffer, and the copies that will put their bytes there.
+
+        They lie as they will in a file, so that a disk can take them from here.
+        """
         live = {n: source for n, source in enumerate(sources) if not isinstance(source, Reference)}
-        size = sum(aligned(source.nbytes) for source in live.values())
+        size = HEADER_BYTES + sum(aligned(source.nbytes) for source in live.values())
         if size > len(self._memory):
             self._memory, self._pinned = memoryview(b""), False
             # The margin is never touched, and saves a new start when the state grows a little.
             self._memory = memory.allocate(size + size // 16)
-        staged, copies, at = list(sources), [], 0
+        staged, copies, at = list(sources), [], HEADER_BYTES
         for position, source in live.items():
             if not self._pinned and source.copies is not None:
                 source.copies.pin(self._memory)
                 self._pinned = True
-            place = self._memory[at : at + source.nbytes]
-            staged[position] = Contiguous(source.dims, source.data_type, place)
+            place = Contiguous(source.dims, source.data_type, self._memory[at : at + source.nbytes])
+            place.staged = Staged(self._memory, at, {})
+            staged[position] = place
             copies.append((source, place))
             at += aligned(source.nbytes)
         return staged, copies
@@ -50,20 +55,29 @@ class StagingBuffer:
 
 
 def copy(copies: Copies) -> None:
-    """Devices copy on their side streams while the host's tensors are copied on threads."""
+    """Devices copy on their side streams while the host's tensors are copied on threads.
+
+    The threads hash a large tensor's chunks as they copy them, which costs no time.
+    """
     devices, on_host = set(), []
     try:
         for number, (source, place) in enumerate(copies):
             if source.copies is not None:
                 devices.add(source.copies)
-                source.copies.begin_read(source, place)
+                source.copies.begin_read(source, place.memory)
             else:
                 on_host.append((number, source))
         batches = in_batches(on_host, _BATCH_BYTES)
 
         def copy_batch(batch: int, scratch: memory.Scratch) -> None:
             for number, source, start, count in batches[batch]:
-                source.read(start, copies[number][1][start : start + count])
+                place = copies[number][1]
+                if place.staged is None or source.nbytes < OWNS_ITS_CHUNKS:
+                    source.read(start, place.memory[start : start + count])
+                    continue
+                for at in range(start, start + count, CHUNK_BYTES):
+                    out = place.memory[at : at + CHUNK_BYTES]
+                    place.staged.digests[at] = read_and_hash(source, at, out, streaming=True)
 
         OrderedPool(len(batches), min(cores(), 8)).run(copy_batch)
     finally:

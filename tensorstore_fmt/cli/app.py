@@ -10,6 +10,7 @@ import typer
 
 from .. import __version__
 from ..errors import Error
+from ..runtime import core
 from . import converting, diffing, inspecting, plotting, terminal, verifying, vocab
 
 _FAILURE, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
@@ -34,7 +35,7 @@ app.add_typer(vocab.app)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        terminal.line(f"tsf {__version__}")
+        terminal.line(f"tsf {__version__} ({core.name_in_use()} core)")
         raise typer.Exit
 
 

@@ -42,6 +42,7 @@ def convert(
             metavar="|".join(conversion.FLOATS), help="Round floating-point tensors to this type."
         ),
     ] = None,
+    compress_small: options.CompressSmall = False,
 ) -> None:
     """Convert between tsf, safetensors, torch.save, numpy, lamp, tiktoken and tokenizer.json.
 
@@ -55,7 +56,7 @@ def convert(
         to=to and str(to),
         weights=weights and str(weights),
         overwrite=overwrite,
-        compress=compress,
+        compress="small" if compress_small else compress,
         skip_unsupported=skip_unsupported,
         untie=untie,
         shard_bytes=shard_size,
@@ -72,10 +73,12 @@ def pack(
     overwrite: options.Overwrite = False,
     compress: options.Compress = False,
     as_json: options.AsJson = False,
+    compress_small: options.CompressSmall = False,
 ) -> None:
     """Make one standalone file of an incremental or sharded checkpoint, or of a subtree."""
-    settings = {"weights": weights and str(weights), "overwrite": overwrite, "compress": compress}
-    _run(source, target, key, as_json, to="tsf", **settings)
+    settings = {"weights": weights and str(weights), "overwrite": overwrite}
+    codec = "small" if compress_small else compress
+    _run(source, target, key, as_json, to="tsf", compress=codec, **settings)
 
 
 def _run(source: str, target: str, keys: list[str] | None, as_json: bool, **settings: Any) -> None:

@@ -32,6 +32,12 @@ Overwrite = Annotated[
     bool, typer.Option("--overwrite", "--force", "-f", help="Replace the target.")
 ]
 Compress = Annotated[bool, typer.Option("--compress", help="Compress without loss.")]
+CompressSmall = Annotated[
+    bool,
+    typer.Option(
+        "--compress-small", help="Compress about 1% more, and slowly. Release 1.0 can read it."
+    ),
+]
 Keys = Annotated[
     list[str] | None,
     typer.Option("--key", "-k", metavar="KEY", help="Take this subtree; a/b goes deeper."),

@@ -23,7 +23,7 @@ from ..foreign.document import (
 )
 from ..foreign.formats import open_document
 from ..format import limits
-from ..format.descriptors import ScalarType
+from ..format.descriptors import Compress, ScalarType
 from ..format.loop_record import cast, is_snapshot
 from ..format.tensors import LazyTensor
 from ..format.tree import (
@@ -64,7 +64,7 @@ def convert(
     to: str | None = None,
     weights: str | None = None,
     overwrite: bool = False,
-    compress: bool = False,
+    compress: Compress = False,
     skip_unsupported: bool = False,
     untie: bool = False,
     shard_bytes: int = 5_000_000_000,
@@ -152,7 +152,7 @@ def pick(document: Document, keys: tuple[Any, ...], weights: str | None) -> Any:
 
 
 def _target(
-    location: Location, to: str | None, overwrite: bool, compress: bool = False, shard: int = 0
+    location: Location, to: str | None, overwrite: bool, compress: Compress = False, shard: int = 0
 ) -> tuple[str, Target]:
     store, path = storage.locate(location)
     is_directory = store.is_directory(path)

@@ -21,6 +21,7 @@ from .. import frameworks, storage
 from ..checkpoints.directory import Directory
 from ..checkpoints.incremental import DataFiles
 from ..errors import UnsupportedValue, some, warn
+from ..format.descriptors import Compress
 from ..format.encoding import EncodedTree, cannot_save, encode_tree
 from ..format.tensors import PLAIN, TensorOptions
 from ..format.tree import Dense, KeyPath
@@ -52,7 +53,9 @@ class StorageWriter(DcpWriter):
     `path` is a directory or a URL. It has the old checkpoint or the new one, never a mix.
     """
 
-    def __init__(self, path: Location, *, compress: bool = False, overwrite: bool = True) -> None:
+    def __init__(
+        self, path: Location, *, compress: Compress = False, overwrite: bool = True
+    ) -> None:
         self._path, self._compress, self._overwrite = path, compress, overwrite
         self._rank = 0
         self._old_shards: list[str] = []

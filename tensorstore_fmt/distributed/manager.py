@@ -13,6 +13,7 @@ import torch.distributed as dist
 from ..checkpoints import Checkpoints
 from ..checkpoints.history import Retention
 from ..errors import CorruptFile, Error, Mismatch
+from ..format.descriptors import Compress
 from ..format.tree import KeyPath
 from ..frameworks import new_gloo_group
 from ..runtime import gc_pause
@@ -40,7 +41,7 @@ class ShardedCheckpoints(Checkpoints):
         directory: Location,
         keep_last: int = 5,
         keep_every_hours: float | None = None,
-        compress: bool = False,
+        compress: Compress = False,
         incremental: bool = False,
         readonly: bool = False,
         *,

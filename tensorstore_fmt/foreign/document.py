@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 from .. import frameworks
 from ..errors import Mismatch, UnsupportedValue, some, warn
 from ..file import File
-from ..format.descriptors import ScalarType
+from ..format.descriptors import Compress, ScalarType
 from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
@@ -82,7 +82,7 @@ class Target:
     store: Store
     path: str
     overwrite: bool = False
-    compress: bool = False
+    compress: Compress = False
     shard_bytes: int = 0
 
     def write(self, writing: Writing) -> None:

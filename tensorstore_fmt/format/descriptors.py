@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from ..errors import UnsupportedValue
 
@@ -66,6 +66,8 @@ def numpy_dtype(scalar_type: ScalarType) -> np.dtype[Any]:
 ALIGNMENT = 64
 CHUNK_BYTES = 1 << 20
 """The size of the chunks that this writer makes."""
+OWNS_ITS_CHUNKS = 256 << 10
+"""It lets smaller tensors share a chunk."""
 MAX_CHUNK_BYTES = 16 << 20
 MAX_DIMS = 64
 
@@ -94,8 +96,17 @@ class TensorList:
     digest: bytes = field(default=b"", repr=False)
 
 
-RAW, ZEROS, PLANES = 0, 1, 2
-"""The codecs. A chunk is stored as it is, not at all, or as byte planes."""
+RAW, ZEROS, PLANES, EXPONENTS = 0, 1, 2, 3
+"""The codecs. A chunk is stored as it is, not at all, as byte planes, or by the fast codec."""
+
+Compress = bool | Literal["small"]
+"""True is the fast codec wherever it does about as well, and "small" is byte planes throughout."""
+
+
+def checked_compress(compress: Compress) -> Compress:
+    if isinstance(compress, str) and compress not in ("small", ""):
+        raise ValueError(f'compress must be True, False or "small", not {compress!r}.')
+    return compress if compress == "small" else bool(compress)
 
 
 class Chunk(NamedTuple):
@@ -111,7 +122,7 @@ class Chunk(NamedTuple):
         return (
             (self.codec == RAW and self.stored_length == self.length)
             or (self.codec == ZEROS and self.stored_length == 0)
-            or (self.codec == PLANES and 0 < self.stored_length < self.length)
+            or (self.codec in (PLANES, EXPONENTS) and 0 < self.stored_length < self.length)
         )
 
 

@@ -52,8 +52,8 @@ def too_new(name: str, version: tuple[int, int], reason: str) -> UnsupportedVers
     )
 
 
-def encode_footer(offset: int, manifest: bytes) -> bytes:
-    return _FOOTER.pack(offset, len(manifest), xxh3_64_intdigest(manifest), MAGIC)
+def encode_footer(footer: Footer) -> bytes:
+    return _FOOTER.pack(*footer, MAGIC)
 
 
 def decode_footer(data: bytes, size: int, name: str) -> Footer:

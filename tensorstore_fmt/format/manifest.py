@@ -8,14 +8,19 @@ from math import prod
 from typing import Any, NamedTuple
 
 import msgpack
+from xxhash import xxh3_128
 
 from ..errors import CorruptFile, LimitExceeded
+from ..runtime import core
 from . import header, limits
 from .descriptors import (
     ALIGNMENT,
+    EXPONENTS,
     MAX_CHUNK_BYTES,
     MAX_DIMS,
+    PLANES,
     RAW,
+    ZEROS,
     Chunk,
     ScalarType,
     TensorDescriptor,
@@ -23,7 +28,14 @@ from .descriptors import (
 )
 
 COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
-_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS)
+FAST_CODEC = "exponents"
+_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC)
+FEATURES_OF_CODEC = {
+    RAW: (),
+    ZEROS: (COMPRESSION,),
+    PLANES: (COMPRESSION,),
+    EXPONENTS: (COMPRESSION, FAST_CODEC),
+}
 _SCALAR_TYPES = {int(member): member for member in ScalarType}
 _MAX_SIZE = (1 << 63) - 1
 _FREE_INFLATION = 1024
@@ -104,6 +116,17 @@ def _encode_list(tensors: TensorList) -> dict[str, Any]:
         "byte_length": tensors.byte_length,
         "tensors": [(t.dims, t.data_type, t.byte_offset, t.byte_length) for t in tensors.tensors],
     }
+
+
+def hashes(pieces: Iterable[memoryview]) -> tuple[int, bytes]:
+    """A manifest's checksum, and the digest by which its file is known."""
+    running, start = xxh3_128(), b""
+    for piece in pieces:
+        running.update(piece)
+        start += piece[: core.SHORTEST - len(start)]
+    if len(start) < core.SHORTEST:
+        return core.checksum(memoryview(start)), running.digest()
+    return core.checksum_of(running.intdigest()), running.digest()
 
 
 def check_size(length: int, name: str) -> None:
@@ -277,8 +300,11 @@ def _decode_chunks(rows: list[Any], data_end: int, features: list[str]) -> list[
             raise FormatViolation(
                 f"chunk {number} has an unknown codec, or the wrong stored length for it"
             )
-        if chunk.codec != RAW and COMPRESSION not in features:
-            raise FormatViolation(f"chunk {number} is compressed, and that feature is not declared")
+        for feature in FEATURES_OF_CODEC[chunk.codec]:
+            if feature not in features:
+                raise FormatViolation(
+                    f"chunk {number} is compressed, and the feature {feature!r} is not declared"
+                )
         chunks.append(chunk)
     stored = sum(chunk.stored_length for chunk in chunks)
     require(header.HEADER_BYTES + stored == data_end, "its chunks do not add up to its data")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
-from ..runtime import memory
+from ..runtime import core, memory
 from . import boxes
 from .descriptors import CHUNK_BYTES, ScalarType, TensorDescriptor
 
@@ -73,10 +73,24 @@ class LiveTensor(Source, Protocol):
         """Set a part of the tensor from an array of `bits_dtype`."""
 
 
+Digests = dict[int, int]
+"""The digest of a tensor's bytes from each multiple of `CHUNK_BYTES` to the next, by that start."""
+
+
+class Staged(NamedTuple):
+    """What is known of a tensor that is a copy of our own, and so cannot change."""
+
+    buffer: memoryview
+    at: int
+    """Where it lies in the buffer. The bytes between tensors are free for a writer to use."""
+    digests: Digests
+    """Those that were taken while it was copied."""
+
+
 class Contiguous:
     """A live tensor that lies in host memory just as it lies in a file."""
 
-    __slots__ = ("data_type", "dims", "memory", "nbytes", "owner")
+    __slots__ = ("data_type", "dims", "memory", "nbytes", "owner", "staged")
     copies = None
 
     def __init__(
@@ -87,6 +101,7 @@ class Contiguous:
         self.memory = memory
         self.nbytes = len(memory)
         self.owner = owner
+        self.staged: Staged | None = None
 
     def read(self, start: int, out: memoryview) -> None:
         memory.copy(out, self.memory[start : start + len(out)])
@@ -136,6 +151,40 @@ class LazyTensor:
         changed = copy.copy(self)
         changed.options = options
         return changed
+
+
+class Changed(Exception):
+    """A tensor has changed since it was hashed."""
+
+
+class Unchanged(LazyTensor):
+    """A tensor that was hashed. It is read by chunks, and raises `Changed` for one that differs."""
+
+    __slots__ = ("digests",)
+
+    def __init__(self, source: Source, digests: Digests) -> None:
+        def fill(start: int, out: memoryview) -> None:
+            if read_and_hash(source, start, out) != digests[start]:
+                raise Changed
+
+        super().__init__(source.dims, source.data_type, fill)
+        self.digests = digests
+
+
+def known_digest(source: Source, start: int) -> int | None:
+    """That of the chunk which reading from `start` would give, if it has been taken already."""
+    if type(source) is Contiguous:
+        return source.staged.digests.get(start) if source.staged else None
+    return source.digests[start] if type(source) is Unchanged else None
+
+
+def read_and_hash(source: Source, start: int, out: memoryview, streaming: bool = False) -> int:
+    """Read one of a tensor's chunks, and give the digest of what was read."""
+    digest = known_digest(source, start)
+    if digest is None and type(source) is Contiguous:
+        return core.copy(out, source.memory[start : start + len(out)], streaming)
+    source.read(start, out)
+    return core.digest(out) if digest is None else digest
 
 
 @dataclass(frozen=True, slots=True)

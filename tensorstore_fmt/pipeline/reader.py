@@ -8,12 +8,11 @@ from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Protocol
 
-from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
-
 from ..errors import CorruptFile
 from ..format import header, manifest
 from ..format.descriptors import RAW, ScalarType
 from ..format.tensors import Contiguous
+from ..runtime import core
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool
 from ..storage import Reader
@@ -53,11 +52,9 @@ class ChunkReader:
         self.reader = reader
         try:
             self.version, footer = _read_ends(reader)
-            data, checksum, digest = _manifest_of(reader, footer), xxh3_64(), xxh3_128()
-            for piece in data.read():
-                checksum.update(piece)
-                digest.update(piece)
-            if checksum.intdigest() != footer.checksum:
+            data = _manifest_of(reader, footer)
+            checksum, self.digest = manifest.hashes(data.read())
+            if checksum != footer.checksum:
                 raise CorruptFile(
                     f"{reader.name} is damaged: its manifest fails its checksum, so nothing in it "
                     "can be found."
@@ -66,7 +63,6 @@ class ChunkReader:
         except BaseException:
             reader.close()
             raise
-        self.digest = digest.digest()
         chunks, first = self.manifest.chunks, header.HEADER_BYTES
         self._addresses = list(accumulate((chunk.length for chunk in chunks), initial=first))
         self._offsets = list(accumulate((chunk.stored_length for chunk in chunks), initial=first))
@@ -95,7 +91,7 @@ class ChunkReader:
             with self.reader.view(base, self._offsets[window.stop] - base, scratch) as data:
                 for chunk in window:
                     stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
-                    self._deliver(chunk, stored, pieces[chunk], verify, scratch)
+                    self._deliver(chunk, stored, pieces[chunk], verify, len(windows) > 1, scratch)
 
         OrderedPool(len(windows), self.reader.threads).run(read_window)
 
@@ -106,7 +102,7 @@ class ChunkReader:
             cache.key = None
             piece = (0, entry.length, Contiguous((entry.length,), ScalarType.uint8, out), 0)
             with self.reader.view(self._offsets[chunk], entry.stored_length, cache.scratch) as data:
-                self._deliver(chunk, data, [piece], True, cache.scratch)
+                self._deliver(chunk, data, [piece], True, False, cache.scratch)
             cache.key = key
         return out
 
@@ -136,26 +132,37 @@ class ChunkReader:
             yield window
 
     def _deliver(
-        self, chunk: int, stored: memoryview, pieces: list[_Piece], verify: bool, scratch: Scratch
+        self,
+        chunk: int,
+        stored: memoryview,
+        pieces: list[_Piece],
+        verify: bool,
+        streaming: bool,
+        scratch: Scratch,
     ) -> None:
         length, _, codec, checksum = self.manifest.chunks[chunk]
-        if verify and xxh3_64_intdigest(stored) != checksum:
+        _, count, sink, at = pieces[0]
+        whole = None
+        if len(pieces) == 1 and count == length >= core.SHORTEST and type(sink) is Contiguous:
+            whole = sink.memory[at : at + length]
+        if codec == RAW and whole:
+            if core.checksum_of(core.copy(whole, stored, streaming)) != checksum and verify:
+                raise self._damaged(chunk, "fails its checksum")
+            return
+        if verify and core.checksum(stored) != checksum:
             raise self._damaged(chunk, "fails its checksum")
         if codec == RAW:
             _scatter(stored, pieces)
             return
         from ..format import codecs
 
-        _, count, sink, at = pieces[0]
-        if len(pieces) == 1 and count == length and type(sink) is Contiguous:
-            out, pieces = sink.memory[at : at + length], []
-        else:
-            out = scratch.get("decoded", length)
+        out = whole or scratch.get("decoded", length)
         try:
-            codecs.decode(codec, stored, out, scratch)
+            codecs.decode(codec, stored, out, streaming and out is whole, scratch)
         except ValueError as error:
             raise self._damaged(chunk, f"is invalid, as {error}") from None
-        _scatter(out, pieces)
+        if not whole:
+            _scatter(out, pieces)
 
     def _damaged(self, chunk: int, problem: str) -> DamagedChunk:
         error = DamagedChunk(f"{self.reader.name} is damaged: chunk {chunk} {problem}")

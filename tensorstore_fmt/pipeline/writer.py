@@ -1,32 +1,34 @@
 """Writing a file front to back: header, chunks, manifest, footer."""
 
-import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
-from xxhash import xxh3_64, xxh3_128_digest
+from xxhash import xxh3_64
 
 from ..format import header, manifest
 from ..format.descriptors import (
     ALIGNMENT,
     CHUNK_BYTES,
+    OWNS_ITS_CHUNKS,
     RAW,
     Chunk,
+    Compress,
+    ScalarType,
     TensorDescriptor,
     TensorList,
     aligned,
+    checked_compress,
 )
 from ..format.encoding import EncodedTree, renumbered
-from ..format.tensors import Contiguous, Reference, Source, bytes_of
-from ..runtime import memory
+from ..format.tensors import Contiguous, Reference, Source, bytes_of, known_digest, read_and_hash
+from ..runtime import core, memory
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, check_cancelled, cores, shielded
 from ..storage import OutputStream, Store, WriteOptions
 
 _PADDING = bytes(ALIGNMENT)
-_OWNS_ITS_CHUNKS = 256 << 10
 # Long writes keep a disk busy, and fill the page cache with huge pages, which are quicker to map.
 _CHUNKS_IN_A_WRITE = 8
 # Writes that end inside one of its own blocks slow a virtual disk down by a tenth.
@@ -50,7 +52,7 @@ def write_file(
     store: Store,
     path: str,
     *,
-    compress: bool = False,
+    compress: Compress = False,
     durable: bool = True,
     exclusive: bool = False,
     clock: tuple[float, float] | None = None,
@@ -60,7 +62,9 @@ def write_file(
     size = sum(source.nbytes for source in encoded.sources if type(source) is not Reference)
 
     def write() -> Written:
-        with store.create(path, WriteOptions(durable, exclusive, size, slow=compress)) as output:
+        with store.create(
+            path, WriteOptions(durable, exclusive, size, slow=compress == "small")
+        ) as output:
             written = write_stream(encoded, output, path, compress, clock)
             check_cancelled()
             before_commit()
@@ -73,20 +77,26 @@ def write_stream(
     encoded: EncodedTree,
     output: OutputStream,
     name: str,
-    compress: bool,
+    compress: Compress,
     clock: tuple[float, float] | None = None,
 ) -> Written:
     """The bytes of `write_file`, to an output that the caller owns."""
     lists, numbers = _lay_out(encoded.sources, encoded.groups)
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
-    write_chunks = _write_compressed if compress else _write_raw
-    minor = int(manifest.OBJECTS in encoded.features or encoded.replicas is not None)
-    chunks = write_chunks(header.encode_header(minor), _plan_chunks(own), output)
-    needed = {
-        manifest.COMPRESSION: any(chunk.codec != RAW for chunk in chunks),
-        manifest.REFERENCES: any(tensors.location for tensors in lists),
-    }
-    features = [feature for feature, used in needed.items() if used] + sorted(encoded.features)
+    compress, plans = checked_compress(compress), _plan_chunks(own)
+    is_new = compress is True or manifest.OBJECTS in encoded.features or encoded.replicas
+    head = header.encode_header(minor=1 if is_new else 0)
+    if compress:
+        chunks = _write_compressed(head, plans, output, compress)
+    elif image := _image_of(own):
+        chunks = _write_image(head, plans, output, image)
+    else:
+        chunks = _write_raw(head, plans, output)
+    codecs = {chunk.codec for chunk in chunks}
+    features = sorted({one for codec in codecs for one in manifest.FEATURES_OF_CODEC[codec]})
+    if any(tensors.location for tensors in lists):
+        features.append(manifest.REFERENCES)
+    features += sorted(encoded.features)
     # Tensors in other files come after the file's own.
     tree = encoded.tree if len(own) == len(numbers) else renumbered(encoded.tree, numbers)
     if (replicas := encoded.replicas) is not None:
@@ -97,12 +107,13 @@ def write_stream(
     )
     data = manifest.encode(contents, name, encoded.containers)
     offset = header.HEADER_BYTES + sum(chunk.stored_length for chunk in chunks)
-    output.write(data + header.encode_footer(offset, data))
+    checksum, digest = manifest.hashes([memoryview(data)])
+    output.write(data + header.encode_footer(header.Footer(offset, len(data), checksum)))
     starts = [entry.byte_offset + t.byte_offset for entry in lists for t in entry.tensors]
-    return Written(xxh3_128_digest(data), [starts[number] for number in numbers])
+    return Written(digest, [starts[number] for number in numbers])
 
 
-def rehearse(encoded: EncodedTree, compress: bool) -> None:
+def rehearse(encoded: EncodedTree, compress: Compress) -> None:
     """Raise the limit that writing would exceed. Tensors are read only as far as that takes."""
     name, own = "the checkpoint", [one for one in encoded.sources if not isinstance(one, Reference)]
     plans, lists = _plan_chunks(own), _lay_out(encoded.sources, encoded.groups)[0]
@@ -111,7 +122,8 @@ def rehearse(encoded: EncodedTree, compress: bool) -> None:
     manifest.encode(contents, name, encoded.containers)
     if compress:
         # A state that is nearly all zeros may expand more than a reader allows.
-        sizes = (_write_compressed(b"", [plan], io.BytesIO())[0].stored_length for plan in plans)
+        scratch = Scratch()
+        sizes = (_compressed(plan, compress, scratch)[0].stored_length for plan in plans)
         manifest.check_inflation(sum(plan.length for plan in plans), sizes, name)
 
 
@@ -173,13 +185,18 @@ class ChunkPlan:
     pieces: list[tuple[Source, int, int]] = field(default_factory=list)
     """(tensor, first byte, byte count) for each piece, which is then padded to 64 bytes."""
 
+    @property
+    def is_one_piece(self) -> bool:
+        """Whether it is one of a tensor's chunks, whose digest has this chunk's checksum in it."""
+        return self.pieces[0][2] == self.length >= core.SHORTEST
+
 
 def _plan_chunks(sources: list[Source]) -> list[ChunkPlan]:
     plans: list[ChunkPlan] = []
     shared = None
     for source in sources:
         size = source.nbytes
-        if size >= _OWNS_ITS_CHUNKS:
+        if size >= OWNS_ITS_CHUNKS:
             shared = None
             for start in range(0, size, CHUNK_BYTES):
                 count = min(CHUNK_BYTES, size - start)
@@ -212,8 +229,8 @@ def _write_raw(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> lis
         buffer = only_buffer or scratch.get("batch", size)
         end, rows = offsets[number * step] % _WRITE_UNIT, []
         for plan in plans[number * step : (number + 1) * step]:
-            chunk = _gather(plan, buffer[end:])
-            rows.append(_row(plan.length, RAW, [chunk]))
+            checksum = _gather_and_check(plan, buffer[end : end + plan.length])
+            rows.append(Chunk(plan.length, plan.length, RAW, checksum))
             end += plan.length
 
         def append() -> None:
@@ -230,24 +247,48 @@ def _write_raw(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> lis
     return table
 
 
-def _write_compressed(head: bytes, plans: list[ChunkPlan], output: OutputStream) -> list[Chunk]:
-    from ..format import codecs
+def _image_of(sources: list[Source]) -> memoryview | None:
+    """The staging buffer up to the data's end, if it has these tensors at their addresses."""
+    buffer, end = None, header.HEADER_BYTES
+    for source in sources:
+        staged = source.staged if type(source) is Contiguous else None
+        if staged is None or staged.at != end or not (buffer is None or staged.buffer is buffer):
+            return None
+        buffer, end = staged.buffer, end + aligned(source.nbytes)
+    return buffer and buffer[:end]
 
+
+def _write_image(
+    head: bytes, plans: list[ChunkPlan], output: OutputStream, image: memoryview
+) -> list[Chunk]:
+    """The private copy exists already, and most of its checksums do."""
+    table: list[Chunk] = []
+    written, end = 0, len(head)
+    image[:end] = head
+    for plan in plans:
+        first = end
+        for _, _, count in plan.pieces:
+            image[end + count : end + aligned(count)] = _PADDING[: -count % ALIGNMENT]
+            end += aligned(count)
+        digest = known_digest(*plan.pieces[0][:2]) if plan.is_one_piece else None
+        checksum = core.checksum(image[first:end]) if digest is None else core.checksum_of(digest)
+        table.append(Chunk(plan.length, plan.length, RAW, checksum))
+        if end - written >= (step := _CHUNKS_IN_A_WRITE * CHUNK_BYTES):
+            check_cancelled()
+            output.write(image[written : written + step])
+            written += step
+    output.write(image[written:])
+    return table
+
+
+def _write_compressed(
+    head: bytes, plans: list[ChunkPlan], output: OutputStream, compress: Compress
+) -> list[Chunk]:
     table: list[Chunk] = []
     pool = OrderedPool(len(plans), min(cores(), _MAX_THREADS))
 
     def prepare_and_write(number: int, scratch: Scratch) -> None:
-        plan, width = plans[number], _width(plans[number])
-        source, start, count = plan.pieces[0]
-        # Splitting into planes makes the copy, unless there is only one plane.
-        in_place = count == plan.length and width > 1
-        out = scratch.get("gathered", CHUNK_BYTES)
-        data = bytes_of(source, start, count, scratch) if in_place else _gather(plan, out)
-        codec, parts = codecs.encode(data, width, scratch)
-        if codec == RAW and data.obj is not out.obj:
-            memory.copy(out[:count], data)
-            parts = [out[:count]]
-        row = _row(plan.length, codec, parts)
+        row, parts = _compressed(plans[number], compress, scratch)
 
         def append() -> None:
             for part in parts:
@@ -261,11 +302,34 @@ def _write_compressed(head: bytes, plans: list[ChunkPlan], output: OutputStream)
     return table
 
 
-def _row(length: int, codec: int, parts: Sequence[bytes | memoryview]) -> Chunk:
-    checksum = xxh3_64()
-    for part in parts:
-        checksum.update(part)
-    return Chunk(length, sum(map(len, parts)), codec, checksum.intdigest())
+def _compressed(
+    plan: ChunkPlan, compress: Compress, scratch: Scratch
+) -> tuple[Chunk, list[bytes | memoryview]]:
+    from ..format import codecs
+
+    data_type, (source, start, count) = _most_common_type(plan), plan.pieces[0]
+    # Splitting into planes makes the copy, unless there is only one plane.
+    in_place = count == plan.length and codecs.width_of(data_type) > 1
+    out = scratch.get("gathered", CHUNK_BYTES)
+    data = bytes_of(source, start, count, scratch) if in_place else _gather(plan, out)
+    codec, parts = codecs.encode(data, data_type, compress, scratch)
+    if codec == RAW and data.obj is not out.obj:
+        memory.copy(out[:count], data)
+        parts = [out[:count]]
+    if len(parts) == 1:
+        checksum = core.checksum(memoryview(parts[0]))
+    else:
+        running = xxh3_64()
+        for part in parts:
+            running.update(part)
+        checksum = running.intdigest()
+    return Chunk(plan.length, sum(map(len, parts)), codec, checksum), parts
+
+
+def _gather_and_check(plan: ChunkPlan, out: memoryview) -> int:
+    if plan.is_one_piece:
+        return core.checksum_of(read_and_hash(*plan.pieces[0][:2], out))
+    return core.checksum(_gather(plan, out))
 
 
 def _gather(plan: ChunkPlan, out: memoryview) -> memoryview:
@@ -281,10 +345,8 @@ def _gather(plan: ChunkPlan, out: memoryview) -> memoryview:
     return out[:at]
 
 
-def _width(plan: ChunkPlan) -> int:
-    """The size of the numbers that most of it is made of."""
-    bytes_by_type: Counter[object] = Counter()
+def _most_common_type(plan: ChunkPlan) -> ScalarType:
+    sizes: dict[ScalarType, int] = {}
     for source, _, count in plan.pieces:
-        bytes_by_type[source.data_type] += count
-    common = max((source.data_type for source, _, _ in plan.pieces), key=bytes_by_type.__getitem__)
-    return common.itemsize // 2 if "complex" in common.name else common.itemsize
+        sizes[source.data_type] = sizes.get(source.data_type, 0) + count
+    return max(sizes, key=sizes.__getitem__)

@@ -198,6 +198,33 @@ def planes_of_8():
     return case(forge.compressed(stored, 256), dense(([256], UINT8, b"\1\2\3\4\5\6\7\x88" * 32), 0))
 
 
+def exponents_of_1():
+    """A symbol of every level and one that none names, a stored bit, and padding that is passed."""
+    levels = forge.level(1, 2, 3, 3, 3, 3) + forge.level() + forge.level(0, 3, 3, 3, 3)
+    levels += forge.level(1, 3, 3) + forge.level(2, 3)
+    stored = b"\1" + bytes(range(1, 13)) + b"\x80" + b"\x09" + bytes(15) + levels + b"\x7f"
+    data = b"\x82\3\4\x88\x0c\x7f".ljust(128, b"\1")
+    return case(forge.exponents(stored, 128), dense(([128], UINT8, data), 0))
+
+
+def exponents_of_2():
+    """bfloat16 with a low plane as it is, exponents of 1.0 and 2.0, and a tail."""
+    top = b"\xbf\x40" + bytes(10) + b"\0" + forge.level(*[0, 1] * 32)
+    stored = b"\2" + b"\0\xff" + bytes(range(64)) + top + b"\x80\x3f" * 32
+    data = b"".join(bytes([n | 0x80, 0x3F] if n % 2 == 0 else [n, 0x40]) for n in range(64))
+    file = forge.exponents(stored, 192, ([96], BFLOAT16))
+    return case(file, dense(([96], BFLOAT16, data + b"\x80\x3f" * 32), 0))
+
+
+def exponents_of_4():
+    """Two blocks of float32 with constant planes: all 1.0, and then -2.0 and 2.0 in turn."""
+    first = bytes(6) + b"\xbf" + bytes(12) + forge.level() * 1024
+    second = bytes(5) + b"\x80" + b"\x55" * 8 + b"\x40" + bytes(12) + forge.level()
+    data = struct.pack("<f", 1) * 65536 + struct.pack("<2f", -2, 2) * 32
+    file = forge.exponents(b"\4" + first + second, len(data), ([65600], FLOAT32))
+    return case(file, dense(([65600], FLOAT32, data), 0))
+
+
 def references():
     """Two lists on the same bytes of another file: equal tensors that are not tied."""
     row = [[2], FLOAT32, 0, 8]
@@ -276,6 +303,7 @@ def replicas():
 CASES = (
     nothing, plain_values, containers, wide_msgpack, metadata_and_clock, data_types, shapes,
     ties_and_options, unusual_layout, newer_minor_version, zeros, planes_of_1, planes_of_2,
-    planes_of_4, planes_of_8, references, shards, sparse, vocabulary, objects, replicas,
+    planes_of_4, planes_of_8, exponents_of_1, exponents_of_2, exponents_of_4, references, shards,
+    sparse, vocabulary, objects, replicas,
 )  # fmt: skip
 BESIDE = {"data/pair.tsf": TARGET}

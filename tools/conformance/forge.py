@@ -97,12 +97,22 @@ def planes(*parts):
     return struct.pack(f"<B{len(parts)}I", len(parts), *map(len, parts)) + b"".join(parts)
 
 
-def compressed(stored, length=128, tensor=None):
-    """A file whose tree is one tensor, which fills one chunk of planes."""
+def level(*codes):
+    """One group of a level of the codec "exponents". The codes that are left out are 0."""
+    masks = (sum((code >> bit & 1) << at for at, code in enumerate(codes)) for bit in (0, 1))
+    return struct.pack("<2Q", *masks)
+
+
+def exponents(stored, length=64, tensor=None, features=("compression", "exponents")):
+    return compressed(stored, length, tensor, 3, features)
+
+
+def compressed(stored, length=128, tensor=None, codec=2, features=("compression",)):
+    """A file whose tree is one tensor, which fills one chunk."""
     row = [*(tensor or ([length], UINT8)), 0, length]
     lists = [tensor_list(row, byte_length=length)]
-    chunks = [chunk(stored, length, 2)]
-    return file(["tensor", 0], stored, features=["compression"], chunks=chunks, lists=lists)
+    chunks = [chunk(stored, length, codec)]
+    return file(["tensor", 0], stored, features=features, chunks=chunks, lists=lists)
 
 
 def vocabulary(**changes):

@@ -1,0 +1,22 @@
+"""c/core.h says what each does. `kernels` is the position of an instruction set in `names()`."""
+
+SPARE: int
+SCRATCH_BYTES: int
+
+def names() -> tuple[str, ...]: ...
+def hash(
+    kernels: int, data: memoryview, copy: memoryview = ..., streaming: bool = ..., /
+) -> tuple[int, int]: ...
+def encode(
+    kernels: int,
+    data: memoryview,
+    width: int,
+    exponent: int,
+    out: memoryview,
+    samples: memoryview,
+    scratch: memoryview,
+    /,
+) -> int: ...
+def decode(
+    kernels: int, stored: memoryview, out: memoryview, streaming: bool, scratch: memoryview, /
+) -> None: ...
