@@ -77,7 +77,7 @@ class File:
         """The bytes in this file, without the files that it refers to."""
         self.version: tuple[int, int] | None = files.root.version
         self.features: tuple[str, ...] = tuple(files.root.manifest.features)
-        self.tensor_lists: tuple[TensorList, ...] = tuple(files.root.manifest.lists)
+        self.tensor_lists: tuple[TensorList, ...] = tuple(files.root.manifest.all_lists())
 
     def __enter__(self) -> Self:
         return self
@@ -137,8 +137,7 @@ class File:
 
     def verify(self) -> None:
         """Check every byte of this file and of the files that it refers to."""
-        for location in ("", *self._files.locations):
-            self._files.read({location: self._files.get(location).everything()})
+        self._files.read(dict.fromkeys(("", *self._files.locations)))
         sparse = (found for found in tree.walk(self._tree) if type(found[1]) is Sparse)
         for path, tensor in {found[1].stored_pattern: found for found in sparse}.values():
             from .format.sparse import problem_in_file

@@ -29,7 +29,7 @@ TABLE = """0 uint8 1, 1 int8 1, 2 int16 2, 3 int32 4, 4 int64 8, 5 float16 2, 6 
 28 uint32 4, 29 uint64 8, 44 float8_e8m0fnu 1, 45 float4_e2m1fn_x2 1"""
 NAME = {int(code): name for code, name, _ in map(str.split, TABLE.split(","))}
 WIDTH = {int(code): int(width) for code, _, width in map(str.split, TABLE.split(","))}
-FEATURES = {"compression", "references", "shards", "objects", "exponents"}
+FEATURES = {"compression", "references", "shards", "objects", "exponents", "grids"}
 NOT_NUMPY = (8, 45)
 NIL = type(None)
 
@@ -162,6 +162,11 @@ def read_vocabulary(record):
     return {key: record[key] for key in keys} | {"segments": [item.hex() for item in segments]}
 
 
+def check_location(location):
+    need("R1", len(location.encode()) <= 1024 and not re.search(r"[\\:\0-\x1f]", location))
+    need("R1", all(name.strip(". ") for name in location.split("/")))
+
+
 class Container:
     """All but the tree: `data` by address, and `tensors` as (dims, data_type, bytes) by number."""
 
@@ -186,8 +191,19 @@ class Container:
             need("M2", row_of(clock, float, float) and all(0 <= time < 1e15 for time in clock))
         need("R4", not (referred_to and "references" in self.features))
         self.data = self.read_chunks(raw, offset)
-        self.tensors = list(self.read_lists(Path(path).parent))
+        self.groups = self.read_groups(top.get("copies")) if "grids" in self.features else None
+        self.copies = list(self.read_lists(Path(path).parent))
+        self.tensors = [copies[0] for copies in self.copies]
         self.world_size, self.replicas = self.read_replicas(top.get("replicas"))
+
+    def read_groups(self, groups):
+        need("G1", array_of(groups, list))
+        for group in groups:
+            need("G1", all(row_of(row, str, bytes) and len(row[1]) == 16 for row in group))
+            need("G1", len(dict(group)) == len(group))
+            for location, _ in group:
+                check_location(location)
+        return groups
 
     def read_replicas(self, field):
         if field is None:
@@ -197,6 +213,7 @@ class Container:
         for row in rows:
             need("Q1", sizes(row) and len(row) == 3)
             need("Q1", row[0] < world_size and max(row[1:]) < len(self.tensors))
+            need("Q2", len(self.copies[row[1]]) == len(self.copies[row[2]]) == 1)
             need("Q2", self.tensors[row[1]][:2] == self.tensors[row[2]][:2])
         need("Q3", len({(rank, number) for rank, number, _ in rows}) == len(rows))
         need("Q3", len({other for _, _, other in rows}) == len(rows))
@@ -226,12 +243,16 @@ class Container:
             start, length = entry.get("byte_offset"), entry.get("byte_length")
             need("L1", sizes([start, length]) and start % 64 == 0)
             need("L1", len(entry["digest"]) == (16 if entry["location"] else 0))
+            files = [(entry["location"], entry["digest"])]
+            if self.groups is not None and (group := entry.get("copies")) is not None:
+                need("G1", sizes([group]) and group < len(self.groups) and entry["location"])
+                files += self.groups[group]
             if entry["location"]:
-                data = self.referred(directory, entry["location"], entry["digest"]).data
-                need("R3", 64 <= start <= start + length <= len(data))
+                contents = [self.referred(directory, *file).data for file in files]
+                need("R3", 64 <= start <= start + length <= min(map(len, contents)))
             else:
                 need("L2", reached <= start <= start + length <= len(self.data))
-                data, reached = self.data, start + length
+                contents, reached = [self.data], start + length
             end = 0
             for row in entry["tensors"]:
                 need("L3", type(row) is list and row_of(row[1:4], int, int, int) and row[1] in NAME)
@@ -240,12 +261,11 @@ class Container:
                 need("L5", size == prod(dims) * WIDTH[code])
                 need("L6", offset % 64 == 0 and end <= offset <= offset + size <= length)
                 end = offset + size
-                yield dims, code, bytes(data[start + offset : start + end])
+                yield [(dims, code, bytes(data[start + offset : start + end])) for data in contents]
 
     def referred(self, directory, location, digest):
         need("M4", "references" in self.features)
-        need("R1", len(location.encode()) <= 1024 and not re.search(r"[\\:\0-\x1f]", location))
-        need("R1", all(name.strip(". ") for name in location.split("/")))
+        check_location(location)
         try:
             need("R2", (directory / location).is_file())
             other = Container(directory / location, referred_to=True)
@@ -308,6 +328,11 @@ class Tree:
                 need("M4", "shards" in self.file.features)
                 data = self.assemble(dims, code, shards)
                 return self.dense(str(shards), dims, code, data, options)
+            case ["grid", dims, code, list(cuts), list(runs), dict(options)] if type(code) is int:
+                need("T1", code in NAME and fits(dims, WIDTH[code]))
+                need("M4", {"shards", "grids"} <= set(self.file.features))
+                data = self.grid(dims, code, cuts, runs)
+                return self.dense(str([cuts, runs]), dims, code, data, options)
             case ["coo" | "csr" as tag, dims, list(parts), dict(options)] if fits(dims, 1):
                 return self.sparse(tag, dims, parts, options)
         raise Refused("T1")
@@ -383,6 +408,31 @@ class Tree:
         for dim, along in zip(dims, extents, strict=True):
             need("S2", [0] + [end for _, end in along] == [start for start, _ in along] + [dim])
         need("S2", len(shards) == len(cells) == prod(map(len, extents)))
+        return self.whole(dims, code, cells)
+
+    def grid(self, dims, code, cuts, runs):
+        need("T1", array_of(cuts, list) and all(sizes(run) and len(run) == 4 for run in runs))
+        need("T1", all(sizes(cut) and len(cut) == 2 for along in cuts for cut in along))
+        need("G2", [sum(map(prod, along)) for along in cuts] == dims and all(dims))
+        need("G2", all(all(cut) for along in cuts for cut in along))
+        shards = []
+        for number, first, step, count in runs:
+            need("S1", self.numbered(number)[1] == code)
+            need("S1", self.owners.setdefault(number, [cuts, runs]) == [cuts, runs])
+            need(
+                "G3", step and count and first + (count - 1) * step < len(self.file.copies[number])
+            )
+            shards += [(number, first + n * step) for n in range(count)]
+        need("G3", len(set(shards)) == len(shards) == prod(sum(n for _, n in one) for one in cuts))
+        lengths = ([size for size, n in along for _ in range(n)] for along in cuts)
+        extents = (itertools.pairwise(itertools.accumulate(one, initial=0)) for one in lengths)
+        cells = {}
+        for cell, (number, copy) in zip(itertools.product(*extents), shards, strict=True):
+            shape, _, cells[cell] = self.file.copies[number][copy]
+            need("G4", shape == [end - start for start, end in cell])
+        return self.whole(dims, code, cells)
+
+    def whole(self, dims, code, cells):
         whole = np.empty(dims, f"V{WIDTH[code]}")
         for cell, data in cells.items():
             block = whole[(*(slice(*extent) for extent in cell), ...)]

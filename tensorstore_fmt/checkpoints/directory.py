@@ -1,5 +1,6 @@
 """The files of a checkpoint directory: listing, committing, pruning and setting aside."""
 
+import math
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing, suppress
@@ -15,6 +16,7 @@ from ..format.encoding import EncodedTree
 from ..format.tensors import Reference
 from ..pipeline.reader import ChunkReader
 from ..pipeline.writer import write_file
+from ..runtime.threads import map_on_threads
 from . import history
 from .history import DATA, Clock, Entry, Retention
 
@@ -61,9 +63,12 @@ class Directory:
     ) -> None:
         """Write a checkpoint's own file, if a reader could read it."""
         references = [source for source in encoded.sources if isinstance(source, Reference)]
-        locations = frozenset(reference.location for reference in references)
+        groups = {id(one.also_in): one.also_in for one in references}.values()
+        others = (location for group in groups for location, _ in group)
+        locations = frozenset([*(one.location for one in references), *others])
         self._require_visible(locations)
-        total, path = sum(reference.nbytes for reference in references), self.path(name)
+        total = sum(one.nbytes * (1 + len(one.also_in)) for one in references)
+        path = self.path(name)
         manifest.check_inflation(total, map(self._size, sorted(locations)), path)
         write_file(encoded, self.store, path, compress=compress, exclusive=exclusive, clock=clock)
         if (entry := history.parse(name)) is not None:
@@ -116,14 +121,14 @@ class Directory:
         self.store.rename(self.path(entry.name), self.path(replace(entry, damaged=True).name))
         self._summaries.pop(entry, None)
 
-    def clean(self) -> list[Entry]:
-        """Remove what a writer that died left behind. Gives the entries."""
+    def clean(self) -> None:
+        """Remove what a writer that died left behind."""
         self.store.sync(self.root)  # It may have died between a rename and its sync.
         self.store.clean(self.root)
         self.store.clean(self.path(DATA))
-        entries, claims = self._listing()
-        self._free_data(entries, claims)
-        return entries
+        # Where listings are slow, that is left to the first save, which prunes anyway.
+        if self.store.requests == 1:
+            self._free_data(*self._listing())
 
     def discard(self, failed: Entry, may_commit: bool) -> None:
         """Remove the data files of a save that failed. The next save or start tries again."""
@@ -148,6 +153,8 @@ class Directory:
             settled = {claim for claim in claims if entries and claim <= entries[-1].sequence}
             for claim in sorted(settled):
                 self.store.remove(self.path(history.claim_name(claim)))
+            if retention.keep_last and retention.keep_every_hours and self.store.requests > 1:
+                self._summaries_of([entry for entry in entries if not entry.damaged])
             expired = retention.expired(entries, self._clock, is_whole)
             for entry in expired:
                 self.store.remove(self.path(entry.name))
@@ -195,20 +202,31 @@ class Directory:
             except (Error, FileNotFoundError):
                 return None
             file.reader.close()
-            locations = frozenset(tensors.location for tensors in file.manifest.lists) - {""}
+            locations = frozenset(file.manifest.files())
             self._summaries[entry] = ManifestSummary(locations, file.manifest.clock)
         return self._summaries[entry]
 
     def _free_data(self, kept: list[Entry], claims: Collection[int]) -> None:
         """The data of a claimed sequence stays, because its commit may still arrive."""
-        unused = {name: n for name, n in self.data_files().items() if n not in claims}
-        for entry in kept if unused else ():
-            summary = self.summary(entry)
-            # A manifest that cannot be read might refer to any file up to its own sequence.
-            unknown = [name for name, n in unused.items() if not summary and n <= entry.sequence]
-            for location in summary.locations if summary else unknown:
-                unused.pop(location, None)
+        # A checkpoint refers to the data that was written for it, so no manifest need say so.
+        in_use = {*claims, *(entry.sequence for entry in kept)}
+        unused = {name: n for name, n in self.data_files().items() if n not in in_use}
+        oldest = min(unused.values(), default=math.inf)
+        later = sorted((e for e in kept if e.sequence >= oldest), key=lambda e: -e.sequence)
+        # The newest alone mostly settles it.
+        for batch in (later[:1], later[1:]):
+            for entry, summary in self._summaries_of(batch if unused else []):
+                # A manifest that cannot be read might refer to any file up to its own sequence.
+                unknown = [
+                    name for name, n in unused.items() if not summary and n <= entry.sequence
+                ]
+                for location in summary.locations if summary else unknown:
+                    unused.pop(location, None)
         if unused:
             self.store.sync(self.root)  # No manifest may come back after its data has gone.
-        for location in unused:
-            self.store.remove(self.path(location))
+        map_on_threads(self.store.remove, list(map(self.path, unused)), self.store.requests)
+
+    def _summaries_of(self, entries: list[Entry]) -> list[tuple[Entry, ManifestSummary | None]]:
+        unread = [entry for entry in entries if entry not in self._summaries]
+        map_on_threads(self.summary, unread, self.store.requests)
+        return [(entry, self._summaries.get(entry)) for entry in entries]

@@ -29,11 +29,12 @@ from ..format.tensors import (
     known_digest,
 )
 from ..format.tree import Dense
+from ..pipeline.reader import read_windows
 from ..pipeline.stored import FileSet, StoredTensor
 from ..pipeline.writer import write_file
 from ..runtime import core
 from ..runtime.memory import Scratch
-from ..runtime.threads import OrderedPool, cores
+from ..runtime.threads import OrderedPool, cores, map_on_threads
 from .directory import Directory
 from .history import stable_location
 
@@ -59,28 +60,19 @@ class DataFiles:
 
     def learn(self, locations: Iterable[str]) -> None:
         """Take note of what an earlier process stored. It is verified when it is first reused."""
-        for location in sorted(locations):
-            try:
-                files = self._open(location)
-            except (Error, FileNotFoundError):
-                continue  # Whatever it held is written afresh.
-            with closing(files):
-                self._sizes[location] = files.root.end
-                for content, tensor in files.tree.items() if type(files.tree) is dict else ():
-                    place = tensor.place if type(tensor) is StoredTensor else None
-                    if place is not None and not place.location:
-                        where = location, files.root.digest, place.start
-                        self._known[content] = Reference(tensor.dims, tensor.data_type, *where)
-                        self._unverified.add(content)
+        requests = self._directory.store.requests
+        for found in map_on_threads(self._contents, sorted(locations), requests):
+            self._known |= found
+            self._unverified |= found.keys()
 
     def deduplicate(
-        self, sources: Sequence[Source | Reference], location: str
+        self, sources: Sequence[Source | Reference], location: str, least: int = WORTH_A_REFERENCE
     ) -> list[Source | Reference]:
-        """The sources as references to their content. What is new is written to `location`."""
+        """The sources of `least` bytes or more as references. New content goes to `location`."""
         large = {
             position: source
             for position, source in enumerate(sources)
-            if not isinstance(source, Reference) and source.nbytes >= WORTH_A_REFERENCE
+            if not isinstance(source, Reference) and source.nbytes >= least
         }
         digests = _chunk_digests(large)
         hashes = {n: _content_hash(digests[n]) for n in large}
@@ -137,21 +129,41 @@ class DataFiles:
                 kept.append(location)
         allowance, moved = _OUTDATED_SHARE * total, set[bytes]()
         self._known, self._sizes = {}, {name: self._sizes[name] for name in kept}
+        reused = []
         for location in sorted(kept, key=lambda name: self._sizes[name] / sizes[name]):
             if (outdated := self._sizes[location] - sizes[location]) <= allowance:
                 allowance -= outdated
-                self._known |= self._intact(location, by_file[location])
+                reused.append(location)
             else:
                 moved |= by_file[location].keys()
+        # Verifying a file takes all the memory that a read may, unless the file is small.
+        are_small = all(sizes[location] <= CHUNK_BYTES for location in reused)
+        requests = self._directory.store.requests if are_small else 1
+        for intact in map_on_threads(lambda one: self._intact(one, by_file[one]), reused, requests):
+            self._known |= intact
         self._unverified.clear()
         return moved
+
+    def _contents(self, location: str) -> dict[bytes, Reference]:
+        try:
+            files = self._open(location)
+        except (Error, FileNotFoundError):
+            return {}  # Whatever it held is written afresh.
+        with closing(files):
+            self._sizes[location], found = files.root.end, {}
+            for content, tensor in files.tree.items() if type(files.tree) is dict else ():
+                place = tensor.place if type(tensor) is StoredTensor else None
+                if place is not None and not place.location:
+                    where = location, files.root.digest, place.start
+                    found[content] = Reference(tensor.dims, tensor.data_type, *where)
+            return found
 
     def _intact(self, location: str, found: dict[bytes, Reference]) -> dict[bytes, Reference]:
         doubtful = [found[content] for content in found.keys() & self._unverified]
         try:
             if doubtful:
                 with closing(self._open(location)) as files:
-                    files.root.read([(r.start, r.nbytes, None, 0) for r in doubtful])
+                    read_windows(files.root.windows((r.start, r.nbytes, None, 0) for r in doubtful))
         except CorruptFile as error:
             warn(f"{error}. Its tensors are written afresh.")
             return {}

@@ -67,6 +67,7 @@ class Checkpoints:
         self._head: int | None = None
         """The sequence that `rewind` went back to."""
         self._last_step: int | None = None
+        """The step that the next save follows: -1 for none, and None until that is looked up."""
         self._release: Callable[[], object] | None = None
         self._readonly = readonly
         self._closed = False
@@ -75,7 +76,7 @@ class Checkpoints:
         try:
             self._coordinator.begin("opening the directory")
             self._directory = self._coordinator.each(lambda: Directory(directory))
-            self._last_step = self._coordinator.lead(self._take_directory)
+            self._coordinator.lead(self._take_directory)
         except BaseException:
             self.close()
             raise
@@ -114,7 +115,9 @@ class Checkpoints:
         self._coordinator.begin(f"save(background={bool(background)})")
         plan = self._coordinator.plan(step, tag, tree, metadata)
         step = history.checked_step(step, tag)
-        if self._head is None and self._last_step is not None and step < self._last_step:
+        if self._last_step is None:
+            self._last_step = self._coordinator.lead(lambda: max(self.steps(), default=-1))
+        if self._head is None and step < self._last_step:
             warn(
                 f"Step {step} is saved after step {self._last_step} in {self._directory.root}, so "
                 "the next restore takes the lower step. Tagged and hourly checkpoints are kept. "
@@ -189,19 +192,17 @@ class Checkpoints:
         self._coordinator.begin("rewind")
         self._head = self._entry_from_leader(find).sequence
 
-    def _take_directory(self) -> int | None:
-        """Gives the last step that is there, for a writer."""
+    def _take_directory(self) -> None:
         store, root = self._directory.store, self._directory.root
         if self._readonly:
             if not store.is_directory(root):
                 raise FileNotFoundError(f"There is no directory of checkpoints at {root}.")
-            return None
+            return
         store.make_directory(root)
         release = weakref.finalize(self, store.lock(root))
         release.atexit = False  # A background save may still be writing then.
         self._release = release
-        line = history.lineage(self._directory.clean())
-        return line[-1].step if line else None
+        self._directory.clean()
 
     def _close(self, after_error: bool) -> None:
         def release() -> None:
@@ -268,6 +269,7 @@ class Checkpoints:
             self._last_step = entry.step
             return entry, result
         if not damaged and not self._coordinator.lead(present):
+            self._last_step = -1
             return None
         listed = "".join(f"\n  {error}" for error in damaged.values())
         raise CorruptFile(

@@ -24,7 +24,7 @@ from ..format.tree import Dense, KeyPath, Object, Sparse, map_leaves, map_paths,
 from ..frameworks.torch import options_of, scalar_type, shard_box
 from ..restore import PerRank as PerRank
 from ..runtime import gc_pause
-from .shards import RankData, Shard, ShardName, collect_shards, joined, write_shards
+from .shards import RankData, Shard, ShardName, collect_shards, joined, one_by_one, write_shards
 
 Cell = tuple[tuple[int, ...], tuple[int, ...]]
 """A block of a tensor: the index of its first element, and its dims."""
@@ -36,6 +36,8 @@ Exchange = Callable[[Callable[[], Any], Callable[[list[Any]], Sequence[Any]]], A
 # Generator states and the like lie beside the manifest, so that reading those of all ranks does
 # not open every rank's file.
 _OWN_BYTES_BESIDE_THE_MANIFEST = 32 << 10
+MANY_RANKS = 16
+"""From so many on, a manifest has grids. With fewer it lists each shard, as in 1.0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +176,8 @@ class Share(NamedTuple):
     written: Sequence[int] = ()
     replicated: Sequence[int] | None = None
     """Those whose cell another rank holds too. None if no rank has any."""
+    in_bulk: int = 0
+    """So many of the first that it writes are reported in bulk."""
 
 
 class ShardedSave:
@@ -212,7 +216,11 @@ class ShardedSave:
         keys: list[tuple[Any, int]] = [(at, at) for at in self._share.written]
         keys += (((at, self._rank), at) for at in replicas)
         shards = ((key, local.tensors[at]) for key, at in keys)
-        names = [ShardName(key, t.cell[0], show(t.path)) for key, t in shards if t.cell]
+        names = [
+            ShardName(key, t.cell[0], show(t.path), n < self._share.in_bulk)
+            for n, (key, t) in enumerate(shards)
+            if t.cell
+        ]
         own = local.own.with_sources(sources[count:])
         written = [*sources[:count], *replicas.values()]
         rank = RankData(names, written, own, "per rank", _OWN_BYTES_BESIDE_THE_MANIFEST)
@@ -232,14 +240,17 @@ class ShardedSave:
                 replicas[local.tensors[key[0]].number, offsets][key[1]] = source
         # Where replicas differ, the tree gets that of the lowest rank.
         firsts = {cell: by_rank.pop(min(by_rank)) for cell, by_rank in replicas.items()}
+        repeated = {local.tensors[key].number: many for key, many in found.repeated.items()}
         for number in {number for number, _ in firsts}:
+            shards[number] += one_by_one(repeated.pop(number, ()))
             shards[number] = [(at, firsts.get((number, at), one)) for at, one in shards[number]]
         own = zip(*(tree.values() for tree in found.own), strict=True)
         per_rank = dict(zip(local.own_paths, own, strict=True))
 
         def fill(leaf: Any) -> Any:
             if type(leaf) is LocalShard:
-                return joined(leaf.dims, leaf.data_type, leaf.options, shards[leaf.number])
+                parts = shards[leaf.number], repeated.get(leaf.number, ())
+                return joined(leaf.dims, leaf.data_type, leaf.options, *parts)
             return list(per_rank[leaf.value]) if type(leaf) is PerRank else frameworks.adapt(leaf)
 
         encoded = encode_tree(local.tree, local.metadata, fill)
@@ -384,12 +395,14 @@ def assign_to_ranks(
     shares: list[list[int]] = [[] for _ in cells]
     replicated: list[list[int]] = [[] for _ in cells]
     loads = [0] * len(cells)
-    choices = []
+    choices, is_cut = [], set()
     for tensor, itemsize in itemsizes.items():
         holders: defaultdict[Cell, list[int]] = defaultdict(list)
         for rank, held in enumerate(cells):
             if (cell := held[tensor]) is not None:
                 holders[cell].append(rank)
+        if len(holders) > 1 and len(cells) >= MANY_RANKS:
+            is_cut.add(tensor)
         for (_, dims), ranks in holders.items():
             size = prod(dims) * itemsize
             for rank in ranks if len(ranks) > 1 else ():
@@ -404,7 +417,12 @@ def assign_to_ranks(
         shares[rank].append(tensor)
         loads[rank] += size
     has_replicas = any(replicated)
+    # Whole tensors come last, so that they move no shard from the address that it has on all ranks.
     return [
-        Share(sorted(written), held if has_replicas else None)
+        Share(
+            sorted(written, key=lambda tensor: (tensor not in is_cut, tensor)),
+            held if has_replicas else None,
+            len(is_cut.intersection(written)),
+        )
         for written, held in zip(shares, replicated, strict=True)
     ]

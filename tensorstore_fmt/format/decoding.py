@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 from ..errors import CorruptFile, LimitExceeded, UnsupportedVersion
 from ..vocabulary import ByteSegmentEncoding
-from . import boxes, limits
+from . import boxes, grids, limits
 from .descriptors import MAX_DIMS, ScalarType, numpy_dtype
 from .manifest import (
+    GRIDS,
     OBJECTS,
     SHARDS,
     FormatViolation,
@@ -23,7 +24,7 @@ from .tensors import PLAIN, TensorOptions
 from .tree import Object, Sparse, TorchValue, is_key, problem_with_keys
 
 DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
-_NOT_PLAIN = ("dtype", "device", "size", "tensor", "sharded", "coo", "csr")
+_NOT_PLAIN = ("dtype", "device", "size", "tensor", "sharded", "grid", "coo", "csr")
 _INDEX_TYPES = {"coo": (ScalarType.int64,), "csr": (ScalarType.int32, ScalarType.int64)}
 
 
@@ -40,7 +41,7 @@ class TensorTable(Protocol):
         self,
         dims: tuple[int, ...],
         data_type: ScalarType,
-        shards: list[tuple[boxes.Box, int]],
+        shards: list[tuple[boxes.Box, int]] | grids.Grid,
         options: TensorOptions,
     ) -> Any: ...
 
@@ -64,7 +65,7 @@ class _Decoder:
         self._limits = limits.current()
         self._depth = 0
         self._plain_only = True
-        self._wholes: dict[tuple[tuple[boxes.Box, int], ...], int] = {}
+        self._wholes: dict[Hashable, int] = {}
         self._owners: dict[int, int] = {}
         self._vocabularies: list[ByteSegmentEncoding] = []
 
@@ -186,20 +187,37 @@ class _Decoder:
                 ["shard", *row] if type(row) is list else ["shard"], list, int
             )
             found = self._descriptors[self._number(number)]
-            require(found.data_type == data_type, "a shard has another data type than its tensor")
             same_rank = len(offsets) == len(found.dims) == len(dims)
             require(same_rank and all(map(is_size, offsets)), "a shard's offsets are malformed")
             shards.append((boxes.placed(offsets, found.dims), number))
         cells = [cell for cell, _ in shards]
         require(boxes.form_grid(dims, cells), "a tensor's shards do not form a grid that covers it")
         require(len({number for _, number in shards}) == len(shards), "a shard is used twice")
-        # Otherwise a small file could make any number of large tensors out of the same shards.
-        owner = self._wholes.setdefault(tuple(shards), len(self._wholes))
-        alone = all(self._owners.setdefault(number, owner) == owner for _, number in shards)
-        require(alone, "a shard belongs to two different tensors")
+        self._own(tuple(shards), data_type, (number for _, number in shards))
         return self._tensors.sharded(
             dims, data_type, shards, _options(options, len(dims), data_type)
         )
+
+    def _grid(self, node: list[Any]) -> Any:
+        declared = SHARDS in self._manifest.features and GRIDS in self._manifest.features
+        require(declared, "it has a grid, and that feature is not declared")
+        sizes, code, cuts, runs, options = _fields(node, list, int, list, list, dict)
+        data_type = decode_scalar_type(code)
+        dims, grid = decode_dims(sizes, data_type.itemsize), grids.decode(cuts, runs)
+        is_new = (dims, grid) not in self._wholes
+        self._own((dims, grid), data_type, (self._number(run.number) for run in grid.runs))
+        if is_new:
+            grids.check(grid, dims, self._descriptors, self._manifest.copies_by_number)
+        return self._tensors.sharded(dims, data_type, grid, _options(options, len(dims), data_type))
+
+    def _own(self, whole: Hashable, data_type: ScalarType, numbers: Iterable[int]) -> None:
+        # Otherwise a small file could make any number of large tensors out of the same shards.
+        owner = self._wholes.setdefault(whole, len(self._wholes))
+        for number in numbers:
+            same_type = self._descriptors[number].data_type == data_type
+            require(same_type, "a shard has another data type than its tensor")
+            alone = self._owners.setdefault(number, owner) == owner
+            require(alone, "a shard belongs to two different tensors")
 
     def _sparse(self, node: list[Any]) -> Sparse:
         layout = node[0]
@@ -235,6 +253,7 @@ _DECODERS: dict[str, Callable[[_Decoder, list[Any]], Any]] = {
     "vocabulary": _Decoder._vocabulary,
     "tensor": _Decoder._tensor,
     "sharded": _Decoder._sharded,
+    "grid": _Decoder._grid,
     "coo": _Decoder._sparse,
     "csr": _Decoder._sparse,
 }

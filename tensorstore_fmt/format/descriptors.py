@@ -96,6 +96,9 @@ class TensorList:
     digest: bytes = field(default=b"", repr=False)
 
 
+OtherFiles = tuple[tuple[str, bytes], ...]
+"""Locations, each with its file's digest."""
+
 RAW, ZEROS, PLANES, EXPONENTS = 0, 1, 2, 3
 """The codecs. A chunk is stored as it is, not at all, as byte planes, or by the fast codec."""
 

@@ -9,9 +9,9 @@ import msgpack
 from ..errors import LimitExceeded, UnsupportedValue, some, warn
 from ..runtime import gc_pause
 from ..vocabulary import ByteSegmentEncoding
-from . import boxes, limits
+from . import boxes, grids, limits
 from .decoding import bare_key
-from .manifest import OBJECTS, SHARDS, FormatViolation, Replicas, decode_dims
+from .manifest import GRIDS, OBJECTS, SHARDS, FormatViolation, Replicas, decode_dims
 from .tensors import PLAIN, LazyTensor, Reference, Source, TensorOptions
 from .tree import (
     MAPPINGS,
@@ -31,6 +31,7 @@ from .tree import (
 
 _TAG_BYTES = 5  # The least that a container's header and tag take.
 _LARGE_BYTES = 4096
+_NO_GRID = "its shards do not cover it exactly once, as a grid"
 
 Adapter = Callable[[Any], Any]
 """Gives what to store for a library's object: one of `tree`'s values, or NotImplemented."""
@@ -141,6 +142,8 @@ def renumbered(node: Any, numbers: Sequence[int]) -> Any:
         return ["tensor", numbers[node[1]], *node[2:]]
     if node[0] == "sharded":
         return [*node[:3], [(offsets, numbers[number]) for offsets, number in node[3]], node[4]]
+    if node[0] == "grid":
+        return [*node[:4], [(numbers[number], *rest) for number, *rest in node[4]], node[5]]
     if node[0] in ("coo", "csr"):
         return [*node[:2], [renumbered(part, numbers) for part in node[2]], node[3]]
     return [renumbered(item, numbers) for item in node]
@@ -182,6 +185,7 @@ class _Encoder:
         self._numbers: dict[Hashable, int] = {}
         self._patterns: set[Hashable] = set()
         self._wholes: dict[Hashable, int] = {}
+        self._grids: dict[Hashable, tuple[Any, grids.Grid | None]] = {}
         self._vocabularies: dict[int, tuple[int, Any]] = {}
         self._bytes = self._deepest = self._state_dicts = 0
         self._large: dict[tuple[int, bool], _Encoded] = {}
@@ -400,17 +404,40 @@ class _Encoder:
         return [value.layout, list(value.dims), parts, options]
 
     def _sharded(self, value: Sharded) -> list[Any]:
-        cells = [boxes.placed(offsets, source.dims) for offsets, source in value.shards]
-        if not boxes.form_grid(value.dims, cells):
-            raise UnsupportedValue("its shards do not cover it exactly once, as a grid")
-        if any(source.data_type != value.data_type for _, source in value.shards):
+        parts = (*value.shards, *value.repeated)
+        if any(source.data_type != value.data_type for _, source in parts):
             raise UnsupportedValue("its shards differ in dtype")
         self._require_tree()
         self.features.add(SHARDS)
+        if value.repeated:
+            return self._grid(value)
+        cells = [boxes.placed(offsets, source.dims) for offsets, source in value.shards]
+        if not boxes.form_grid(value.dims, cells):
+            raise UnsupportedValue(_NO_GRID)
         blocks = tuple((at, id(source)) for at, source in value.shards)
         whole = self._wholes.setdefault(blocks, len(self._wholes))
         shards = [self._tensor_node(list(at), source, (whole, at)) for at, source in value.shards]
         return ["sharded", list(value.dims), value.data_type, shards, _options(value.options)]
+
+    def _grid(self, value: Sharded) -> list[Any]:
+        self.features.add(GRIDS)
+        parts = [*(((at,), source) for at, source in value.shards), *value.repeated]
+        # Tensors of one shape are cut alike, so few grids have to be worked out shard by shard.
+        layout = (
+            value.dims,
+            tuple((at, source.dims) for at, source in value.shards),
+            tuple((id(places), source.dims) for places, source in value.repeated),
+        )
+        if layout not in self._grids:
+            shapes = [(source.dims, places) for places, source in parts]
+            self._grids[layout] = value, grids.arrange(value.dims, shapes)  # The ids stay taken.
+        if (grid := self._grids[layout][1]) is None:
+            raise UnsupportedValue(_NO_GRID)
+        blocks = layout, tuple(id(source) for _, source in parts)
+        whole = self._wholes.setdefault(blocks, len(self._wholes))
+        numbers = [self._tensor_node("", one, (whole, n))[1] for n, (_, one) in enumerate(parts)]
+        runs = [(numbers[position], *rest) for position, *rest in grid.runs]
+        return ["grid", list(value.dims), value.data_type, grid.cuts, runs, _options(value.options)]
 
 
 _CONTAINERS: dict[type, Callable[[_Encoder, Any], Any]] = {

@@ -1,9 +1,10 @@
 """The manifest as bytes and as values, with the rules for its tables. `decoding` has the tree's."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,14 +23,15 @@ from .descriptors import (
     RAW,
     ZEROS,
     Chunk,
+    OtherFiles,
     ScalarType,
     TensorDescriptor,
     TensorList,
 )
 
 COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
-FAST_CODEC = "exponents"
-_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC)
+FAST_CODEC, GRIDS = "exponents", "grids"
+_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS)
 FEATURES_OF_CODEC = {
     RAW: (),
     ZEROS: (COMPRESSION,),
@@ -45,6 +47,8 @@ _NODE_BYTES = dict.fromkeys(("list", "tuple", "dict", "size", "dtype", "device")
 _NODE_BYTES |= dict.fromkeys(("ordered", "counter", "object"), 256) | {"set": 512, "frozenset": 512}
 _FREE_PARSING = 16
 _PIECE = 16 << 10
+# Less than a shard takes in a manifest without copies, whose limit then bounds both kinds alike.
+_COPY_BYTES = 16
 _NOT_IN_A_NAME = re.compile(r"[\x00-\x1f\\:]")
 
 
@@ -83,11 +87,38 @@ class Manifest:
     clock: tuple[float, float] | None = None
     """For retention by the hour: when the directory's clock started, and when this was saved."""
     replicas: Replicas | None = None
+    copies: Mapping[int, OtherFiles] = field(default_factory=dict)
+    """By a list's position, the further files that have tensors of its shapes in its places."""
+
+    @cached_property
+    def copies_by_number(self) -> list[OtherFiles]:
+        return _by_number(self.lists, self.copies)
+
+    def all_lists(self) -> Iterator[TensorList]:
+        """Each list, and after it each of its copies."""
+        for position, entry in enumerate(self.lists):
+            yield entry
+            for location, digest in self.copies.get(position, ()):
+                yield replace(entry, location=location, digest=digest)
+
+    def files(self) -> dict[str, list[tuple[bytes, list[TensorList]]]]:
+        """For each file that is referred to, the digests that it must have and the lists in it."""
+        groups: dict[int, tuple[OtherFiles, list[TensorList]]] = {}
+        found: dict[str, list[tuple[bytes, list[TensorList]]]] = {}
+        for position, entry in enumerate(self.lists):
+            if entry.location:
+                found.setdefault(entry.location, []).append((entry.digest, [entry]))
+            if others := self.copies.get(position):
+                groups.setdefault(id(others), (others, []))[1].append(entry)
+        for others, lists in groups.values():
+            for location, digest in others:
+                found.setdefault(location, []).append((digest, lists))
+        return found
 
 
 def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
     """Refuses what the reader would. `containers` is how many the tree has."""
-    fields = {
+    fields: dict[str, Any] = {
         "features": manifest.features,
         "chunks": manifest.chunks,
         "lists": [_encode_list(tensors) for tensors in manifest.lists],
@@ -99,8 +130,16 @@ def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
         fields["clock"] = manifest.clock
     if manifest.replicas is not None:
         fields["replicas"] = manifest.replicas
+    groups: dict[int, int] = {}
+    if GRIDS in manifest.features:
+        fields["copies"] = []
+    for position, others in manifest.copies.items():
+        if id(others) not in groups:
+            groups[id(others)] = len(groups)
+            fields["copies"].append(others)
+        fields["lists"][position]["copies"] = groups[id(others)]
     data: bytes = msgpack.packb(fields)
-    check_size(len(data), name)
+    check_size(len(data) + _size_of_copies(manifest.lists, manifest.copies), name)
     tensors = sum(len(entry.tensors) for entry in manifest.lists)
     if (containers * 9 + tensors) * _ARRAY_BYTES > limits.current().parsed_bytes:
         _unpack(Pieces(len(data), lambda: [memoryview(data)]), name)
@@ -129,6 +168,14 @@ def hashes(pieces: Iterable[memoryview]) -> tuple[int, bytes]:
     return core.checksum_of(running.intdigest()), running.digest()
 
 
+def _by_number(lists: list[TensorList], copies: Mapping[int, OtherFiles]) -> list[OtherFiles]:
+    return [copies.get(n, ()) for n, entry in enumerate(lists) for _ in entry.tensors]
+
+
+def _size_of_copies(lists: list[TensorList], copies: Mapping[int, OtherFiles]) -> int:
+    return _COPY_BYTES * sum((len(lists[n].tensors) + 1) * len(copies[n]) for n in copies)
+
+
 def check_size(length: int, name: str) -> None:
     limits.check("manifest_bytes", length, f"The manifest of {name}")
 
@@ -154,11 +201,13 @@ def decode(data: Pieces, data_end: int, version: tuple[int, int], name: str) -> 
         require("tree" in fields and "metadata" in fields, "its tree or its metadata is missing")
         vocabularies = _field(fields, "vocabularies", list)
         clock = _decode_clock(fields.get("clock"))
-        replicas = _decode_replicas(fields.get("replicas"), lists)
+        copies = _decode_copies(fields, lists) if GRIDS in features else {}
+        check_size(data.size + _size_of_copies(lists, copies), name)
+        replicas = _decode_replicas(fields.get("replicas"), lists, copies)
     except FormatViolation as violation:
         raise violation.in_file(name) from None
     tree, metadata = fields["tree"], fields["metadata"]
-    return Manifest(features, chunks, lists, tree, metadata, vocabularies, clock, replicas)
+    return Manifest(features, chunks, lists, tree, metadata, vocabularies, clock, replicas, copies)
 
 
 def require(condition: object, problem: str) -> None:
@@ -267,16 +316,45 @@ def _decode_clock(clock: Any) -> tuple[float, float] | None:
     return clock[0], clock[1]
 
 
-def _decode_replicas(field: Any, lists: list[TensorList]) -> Replicas | None:
+def _decode_copies(fields: dict[str, Any], lists: list[TensorList]) -> dict[int, OtherFiles]:
+    groups, copies = [], {}
+    malformed = "its copies are malformed"
+    for group in _field(fields, "copies", list):
+        require(type(group) is list, malformed)
+        for row in group:
+            require(type(row) is list and tuple(map(type, row)) == (str, bytes), malformed)
+            require(len(row[1]) == 16, malformed)
+            _check_location(row[0])
+        require(len(dict(group)) == len(group), "a list has two copies in one file")
+        groups.append(tuple(map(tuple, group)))
+    for position, entry in enumerate(fields["lists"]):
+        if (number := entry.get("copies")) is not None:
+            require(
+                is_size(number) and number < len(groups) and lists[position].location, malformed
+            )
+            copies[position] = groups[number]
+    return copies
+
+
+def _check_location(location: str) -> None:
+    if not is_location(location):
+        raise FormatViolation(f"the location {location[:200]!r} leaves its directory")
+
+
+def _decode_replicas(
+    field: Any, lists: list[TensorList], copies: Mapping[int, OtherFiles]
+) -> Replicas | None:
     if field is None:
         return None
     malformed = "its replicas are malformed"
     require(type(field) is list and len(field) == 2 and type(field[1]) is list, malformed)
     require(is_size(field[0]), malformed)
     shapes = [(t.dims, t.data_type) for entry in lists for t in entry.tensors]
+    others = _by_number(lists, copies)
     for row in field[1]:
         require(type(row) is list and len(row) == 3 and all(map(is_size, row)), malformed)
         require(row[0] < field[0] and max(row[1:]) < len(shapes), "a replica is out of range")
+        require(not (others[row[1]] or others[row[2]]), "a replica has copies")
         require(shapes[row[1]] == shapes[row[2]], "a replica has another shape than its tensor")
     rows = list(map(tuple, field[1]))
     require(len({row[:2] for row in rows}) == len(rows), "a rank has two replicas of one tensor")
@@ -332,7 +410,7 @@ def _decode_list(fields: Any, features: list[str]) -> TensorList:
     require(len(digest) == (16 if location else 0), "a list's digest has the wrong length")
     if location:
         require(REFERENCES in features, "it refers to a file, and that feature is not declared")
-        require(is_location(location), f"the location {location[:200]!r} leaves its directory")
+        _check_location(location)
     tensors = []
     end = 0
     for row in _field(fields, "tensors", list):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from ..runtime import core, memory
 from . import boxes
-from .descriptors import CHUNK_BYTES, ScalarType, TensorDescriptor
+from .descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDescriptor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -196,6 +196,8 @@ class Reference:
     location: str
     digest: bytes
     start: int
+    also_in: OtherFiles = ()
+    """Files that each have another tensor of this shape and type at the same address."""
 
     @property
     def nbytes(self) -> int:

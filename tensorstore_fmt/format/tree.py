@@ -120,6 +120,8 @@ class Sharded:
     data_type: ScalarType
     shards: tuple[tuple[tuple[int, ...], Source | Reference], ...]
     options: TensorOptions = PLAIN
+    repeated: tuple[tuple[tuple[tuple[int, ...], ...], Reference], ...] = ()
+    """Further shards that lie alike in many files, with that index for each of the files."""
 
 
 def show(path: Iterable[Any]) -> str:

@@ -6,11 +6,11 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..errors import CorruptFile
 from ..format import header, manifest
-from ..format.descriptors import RAW, ScalarType
+from ..format.descriptors import CHUNK_BYTES, RAW, ScalarType
 from ..format.tensors import Contiguous
 from ..runtime import core
 from ..runtime.memory import Scratch
@@ -40,16 +40,17 @@ class ChunkCache(threading.local):
 
 
 class DamagedChunk(CorruptFile):
-    """Raised with the addresses, for a caller who knows which tensors lie there."""
+    """Raised with the place, for a caller who knows which tensors lie there."""
 
     addresses = range(0)
+    location = ""
 
 
 class ChunkReader:
     """One open `.tsf` file whose header, footer and tables have been checked."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, reader: Reader, location: str = "") -> None:
+        self.reader, self._location = reader, location
         try:
             self.version, footer = _read_ends(reader)
             data = _manifest_of(reader, footer)
@@ -71,29 +72,25 @@ class ChunkReader:
     def everything(self) -> list[Extent]:
         return [(header.HEADER_BYTES, self.end - header.HEADER_BYTES, None, 0)]
 
-    def read(
-        self, extents: Iterable[Extent], verify: bool = True, cache: ChunkCache | None = None
-    ) -> None:
-        """Read the chunks that hold these extents, each once.
-
-        That happens on several threads, or with a cache on the calling thread alone.
-        """
+    def windows(self, extents: Iterable[Extent]) -> list["Window"]:
+        """The reads that hold these extents, with each chunk in one of them."""
         pieces = self._cut(extents)
-        if cache is not None:
-            for chunk, wanted in pieces.items():
-                _scatter(self._cached(chunk, cache), wanted)
-            return
-        windows = list(self._windows(sorted(pieces)))
+        return [Window(self, chunks, pieces) for chunks in self._neighbours(sorted(pieces))]
 
-        def read_window(number: int, scratch: Scratch) -> None:
-            window = windows[number]
-            base = self._offsets[window.start]
-            with self.reader.view(base, self._offsets[window.stop] - base, scratch) as data:
-                for chunk in window:
-                    stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
-                    self._deliver(chunk, stored, pieces[chunk], verify, len(windows) > 1, scratch)
+    def stream(self, extents: Iterable[Extent], cache: ChunkCache) -> None:
+        """Read on the calling thread alone, which keeps the last chunk."""
+        for chunk, wanted in self._cut(extents).items():
+            _scatter(self._cached(chunk, cache), wanted)
 
-        OrderedPool(len(windows), self.reader.threads).run(read_window)
+    def stored_length(self, chunks: range) -> int:
+        return self._offsets[chunks.stop] - self._offsets[chunks.start]
+
+    def read(self, window: "Window", verify: bool, streaming: bool, scratch: Scratch) -> None:
+        base = self._offsets[window.chunks.start]
+        with self.reader.view(base, self.stored_length(window.chunks), scratch) as data:
+            for chunk in window.chunks:
+                stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
+                self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
 
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
         entry = self.manifest.chunks[chunk]
@@ -117,7 +114,7 @@ class ChunkReader:
                 address, count, at, chunk = address + taken, count - taken, at + taken, chunk + 1
         return pieces
 
-    def _windows(self, chunks: list[int]) -> Iterator[range]:
+    def _neighbours(self, chunks: list[int]) -> Iterator[range]:
         """Neighbouring chunks, as many together as the storage likes to read at once."""
         window = range(0)
         for chunk in chunks:
@@ -166,8 +163,31 @@ class ChunkReader:
 
     def _damaged(self, chunk: int, problem: str) -> DamagedChunk:
         error = DamagedChunk(f"{self.reader.name} is damaged: chunk {chunk} {problem}")
+        error.location = self._location
         error.addresses = range(self._addresses[chunk], self._addresses[chunk + 1])
         return error
+
+
+class Window(NamedTuple):
+    """Neighbouring chunks that one request reads."""
+
+    file: ChunkReader
+    chunks: range
+    pieces: dict[int, list[_Piece]]
+
+
+def read_windows(windows: list[Window], verify: bool = True) -> None:
+    """Read on several threads, from any number of files in one store."""
+    if not windows:
+        return
+
+    def read(number: int, scratch: Scratch) -> None:
+        windows[number].file.read(windows[number], verify, len(windows) > 1, scratch)
+
+    # Short requests leave memory for more of them at once.
+    reader, longest = windows[0].file.reader, max(w.file.stored_length(w.chunks) for w in windows)
+    affordable = reader.threads * reader.window // (longest + 2 * CHUNK_BYTES)
+    OrderedPool(len(windows), max(reader.threads, min(reader.requests, affordable))).run(read)
 
 
 def _scatter(data: memoryview, pieces: list[_Piece]) -> None:

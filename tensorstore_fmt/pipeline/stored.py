@@ -5,27 +5,32 @@ from __future__ import annotations
 import errno
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 from ..errors import CorruptFile, MissingFile, some
 from ..format import boxes
 from ..format.decoding import decode_tree
-from ..format.descriptors import CHUNK_BYTES, ScalarType, TensorDescriptor, TensorList
+from ..format.descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDescriptor
+from ..format.grids import Grid
 from ..format.header import HEADER_BYTES
 from ..format.manifest import REFERENCES, FormatViolation, check_inflation
 from ..format.tensors import Contiguous, LazyTensor, LiveTensor, TensorOptions, as_block
 from ..format.tree import show, tensors
 from ..runtime import gc_pause
+from ..runtime.threads import map_on_threads
 from ..storage import Reader, Store
-from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent
+from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent, read_windows
 
 Extents = defaultdict[str, list[Extent]]
 """What to read, by location. The checkpoint's own file has the location ""."""
 
 # A checkpoint from thousands of ranks has more files than a process may hold open.
 _MAX_OPEN = 64
+# A remote one holds only its last 64 KiB, and is slow to open again.
+_MAX_OPEN_REMOTELY = 256
 
 
 class FileSet:
@@ -39,20 +44,23 @@ class FileSet:
         self.root = ChunkReader(reader)
         self.name = reader.name
         self._open_beside = open_beside
-        self._lists: defaultdict[str, list[TensorList]] = defaultdict(list)
-        for entry in self.root.manifest.lists:
-            if entry.location:
-                self._lists[entry.location].append(entry)
+        self._files = self.root.manifest.files()
         self._open: OrderedDict[str, ChunkReader] = OrderedDict()
+        self._most_open = _MAX_OPEN if reader.requests == 1 else _MAX_OPEN_REMOTELY
         self._checked = {""}
         self._lock = threading.Lock()
         self._cache = ChunkCache()
         self._closed = False
         # Any number of references can share the same bytes. A modest total opens no file.
-        referred = (t for lists in self._lists.values() for entry in lists for t in entry.tensors)
-        sizes = (self.get(location).reader.size for location in self._lists)
+        referred = sum(
+            sum(t.byte_length for t in entry.tensors)
+            * (1 + len(self.root.manifest.copies.get(n, ())))
+            for n, entry in enumerate(self.root.manifest.lists)
+            if entry.location
+        )
+        sizes = (self.get(location).reader.size for location in self._files)
         try:
-            check_inflation(sum(t.byte_length for t in referred), sizes, self.name)
+            check_inflation(referred, sizes, self.name)
             self.tree, self.metadata = decode_tree(self.root.manifest, _Table(self, {}), self.name)
         except BaseException:
             self.close()
@@ -66,7 +74,7 @@ class FileSet:
 
     @property
     def locations(self) -> list[str]:
-        return list(self._lists)
+        return list(self._files)
 
     def tree_of_rank(self, rank: int, world_size: int) -> Any:
         """`tree`, with this rank's own tensors where the ranks' replicas differed."""
@@ -84,30 +92,42 @@ class FileSet:
         if not location:
             return self.root
         with self._lock:
-            if location not in self._open:
-                self._open[location] = self._open_referred(location)
-                self._checked.add(location)
-                if len(self._open) > _MAX_OPEN:
-                    self._open.popitem(last=False)  # It closes when its last reader is done.
+            file = self._open.get(location)
+        file = file or self._open_referred(location)  # Others can be opened meanwhile.
+        with self._lock:
+            self._open[location] = file
             self._open.move_to_end(location)
-            return self._open[location]
+            self._checked.add(location)
+            if len(self._open) > self._most_open:
+                self._open.popitem(last=False)  # It closes when its last reader is done.
+        return file
 
-    def require(self, location: str) -> None:
-        """Make sure that the file is there, is the right one and holds what is claimed of it."""
-        if location not in self._checked:
-            self.get(location)
+    def require(self, locations: Iterable[str]) -> None:
+        """Make sure that each file is there, is the right one and holds what is claimed of it."""
+        if unchecked := [one for one in dict.fromkeys(locations) if one not in self._checked]:
+            map_on_threads(lambda one: bool(self.get(one)), unchecked, self.root.reader.requests)
 
-    def read(
-        self, extents: Mapping[str, list[Extent]], verify: bool = True, *, streaming: bool = False
-    ) -> None:
-        """`streaming` is for many small reads in a row, which keep their last chunk."""
-        for location, wanted in extents.items():
+    def read(self, extents: Mapping[str, list[Extent] | None], verify: bool = True) -> None:
+        """None stands for all of a file's data, which is only checked."""
+        locations = list(extents)
+        for first in range(0, len(locations), self._most_open):
+            batch = locations[first : first + self._most_open]
+            files, windows = map_on_threads(self.get, batch, self.root.reader.requests), []
+            for location, file in zip(batch, files, strict=True):
+                wanted = extents[location]
+                windows += file.windows(file.everything() if wanted is None else wanted)
             try:
-                self.get(location).read(wanted, verify, self._cache if streaming else None)
+                read_windows(windows, verify)
             except DamagedChunk as error:
-                names = self._tensors_at(location, error.addresses)
-                held = f" ({some(names, 4)})" if names else ""
-                raise CorruptFile(f"{error}{held}. Tensors in other chunks can be read.") from None
+                raise self._with_names(error) from None
+
+    def stream(self, extents: Mapping[str, list[Extent]]) -> None:
+        """For many small reads in a row, which keep their last chunk."""
+        try:
+            for location, wanted in extents.items():
+                self.get(location).stream(wanted, self._cache)
+        except DamagedChunk as error:
+            raise self._with_names(error) from None
 
     def close(self) -> None:
         self._closed = True
@@ -117,12 +137,17 @@ class FileSet:
         # Its tensors refer back to this object, and no cycle may wait for the collector.
         self._cache, self.tree = ChunkCache(), None
 
+    def _with_names(self, error: DamagedChunk) -> CorruptFile:
+        names = self._tensors_at(error.location, error.addresses)
+        held = f" ({some(names, 4)})" if names else ""
+        return CorruptFile(f"{error}{held}. Tensors in other chunks can be read.")
+
     def _tensors_at(self, location: str, addresses: range) -> list[str]:
         return [
             show(path)
             for path, tensor in tensors(self.tree)
             if isinstance(tensor, StoredTensor)
-            for _, place in tensor.shards
+            for _, place in tensor.shards_in(None)
             if place.location == location
             and max(place.start, addresses.start)
             < min(place.start + place.descriptor.byte_length, addresses.stop)
@@ -131,7 +156,7 @@ class FileSet:
     def _open_referred(self, location: str) -> ChunkReader:
         name = self.name
         try:
-            file = ChunkReader(self._open_beside(location))
+            file = ChunkReader(self._open_beside(location), location)
         except OSError as error:
             absent = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
             if not isinstance(error, FileNotFoundError) and error.errno not in absent:
@@ -141,12 +166,14 @@ class FileSet:
                 "a standalone file with `tsf pack` where the directory is whole."
             ) from None
         try:
-            for entry in self._lists[location]:
-                if entry.digest != file.digest:
+            for digest, lists in self._files[location]:
+                if digest != file.digest:
                     raise MissingFile(
                         f"{name} needs {location!r}, and a different file has taken that name."
                     )
-                if not HEADER_BYTES <= entry.byte_offset <= file.end - entry.byte_length:
+                if not all(
+                    HEADER_BYTES <= e.byte_offset <= file.end - e.byte_length for e in lists
+                ):
                     raise FormatViolation(f"a list lies outside the data of {location!r}").in_file(
                         name
                     )
@@ -168,30 +195,40 @@ class Place(NamedTuple):
     descriptor: TensorDescriptor
 
 
+_Shard = tuple[boxes.Box | None, Place]
+"""It has no box if it is the whole tensor."""
+
+
 class StoredTensor(LazyTensor):
     """A tensor in a `.tsf` file. It is valid while the file is open, and can be saved."""
 
-    __slots__ = ("files", "shards")
+    __slots__ = ("_shards", "files")
 
     def __init__(
         self,
         files: FileSet,
         dims: tuple[int, ...],
         data_type: ScalarType,
-        shards: list[tuple[boxes.Box | None, Place]],
+        shards: list[_Shard] | Callable[[boxes.Box | None], Iterable[_Shard]],
         identity: Hashable,
         options: TensorOptions,
     ) -> None:
         self.dims, self.data_type, self.nbytes = dims, data_type, prod(dims) * data_type.itemsize
         self.identity, self.options = identity, options
         self.files = files
-        self.shards = shards
-        """Each shard's box and place. A tensor that is stored whole has one, with no box."""
+        self._shards = shards
+
+    def shards_in(self, selection: boxes.Box | None) -> Iterable[_Shard]:
+        """At least those that the selection meets. A tensor that is stored whole has one."""
+        return self._shards(selection) if callable(self._shards) else self._shards
 
     @property
     def place(self) -> Place | None:
         """Where it lies, unless it is sharded."""
-        return self.shards[0][1] if self.shards and self.shards[0][0] is None else None
+        shards = self._shards
+        return (
+            shards[0][1] if isinstance(shards, list) and shards and shards[0][0] is None else None
+        )
 
     @property
     def descriptor(self) -> TensorDescriptor:
@@ -208,13 +245,13 @@ class StoredTensor(LazyTensor):
         else:
             for box, part in boxes.cover_bytes(self.dims, self.data_type.itemsize, start, out):
                 self.add_extents(extents, Contiguous(boxes.shape(box), self.data_type, part), box)
-        self.files.read(extents, streaming=True)
+        self.files.stream(extents)
 
     def add_extents(
         self, extents: Extents, target: LiveTensor, selection: boxes.Box | None
     ) -> None:
         """Plan to fill `target` with the selection, or with the whole tensor."""
-        for cell, place in self.shards:
+        for cell, place in self.shards_in(selection):
             if found := extents_at(place, cell, target, selection):
                 extents[place.location] += found
 
@@ -266,6 +303,14 @@ class _Picker(NamedTuple):
                 self.target.put(tuple(axis[at.start : at.stop] for axis, at in within), block)
 
 
+def _in_grid(
+    grid: Grid, places: list[Place], copies: list[OtherFiles], selection: boxes.Box | None
+) -> Iterator[_Shard]:
+    for box, number, copy in grid.shards(selection):
+        place = places[number]
+        yield box, Place(copies[number][copy - 1][0], *place[1:]) if copy else place
+
+
 class _Table:
     """The `TensorTable` of one file."""
 
@@ -291,9 +336,16 @@ class _Table:
         self,
         dims: tuple[int, ...],
         data_type: ScalarType,
-        shards: list[tuple[boxes.Box, int]],
+        shards: list[tuple[boxes.Box, int]] | Grid,
         options: TensorOptions,
     ) -> StoredTensor:
+        if isinstance(shards, Grid):
+            find = partial(
+                _in_grid, shards, self._places, self._files.root.manifest.copies_by_number
+            )
+            return StoredTensor(
+                self._files, dims, data_type, find, (id(self._files), shards), options
+            )
         identity = id(self._files), dims, data_type, *shards
-        placed: list[tuple[boxes.Box | None, Place]] = [(box, self._places[n]) for box, n in shards]
+        placed: list[_Shard] = [(box, self._places[n]) for box, n in shards]
         return StoredTensor(self._files, dims, data_type, placed, identity, options)

@@ -15,6 +15,7 @@ from ..format.descriptors import (
     RAW,
     Chunk,
     Compress,
+    OtherFiles,
     ScalarType,
     TensorDescriptor,
     TensorList,
@@ -81,10 +82,10 @@ def write_stream(
     clock: tuple[float, float] | None = None,
 ) -> Written:
     """The bytes of `write_file`, to an output that the caller owns."""
-    lists, numbers = _lay_out(encoded.sources, encoded.groups)
+    lists, numbers, copies = _lay_out(encoded.sources, encoded.groups)
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
     compress, plans = checked_compress(compress), _plan_chunks(own)
-    is_new = compress is True or manifest.OBJECTS in encoded.features or encoded.replicas
+    is_new = compress is True or encoded.features - {manifest.SHARDS} or encoded.replicas
     head = header.encode_header(minor=1 if is_new else 0)
     if compress:
         chunks = _write_compressed(head, plans, output, compress)
@@ -103,7 +104,15 @@ def write_stream(
         rows = [(rank, numbers[one], numbers[other]) for rank, one, other in replicas.rows]
         replicas = replicas._replace(rows=rows)
     contents = manifest.Manifest(
-        features, chunks, lists, tree, encoded.metadata, encoded.vocabularies, clock, replicas
+        features,
+        chunks,
+        lists,
+        tree,
+        encoded.metadata,
+        encoded.vocabularies,
+        clock,
+        replicas,
+        copies,
     )
     data = manifest.encode(contents, name, encoded.containers)
     offset = header.HEADER_BYTES + sum(chunk.stored_length for chunk in chunks)
@@ -129,10 +138,11 @@ def rehearse(encoded: EncodedTree, compress: Compress) -> None:
 
 def _lay_out(
     sources: Sequence[Source | Reference], groups: Sequence[int]
-) -> tuple[list[TensorList], list[int]]:
-    """The file's lists, and for each source its position among the tensors of all the lists."""
+) -> tuple[list[TensorList], list[int], dict[int, OtherFiles]]:
+    """The file's lists, each source's number among the tensors of them all, and their copies."""
     own = [(n, source) for n, source in enumerate(sources) if not isinstance(source, Reference)]
-    lists = []
+    lists: list[TensorList] = []
+    copies = {}
     order = [position for position, _ in own]
     end = header.HEADER_BYTES
     for _, members in groupby(own, lambda member: groups[member[0]]):
@@ -144,11 +154,13 @@ def _lay_out(
         end += length
     for positions, elsewhere in _lists_elsewhere(sources):
         order += positions
+        if isinstance(first := sources[positions[0]], Reference) and first.also_in:
+            copies[len(lists)] = first.also_in
         lists.append(elsewhere)
     numbers = [0] * len(sources)
     for number, position in enumerate(order):
         numbers[position] = number
-    return lists, numbers
+    return lists, numbers, copies
 
 
 def _lists_elsewhere(
@@ -156,16 +168,16 @@ def _lists_elsewhere(
 ) -> Iterator[tuple[list[int], TensorList]]:
     # Tensors in one list never overlap, so each further use of the same bytes needs another list.
     uses: Counter[tuple[str, int]] = Counter()
-    by_list: defaultdict[tuple[str, bytes, int], list[tuple[int, int, Reference]]]
+    by_list: defaultdict[tuple[str, bytes, int, int], list[tuple[int, int, Reference]]]
     by_list = defaultdict(list)
     for position, source in enumerate(sources):
         if isinstance(source, Reference):
             place = source.location, source.start
-            by_list[source.location, source.digest, uses[place]].append(
+            by_list[source.location, source.digest, id(source.also_in), uses[place]].append(
                 (source.start, position, source)
             )
             uses[place] += 1
-    for (location, digest, _), members in by_list.items():
+    for (location, digest, _, _), members in by_list.items():
         members.sort()
         first = members[0][0]
         tensors = tuple(

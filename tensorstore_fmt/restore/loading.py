@@ -1,7 +1,7 @@
 """One read of many tensors: say what is wanted, run the pipeline once, and build the values."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from math import prod
 from typing import Any
 
@@ -25,6 +25,18 @@ def load_tree(tree: Any, name: str, **options: Any) -> Any:
     reads.want(tree)
     reads.run()
     return reads.build(tree)
+
+
+def _require_first_files(tensors: Iterable[LazyTensor], selection: boxes.Box | None) -> None:
+    """Nothing is allocated on the word of a manifest alone."""
+    locations: defaultdict[FileSet, list[str]] = defaultdict(list)
+    for tensor in tensors:
+        if isinstance(tensor, StoredTensor):
+            for _, place in tensor.shards_in(selection):
+                locations[tensor.files].append(place.location)
+                break
+    for files, needed in locations.items():
+        files.require(needed)
 
 
 class ReadPlan:
@@ -80,8 +92,9 @@ class ReadPlan:
                     new.setdefault(key, tensor)
         if not self._mmap:
             self.reserve(sum(tensor.nbytes for tensor in new.values()))
+            _require_first_files(new.values(), None)
         for key, tensor in new.items():
-            self._tensors[key] = self._map(tensor) if self._mmap else self.new(tensor, None)
+            self._tensors[key] = self._map(tensor) if self._mmap else self._new(tensor, None)
 
     def reserve(self, size: int) -> None:
         self._allocated += size
@@ -89,8 +102,10 @@ class ReadPlan:
 
     def new(self, tensor: LazyTensor, selection: boxes.Box | None) -> Any:
         """A new tensor that `run` will fill."""
-        if isinstance(tensor, StoredTensor) and tensor.shards:
-            tensor.files.require(tensor.shards[0][1].location)
+        _require_first_files([tensor], selection)
+        return self._new(tensor, selection)
+
+    def _new(self, tensor: LazyTensor, selection: boxes.Box | None) -> Any:
         dims = tensor.dims if selection is None else boxes.shape(selection)
         order = tensor.options.order if selection is None else None
         framework = frameworks.named(self._framework_of(tensor.options))
@@ -125,8 +140,7 @@ class ReadPlan:
     def require_files(self) -> None:
         """Raise now for a file that is missing, before any tensor has changed."""
         for files, extents in self._extents.items():
-            for location in extents:
-                files.require(location)
+            files.require(extents)
 
     def run(self) -> None:
         try:

@@ -14,12 +14,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Generic, TypeVar
 
 from .memory import Scratch
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
@@ -197,6 +198,19 @@ class Worker(Generic[Result]):
             return self._work.pop()()
         finally:
             _current.reset(token)
+
+
+def map_on_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int
+) -> list[Result]:
+    """For work that mostly waits, such as requests to a server. The first error stops it."""
+    results: dict[int, Result] = {}
+
+    def call(number: int, scratch: Scratch) -> None:
+        results[number] = function(items[number])
+
+    OrderedPool(len(items), threads).run(call)
+    return [results[number] for number in range(len(items))]
 
 
 class OrderedPool:

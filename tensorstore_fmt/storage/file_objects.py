@@ -36,6 +36,7 @@ def reader_of(file: IO[bytes]) -> Reader:
 class _SeekingReader:
     window = 4 << 20
     threads = 2
+    requests = 1
 
     def __init__(self, file: Any) -> None:
         self.name, self._file, self._start = name_of(file), file, file.tell()

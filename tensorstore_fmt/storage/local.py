@@ -29,6 +29,7 @@ class LocalStore:
     """The `Store` for paths."""
 
     writes_can_be_late = False
+    requests = 1
 
     def open_reader(self, path: str) -> Reader:
         return LocalReader(path)

@@ -39,6 +39,8 @@ class Reader(Protocol):
     """How many bytes to ask for at a time."""
     threads: int
     """How many threads should ask at once."""
+    requests: int
+    """Its store's `requests`."""
 
     def read(self, offset: int, length: int) -> bytes: ...
 
@@ -60,6 +62,8 @@ class Store(Protocol):
 
     writes_can_be_late: bool
     """Whether a write or a removal can take effect after its writer has lost the directory."""
+    requests: int
+    """How many small requests should be under way at once: 1 where they hardly wait."""
 
     def open_reader(self, path: str) -> Reader: ...
 

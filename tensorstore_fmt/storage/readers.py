@@ -28,6 +28,7 @@ class LocalReader:
     """
 
     window = 4 << 20
+    requests = 1
 
     def __init__(self, path: str) -> None:
         self.name = path
@@ -115,6 +116,7 @@ class BufferReader:
     """Bytes in memory, read as a file."""
 
     window = 2 << 20
+    requests = 1
 
     def __init__(self, data: bytes | bytearray | memoryview, name: str = "The data") -> None:
         self._data = memoryview(data).cast("B")

@@ -45,6 +45,7 @@ class RemoteStore(ABC):
     """A `Store` whose paths are URLs without credentials. A subclass speaks one protocol."""
 
     writes_can_be_late = True
+    requests = 8
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -164,7 +165,7 @@ class RemoteReader:
 
     def __init__(self, store: RemoteStore, path: str, name: str) -> None:
         self._store, self._path = store, path
-        self.name = name
+        self.name, self.requests = name, store.requests
         self.size, self._version, self._tail = store.find(path, _TAIL_BYTES)
         self._head = b""
 

@@ -45,6 +45,8 @@ _CONFIG = {"max_pool_connections": 32, "connect_timeout": 5, "read_timeout": 15}
 class S3Store(RemoteStore):
     """The store for s3:// URLs. It takes the settings that fsspec has for s3fs."""
 
+    requests = _CONFIG["max_pool_connections"]
+
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         key, secret = address.user_and_password

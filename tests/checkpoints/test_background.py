@@ -11,7 +11,7 @@ import torch
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.checkpoints import staging
-from tensorstore_fmt.runtime import memory
+from tensorstore_fmt.runtime import core, memory
 from tests.compare import assert_same
 
 
@@ -152,3 +152,33 @@ def test_a_closure_runs_beside_an_overlapped_copy_and_the_update_waits_for_it(
         torch.optim.SGD([weight], 1.0).step(closure=closure)
         assert checkpoints.wait_for_copy()
     assert tsf.load(tmp_path)["weight"].eq(1).all() and not weight.any()
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_background_save_hashes_each_byte_once_and_writes_what_any_save_would(
+    tmp_path, monkeypatch, incremental
+):
+    hashed, real = [], core.in_use()
+
+    class Counting:
+        def digest(self, data):
+            hashed.append(len(data))
+            return real.digest(data)
+
+        def copy(self, target, source, streaming):
+            hashed.append(len(source))
+            return real.copy(target, source, streaming)
+
+    tree = [torch.randn(5 << 20), torch.randn(3), torch.randn(512, 1024).t(), torch.randn(77)]
+    with tsf.Checkpoints(tmp_path / "now", incremental=incremental) as checkpoints:
+        checkpoints.save(1, tree)
+    with tsf.Checkpoints(tmp_path / "later", incremental=incremental, keep_last=1) as checkpoints:
+        checkpoints.save(
+            0, torch.randn(6 << 20), background=True
+        )  # It leaves no zeros for padding.
+        checkpoints.wait()
+        monkeypatch.setattr(core, "in_use", Counting)
+        checkpoints.save(1, tree, background=True)
+    assert 0 <= sum(hashed) - (22 << 20) < 1024
+    written = (max((tmp_path / name).rglob("*.tsf"), key=str) for name in ("now", "later"))
+    assert next(written).read_bytes() == next(written).read_bytes()

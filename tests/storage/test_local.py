@@ -232,3 +232,19 @@ def test_the_cycle_collector_is_left_as_it_was_even_after_an_error(path, enabled
         assert gc.isenabled() == enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux counts a process's disk reads.")
+def test_a_file_that_was_read_once_is_not_read_from_the_disk_again(path):
+    def from_disk():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+        tsf.verify(path)
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) * 512
+
+    resource = pytest.importorskip("resource")
+    tsf.save(torch.randn(5 << 20), path)
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if from_disk() < 20 << 20:
+        pytest.skip("This file system does not count its reads.")
+    assert from_disk() < 1 << 20

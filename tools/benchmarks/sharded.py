@@ -145,13 +145,13 @@ def simulated(directory: Path) -> None:
         lambda: assign_to_ranks(local.item_sizes(), received(messages)),
     )
     messages = []
-    for rank, (share, _) in enumerate(shares):
+    for rank, (share, _, in_bulk) in enumerate(shares):
         location, digest, start = Entry(1, 0).data_location(rank), os.urandom(16), 64
         stored: list[Any] = []
         for dims in (held[rank][number][1] for number in share):
             stored.append(Reference(dims, tsf.ScalarType.float32, location, digest, start))
             start += aligned(stored[-1].nbytes)
-        names = [ShardName(number, held[rank][number][0], "") for number in share]
+        names = [ShardName(t, held[rank][t][0], "", n < in_bulk) for n, t in enumerate(share)]
         messages.append(msgpack.packb(report(RankData(names, stored, local.own, ""), stored)))
     del held
     path = directory / "manifest.tsf"

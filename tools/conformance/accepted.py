@@ -246,6 +246,16 @@ def shards():
     return case(forge.with_tensors(tree, *tensors, features=["shards"]), {"list": forms})
 
 
+RANKS = {f"data/rank-{n}.tsf": forge.with_tensors(None, floats([2], n, n + 0.5)) for n in range(4)}
+
+
+def grid():
+    """Uneven rows in two columns, from the copies of two lists, with a step of 2 among them."""
+    runs = [[0, 0, 2, 2], [0, 1, 2, 2], [1, 3, 1, 1], [1, 2, 1, 1]]
+    file = forge.grid([5, 2], [[[2, 2], [1, 1]], [[1, 2]]], runs, RANKS)
+    return case(file, dense(floats([5, 2], 0, 2, 0.5, 2.5, 1, 3, 1.5, 3.5, 3, 2), 0))
+
+
 def sparse():
     """Coordinates with a dense dimension, coordinates that repeat, and batched compressed rows."""
     parts = [integers([1, 2], 0, 4), floats([2, 2], 1, 2, 3, 4), integers([2, 2], 1, 1, 0, 0), PAIR]
@@ -304,6 +314,6 @@ CASES = (
     nothing, plain_values, containers, wide_msgpack, metadata_and_clock, data_types, shapes,
     ties_and_options, unusual_layout, newer_minor_version, zeros, planes_of_1, planes_of_2,
     planes_of_4, planes_of_8, exponents_of_1, exponents_of_2, exponents_of_4, references, shards,
-    sparse, vocabulary, objects, replicas,
+    grid, sparse, vocabulary, objects, replicas,
 )  # fmt: skip
-BESIDE = {"data/pair.tsf": TARGET}
+BESIDE = {"data/pair.tsf": TARGET, **RANKS}

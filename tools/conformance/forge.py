@@ -83,6 +83,18 @@ def reference(location, target, *tensors, **changes):
     return file(["tensor", 0], features=["references"], lists=lists)
 
 
+def grid(dims, cuts, runs, files, **changes):
+    """A float32 grid. Tensors 0 and 1 are the first two floats and the first one in `files`."""
+    (location, first), *others = ([name, digest(data)] for name, data in files.items())
+    both = {"location": location, "digest": first, "copies": changes.pop("group", 0)}
+    fields = {
+        "features": ["references", "shards", "grids"],
+        "lists": [tensor_list([[n, 1], FLOAT32, 0, 4 * n], **both) for n in (2, 1)],
+        "copies": [others],
+    }
+    return file(["grid", dims, FLOAT32, cuts, runs, {}], **fields | changes)
+
+
 def frame(byte, count, declared=None):
     """A zstd frame of one byte repeated, as run-length blocks, the same for any zstd version."""
     data = b"\x28\xb5\x2f\xfd\xe0" + struct.pack("<Q", count if declared is None else declared)

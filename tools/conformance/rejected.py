@@ -9,7 +9,7 @@ import struct
 import msgpack
 
 from . import forge
-from .accepted import PAIR, TARGET
+from .accepted import PAIR, RANKS, TARGET
 from .forge import (
     ABSENT,
     COMPLEX32,
@@ -61,6 +61,10 @@ def with_options(options, tensor=PAIR):
 
 def sharded(dims, cells, *tensors, features=("shards",)):
     return with_tensors(["sharded", dims, FLOAT32, cells, {}], *tensors, features=features)
+
+
+def grid(dims=(8, 1), rows=((2, 4),), runs=((0, 0, 1, 4),), **changes):
+    return forge.grid(dims, [rows, [[1, 1]]], runs, RANKS, **changes)
 
 
 def sparse(layout, dims, *parts, **options):
@@ -213,6 +217,22 @@ CASES = {
         *[PAIR] * 2,
         features=["shards"],
     ),
+    "M4-grid": grid(features=["references", "shards"]),
+    "T1-grid-with-a-short-run": grid(runs=[[0, 0, 4]]),
+    "T4-grid-of-no-tensor": grid(runs=[[2, 0, 1, 4]]),
+    "R1-copy-in-the-parent": grid(copies=[[["../pair.tsf", bytes(16)]]]),
+    "R2-copy-with-another-digest": grid(copies=[[[name, bytes(16)] for name in list(RANKS)[1:]]]),
+    "G1-no-copies": grid(copies=ABSENT),
+    "G1-no-such-group": grid(group=1),
+    "G1-one-file-twice": grid(copies=[[["data/pair.tsf", forge.digest(TARGET)]] * 3]),
+    "G2-too-few-rows": grid(dims=[9, 1]),
+    "G2-empty-shards": grid(rows=[[2, 4], [0, 2**60]]),
+    "G3-no-such-copy": grid(runs=[[0, 1, 1, 4]]),
+    "G3-a-trillion-times-one-copy": grid([2**41, 1], [[2, 2**40]], [[0, 0, 0, 2**40]]),
+    "G3-used-twice": grid(runs=[[0, 0, 1, 3], [0, 2, 1, 1]]),
+    "G3-too-few-shards": grid([2**41, 1], [[2, 2**40]]),
+    "G4-wrong-shape": grid(runs=[[0, 0, 1, 3], [1, 3, 1, 1]]),
+    "Q2-replica-with-copies": grid(replicas=[2, [[1, 0, 0]]]),
     "S2-gap": sharded([2**40], [[[0], 0]], PAIR),
     "S2-overlap": sharded([3], [[[0], 0], [[1], 1]], PAIR, PAIR),
     "S2-empty-shard": sharded([2], [[[0], 0], [[2], 1]], PAIR, floats([0])),
@@ -242,4 +262,4 @@ CASES = {
     "V8-needless-definition": vocabulary(definition="."),
     "V8-no-definition": vocabulary(rule="tiktoken"),
 }
-BESIDE = {"data/pair.tsf": TARGET, "data/relay.tsf": RELAY}
+BESIDE = RANKS | {"data/pair.tsf": TARGET, "data/relay.tsf": RELAY}

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 
 import numpy as np
 import pytest
@@ -182,3 +183,45 @@ def test_a_background_upload_finishes_after_the_script_has_ended(bucket, server,
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert tsf.loads(bucket.get("run/00000001-step-1.tsf")).sum() == 1_100_000
+
+
+def one_file_each(directory, count):
+    """A last checkpoint whose tensors lie in `count` data files."""
+    tree = {}
+    with tsf.Checkpoints(directory, keep_last=0, incremental=True) as checkpoints:
+        for step in range(count):
+            tree[step] = np.full(1000, step)
+            checkpoints.save(step, tree)
+    return tree
+
+
+def uploaded(directory, bucket):
+    for path in directory.rglob("*.tsf"):
+        bucket.put(f"run/{path.relative_to(directory).as_posix()}", path.read_bytes())
+    return bucket / "run"
+
+
+def test_a_directory_opens_in_the_same_few_requests_however_many_steps_it_has(
+    bucket, server, tmp_path
+):
+    tree, counts = one_file_each(tmp_path, 20), []
+    for url in (bucket / "empty", uploaded(tmp_path, bucket)):
+        server.requests.clear()
+        with tsf.Checkpoints(url, keep_last=0, incremental=True) as checkpoints:
+            counts.append(len(server.requests))
+            checkpoints.save(20, tree)
+    assert counts[0] == counts[1] <= 10
+    read = {r.path for r in server.requests if r.method == "GET" and "/run/0" in r.path}
+    assert len(read) == 1  # Only the newest manifest is needed.
+
+
+def test_the_files_of_a_checkpoint_are_opened_and_read_at_the_same_time(bucket, server, tmp_path):
+    tree, together = one_file_each(tmp_path, 10), threading.Barrier(10, timeout=20)
+
+    def only_together(request, serve):
+        if "/data/" in request.path:
+            together.wait()
+
+    url, server.meddle = uploaded(tmp_path, bucket), only_together
+    assert tsf.dumps(tsf.load(url)) == tsf.dumps(tree)
+    assert len({request.path for request in server.requests if "/data/" in request.path}) == 10
