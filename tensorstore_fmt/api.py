@@ -1,7 +1,6 @@
 """The functions that work on one file."""
 
 import errno
-import io
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
 from os import PathLike
@@ -69,8 +68,10 @@ def dumps(
     tree: Any, *, compress: Compress = False, metadata: Mapping[Any, Any] | None = None
 ) -> bytes:
     """The bytes that `save` would write."""
-    output = io.BytesIO()
-    write_stream(encode_tree(tree, metadata, frameworks.adapt), output, "the data", compress)
+    encoded = encode_tree(tree, metadata, frameworks.adapt)
+    output = file_objects.roomy_buffer(sum(source.nbytes for source in encoded.sources))
+    write_stream(encoded, output, "the data", compress)
+    output.truncate()
     return output.getvalue()
 
 

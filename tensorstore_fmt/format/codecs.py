@@ -31,6 +31,8 @@ _ZSTD_BLOCK = 128 << 10
 _shares = np.arange(1, core.SAMPLES + 1) / core.SAMPLES
 _nats = -_shares * np.log(_shares) + 0.5 / core.SAMPLES
 _ENTROPY = np.append(0, np.rint(_nats / np.log(256) * core.BLOCK)).astype(np.int32)
+_WHOLE = core.BLOCK
+_REPETITIVE, _WORTHWHILE = int(planes.REPETITIVE * _WHOLE), int(planes.WORTHWHILE * _WHOLE)
 
 Parts = list[bytes | memoryview]
 
@@ -76,10 +78,8 @@ def _least_size_as_planes(data: memoryview, width: int, samples: memoryview) -> 
     repeats = (data[at : at + 16] == data[:16] for at in range(0, len(data), _ZSTD_BLOCK * width))
     if len(data) < _WORTH_AN_ESTIMATE or sum(repeats) > 1:
         return 0
-    counts = np.frombuffer(samples, np.uint16).reshape(-1, 256)
-    total = 0
-    for number, size in enumerate(_ENTROPY.take(counts).sum(1).tolist()):
-        if size > planes.REPETITIVE * core.BLOCK:
-            size = size if size < planes.WORTHWHILE * core.BLOCK else core.BLOCK
-            total += size * min(len(data) // width - number // width * core.BLOCK, core.BLOCK)
-    return total // core.BLOCK
+    sizes = _ENTROPY.take(np.frombuffer(samples, np.uint16)).reshape(-1, 256).sum(1).tolist()
+    sizes = [0 if size <= _REPETITIVE else size if size < _WORTHWHILE else _WHOLE for size in sizes]
+    # The last block can be shorter than the others.
+    missing = len(sizes) // width * _WHOLE - len(data) // width
+    return int(sum(sizes) - sum(sizes[-width:]) * max(missing, 0) // _WHOLE)

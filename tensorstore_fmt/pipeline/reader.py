@@ -52,7 +52,9 @@ class ChunkReader:
     def __init__(self, reader: Reader, location: str = "") -> None:
         self.reader, self._location = reader, location
         try:
-            self.version, footer = _read_ends(reader)
+            # The digest identifies a file that is referred to, so that request can be spared.
+            self.version = header.VERSION if location and reader.requests > 1 else _version(reader)
+            footer = _footer(reader)
             data = _manifest_of(reader, footer)
             checksum, self.digest = manifest.hashes(data.read())
             if checksum != footer.checksum:
@@ -70,6 +72,8 @@ class ChunkReader:
         self.end = self._addresses[-1]
 
     def everything(self) -> list[Extent]:
+        """All the data, to be checked. The header is checked now."""
+        _version(self.reader)
         return [(header.HEADER_BYTES, self.end - header.HEADER_BYTES, None, 0)]
 
     def windows(self, extents: Iterable[Extent]) -> list["Window"]:
@@ -211,10 +215,15 @@ def _manifest_of(reader: Reader, footer: header.Footer) -> manifest.Pieces:
     return manifest.Pieces(footer.length, list(read()).copy)
 
 
-def _read_ends(reader: Reader) -> tuple[tuple[int, int], header.Footer]:
-    name, size = reader.name, reader.size
-    version = header.decode_header(reader.read(0, min(size, header.HEADER_BYTES)), size, name)
-    tail = reader.read(size - header.FOOTER_BYTES, header.FOOTER_BYTES)
-    footer = header.decode_footer(tail, size, name)
-    manifest.check_size(footer.length, name)
-    return version, footer
+def _version(reader: Reader) -> tuple[int, int]:
+    head = reader.read(0, min(reader.size, header.HEADER_BYTES))
+    return header.decode_header(head, reader.size, reader.name)
+
+
+def _footer(reader: Reader) -> header.Footer:
+    if reader.size < header.HEADER_BYTES + header.FOOTER_BYTES:
+        _version(reader)
+    tail = reader.read(reader.size - header.FOOTER_BYTES, header.FOOTER_BYTES)
+    footer = header.decode_footer(tail, reader.size, reader.name)
+    manifest.check_size(footer.length, reader.name)
+    return footer

@@ -7,6 +7,7 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from ..format.tree import show, tensors
 from ..runtime import gc_pause
 from ..runtime.threads import map_on_threads
 from ..storage import Reader, Store
-from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent, read_windows
+from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent, Window, read_windows
 
 Extents = defaultdict[str, list[Extent]]
 """What to read, by location. The checkpoint's own file has the location ""."""
@@ -109,13 +110,15 @@ class FileSet:
 
     def read(self, extents: Mapping[str, list[Extent] | None], verify: bool = True) -> None:
         """None stands for all of a file's data, which is only checked."""
+
+        def windows_of(location: str) -> list[Window]:
+            file, wanted = self.get(location), extents[location]
+            return file.windows(file.everything() if wanted is None else wanted)
+
         locations = list(extents)
         for first in range(0, len(locations), self._most_open):
             batch = locations[first : first + self._most_open]
-            files, windows = map_on_threads(self.get, batch, self.root.reader.requests), []
-            for location, file in zip(batch, files, strict=True):
-                wanted = extents[location]
-                windows += file.windows(file.everything() if wanted is None else wanted)
+            windows = list(chain(*map_on_threads(windows_of, batch, self.root.reader.requests)))
             try:
                 read_windows(windows, verify)
             except DamagedChunk as error:

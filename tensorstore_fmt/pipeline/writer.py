@@ -34,7 +34,8 @@ _PADDING = bytes(ALIGNMENT)
 _CHUNKS_IN_A_WRITE = 8
 # Writes that end inside one of its own blocks slow a virtual disk down by a tenth.
 _WRITE_UNIT = 128 << 10
-# A thread holds about 3 MiB to compress and else 8, which keeps a save under 64 MiB on any machine.
+# Compressing takes about 3 MiB for each chunk under way, and a plain save 8 MiB for each thread.
+# These keep a save under 64 MiB on any machine.
 _MAX_THREADS = 12
 _MAX_THREADS_UNCOMPRESSED = 4
 
@@ -64,7 +65,7 @@ def write_file(
 
     def write() -> Written:
         with store.create(
-            path, WriteOptions(durable, exclusive, size, slow=compress == "small")
+            path, WriteOptions(durable, exclusive, size, slow=bool(compress))
         ) as output:
             written = write_stream(encoded, output, path, compress, clock)
             check_cancelled()
@@ -297,15 +298,20 @@ def _write_compressed(
     head: bytes, plans: list[ChunkPlan], output: OutputStream, compress: Compress
 ) -> list[Chunk]:
     table: list[Chunk] = []
-    pool = OrderedPool(len(plans), min(cores(), _MAX_THREADS))
+    threads = min(cores(), _MAX_THREADS)
+    # Threads wait for their turns less if they take several chunks at a time.
+    step = max(min(_MAX_THREADS // threads, len(plans) // 8, 3), 1)
+    pool = OrderedPool(-(-len(plans) // step), threads)
 
     def prepare_and_write(number: int, scratch: Scratch) -> None:
-        row, parts = _compressed(plans[number], compress, scratch)
+        batch = enumerate(plans[number * step : (number + 1) * step])
+        prepared = [_compressed(plan, compress, scratch.part(n)) for n, plan in batch]
 
         def append() -> None:
-            for part in parts:
-                output.write(part)
-            table.append(row)
+            for row, parts in prepared:
+                for part in parts:
+                    output.write(part)
+                table.append(row)
 
         pool.in_turn(number, append)
 

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -112,6 +113,11 @@ class Scratch:
 
     def __init__(self) -> None:
         self._buffers: dict[str, memoryview] = {}
+        self._parts: defaultdict[int, Scratch] = defaultdict(Scratch)
+
+    def part(self, number: int) -> "Scratch":
+        """Further buffers, for one of several results that must last side by side."""
+        return self._parts[number]
 
     def get(self, purpose: str, length: int) -> memoryview:
         buffer = self._buffers.get(purpose)

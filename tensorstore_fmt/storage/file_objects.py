@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 from ..errors import CorruptFile, UnsupportedValue
+from ..runtime import memory
 from ..runtime.memory import Scratch
 from .protocols import Reader
 from .readers import BufferReader
@@ -28,9 +29,22 @@ def name_of(file: IO[bytes]) -> str:
 def reader_of(file: IO[bytes]) -> Reader:
     """From its present position to its end. One that cannot seek is read into memory."""
     _require_binary(file, "read")
+    if type(file) is io.BytesIO:  # Its value is shared, and not copied.
+        start = file.tell()
+        file.seek(0, io.SEEK_END)
+        return BufferReader(memoryview(file.getvalue())[start:], name_of(file))
     if hasattr(file, "seekable") and file.seekable():
         return _SeekingReader(file)
     return BufferReader(file.read(), name_of(file))
+
+
+def roomy_buffer(size: int) -> io.BytesIO:
+    """With room for about so many bytes, on huge pages that cost nothing until they are written."""
+    buffer = io.BytesIO(bytes(min(size + size // 64, 4 << 30)))
+    if size >= memory.HUGE_PAGE:
+        with buffer.getbuffer() as pages:
+            memory.prefer_huge_pages(memory.address_of(pages), len(pages))
+    return buffer
 
 
 class _SeekingReader:
@@ -77,6 +91,13 @@ class FileOutput:
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data)
+        if type(self._file) is io.BytesIO and len(rest) >= 1 << 16:
+            # Its own `write` would hold the GIL, which the threads that prepare chunks need.
+            start = self._file.tell()
+            with self._file.getbuffer() as buffer, buffer[start : start + len(rest)] as room:
+                memory.copy(room, rest[: len(room)])
+                self._file.seek(start + len(room))
+                rest = rest[len(room) :]
         while rest:
             # Only the standard library's files are known not to keep what they are given.
             is_raw = isinstance(self._file, io.RawIOBase)

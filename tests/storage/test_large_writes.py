@@ -57,7 +57,7 @@ def test_a_mount_that_does_not_take_whole_direct_writes_gets_ordinary_ones(
 
 @pytest.mark.parametrize(
     ("compress", "call", "turn"),
-    [("small", "fdatasync", 0), (True, "write", 2), (False, "write", 0), (False, "write", 4)],
+    [(True, "fdatasync", 0), (True, "write", 2), (False, "write", 0), (False, "write", 4)],
 )
 def test_one_failed_call_on_any_thread_fails_the_save_and_keeps_the_old_file(
     path, large, monkeypatch, compress, call, turn

@@ -85,6 +85,7 @@ def s3(versions, directory: Path, rounds: int, samples: Samples) -> None:
         for step in range(200):
             state[step % 40] += 1
             run.save(step, state)
+    url = "s3://bucket/run"
     try:
         os.environ.update(server.environment)
         client = boto3.client("s3")
@@ -94,8 +95,8 @@ def s3(versions, directory: Path, rounds: int, samples: Samples) -> None:
         server.meddle = lambda request, serve: time.sleep(LATENCY_SECONDS)
         for name in interleaved(versions, min(rounds, 5)):
             for what, action in {
-                "restore 40 files": lambda tsf: tsf.load_into(state, "s3://bucket/run"),
-                "open 200 steps": lambda tsf: tsf.Checkpoints("s3://bucket/run").close(),
+                "restore 40 files": lambda tsf: tsf.Checkpoints(url, readonly=True).restore(state),
+                "open 200 steps": lambda tsf: tsf.Checkpoints(url).close(),
             }.items():
                 server.requests.clear()
                 samples.time(f"S3: {what}", name, action, versions[name])

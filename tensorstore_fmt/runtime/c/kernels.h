@@ -26,7 +26,7 @@ KERNEL bool can_stream(const uint8_t *to) { return (uintptr_t)to % GROUP == 0; }
 
 KERNEL void prefetch(const uint8_t *from) {
 #ifdef __GNUC__
-    __builtin_prefetch(from, 0, 2);
+    __builtin_prefetch(from);
 #else
     (void)from;
 #endif

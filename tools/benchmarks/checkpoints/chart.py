@@ -8,17 +8,18 @@ from .peers import MAPPED, RAW
 from .timing import Table
 
 _ROWS = {"float32": "distilgpt2 with AdamW", "bfloat16": "SmolLM2-135M, bfloat16"}
-_COLUMNS = ("save", "restore from disk", "restore from page cache")
+_ONLY_READ = {MAPPED, "fastsafetensors", "InstantTensor"}
+_COLUMNS = ("save", "restore from disk", "restore again")
 
 
 def draw(table: Table, path: Path) -> None:
     rows = [state for state in _ROWS if f"{state}: save" in table]
-    figure = Figure(figsize=(12, 0.4 + 2.8 * len(rows)), layout="constrained")
+    figure = Figure(figsize=(12, 0.4 + 3.4 * len(rows)), layout="constrained")
     for state, row in zip(rows, figure.subplots(len(rows), 3, squeeze=False), strict=True):
         for measure, axes in zip(_COLUMNS, row, strict=True):
             times = dict(table[f"{state}: {measure}"])
             if measure == "save":
-                del times[MAPPED]  # It saves as the raw bytes do.
+                times = {name: times[name] for name in times.keys() - _ONLY_READ}
             names = sorted(times, key=times.__getitem__, reverse=True)
             bars = axes.barh(
                 names, [times[name] for name in names], color=list(map(_colour, names))

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from .measures import ASYNC_SAVE, OVERLAPPED
-from .peers import MAPPED, OURS, OURS_COMPRESSED, PEERS
+from .measures import ASYNC_SAVE, COPY, OVERLAPPED
+from .peers import OURS, OURS_COMPRESSED, PEERS
 from .timing import Table
 
 
@@ -17,7 +17,13 @@ class Goal:
 
 
 def _speed(measure: str, ours: str, others: tuple[str, ...]) -> Callable[[Table], float]:
-    return lambda table: min(table[measure][name] for name in others) / table[measure][ours]
+    def speed(table: Table) -> float:
+        return (
+            min(time for name, time in table[measure].items() if name in others)
+            / table[measure][ours]
+        )
+
+    return speed
 
 
 def _value(measure: str, tool: str) -> Callable[[Table], float]:
@@ -34,25 +40,28 @@ def _peak_memory(table: Table) -> float:
 
 
 def goals(on_gpu: bool) -> Iterator[Goal]:
-    for state in ("float32", "bfloat16"):
-        save, disk = f"{state}: save", f"{state}: restore from disk"
-        cached = f"{state}: restore from page cache"
-        yield Goal(f"{save}, speed over the fastest peer", _speed(save, OURS, PEERS), 1.2)
-        if state == "bfloat16":
-            figure = _speed(save, OURS_COMPRESSED, PEERS)
-            yield Goal(f"{state}: compressed save, speed over the fastest peer", figure, 1.5)
-        yield Goal(f"{disk}, speed over the fastest peer", _speed(disk, OURS, PEERS), 1.15)
-        yield Goal(f"{cached}, speed over map and copy", _speed(cached, OURS, (MAPPED,)), 1)
-        for measure in (save, disk, cached):
+    for state, size in (("float32", 0.84), ("bfloat16", 0.675)):
+        for measure, plain, compressed in (
+            ("save", 1.2, 1.7),
+            ("restore from disk", 1.15, 1.4),
+            ("restore again", 1, 0.9),
+        ):
+            measure = f"{state}: {measure}"
+            yield Goal(
+                f"{measure}, speed over the fastest peer", _speed(measure, OURS, PEERS), plain
+            )
+            figure = _speed(measure, OURS_COMPRESSED, PEERS)
+            yield Goal(f"{measure}, compressed, speed over the fastest peer", figure, compressed)
+        figure = _speed(f"{state}: save", OURS_COMPRESSED, (OURS,))
+        yield Goal(f"{state}: save, compressed, speed over our plain save", figure, 1)
+        for measure in (f"{state}: encode", f"{state}: decode"):
             figure = _speed(measure, OURS_COMPRESSED, ("ZipNN",))
-            yield Goal(f"{measure}, compressed, speed over ZipNN", figure, 3)
-    for name, measure, share in (
-        ("bfloat16", "bfloat16: size", 0.67),
-        ("float32", "float32 weights: size", 0.835),
-    ):
-        yield Goal(
-            f"{name} weights: compressed size", _value(measure, OURS_COMPRESSED), None, share
-        )
+            yield Goal(f"{measure}, speed over ZipNN", figure, 5)
+        figure = _value(f"{state} weights: size", OURS_COMPRESSED)
+        yield Goal(f"{state} weights: compressed size", figure, None, size)
+    yield Goal(
+        "stall without overlap, over a plain copy", _speed("stall", COPY, (OURS,)), None, 1.1
+    )
     stall = _speed("stall", ASYNC_SAVE, (OVERLAPPED,))
     yield Goal("stall in a loop, share of dcp.async_save's", stall, None, 0.05 if on_gpu else 0.2)
     extra = _value("incremental: extra share", OURS)

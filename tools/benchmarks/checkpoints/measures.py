@@ -1,22 +1,27 @@
 """The measurements. Each takes the settings and adds its figures to the samples."""
 
+import io
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import tensorstore_fmt as tsf
 
 from . import states
-from .peers import OURS, OURS_COMPRESSED, TOOLS
+from .peers import OURS, OURS_COMPRESSED, OURS_SMALL, TOOLS, direct_io, zipnn_coder
 from .states import Tensors
 from .timing import Samples, disk_size, evict, interleaved, milliseconds, remove, warm
 
-OVERLAPPED, ASYNC_SAVE = "tsf, overlapped", "dcp.async_save"
+OVERLAPPED, COPY = "tsf, overlapped", "a plain copy"
+NEW_MEMORY, _WAYS = "tsf, compressed, to new memory", ("encode", "decode")
+ASYNC_SAVE, ASYNC_OVERLAPPED = "dcp.async_save", "dcp.async_save, overlapped"
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,8 @@ class Settings:
 def _save_and_restore(settings: Settings, samples: Samples, label: str, state: Tensors) -> None:
     path = settings.directory / "checkpoint"
     target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    for name in interleaved(TOOLS, settings.rounds):
+    names = [name for name in TOOLS if settings.device != "cpu" or not TOOLS[name].needs_cuda]
+    for name in interleaved(names, settings.rounds):
         tool = TOOLS[name]
         if tool.spoils_input:
             for key, tensor in target.items():
@@ -38,62 +44,103 @@ def _save_and_restore(settings: Settings, samples: Samples, label: str, state: T
             f"{label}: save", name, tool.save, target if tool.spoils_input else state, path
         )
         samples.add(f"{label}: size", name, disk_size(path) / states.size(state))
-        for source in ("page cache", "disk"):
+        evict(path)
+        warm(path)  # A virtual machine's host has cached it for every tool now, or for none.
+        evict(path)
+        for measure in ("restore from disk", "restore again"):
             for tensor in target.values():
                 tensor.zero_()
-            evict(path)  # Also before warming, so that every tool's file is cached in one way.
-            if source == "page cache":
-                warm(path)
-            samples.time(f"{label}: restore from {source}", name, tool.restore, target, path)
+            samples.time(f"{label}: {measure}", name, tool.restore, target, path)
             if not all(torch.equal(target[key], state[key]) for key in state):
                 raise AssertionError(f"{name} restored other values")
         remove(path)
 
 
-def float32(settings: Settings, samples: Samples) -> None:
-    training = states.distilgpt2(settings.device)
-    _save_and_restore(settings, samples, "float32", training.tensors())
-    weights = states.weights(training.model)
-    for name in (OURS_COMPRESSED, "ZipNN"):
-        path = settings.directory / "weights"
-        TOOLS[name].save({key: tensor.clone() for key, tensor in weights.items()}, path)
-        samples.add("float32 weights: size", name, disk_size(path) / states.size(weights))
+def disk(settings: Settings, samples: Samples) -> None:
+    path, size = settings.directory / "raw", 256 << 20
+    for _ in range(settings.rounds):
+        for what, write in (("write and sync", True), ("read", False)):
+            samples.add("disk, GB/s", what, size / milliseconds(direct_io, path, size, write) / 1e6)
         remove(path)
+
+
+def float32(settings: Settings, samples: Samples) -> None:
+    _save_and_restore(settings, samples, "float32", states.distilgpt2(settings.device).tensors())
 
 
 def bfloat16(settings: Settings, samples: Samples) -> None:
     _save_and_restore(settings, samples, "bfloat16", states.smollm2(settings.device))
 
 
+def codec(settings: Settings, samples: Samples) -> None:
+    """From tensors to bytes in memory and back, with as many threads as cores."""
+    float32_weights = states.weights(states.distilgpt2("cpu").model)
+    for label, state in (("bfloat16", states.smollm2("cpu")), ("float32", float32_weights)):
+        buffer, given = io.BytesIO(), {key: tensor.clone() for key, tensor in state.items()}
+        for name in interleaved(
+            (OURS_COMPRESSED, NEW_MEMORY, OURS_SMALL, "ZipNN"), settings.rounds
+        ):
+            encode, decode = (partial(samples.time, f"{label}: {way}", name) for way in _WAYS)
+            torch._foreach_copy_(list(given.values()), list(state.values()))
+            if name == "ZipNN":  # It has no way to reuse memory.
+                flat = (tensor.reshape(-1) for tensor in given.values())
+                packed = encode(list, (zipnn_coder().compress(tensor) for tensor in flat))
+                decode(list, (zipnn_coder().decompress(data) for data in packed))
+                size = sum(map(len, packed))
+            elif name == NEW_MEMORY:
+                size = len(packed := encode(partial(tsf.dumps, compress=True), given))
+                decode(tsf.loads, packed)
+            else:
+                buffer.seek(0)
+                encode(partial(tsf.save, compress=name != OURS_SMALL or "small"), given, buffer)
+                size = buffer.truncate()
+                buffer.seek(0)
+                decode(tsf.load_into, given, buffer)
+            samples.add(f"{label} weights: size", name, size / states.size(state))
+
+
 def stall(settings: Settings, samples: Samples) -> None:
     """How long the training thread is held up, and how much longer the next steps take in all."""
-    training = states.distilgpt2(settings.device)
+    training, on_gpu = states.distilgpt2(settings.device), settings.device != "cpu"
     state, path = training.tensors(), settings.directory / "stall"
+    aside = [torch.zeros_like(one, device="cpu", pin_memory=on_gpu) for one in state.values()]
+    planner = dcp.DefaultSavePlanner(enable_plan_caching=True)
+    stagers = {
+        name: DefaultStager(StagingOptions(on_gpu, False, name == ASYNC_OVERLAPPED, on_gpu))
+        for name in (ASYNC_SAVE, ASYNC_OVERLAPPED)
+    }
 
-    def steps(name: str | None, checkpoints: tsf.Checkpoints) -> None:
-        futures, held = [], 0.0
-        if name == ASYNC_SAVE:
-            held = milliseconds(lambda: futures.append(dcp.async_save(state, checkpoint_id=path)))
-        elif name is not None:
-            overlap = state.values() if name == OVERLAPPED else ()
-            held = milliseconds(lambda: checkpoints.save(0, state, True, overlap=overlap))
+    def steps(name: str, checkpoints: tsf.Checkpoints) -> None:
+        waits = [checkpoints.wait_for_copy, checkpoints.wait]
+
+        def snapshot() -> None:
+            if name in stagers:
+                options = {"planner": planner, "async_stager": stagers[name]}
+                begun = dcp.async_save(state, checkpoint_id=path, **options)
+                waits[1] = getattr(begun, "upload_completion", begun).result
+                if name == ASYNC_OVERLAPPED:
+                    waits[0] = begun.staging_completion.result
+            elif name == COPY:
+                torch._foreach_copy_(aside, list(state.values()), non_blocking=True)
+            elif name.startswith(OURS):
+                checkpoints.save(0, state, True, overlap=state.values() if name != OURS else ())
+
+        held = milliseconds(snapshot)
         for _ in range(3):
             training.backward()
-            held += milliseconds(checkpoints.wait_for_copy)
+            held += milliseconds(waits[0])
             training.update()
-        checkpoints.wait()
-        for future in futures:
-            future.result()
-        if name is not None:
-            samples.add("stall", name, held)
+        waits[1]()
+        samples.add("stall", name, held)
 
     with tsf.Checkpoints(settings.directory / "run", keep_last=1) as checkpoints:
         samples.time("first stall", OURS, checkpoints.save, 0, state, True)
         checkpoints.wait()
-        for name in interleaved((OURS, OVERLAPPED, ASYNC_SAVE, "no snapshot"), settings.rounds):
+        for name in interleaved((OURS, OVERLAPPED, *stagers, COPY, "nothing"), settings.rounds):
             remove(path)
-            chosen = None if name == "no snapshot" else name
-            samples.time("three steps and a snapshot", name, steps, chosen, checkpoints)
+            samples.time("three steps and a snapshot", name, steps, name, checkpoints)
+    for stager in stagers.values():
+        stager.close()
 
 
 def incremental(settings: Settings, samples: Samples) -> None:
@@ -143,7 +190,7 @@ def memory(settings: Settings, samples: Samples) -> None:
     state, path = dict(states.distilgpt2(settings.device).tensors()), settings.directory / "memory"
     # The embedding, transposed, takes the route of tensors that are not row-major.
     state["transformer.wte.weight"] = state["transformer.wte.weight"].t()
-    for name in (OURS, OURS_COMPRESSED):
+    for name in (OURS, OURS_COMPRESSED, OURS_SMALL):
         for action, then in (
             (TOOLS[name].save, warm),
             (tsf.load_into, evict),
@@ -170,5 +217,16 @@ def inspect(settings: Settings, samples: Samples) -> None:
 
 MEASURES = {
     measure.__name__: measure
-    for measure in (float32, bfloat16, stall, incremental, tiny, scaling, memory, inspect)
+    for measure in (
+        disk,
+        float32,
+        bfloat16,
+        codec,
+        stall,
+        incremental,
+        tiny,
+        scaling,
+        memory,
+        inspect,
+    )
 }

@@ -1,4 +1,4 @@
-"""Each tool's durable save, and its restore into live tensors, with its default options."""
+"""Each tool's durable save, and its restore into live tensors, at its best settings."""
 
 import mmap
 import os
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import fastsafetensors
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,6 +16,8 @@ import zipnn
 import ztensor
 
 import tensorstore_fmt as tsf
+from tensorstore_fmt.runtime import memory
+from tensorstore_fmt.runtime.threads import cores
 
 from .states import Tensors
 
@@ -22,6 +25,9 @@ warnings.filterwarnings("ignore", module="torch.distributed")
 warnings.filterwarnings("ignore", module="zipnn")
 
 OURS, OURS_COMPRESSED, RAW, MAPPED = "tsf", "tsf, compressed", "raw bytes", "map and copy"
+OURS_SMALL = "tsf, small"
+_NOISE = os.urandom(8 << 20)
+_PLANNER = dcp.DefaultSavePlanner(enable_plan_caching=True)
 _ZTENSOR_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
 
@@ -30,6 +36,7 @@ class Tool:
     save: Callable[[Tensors, Path], object]
     restore: Callable[[Tensors, Path], object]
     spoils_input: bool = False
+    needs_cuda: bool = False
 
 
 def _synced(save: Callable[[Tensors, Path], object]) -> Callable[[Tensors, Path], None]:
@@ -92,10 +99,47 @@ def _restore_ztensor(target: Tensors, path: Path) -> None:
             target[name].copy_(torch.from_dlpack(source[name]).view(target[name].shape))
 
 
+def zipnn_coder() -> zipnn.ZipNN:
+    return zipnn.ZipNN(input_format="torch", threads=cores())
+
+
+def _save_dcp(tensors: Tensors, path: Path, threads: int) -> None:
+    """It syncs its own files."""
+    writer = dcp.FileSystemWriter(path, thread_count=threads)
+    dcp.save(tensors, storage_writer=writer, planner=_PLANNER)
+
+
+def _restore_fastsafetensors(target: Tensors, path: Path) -> None:
+    device = str(next(iter(target.values())).device)
+    with fastsafetensors.fastsafe_open([str(path)], device=device, nogds=device == "cpu") as file:
+        for name, tensor in target.items():
+            tensor.copy_(file.get_tensor(name))
+
+
+def _restore_instanttensor(target: Tensors, path: Path) -> None:
+    import instanttensor
+
+    device = next(iter(target.values())).device
+    with instanttensor.safe_open(str(path), framework="pt", device=device) as file:
+        for name, tensor in file.tensors():
+            target[name].copy_(tensor)
+
+
+def direct_io(path: Path, size: int, write: bool) -> None:
+    """The disk's raw speed: long requests from one buffer, with no work on the bytes."""
+    buffer = memory.allocate(8 << 20)
+    buffer[:] = _NOISE
+    descriptor = os.open(path, os.O_DIRECT | os.O_RDWR | os.O_CREAT)
+    for _ in range(size // len(buffer)):
+        (os.writev if write else os.readv)(descriptor, [buffer])
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
 def _save_zipnn(tensors: Tensors, path: Path) -> None:
     with path.open("wb") as file:
         for tensor in tensors.values():
-            packed = zipnn.ZipNN(input_format="torch").compress(tensor.cpu().reshape(-1))
+            packed = zipnn_coder().compress(tensor.cpu().reshape(-1))
             file.write(len(packed).to_bytes(8, "little"))
             file.write(packed)
 
@@ -104,25 +148,29 @@ def _restore_zipnn(target: Tensors, path: Path) -> None:
     with path.open("rb") as file:
         for tensor in target.values():
             packed = file.read(int.from_bytes(file.read(8), "little"))
-            tensor.copy_(zipnn.ZipNN(input_format="torch").decompress(packed).view(tensor.shape))
+            tensor.copy_(zipnn_coder().decompress(packed).view(tensor.shape))
 
+
+def _restore_dcp(target: Tensors, path: Path) -> None:
+    dcp.load(target, checkpoint_id=path)
+
+
+_save_safetensors = _synced(safetensors.torch.save_file)
 
 TOOLS = {
     OURS: Tool(tsf.save, tsf.load_into),
     OURS_COMPRESSED: Tool(partial(tsf.save, compress=True), tsf.load_into),
+    OURS_SMALL: Tool(partial(tsf.save, compress="small"), tsf.load_into),
     "torch.save": Tool(_synced(torch.save), _copying(partial(torch.load, mmap=True))),
-    "safetensors": Tool(
-        _synced(safetensors.torch.save_file), _copying(safetensors.torch.load_file)
-    ),
-    # DCP syncs its own files.
-    "DCP": Tool(
-        lambda tensors, path: dcp.save(tensors, checkpoint_id=path),
-        lambda target, path: dcp.load(target, checkpoint_id=path),
-    ),
+    "safetensors": Tool(_save_safetensors, _copying(safetensors.torch.load_file)),
+    "fastsafetensors": Tool(_save_safetensors, _restore_fastsafetensors),
+    "InstantTensor": Tool(_save_safetensors, _restore_instanttensor, needs_cuda=True),
+    "DCP": Tool(partial(_save_dcp, threads=1), _restore_dcp),
+    "DCP, threads": Tool(partial(_save_dcp, threads=cores()), _restore_dcp),
     "ztensor": Tool(_synced(_save_ztensor), _restore_ztensor),
     # ZipNN rearranges the bits of the tensors that it is given.
     "ZipNN": Tool(_synced(_save_zipnn), _restore_zipnn, spoils_input=True),
     RAW: Tool(_synced(_save_raw), _restore_raw),
     MAPPED: Tool(_synced(_save_raw), _restore_mapped),
 }
-PEERS = ("torch.save", "safetensors", "DCP", "ztensor", "ZipNN")
+PEERS = tuple(name for name in TOOLS if not name.startswith(OURS) and name not in (RAW, MAPPED))

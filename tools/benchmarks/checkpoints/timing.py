@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -27,9 +28,12 @@ class Samples:
     def add_highest(self, measure: str, tool: str, value: float) -> None:
         self._values[measure][tool] = [max([value, *self._values[measure][tool]])]
 
-    def time(self, measure: str, tool: str, action: Callable[..., object], *args: object) -> None:
+    def time(self, measure: str, tool: str, action: Callable[..., object], *args: object) -> Any:
+        """Gives the action's result, so that freeing it is not part of the time."""
         gc.collect()
-        self.add(measure, tool, milliseconds(action, *args))
+        results = []
+        self.add(measure, tool, milliseconds(lambda: results.append(action(*args))))
+        return results.pop()
 
     def paired_ratio(self, measure: str, tool: str, other: str) -> float:
         """The median of the rounds' own ratios, from which the machine's drift cancels out."""
