@@ -17,6 +17,7 @@ from .inference import predict_batch as predict_batch
 from .inference import train_batch as train_batch
 from .inference import validate_batch as validate_batch
 from .machine.plans import SWA as SWA
+from .machine.plans import Best as Best
 from .machine.plans import Patience as Patience
 from .machine.plans import Recovery as Recovery
 from .machine.plans import Simple as Simple
@@ -33,6 +34,7 @@ from .runtime.rng import RandomState as RandomState
 from .runtime.rng import seed_everything as seed_everything
 from .runtime.signals import Interrupted as Interrupted
 from .runtime.signals import StopSignal as StopSignal
+from .snapshots.reading import read_history as read_history
 from .snapshots.reading import read_state as read_state
 from .snapshots.reading import read_weights as read_weights
 from .snapshots.snapshotter import Snapshots as Snapshots

@@ -9,7 +9,25 @@ __all__ = ["Diverged", "Notice", "SettingsChanged"]
 
 
 class Diverged(ArithmeticError):
-    """The loss or the weights are NaN or infinite. No snapshot holds that state."""
+    """The loss or the weights are NaN or infinite. No snapshot holds that state.
+
+    A run replays its steps to find where the first such value arose. What it cannot find is None.
+    """
+
+    step: int | None = None
+    """The step, counted from 1."""
+    module: str | None = None
+    """The module's name in the model, which is "" for the model itself."""
+    samples: list[int] | None = None
+    """The dataset's indices of the samples that gave it, or else of the whole batch."""
+    _is_on_all_ranks = False
+
+
+def diverged(message: str, step: int) -> Diverged:
+    """For a value that is not finite, which all ranks have seen at the same point."""
+    error = Diverged(message)
+    error.step, error._is_on_all_ranks = step, True
+    return error
 
 
 class SettingsChanged(tsf.Mismatch):

@@ -134,9 +134,11 @@ class StepEnded(Event):
     learning_rate: float
     """What this step used, in the first parameter group of the first optimizer."""
     skipped: bool
-    """No update was made, because of a float16 overflow or a loss that was not finite."""
+    """No update was made, because of a float16 overflow, a loss that was not finite, or
+    `skip_steps`. In the last case the loss is NaN."""
     _read_loss: Callable[[], float] = field(repr=False, compare=False)
     _read_metrics: Callable[[], dict[str, float]] = field(repr=False, compare=False)
+    _read_logs: Callable[[], dict[str, float]] = field(default=dict, repr=False, compare=False)
 
     @property
     def loss(self) -> float:
@@ -145,8 +147,13 @@ class StepEnded(Event):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """This rank's training metrics over the epoch so far. On a GPU, reading them waits."""
+        """This rank's metrics and logged values over the epoch so far. On a GPU, this waits."""
         return self._read_metrics()
+
+    @property
+    def logs(self) -> dict[str, float]:
+        """The values that this rank logged in this step. On a GPU, reading them waits."""
+        return self._read_logs()
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ def evaluate(
             LossWeights(placed, needs_weights=ranks.size > 1),
             Accumulators(metrics or {}, target),
             ranks,
+            placed,
         )
         validation.start()
         while validation.next_batch():

@@ -77,6 +77,7 @@ def fit(
     init: Callable[[nn.Module], object] | None = None,
     recover: Recovery | None = None,
     listeners: Sequence[Listener] | None = None,
+    skip_steps: Iterable[int | range] = (),
 ) -> Result:
     """Train by `plan`, going on from the newest snapshot, and leave the final weights in `model`.
 
@@ -100,8 +101,11 @@ def fit(
         init: Called with the model when nothing was restored, as for a warm start.
         recover: Errors after which the run restores its last snapshot and goes on.
         listeners: Callables that take `loops.events`. By default, a progress bar or log lines.
+        skip_steps: Steps, counted from 1, whose batches are read and not trained on. Snapshots
+            record them, so a later start leaves them out too.
 
     Raises:
+        Diverged: If the loss or the weights are not finite. It says where that began.
         Interrupted: On SIGTERM, SIGINT or SIGUSR1, after the step is finished and saved.
         SettingsChanged: If the snapshot was made with settings that this call contradicts.
     """

@@ -16,7 +16,7 @@ from .foreign.files import as_file
 from .format.descriptors import Compress
 from .format.encoding import encode_tree
 from .format.tree import subtree
-from .pipeline.writer import rehearse, write_file, write_stream
+from .pipeline.writer import opened_base, rehearse, write_file, write_stream
 from .restore import PerRank
 from .runtime import gc_pause
 from .storage import Location, Reader, Store, file_objects
@@ -33,6 +33,7 @@ def save(
     compress: Compress = False,
     metadata: Mapping[Any, Any] | None = None,
     durable: bool = True,
+    base: Location | None = None,
 ) -> None:
     """Write a tree of tensors and plain values. `path` has the old file or the new, never a mix.
 
@@ -41,14 +42,18 @@ def save(
         smaller and several times slower, and release 1.0 can read it.
     metadata: plain values that `open` shows without reading the tree's tensors.
     durable: wait until the file would survive a power cut.
+    base: another .tsf file, to store only the differences from. This implies compression. Readers
+        need that file, and find it if it lies in this one's directory or below.
     """
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
         raise TypeError("The tree comes first, and the path second: save(tree, path).")
-    encoded = encode_tree(tree, metadata, frameworks.adapt)
+    encoded, other = encode_tree(tree, metadata, frameworks.adapt), formats.base_at(base)
     if isinstance(path, str | PathLike):
-        write_file(encoded, *storage.locate(path), compress=compress, durable=durable)
+        write_file(encoded, *storage.locate(path), compress=compress, durable=durable, base=other)
     else:
-        write_stream(encoded, file_objects.FileOutput(path), file_objects.name_of(path), compress)
+        output, name = file_objects.FileOutput(path), file_objects.name_of(path)
+        with opened_base(encoded, other) as opened:
+            write_stream(encoded, output, name, compress, base=opened)
         getattr(path, "flush", lambda: None)()
 
 
@@ -65,19 +70,24 @@ def check(tree: Any, *, compress: Compress = False) -> None:
 
 @gc_pause.paused
 def dumps(
-    tree: Any, *, compress: Compress = False, metadata: Mapping[Any, Any] | None = None
+    tree: Any,
+    *,
+    compress: Compress = False,
+    metadata: Mapping[Any, Any] | None = None,
+    base: Location | None = None,
 ) -> bytes:
     """The bytes that `save` would write."""
     encoded = encode_tree(tree, metadata, frameworks.adapt)
     output = file_objects.roomy_buffer(sum(source.nbytes for source in encoded.sources))
-    write_stream(encoded, output, "the data", compress)
+    with opened_base(encoded, formats.base_at(base)) as opened:
+        write_stream(encoded, output, "the data", compress, base=opened)
     output.truncate()
     return output.getvalue()
 
 
-def open(path: Location | IO[bytes], *, verify: bool = True) -> File:
+def open(path: Location | IO[bytes], *, verify: bool = True, base: Location | None = None) -> File:
     """Read a file's manifest, to look at it or to load parts of it. It takes what `load` takes."""
-    return _with_file(path, verify, lambda file: file)
+    return _with_file(path, verify, base, lambda file: file)
 
 
 @gc_pause.paused
@@ -88,6 +98,7 @@ def load(
     framework: str | None = None,
     mmap: bool = False,
     verify: bool = True,
+    base: Location | None = None,
 ) -> Any:
     """Read the tree that was saved.
 
@@ -98,26 +109,33 @@ def load(
     framework: "numpy" gives arrays and needs no torch; "torch" gives tensors for arrays too.
     mmap: copy nothing. Tensors are row-major, and changes to them never reach the file.
     verify: check the tensors' checksums. The manifest's is always checked.
+    base: for a file of differences, its base, if that does not lie where it did beside the file.
     """
 
     def read(file: File) -> Any:
         with file:
             return file.load(device=device, framework=framework, mmap=mmap)
 
-    return _with_file(path, verify, read)
+    return _with_file(path, verify, base, read)
 
 
 @gc_pause.paused
 def loads(
-    data: bytes | bytearray | memoryview, *, device: Any = None, framework: str | None = None
+    data: bytes | bytearray | memoryview,
+    *,
+    device: Any = None,
+    framework: str | None = None,
+    base: Location | None = None,
 ) -> Any:
     """Read a tree from the bytes of a file."""
-    with _open_alone(BufferReader(data), verify=True) as file:
+    with _open_alone(BufferReader(data), True, base) as file:
         return file.load(device=device, framework=framework)
 
 
 @gc_pause.paused
-def load_into(target: Any, path: Location | IO[bytes], *, strict: bool = True) -> None:
+def load_into(
+    target: Any, path: Location | IO[bytes], *, strict: bool = True, base: Location | None = None
+) -> None:
     """Fill live tensors, modules, optimizers, objects with `load_state_dict`, or a tree of them.
 
     Plain values in the target's dicts and lists are replaced. Names, shapes and dtypes are checked
@@ -128,10 +146,10 @@ def load_into(target: Any, path: Location | IO[bytes], *, strict: bool = True) -
         with file:
             file.load_into(target, strict=strict)
 
-    _with_file(path, True, fill)
+    _with_file(path, True, base, fill)
 
 
-def verify(path: Location | IO[bytes]) -> None:
+def verify(path: Location | IO[bytes], *, base: Location | None = None) -> None:
     """Check every byte of a checkpoint. Raises `CorruptFile` on any damage."""
     # A directory's older checkpoint must not stand in for a damaged one here.
     if isinstance(path, str | PathLike):
@@ -139,31 +157,50 @@ def verify(path: Location | IO[bytes]) -> None:
         if store.is_directory(name):
             advice = "Is a directory. Give one file, or use `tsf verify` for all of its checkpoints"
             raise IsADirectoryError(errno.EISDIR, advice, name)
-    with open(path) as file:
+    with open(path, base=base) as file:
         file.verify()
 
 
-def pack(source: Location, target: Location, *keys: Any, compress: Compress = False) -> None:
-    """Copy a checkpoint, or the subtree at `keys`, to one file that refers to no other."""
+def pack(
+    source: Location,
+    target: Location,
+    *keys: Any,
+    compress: Compress = False,
+    base: Location | None = None,
+) -> None:
+    """Copy a checkpoint, or the subtree at `keys`, to one file that needs no other but `base`."""
     with ExitStack() as opened:
-        document = opened.enter_context(formats.open_document(source))
+        document = opened.enter_context(formats.open_document(source, base=base))
         note_lost_replicas(document)
         tree = subtree(document.tree, keys, document.path)
         encoded = encode_tree(tree, document.metadata, frameworks.adapt)
         # The target may be the source, and Windows cannot replace a file that is open.
-        write_file(encoded, *storage.locate(target), compress=compress, before_commit=opened.close)
+        write_file(
+            encoded,
+            *storage.locate(target),
+            compress=compress,
+            before_commit=opened.close,
+            base=formats.base_at(base),
+        )
 
 
-def _with_file(source: Location | IO[bytes], verify: bool, use: Callable[[File], Result]) -> Result:
+def _with_file(
+    source: Location | IO[bytes], verify: bool, base: Location | None, use: Callable[[File], Result]
+) -> Result:
     """Open what the source stands for. In a run's directory, damage leads to an older file."""
     if not isinstance(source, str | PathLike):
-        return use(_open_alone(file_objects.reader_of(source), verify))
+        return use(_open_alone(file_objects.reader_of(source), verify, base))
 
     location = file_of_step(source) or source
 
     def attempt(store: Store, path: str) -> Result:
         with ExitStack() as opened:
-            file = as_file(formats.read_at(location, opened, store, path, verify=verify), opened)
+            file = as_file(
+                formats.read_at(
+                    location, opened, store, path, verify=verify, open_base=formats.opener_of(base)
+                ),
+                opened,
+            )
         return use(file)
 
     store, path = storage.locate(location)
@@ -179,10 +216,14 @@ def _with_file(source: Location | IO[bytes], verify: bool, use: Callable[[File],
         raise IsADirectoryError(errno.EISDIR, problem, error.filename) from None
 
 
-def _open_alone(reader: Reader, verify: bool) -> File:
+def _open_alone(reader: Reader, verify: bool, base: Location | None) -> File:
     with ExitStack() as opened:
         source = Input(
-            opened.enter_context(closing(reader)), _nothing_beside, opened, verify=verify
+            opened.enter_context(closing(reader)),
+            _nothing_beside,
+            opened,
+            verify=verify,
+            open_base=formats.opener_of(base),
         )
         return as_file(formats.read_whole(source), opened)
 

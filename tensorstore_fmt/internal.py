@@ -8,7 +8,16 @@ from .api import check
 from .checkpoints import file_of_step, resolve
 from .checkpoints.checks import CheckFiles, steps_file
 from .checkpoints.history import entries_in
-from .checkpoints.manager import count_tagged, stage_in
+from .checkpoints.manager import read_on_all
+from .checkpoints.runs import (
+    abandon_weights_after,
+    count_tagged,
+    holds,
+    keep_weights,
+    pin_steps,
+    stage_in,
+    wait_for_weights,
+)
 from .checkpoints.saves import fail_at_exit
 from .checkpoints.staging import StagingBuffer
 from .errors import missing_extra, some
@@ -18,15 +27,19 @@ from .format.encoding import GrowingList, check_nesting
 from .format.loop_record import (
     KINDS,
     InvalidRecord,
+    Leader,
     LoopRecord,
+    Origin,
     PhaseProgress,
     Progress,
     Row,
     Score,
     Stage,
     read_loop,
+    read_origins,
     select_weights,
 )
+from .format.tree import map_leaves
 from .frameworks import (
     CHECKPOINTED,
     COMPILED,
@@ -43,4 +56,4 @@ from .frameworks import (
 from .frameworks.objects import items_of
 from .restore import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike, load_tree
 from .runtime.threads import Worker
-from .storage import without_credentials
+from .storage import create, locate, without_credentials

@@ -6,6 +6,7 @@ It checks every rule, and prints the content in the JSON form of spec/conformanc
 names the rule that the file breaks. It holds all in memory and has no limits: give it small files.
 """
 
+import functools
 import hashlib
 import io
 import itertools
@@ -29,7 +30,7 @@ TABLE = """0 uint8 1, 1 int8 1, 2 int16 2, 3 int32 4, 4 int64 8, 5 float16 2, 6 
 28 uint32 4, 29 uint64 8, 44 float8_e8m0fnu 1, 45 float4_e2m1fn_x2 1"""
 NAME = {int(code): name for code, name, _ in map(str.split, TABLE.split(","))}
 WIDTH = {int(code): int(width) for code, _, width in map(str.split, TABLE.split(","))}
-FEATURES = {"compression", "references", "shards", "objects", "exponents", "grids"}
+FEATURES = {"compression", "references", "shards", "objects", "exponents", "grids", "differences"}
 NOT_NUMPY = (8, 45)
 NIL = type(None)
 
@@ -82,6 +83,11 @@ def distinct_map(pairs):
     return dict(pairs)
 
 
+def unframed(rule, frame, count):
+    need(rule, attempt(rule, zstandard.frame_content_size, frame) == count)
+    return attempt(rule, zstandard.ZstdDecompressor().decompress, frame, 0, False, False)
+
+
 def decode_planes(stored, length):
     width = stored[0]
     need("P1", width in (1, 2, 4, 8) and len(stored) >= 1 + 4 * width)
@@ -91,8 +97,7 @@ def decode_planes(stored, length):
     for k, (start, end) in enumerate(itertools.pairwise(ends)):
         plane = stored[start:end]
         if len(plane) != n:
-            need("P2", attempt("P2", zstandard.frame_content_size, plane) == n)
-            plane = attempt("P2", zstandard.ZstdDecompressor().decompress, plane, 0, False, False)
+            plane = unframed("P2", plane, n)
         planes[k] = np.frombuffer(plane, np.uint8)
     return interleaved(planes)
 
@@ -139,7 +144,36 @@ def decode_exponents(stored, length):
     return data
 
 
-DECODERS = {2: decode_planes, 3: decode_exponents}
+def decode_differences(stored, base):
+    stream, width = io.BytesIO(stored[1:]), stored[0]
+    need("D3", width in (1, 2, 4))
+
+    def take(count):
+        need("D3", len(data := stream.read(count)) == count)
+        return data
+
+    def plane(count, depth):
+        (form,) = take(1)
+        if form < 2:
+            return take(count) if form else bytes(count)
+        size = int.from_bytes(take(4), "little")
+        need("D4", size < count and (form == 2 or (form == 3 and depth < 3)))
+        if form == 2:
+            return unframed("D4", take(size), count)
+        mask, values = plane(-(-count // 8), depth + 1), plane(size, depth + 1)
+        marks = [mask[n // 8] >> n % 8 & 1 for n in range(count)]
+        need("D4", sum(marks) == size)
+        values = iter(values)
+        return bytes(next(values) if mark else 0 for mark in marks)
+
+    planes = [plane(len(base) // width, 0) for _ in range(width)]
+    need("D3", not stream.read())
+    folded = np.frombuffer(bytes(itertools.chain(*zip(*planes, strict=True))), f"<u{width}")
+    change = np.where(folded % 2, -(folded.astype(int) + 1) // 2, folded // 2)
+    return (np.frombuffer(base, f"<i{width}") + change).astype(f"<i{width}").tobytes()
+
+
+DECODERS = {2: decode_planes, 3: decode_exponents, 4: decode_differences}
 
 
 def read_vocabulary(record):
@@ -189,7 +223,12 @@ class Container:
         need("M2", "tree" in top and "metadata" in top)
         if (clock := top.get("clock")) is not None:
             need("M2", row_of(clock, float, float) and all(0 <= time < 1e15 for time in clock))
-        need("R4", not (referred_to and "references" in self.features))
+        need("R4", not (referred_to and {"references", "differences"} & set(self.features)))
+        self.directory = Path(path).parent
+        if "differences" in self.features:
+            need("D1", row_of(top.get("base"), str, bytes, str) and len(top["base"][1]) == 16)
+            if top["base"][0]:
+                check_location(top["base"][0])
         self.data = self.read_chunks(raw, offset)
         self.groups = self.read_groups(top.get("copies")) if "grids" in self.features else None
         self.copies = list(self.read_lists(Path(path).parent))
@@ -228,13 +267,36 @@ class Container:
             fitting = {0: stored == length, 1: stored == 0}
             need("C3", fitting.get(codec, codec in DECODERS and 0 < stored < length))
             need("M4", codec != 3 or "exponents" in self.features)
+            need("M4", codec != 4 or "differences" in self.features)
             need("M4", codec == 0 or "compression" in self.features)
         need("C4", 64 + sum(row[1] for row in rows) == manifest_offset)
-        for length, size, codec, checksum, *_ in rows:
+        for length, size, codec, checksum, *more in rows:
             stored, at = raw[at : at + size], at + size
             need("C5", xxhash.xxh3_64_intdigest(stored) == checksum)
-            data += DECODERS[codec](stored, length) if codec > 1 else stored or bytes(length)
+            known = self.base_bytes(length, *more[:1]) if codec == 4 else length
+            data += DECODERS[codec](stored, known) if codec > 1 else stored or bytes(length)
         return data
+
+    def base_bytes(self, length, ranges=None):
+        need("D2", array_of(ranges, list) and 1 <= len(ranges) <= 256)
+        need("D2", all(sizes(one) and len(one) == 3 and one[2] for one in ranges))
+        edges = [edge for start, _, count in ranges for edge in (start, start + count)]
+        need("D2", [*edges, length] == sorted([*edges, length]))
+        found = bytearray(length)
+        for start, address, count in ranges:
+            need("D5", 64 <= address <= len(self.base) - count)
+            found[start : start + count] = self.base[address : address + count]
+        return found
+
+    @functools.cached_property
+    def base(self):
+        location, digest, _ = self.manifest["base"]
+        try:
+            other = Container(self.directory / location, referred_to=True)
+        except (Refused, OSError) as error:
+            raise Refused("D6" if error.args[0] == "R4" else "D5") from error
+        need("D5", other.digest == digest)
+        return other.data
 
     def read_lists(self, directory):
         reached = 64

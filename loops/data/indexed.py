@@ -46,6 +46,12 @@ class IndexedSource:
         self._fetch = _Fetch(loader, seed)
         self._keys = _Keys()
         self._workers: Workers | None = None
+        self._recent: deque[tuple[int, int, Indices]] = deque(maxlen=256)
+
+    def indices(self, epoch: int, batch: int) -> list[Any] | None:
+        """Those of a recent batch. None if the dataset's items are whole batches."""
+        found = (one for *place, one in reversed(self._recent) if place == [epoch, batch])
+        return next(map(list, found), None) if self._loader.batch_sampler is not None else None
 
     def length(self) -> int | None:
         size = self._order.size()
@@ -123,6 +129,7 @@ class IndexedSource:
             used = sum(samples for _, samples in islice(rounds, first))
         for number, (indices, samples) in enumerate(rounds, first):
             used += samples
+            self._recent.append((epoch, number, indices))
             yield (
                 (epoch, seeds((self._seed, self._rank, epoch, number)), indices),
                 (used, order.drawn),

@@ -230,6 +230,11 @@ class ResumableLoader(Generic[B]):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _indices(self, epoch: int, batch: int) -> list[Any] | None:
+        """The dataset's indices of a recent batch, where it has any."""
+        source = self._source
+        return source.indices(epoch, batch) if isinstance(source, IndexedSource) else None
+
     def _next(self) -> tuple[Any, Any]:
         """The next batch and the cursor after it, or `_END` and the next epoch's cursor."""
         item, self._read_ahead = self._read_ahead or self._read(), None

@@ -17,6 +17,8 @@ class MicroBatches(NamedTuple):
     batches: list[Any]
     real: int
     """The batches after these are fillers, which keep this rank in step with the others."""
+    place: tuple[int, int] = (0, 0)
+    """The number of the pass, and that of the first batch in it."""
 
 
 class BatchStream:
@@ -35,6 +37,7 @@ class BatchStream:
         self._pass = -1
         self.groups = 0
         """How many groups this pass has given."""
+        self.latest = MicroBatches([], 0)
         self.bookmark: dict[str, Any] | None = None
         """Where training stopped, while the batch-norm pass uses the data."""
         length = self.loader.length
@@ -74,21 +77,21 @@ class BatchStream:
     def take(self, count: int) -> MicroBatches | None:
         """Up to `count` batches, or None at the end of the pass."""
         batches: list[Any] = []
+        place = self._pass, self.loader.position
         if self.loader.epoch == self._pass:
             if self._batches is None:
                 self._batches = on_device(self.loader, self._device)
             batches = list(islice(self._batches, count))
-        group = (
-            MicroBatches(batches, len(batches)) if self._ranks.size == 1 else self._evened(batches)
-        )
+        evened = batches if self._ranks.size == 1 else self._evened(batches)
+        group = MicroBatches(evened, len(batches), place)
         if group.batches:
-            self.groups += 1
+            self.groups, self.latest = self.groups + 1, group
             return group
         if self.groups == 0:
             raise self._empty()
         return None
 
-    def _evened(self, batches: list[Any]) -> MicroBatches:
+    def _evened(self, batches: list[Any]) -> list[Any]:
         counts = self._ranks.each(len(batches))
         most = max(counts)
         filler = batches[-1] if batches else None
@@ -98,7 +101,7 @@ class BatchStream:
             lent = to_device(filler, "cpu") if self._ranks.rank == lender else None
             lent = self._ranks.broadcast(lent, lender)
             filler = filler if batches else to_device(lent, self._device)
-        return MicroBatches(batches + [filler] * (most - len(batches)), len(batches))
+        return batches + [filler] * (most - len(batches))
 
     def state_dict(self) -> dict[str, Any]:
         return {"pass": self._pass, "groups": self.groups, "loader": self.loader.state_dict()}

@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
 from loops.engine.batch_stream import BatchStream
+from loops.engine.logs import Logs
 from loops.engine.loss import Loss, LossWeights, Output, Sums, as_output
 from loops.metrics import Accumulators
+from loops.runtime.device import Device
 from loops.runtime.ranks import RankGroup
 from loops.runtime.rng import ScopedRng
 from loops.runtime.wrappers import bare_modules
@@ -45,12 +47,15 @@ class Validation:
     loss_weights: LossWeights
     metrics: Accumulators
     ranks: RankGroup
+    device: Device
     sums: Sums = field(default_factory=Sums)
+    logs: Logs = field(default_factory=Logs)
 
     def start(self) -> None:
         # Always the same pass, so that two validations differ only by their weights.
         self.batches.start_pass(0)
         self.sums = Sums()
+        self.logs.clear()
         self.metrics.reset("validation")
 
     def next_batch(self) -> bool:
@@ -63,6 +68,7 @@ class Validation:
         if group.real:
             weight = self.loss_weights.weight(output, batch)
             self.sums.add(self.loss_weights.weighted(output.loss, weight), weight)
+            self.logs.log(output.logs, weight, self.device)
             if self.metrics:
                 self.metrics.update("validation", output.predictions, output.targets)
         return True
@@ -74,11 +80,16 @@ class Validation:
 
     def score(self) -> Score:
         loss = Sums(*self.ranks.sum(*self.sums.read())).mean()
-        return Score(loss, metric_values(self.metrics, "validation", self.ranks))
+        return Score(loss, metric_values(self.metrics, "validation", self.logs, self.ranks))
 
 
-def metric_values(metrics: Accumulators, key: str, ranks: RankGroup) -> dict[str, float]:
-    return metrics.compute(key, (lambda sums: [*ranks.sum(*sums)]) if ranks.size > 1 else None)
+def metric_values(
+    metrics: Accumulators, key: str, logs: Logs, ranks: RankGroup
+) -> dict[str, float]:
+    """The metrics and the logged values, over all ranks."""
+    values = metrics.compute(key, (lambda sums: [*ranks.sum(*sums)]) if ranks.size > 1 else None)
+    logs.require_other_names(values)
+    return values | logs.means_over(ranks)
 
 
 def _batch_norm_layers(model: nn.Module) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import nn
 import tensorstore_fmt as tsf
 from loops.errors import notify
 from loops.events import Event, Listener
+from loops.listeners import Scalars
 from loops.runtime.ranks import is_parallel
 from loops.runtime.rng import ScopedRng
 from loops.runtime.settings_text import describe
@@ -130,7 +131,9 @@ class Extras:
 
 
 def _is_ours(listener: Listener) -> bool:
-    return type(listener).__module__.startswith("loops.listeners.")
+    """`Scalars` runs the user's code."""
+    is_built_in = type(listener).__module__.startswith("loops.listeners.")
+    return is_built_in and not isinstance(listener, Scalars)
 
 
 class Listeners:

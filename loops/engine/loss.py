@@ -24,13 +24,15 @@ class Output:
     """A batch's loss, as a mean over `weight` items such as samples or tokens.
 
     Accumulation, epoch means and ranks all combine by that weight, which defaults to the batch's
-    size. Metrics are computed from `predictions` and `targets`.
+    size. Metrics are computed from `predictions` and `targets`. `logs` has further numbers by name,
+    such as the loss's terms, which are averaged by the same weight and shown beside the metrics.
     """
 
     loss: torch.Tensor
     weight: float | torch.Tensor | None = None
     predictions: Any = None
     targets: Any = None
+    logs: Mapping[str, float | torch.Tensor] | None = None
 
 
 Loss = Callable[[Any, Any], torch.Tensor | Output]
@@ -114,6 +116,8 @@ def as_output(value: object) -> Output:
             f"The loss has shape {tuple(loss.shape)}, and must be a scalar: the mean over the "
             "batch, as in loss.mean()."
         )
+    if not isinstance(output.logs, Mapping | None):
+        raise TypeError(f"Output.logs is {_name(output.logs)}. Give a dict of numbers by name.")
     return output
 
 

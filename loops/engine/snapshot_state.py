@@ -20,7 +20,7 @@ from loops.runtime.rng import RandomState, seed_from
 from loops.snapshots import parts
 from loops.snapshots.parts import InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.snapshots.reading import read_record
-from loops.snapshots.settings import Comparison, check_plan
+from loops.snapshots.settings import REFUSED_CHANGES, Comparison, check_plan
 from loops.snapshots.snapshotter import Snapshots
 from tensorstore_fmt.internal import GrowingList, PartialModule, Progress, Stage, adapt, check, some
 
@@ -98,6 +98,7 @@ class SnapshotState:
             )
         check_plan(state.rules.phases, progress, path)
         after, _ = advance(state.rules, progress, Resumed())
+        branching = state.snapshotter is not None and state.snapshotter.is_branching
         ending = after.before_ending is not None and not state.rules.another_phase_follows(after)
         notices = Comparison(
             file.load("resume", "settings"),
@@ -106,13 +107,14 @@ class SnapshotState:
             path,
             progress,
             has_work=not ending,
-            allowed=self._options.allow_changes,
+            allowed=REFUSED_CHANGES if branching else self._options.allow_changes,
             own_data=not state.batches.loader.shared,
         ).notices()
         self._fingerprints.check(file.load("resume", "frozen"), state.weights.parameters, path)
         if progress.stage in _VALIDATING and state.validation is None:
             raise SettingsChanged("The snapshot is from a validation, and this run has none.")
-        return progress, notices
+        recorded = file.lazy("resume").get("skipped", ())
+        return progress, notices + state.skips.resume(recorded, progress.step)
 
     def restore(self, file: tsf.File, progress: Progress) -> dict[str, torch.Tensor]:
         """Load every part. Gives the buffers in which this rank differs from the stored model.
@@ -178,6 +180,7 @@ class _Layout:
                 "frozen": Part(lambda: self._frozen),
                 "moving": Part(lambda: sorted(weights.moving), weights.moving.update),
                 "switches": state.switches,
+                "skipped": Part(state.skips.state_dict),
                 "extras_given": Part(lambda: state.extras.first_given, self.extras_given.update),
                 "check": state.snapshotter and state.snapshotter.check,
                 "best_before_ending": copies["best_before_ending"],
@@ -194,13 +197,18 @@ class _Layout:
                 lambda: batches.bookmark, partial(setattr, batches, "bookmark")
             ),
             "metrics": Total(state.metrics.state_dict, state.metrics._load_sum),
+            "logs": {
+                "epoch": Total(state.epoch_logs.state_dict, state.epoch_logs.load_sum),
+                "row": Total(state.row_logs.state_dict, state.row_logs.load_sum),
+            },
             "norms": Total(lambda: state.batch_norm.sums, state.batch_norm.load_sums),
             "listeners": state.listeners,
             "torchmetrics": Total(state.running_states.state_dict, state.running_states.load_sum),
         }
         if (validation := state.validation) is not None and self._progress.stage in _VALIDATING:
             sums = Total(validation.sums.read, validation.load_sums)
-            own["validation"] = {"data": validation.batches, "sums": sums}
+            logs = Total(validation.logs.state_dict, validation.logs.load_sum)
+            own["validation"] = {"data": validation.batches, "sums": sums, "logs": logs}
         if self._restoring or state.weights.swapped:
             own["buffers"] = Part(self._buffers, self.own_buffers.update)
         if state.ranks.distributed:

@@ -15,8 +15,10 @@ from torch.optim import Optimizer
 from loops.engine.batch_stream import BatchStream
 from loops.engine.evaluation import BatchNormPass, Inference, Validation
 from loops.engine.extras import Extras, Listeners
+from loops.engine.logs import Logs
 from loops.engine.loss import Loss, LossWeights, Precision, Sums, autocast, autocast_dtype
 from loops.engine.optimizers import LearningRates, Optimizers
+from loops.engine.skipping import SkippedSteps
 from loops.engine.step import Step, TrainingStep
 from loops.engine.weights import Weights
 from loops.errors import notify
@@ -64,6 +66,7 @@ class Arguments:
     init: Callable[[nn.Module], object] | None = None
     recover: Recovery | None = None
     listeners: Sequence[Listener] | None = None
+    skip_steps: Iterable[int | range] = ()
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -126,6 +129,7 @@ class Arguments:
     def _check_plan(self) -> None:
         for phase in self.plan._phases:
             needs = {"patience": phase.patience, "validate_every_steps": phase.validate_every_steps}
+            needs["best"] = 1 if isinstance(phase, Simple) and phase.best else None
             if isinstance(phase.schedule, reduce_on_plateau):
                 needs["reduce_on_plateau"] = 1
             for name, value in needs.items():
@@ -148,9 +152,14 @@ class TrainingState:
 
     def __init__(self, given: Arguments, stack: ExitStack) -> None:
         self.arguments = given
+        kept_best = given.snapshots.keep_best if isinstance(given.snapshots, Snapshots) else 0
         self.rules = Rules(
-            given.plan._phases, given.stop or StopCriteria(), given.validation is not None
+            given.plan._phases,
+            given.stop or StopCriteria(),
+            given.validation is not None,
+            int(kept_best or 0),
         )
+        self.skips = SkippedSteps(given.skip_steps)
         self.progress = Progress()
         self.config = plain_config(given.config)
         self.extras = Extras(given.extras)
@@ -159,6 +168,7 @@ class TrainingState:
         self.subject = self._subject()
         self._set_up_step()
         self.epoch_sums, self.sums_at_last_row = Sums(), Sums()
+        self.epoch_logs, self.row_logs = Logs(), Logs()
         listeners = default_listeners() if given.listeners is None else given.listeners
         self.listeners = Listeners(listeners, given.seed, self.ranks.rank, self.snapshotter)
         self._check_averaging()
@@ -259,7 +269,7 @@ class TrainingState:
             if batches.loader is self.batches.loader:
                 raise ValueError("One ResumableLoader cannot serve both training and validation.")
             self.validation = Validation(
-                batches, self.inference, self.loss_weights, self.metrics, ranks
+                batches, self.inference, self.loss_weights, self.metrics, ranks, self.device
             )
 
     def _set_up_step(self) -> None:

@@ -13,6 +13,7 @@ from torch import nn
 
 from loops import gradients
 from loops.engine.batch_stream import MicroBatches
+from loops.engine.logs import Logs
 from loops.engine.loss import (
     Loss,
     LossWeights,
@@ -24,7 +25,7 @@ from loops.engine.loss import (
     autocast_dtype,
 )
 from loops.engine.optimizers import Optimizers
-from loops.errors import Diverged
+from loops.errors import diverged
 from loops.metrics import Accumulators
 from loops.runtime.device import Device, Number
 from loops.runtime.ranks import GradientSync, RankGroup
@@ -67,7 +68,11 @@ class TrainingStep:
             device.where,
             ranks,
         )
-        self.loss_weights = loss_weights
+        self.loss_weights, self._keeper = loss_weights, device
+        self.logs = Logs()
+        """The latest step's."""
+        self.micro_batch = 0
+        """The one that is under way."""
         self.check = NonFiniteCheck(skips=skips)
         self.scaler = LossScaler(self.device, enabled=autocast_dtype(precision) == torch.float16)
         self._autocast = autocast(self.device, precision)
@@ -86,6 +91,7 @@ class TrainingStep:
 
     def run(self, loss: Loss, micro_batches: MicroBatches, step: int) -> StepResult:
         """Update by the mean of the losses, each by its weight, over all batches and ranks."""
+        self.logs = Logs()
         sums, factor = self._accumulate(loss, micro_batches, counts=True)
         finite = self.check.passes(sums.loss, step + 1)
         if not finite or sums.weight == 0:
@@ -97,11 +103,12 @@ class TrainingStep:
         self, loss: Loss, micro_batches: MicroBatches, *, counts: bool
     ) -> tuple[Sums, float]:
         """Forward and backward. Gives the sums, and the factor that the gradients still lack."""
-        batches, real = micro_batches
+        batches, real, _ = micro_batches
         count, own = len(batches), Sums()
         if self._renew is not None:
             self._renew()
         for index, batch in enumerate(batches):
+            self.micro_batch = index
             with self._sync.no_sync() if index < count - 1 else nullcontext():
                 with self._autocast():
                     output = as_output(loss(self.model, batch))
@@ -114,8 +121,13 @@ class TrainingStep:
                 self.backward(output.loss, weight * self.ranks.size / guess)
             if counts and index < real:
                 self.update_metrics(output)
+                self.log(output.logs, weight)
         sums = self.over_ranks(own)
         return sums, 1.0 if count == 1 else guess / (sums.weight or 1.0)
+
+    def is_finite_again(self, loss: Loss, micro_batches: MicroBatches) -> bool:
+        """Repeat the forward and backward passes of a step that has made no update."""
+        return math.isfinite(self._accumulate(loss, micro_batches, counts=False)[0].loss)
 
     def _closure(self, loss: Loss, micro_batches: MicroBatches, first: Sums) -> Closure:
         """For an optimizer such as LBFGS. Its first call finds the gradients there already."""
@@ -135,7 +147,7 @@ class TrainingStep:
         self, function: Step, batches: MicroBatches, step: int, epoch: int
     ) -> StepResult:
         """Let the user's function call `backward` and `update`, through a `Context`."""
-        context = Context(self, batches, step, epoch)
+        context, self.logs = Context(self, batches, step, epoch), Logs()
         if self._renew is not None:
             self._renew()
         with self._autocast():
@@ -181,6 +193,10 @@ class TrainingStep:
         if self._metrics:
             self._metrics.update("training", output.predictions, output.targets)
 
+    def log(self, values: Mapping[str, Any] | None, weight: float) -> None:
+        if values:
+            self.logs.log(values, weight, self._keeper)
+
     def over_ranks(self, sums: Sums) -> Sums:
         if self.ranks.size == 1:
             return sums
@@ -208,6 +224,7 @@ class Context:
         self.step, self.epoch = step, epoch
         self._owner, self._batches = owner, batches
         self._losses: list[Output] = []
+        self._logged: list[Mapping[str, Any]] = []
         self._finite, self._in_range, self._updated, self._stale = True, True, False, False
 
     def backward(self, loss: torch.Tensor | Output, **options: Any) -> None:
@@ -236,6 +253,10 @@ class Context:
             # Autocast would go on using its casts of the old weights.
             torch.clear_autocast_cache()
 
+    def log(self, **values: float | torch.Tensor) -> None:
+        """Report numbers by name, as `Output.logs` does. They count by the step's weight."""
+        self._logged.append(values)
+
     def _sum(self, output: Output) -> tuple[Sums, float]:
         owner, batches = self._owner, self._batches
         weight = owner.loss_weights.weight(output, batches.batches[0]) if batches.real else 0.0
@@ -253,7 +274,10 @@ class Context:
             raise ValueError("The step neither called context.backward(loss) nor returned a loss.")
         if self._batches.real:
             owner.update_metrics(output)
-        sums, _ = self._sum(output)
+        sums, weight = self._sum(output)
+        outputs = {id(one): one for one in (*self._losses, output)}.values()
+        for values in (*self._logged, *(one.logs for one in outputs)):
+            owner.log(values, weight)
         finite = self._finite and owner.check.passes(sums.loss, self.step + 1)
         in_range = owner.scaler.adjust() and self._in_range
         return StepResult(sums, finite, self._updated and in_range)
@@ -280,12 +304,12 @@ class NonFiniteCheck:
             return True
         if self.skips:
             return False
-        raise Diverged(f"The loss is {float(loss)} at step {step}.")
+        raise diverged(f"The loss is {float(loss)} at step {step}.", step)
 
     def read_flag(self) -> None:
         first, self._first_bad = self._first_bad, None
         if first is not None and (step := int(first)):
-            raise Diverged(f"The loss is not finite at step {step}.")
+            raise diverged(f"The loss is not finite at step {step}.", step)
 
     def forget(self) -> None:
         self._first_bad = None

@@ -14,12 +14,14 @@ from typing import Any
 import tensorstore_fmt as tsf
 from loops import events
 from loops.engine.batch_stream import MicroBatches
+from loops.engine.divergence import Replay
 from loops.engine.evaluation import Validation, metric_values
+from loops.engine.logs import Logs
 from loops.engine.loss import Sums
 from loops.engine.snapshot_state import SnapshotState, is_from_these_ranks
 from loops.engine.state import Arguments, TrainingState
 from loops.engine.step import StepResult
-from loops.errors import Diverged, notify
+from loops.errors import Diverged, diverged, notify
 from loops.machine.plans import SWA, Simple
 from loops.machine.transitions import (
     Action,
@@ -92,6 +94,8 @@ class Trainer:
         self._before = state.progress
         """The progress before the latest report."""
         self._result = StepResult(Sums())
+        self._rewind: Callable[[], None] | None = None
+        """While a step is under way, what puts torch's generators back to its start."""
         self._saved: Progress | None = None
         self._never_finite: set[str] = set()
         self._saw_bad_loss = False
@@ -130,6 +134,8 @@ class Trainer:
                 rng.seed_from(given.seed, "training", state.ranks.rank)
             if given.init is not None or snapshotter is None:
                 state.weights.note_frozen()
+        if snapshotter is not None and self._obstacle is not None:
+            snapshotter.abandon_later_weights()
         self._agreed_seconds = state.progress.seconds
         self._clock_origin = time.monotonic() - self._agreed_seconds
         self._at_start = state.progress
@@ -139,7 +145,9 @@ class Trainer:
             self._snapshot_state.left_out(afresh=given.init is not None and not self.resumed_from)
             # A parameter may hold infinities on purpose, as a mask does.
             self._never_finite = set(state.weights.not_finite())
-            if given.recover is not None and self.resumed_from is None:
+            if snapshotter.is_branching:
+                self.save("start", wait=True)
+            elif given.recover is not None and self.resumed_from is None:
                 self.save("start")
 
     def turn(self) -> None:
@@ -188,7 +196,7 @@ class Trainer:
         leaving = number or self.paused_by
         if snapshotter is not None:
             step, reviewed = state.progress.step, self._before.stage is Stage.REVIEWING
-            is_best = reviewed and state.progress.phase.best_step == step
+            is_best = reviewed and step in self._best_steps()
             reason = (
                 "end" if self.finished else snapshotter.due(step, is_best=is_best, late=bool(late))
             )
@@ -204,6 +212,10 @@ class Trainer:
         if number:
             self._record_steps_for_the_resume()
             self._interrupt(signal.Signals(int(number)))
+
+    def _best_steps(self) -> list[int | None]:
+        phase = self.state.progress.best_phase
+        return [phase.best_step, *(one.step for one in phase.leaders)] if phase else []
 
     def _conclude(self) -> None:
         if self._check is not None:
@@ -269,29 +281,69 @@ class Trainer:
             print(stop_message(received, self.state.progress.step, directory), file=sys.stderr)
         raise Interrupted(received)
 
+    # Failures
+
     def _recover_from(self, error: Exception) -> None:
-        recovery, snapshotter = self.state.arguments.recover, self._snapshotter
+        state, snapshotter, recovery = self.state, self._snapshotter, self.state.arguments.recover
         transient = recovery is not None and isinstance(error, recovery.errors)
-        if recovery is None or snapshotter is None or not transient:
-            if isinstance(error, Diverged) and snapshotter is not None:
+        gives_up = recovery is None or not transient or self._recoveries == recovery.times
+        failed = state.progress.step + (self._rewind is not None or not self._steps)
+        if isinstance(error, Diverged):
+            if gives_up or (recovery is not None and recovery.skip_batches):
+                self._explain(error)
+            failed = error.step or failed
+            if snapshotter is not None and not transient:
                 path = snapshotter.newest_path()
                 last = f"The last good snapshot is {path}." if path else "There is no snapshot yet."
                 error.args = (f"{error} {last}",)
+        if recovery is None or snapshotter is None or gives_up:
+            if recovery is not None and transient:
+                error.add_note(f"The run has recovered {recovery.times} times, which is its limit.")
             raise error
-        if self._recoveries == recovery.times:
-            error.add_note(f"The run has recovered {recovery.times} times, which is its limit.")
-            raise error
-        self._recoveries += 1
-        path = snapshotter.restore_newest(self._restore)
+        self._recoveries, self._rewind = self._recoveries + 1, None
+        count = -(-recovery.skip_batches // state.arguments.accumulate)
+        if count:
+            self._conclude()  # No later step can be compared with an earlier attempt's.
+            path = snapshotter.restore_before(failed - count + 1, self._restore)
+        else:
+            path = snapshotter.restore_newest(self._restore)
         if path is None:
             raise error
-        notify(f"Recovering from {error!r} with {path} ({self._recoveries} of {recovery.times}).")
+        notice = f"Recovering from {error!r} with {path} ({self._recoveries} of {recovery.times})."
+        if count:
+            first = max(failed - count, state.progress.step) + 1
+            state.skips.add(first, first + count - 1)
+            notice += f" The data of steps {first} to {first + count - 1} is left out."
+            snapshotter.abandon_later_weights()
+        notify(notice)
         self._before = Progress()
-        self._announce(path)
+        self._announce(path, compares=not count)
+        if count:
+            self.save("start", wait=True)  # A later start must leave out the same steps.
 
-    def _announce(self, resumed_from: str | None) -> None:
+    def _explain(self, error: Diverged) -> None:
+        """Add to the error where the first value that is not finite arose."""
+
+        def go_back() -> bool:
+            snapshotter = self._snapshotter
+            return snapshotter is not None and bool(snapshotter.restore_newest(self._restore))
+
+        replay = Replay(self.state, go_back, self._turn, self._bad_parameters, self._signals)
+        check, self._check, self._muted = self._check, None, True
+        try:
+            replay.explain(error, self._rewind)
+        finally:
+            self._check, self._muted = check, False
+
+    def _announce(self, resumed_from: str | None, *, compares: bool = True) -> None:
         state, self._announced = self.state, True
-        if resumed_from is not None and self._check is not None and not self.finished:
+        is_new = self._snapshotter is not None and self._snapshotter.is_branching
+        if (
+            resumed_from is not None
+            and self._check is not None
+            and compares
+            and not (self.finished or is_new)
+        ):
             self._check.resumed(state.progress.step, self._obstacle)
             state.batches.loader._reports = False
         totals = zip(*map(state.rates.length, state.rules.phases), strict=True)
@@ -342,6 +394,7 @@ class Trainer:
         # Only the usual step is known to leave the weights alone until its update.
         overlaps = reason in ("steps", "seconds") and state.progress.stage is Stage.TRAINING
         overlaps = overlaps and state.arguments.step is None
+        snapshotter.pin(filter(None, self._best_steps()))
         snapshotter.save(
             state.progress.step,
             self._snapshot_state.parts(),
@@ -371,13 +424,17 @@ class Trainer:
                 self.save(reason, wait=True)
             snapshotter.wait()
 
+    def _bad_parameters(self) -> list[str]:
+        return [name for name in self.state.weights.not_finite() if name not in self._never_finite]
+
     def _refuse_divergence(self) -> None:
         """A finite loss can have NaN gradients, which show in the loss only a step later."""
         self.state.step.check.read_flag()
-        bad = [name for name in self.state.weights.not_finite() if name not in self._never_finite]
+        bad = self._bad_parameters()
         if self.state.ranks.max(len(bad))[0]:
             which = f"The parameter {bad[0]}" if bad else "A parameter on another rank"
-            raise Diverged(f"{which} is not finite after step {self.state.progress.step}.")
+            step = self.state.progress.step
+            raise diverged(f"{which} is not finite after step {step}.", step)
 
     def _restore(self, file: tsf.File) -> int:
         """Set the whole run from a snapshot, whatever state an error has left it in."""
@@ -435,7 +492,9 @@ class Trainer:
         self._prepare_step()
         if self._check is not None:
             self._check.before_step(batches.batches[: batches.real])
+        self._rewind = rng.torch_rewinder()
         self._result = result = self._step(batches)
+        self._rewind = None
         self._steps += 1
         if self._check is not None:
             in_data = state.batches.loader._difference
@@ -470,11 +529,18 @@ class Trainer:
 
     def _step(self, batches: MicroBatches) -> StepResult:
         state, progress = self.state, self.state.progress
+        if progress.step + 1 in state.skips:
+            self.wait_for_copy()
+            state.step.logs = Logs()
+            return StepResult(Sums(), updated=False)
         buffers = state.weights.copy_of_buffers() if state.step.check.skips else None
         result = self._run_step(batches, progress.step, progress.epoch)
         self.wait_for_copy()
         if result.finite:
             state.epoch_sums.add(result.sums.loss, result.sums.weight)
+            state.step.logs.require_other_names(state.arguments.metrics or ())
+            state.epoch_logs.add(state.step.logs)
+            state.row_logs.add(state.step.logs)
         if result.updated:
             state.rates.after_update()
             phase = state.rules.phase(progress)
@@ -508,14 +574,16 @@ class Trainer:
         if not ends_epoch:
             before, state.sums_at_last_row = state.sums_at_last_row, now
             sums = Sums(now.loss - before.loss, now.weight - before.weight)
+        logs = state.epoch_logs if ends_epoch else state.row_logs
         row = Row(
             progress.epoch,
             sums.mean(),
             step=progress.step,
             learning_rate=state.rates.last,
-            training_metrics=metric_values(state.metrics, "training", state.ranks),
+            training_metrics=metric_values(state.metrics, "training", logs, state.ranks),
             ends_epoch=ends_epoch,
         )
+        state.row_logs.clear()
         return Summed(row)
 
     def _measure_norms(self) -> Report:
@@ -554,6 +622,7 @@ class Trainer:
         ):
             state.batches.start_pass()
         state.epoch_sums, state.sums_at_last_row = Sums(), Sums()
+        state.epoch_logs.clear()
         state.metrics.reset("training")
         state.rates.start_epoch(state.progress.factor, phase.epoch, phase.new_validation_loss())
         self._emit(events.EpochStarted)
@@ -565,11 +634,17 @@ class Trainer:
     def _end_step(self) -> None:
         state, result = self.state, self._result
         read_loss = partial(self._read_loss, result)
-        metrics = partial(state.metrics.compute, "training")
-        self._emit(events.StepEnded, state.rates.last, not result.updated, read_loss, metrics)
+        readers = read_loss, self._metrics_so_far, state.step.logs.means
+        self._emit(events.StepEnded, state.rates.last, not result.updated, *readers)
         state.optimizers.zero_grad()
+        if self._snapshotter is not None and not self._muted:
+            step = state.progress.step
+            self._snapshotter.keep_weights(range(step, step + 1), self._snapshot_state.parts)
         verdict, self._verdict = self._verdict, None
         self._tell(verdict)
+
+    def _metrics_so_far(self) -> dict[str, float]:
+        return self.state.metrics.compute("training") | self.state.epoch_logs.means()
 
     def _read_loss(self, result: StepResult) -> float:
         loss = result.sums.mean()

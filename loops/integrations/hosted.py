@@ -223,13 +223,15 @@ class RunSettings:
         ).notices()
 
 
-def announce(check: SelfCheck, path: str, step: int, notices: list[str]) -> None:
+def announce(
+    check: SelfCheck, path: str, step: int, notices: list[str], obstacle: str | None = None
+) -> None:
     """Say that a snapshot has been restored, and have the steps that follow compared."""
     if check.ranks.rank == 0:
         print(f"Resuming from {path} at step {step}.", file=sys.stderr)
     for notice in notices:
         notify(notice)
-    check.resumed(step, "its settings or its environment have changed." if notices else None)
+    check.resumed(step, "its settings or its environment have changed." if notices else obstacle)
 
 
 class HostedRun:
@@ -276,7 +278,10 @@ class HostedRun:
 
     def resumed(self, path: str) -> None:
         assert self._step is not None
-        announce(self.snapshotter.check, path, self._step, self._notices)
+        obstacle = "it is a new branch." if self.snapshotter.is_branching else None
+        announce(self.snapshotter.check, path, self._step, self._notices, obstacle)
+        if self._notices:
+            self.snapshotter.abandon_later_weights()
 
     def between_steps(
         self,
@@ -291,6 +296,7 @@ class HostedRun:
         snapshotter, passed = self.snapshotter, range((self._step or 0) + 1, step + 1)
         number, late = self.ranks.max(self.signals.received or 0, snapshotter.is_late())
         self._step, self._turns = step, self._turns + 1
+        snapshotter.keep_weights(passed, parts, self.metadata)
         due = late or any(snapshotter.due(one, is_best=False, late=False) for one in passed)
         save = partial(self._save, step, parts, best=best)
         if self._leaving is None and number:

@@ -16,6 +16,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 
 import tensorstore_fmt as tsf
 from loops.engine.weights import Weights
+from loops.errors import notify
 from loops.integrations.feed import Feed, has_started_workers, start_workers
 from loops.integrations.hosted import (
     Buckets,
@@ -126,6 +127,8 @@ class LightningRun(pl.Callback):
                 "Exact resume does not support tensor parallelism. Give ModelParallelStrategy "
                 "tensor_parallel_size=1, or leave out snapshots=."
             )
+        if (self._options.keep_best or 0) > 1:
+            notify("Under Lightning, keep_best keeps one snapshot. ModelCheckpoint has save_top_k.")
         if self._options.keep_best and not getattr(trainer.checkpoint_callback, "monitor", None):
             raise ValueError(
                 "keep_best needs a ModelCheckpoint with monitor=, to say what is best."

@@ -8,15 +8,18 @@ import sys
 from loops.events import Listener
 from loops.listeners.console import LogLines, ProgressBar, is_terminal
 from loops.listeners.divergence import DivergenceCheck
+from loops.listeners.scalars import CSV, Scalars
 from loops.listeners.tensorboard import TensorBoard
 from loops.listeners.timing import Memory, Profiler, Timing
 
 __all__ = [
+    "CSV",
     "DivergenceCheck",
     "LogLines",
     "Memory",
     "Profiler",
     "ProgressBar",
+    "Scalars",
     "TensorBoard",
     "Timing",
     "default_listeners",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loops import events
-from loops.errors import Diverged
+from loops.errors import Diverged, diverged
 
 
 class DivergenceCheck:
@@ -33,14 +33,16 @@ class DivergenceCheck:
             return
         loss = event.loss
         if not math.isfinite(loss):
-            raise Diverged(f"The loss is {loss} at step {event.step}.")
+            raise diverged(f"The loss is {loss} at step {event.step}.", event.step)
         if self._first is None:
             self._first = loss
         elif self._factor and self._first and loss > self._factor * abs(self._first):
-            raise Diverged(
+            error = Diverged(
                 f"The loss is {loss:.4g} at step {event.step}, more than {self._factor:g} times "
                 f"its first value of {self._first:.4g}. Try a lower learning rate, or clipping."
             )
+            error.step = event.step
+            raise error
 
     def state_dict(self) -> dict[str, Any]:
         return {"first": self._first}

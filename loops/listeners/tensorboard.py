@@ -47,7 +47,7 @@ class TensorBoard:
             case events.StepEnded() if time.monotonic() >= self._due:
                 self._due = time.monotonic() + self._every_seconds
                 values = {"loss": event.loss, "learning_rate": event.learning_rate, **event.metrics}
-                self._write(event.step, "step", values)
+                self._write(event.step, "step", values | event.logs)
                 self._write(event.step, "gradient_norm", self._norms())
             case events.ValidationEnded():
                 group = "validation_ema" if event.weights == "ema" else "validation"

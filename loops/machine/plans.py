@@ -71,9 +71,13 @@ class Simple(_Phase):
     """The epochs that can give the best model. By default, all."""
     ema: float | None = None
     """The decay of a moving average of the weights, which is validated and can be the best."""
+    best: Best | None = None
+    """The validation metric that the best model is chosen by, in place of the loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.best, Best | None):
+            raise TypeError(f"Simple: best is {self.best!r}; give loops.Best(metric, mode).")
         if not 0 < self.smoothing <= 1:
             raise ValueError(f"Simple: smoothing is {self.smoothing}; it must be in (0, 1].")
         if self.ema is not None and not 0 < self.ema < 1:
@@ -236,13 +240,44 @@ class Patience:
 
 
 @dataclass(frozen=True)
+class Best:
+    """Chooses the best model by a validation's metric or logged value, which may be "loss"."""
+
+    metric: str
+    mode: Literal["min", "max"]
+    """Whether a lower or a higher value is better."""
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("min", "max"):
+            raise ValueError(
+                f"Best by {self.metric!r} needs mode='max' if higher is better, or mode='min' if "
+                f"lower is, and not {self.mode!r}."
+            )
+
+    def _value(self, score: Score) -> float:
+        values = {"loss": score.loss, **score.metrics}
+        if self.metric not in values:
+            raise ValueError(
+                f"Best goes by {self.metric!r}, and the validation has only {', '.join(values)}."
+            )
+        return values[self.metric]
+
+
+@dataclass(frozen=True)
 class Recovery:
-    """On one of these `errors`, restore the last snapshot and go on, at most `times` times."""
+    """On one of these `errors`, restore the last snapshot and go on, at most `times` times.
+
+    With `skip_batches`, go back before the last so many batches up to the failure, and leave them
+    out. That is rounded up to whole steps.
+    """
 
     errors: type[Exception] | tuple[type[Exception], ...]
     times: int = 3
+    skip_batches: int = 0
 
     def __post_init__(self) -> None:
+        if not isinstance(self.skip_batches, int) or self.skip_batches < 0:
+            raise ValueError(f"Recovery: skip_batches is {self.skip_batches!r}; give 0 or more.")
         kinds = self.errors if isinstance(self.errors, tuple) else (self.errors,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise TypeError(f"Recovery takes an exception class or a tuple of them, not {kinds!r}.")

@@ -16,7 +16,7 @@ from enum import StrEnum, auto
 from typing import Any, TypeVar
 
 from loops.machine.plans import SWA, Phase, Simple, StopCriteria
-from tensorstore_fmt.internal import PhaseProgress, Progress, Row, Score, Stage
+from tensorstore_fmt.internal import Leader, PhaseProgress, Progress, Row, Score, Stage
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,10 @@ def _quick_replace(value: T, **changes: Any) -> T:
     return result
 
 
+def _beats(loss: float, lowest: float | None) -> bool:
+    return math.isfinite(loss) and (lowest is None or loss < lowest)
+
+
 def _with_phase(progress: Progress, **changes: Any) -> Progress:
     return replace(progress, phases=(*progress.phases[:-1], replace(progress.phase, **changes)))
 
@@ -113,6 +117,8 @@ class Rules:
     phases: tuple[Phase, ...]
     stop: StopCriteria
     has_validation: bool
+    kept_best: int = 0
+    """How many of the best snapshots are kept."""
 
     def phase(self, progress: Progress) -> Phase:
         return self.phases[len(progress.phases) - 1]
@@ -247,7 +253,8 @@ class Rules:
                 phase = replace(phase, patience_mark=mark, patience_waited=waited)
         elif curve and curve[-1].step == row.step and not curve[-1].ends_epoch:
             # The epoch's last step was validated already: the two share one row.
-            row = replace(curve[-1], training_loss=row.training_loss, ends_epoch=True)
+            loss, metrics = row.training_loss, row.training_metrics
+            row = replace(curve[-1], training_loss=loss, training_metrics=metrics, ends_epoch=True)
             curve = curve[:-1]
         phase = replace(phase, curve=(*curve, row), epoch=phase.epoch + row.ends_epoch)
         return replace(progress, phases=(*progress.phases[:-1], phase), score=None, ema_score=None)
@@ -267,24 +274,39 @@ class Rules:
             ema_validation_loss=scores[1].loss if len(scores) > 1 else None,
         )
 
-    def judge(self, progress: Progress, loss: float, *, validated: bool) -> Progress | None:
-        """The progress with the weights in the model as the best so far, if they are."""
-        plan, phase = self.phase(progress), progress.phase
-        if not math.isfinite(loss) or (phase.best_loss is not None and loss >= phase.best_loss):
-            return None
+    def judge(self, progress: Progress, score: Score, *, validated: bool) -> tuple[Progress, bool]:
+        """Rank the weights in the model by their score. True if they are the new best model."""
+        plan, phase, loss = self.phase(progress), progress.phase, score.loss
+        is_lowest = validated and _beats(loss, phase.min_validation_loss)
         if isinstance(plan, SWA):
-            lowest = _with_phase(progress, best_loss=loss, min_validation_loss=loss)
-            return lowest if validated else None
+            changes = {"best_loss": loss, "min_validation_loss": loss} if is_lowest else {}
+            return _with_phase(progress, **changes), False
         by_training_loss = plan.restore_best and not self.has_validation
         if not (validated or by_training_loss) or not plan._is_eligible(phase.epoch):
-            return None
-        return _with_phase(
-            progress,
-            best_loss=loss,
-            min_validation_loss=loss if validated else None,
-            best_epoch=progress.epoch,
-            best_step=progress.step,
-        )
+            return progress, False
+        if is_lowest:
+            progress = _with_phase(progress, min_validation_loss=loss)
+        value, by = loss, None
+        if plan.best is not None:
+            value, by = plan.best._value(score), f"{plan.best.mode} {plan.best.metric}"
+        sign = -1 if plan.best and plan.best.mode == "max" else 1
+        if not math.isfinite(value):
+            return progress, False
+        # After a change of the metric, the earlier values say nothing.
+        record, leaders = (phase.best_loss, phase.leaders) if by == phase.best_by else (None, ())
+        if self.kept_best > 1:
+            if not leaders and record is not None and phase.best_step is not None:
+                leaders = (Leader(phase.best_step, record),)
+            ranked = sorted(
+                (*leaders, Leader(progress.step, value)), key=lambda one: sign * one.value
+            )
+            firsts = {one.step: one for one in reversed(ranked)}.values()
+            leaders = tuple(one for one in ranked if one in firsts)[: self.kept_best]
+        progress = _with_phase(progress, leaders=leaders if self.kept_best > 1 else ())
+        if record is not None and sign * value >= sign * record:
+            return progress, False
+        best = {"best_loss": value, "best_epoch": progress.epoch, "best_step": progress.step}
+        return _with_phase(progress, best_by=by, **best), True
 
 
 @dataclass(frozen=True)
@@ -397,7 +419,7 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
     """Enter what the report says in the progress, which stays in its stage."""
     actions: list[Action] = []
     training = progress.stage is TRAINING
-    best: Progress | None = None
+    is_best = False
     match report:
         case Stepped(loss, seconds):
             progress = rules.count_step(progress, loss, seconds)
@@ -416,16 +438,15 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
             if reason := rules.ending_between_epochs(progress):
                 progress, actions = rules.begin_ending(progress, reason), [Action.MARK_ENDING]
         case Validated(score):
-            best = rules.judge(progress, score.loss, validated=True)
-            progress = best or progress
+            progress, is_best = rules.judge(progress, score, validated=True)
             if progress.stage is VALIDATING_EMA:
                 progress = replace(progress, ema_score=score)
             else:
                 progress = replace(progress, score=score)
             actions.append(Action.END_VALIDATION)
         case Summed(row):
-            best = rules.judge(progress, row.training_loss, validated=False)
-            progress = rules.review(best or progress, row)
-    if best is not None and progress.phase.kind == "simple":
+            progress, is_best = rules.judge(progress, Score(row.training_loss), validated=False)
+            progress = rules.review(progress, row)
+    if is_best:
         actions.insert(0, Action.KEEP_BEST)
     return progress, actions

@@ -71,6 +71,8 @@ def _fitted(arguments: dict[str, Any], directory: str, resume: str | None) -> It
         every_steps=None,
         every_seconds=None,
         keep_best=False,
+        start_from=None,
+        keep_weights_every=None,
     )
     # Observers change nothing, and would write the trial into the user's logs.
     listeners = [

@@ -102,6 +102,19 @@ class ScopedRng:
                 accelerator.set_rng_state(accelerator_state, index)
 
 
+def torch_rewinder() -> Callable[[], None]:
+    """A function that puts torch's generators back to where they are now. Making it is cheap."""
+    cpu, accelerator = torch.default_generator.get_state(), _accelerator_in_use()
+    state = accelerator and accelerator.get_rng_state()
+
+    def rewind() -> None:
+        torch.default_generator.set_state(cpu)
+        if accelerator is not None:
+            accelerator.set_rng_state(state)
+
+    return rewind
+
+
 @contextmanager
 def preserved() -> Iterator[None]:
     """Put the global generators back after the block."""

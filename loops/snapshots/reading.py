@@ -51,6 +51,24 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
     return _read(path, read)
 
 
+def read_history(path: Location) -> list[dict[str, Any]]:
+    """A run's curve as flat dicts with the same keys, ready for `pandas.DataFrame`.
+
+    There is one for each epoch, and for each validation in mid-epoch. A metric or a logged value
+    has the keys `training_NAME` and `validation_NAME`. What a row lacks is None.
+    """
+    rows = []
+    for phase in _read(path, lambda file, record: record.progress.phases):
+        for row in phase.curve:
+            flat = {"step": row.step, "epoch": row.epoch, "phase": phase.kind} | vars(row)
+            for group in ("training", "validation"):
+                named: Any = flat.pop(f"{group}_metrics")
+                flat |= {f"{group}_{name}": value for name, value in named.items()}
+            rows.append(flat)
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [columns | row for row in rows]
+
+
 def read_weights(
     path: Location,
     which: Literal["final", "best", "average", "ema", "last"] = "final",

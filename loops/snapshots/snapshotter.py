@@ -3,7 +3,8 @@
 import os
 import time
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,30 @@ import tensorstore_fmt as tsf
 from loops.errors import notify
 from loops.runtime.digests import digest
 from loops.runtime.ranks import RankGroup
+from loops.snapshots.branching import file_at, find_origin
 from loops.snapshots.evidence import Subject
-from loops.snapshots.parts import Parts, state_of
+from loops.snapshots.parts import Part, Parts, state_of
 from loops.snapshots.self_check import SelfCheck
 from loops.snapshots.settings import REFUSED_CHANGES
-from tensorstore_fmt.internal import CheckFiles, Compress, checked_compress, without_credentials
+from tensorstore_fmt.internal import (
+    CheckFiles,
+    Compress,
+    Origin,
+    abandon_weights_after,
+    checked_compress,
+    holds,
+    is_dtensor,
+    keep_weights,
+    locate,
+    map_leaves,
+    pin_steps,
+    read_on_all,
+    read_origins,
+    wait_for_weights,
+    without_credentials,
+)
+
+_RESUMES = ("auto", "never", "must")
 
 
 @dataclass(frozen=True)
@@ -31,8 +51,8 @@ class Snapshots:
     keep_last: int = 5
     """0 keeps all."""
     keep_every_hours: float | None = None
-    keep_best: bool = False
-    """Take a snapshot with each new best model, and keep the latest of those."""
+    keep_best: int = False
+    """Take a snapshot whenever the model is among the so many best, and keep those. True is 1."""
     resume: str | os.PathLike[str] = "auto"
     """Also "never" (refuses a used directory), "must", or the path of a snapshot to go back to."""
     allow_changes: Collection[str] = ()
@@ -47,12 +67,24 @@ class Snapshots:
     incremental: bool = False
     check_after_signal: bool = False
     """After a signal's snapshot, take two more steps, so that the resume has some to compare."""
+    start_from: str | os.PathLike[str] | None = None
+    """A snapshot, such as "runs/a@2000", to branch off from or to go back to. It applies once."""
+    keep_weights_every: int | None = None
+    """Also keep the model alone after each so many steps, for good, as differences."""
 
     def __post_init__(self) -> None:
         checked_compress(self.compress)
-        steps, seconds = self.every_steps, self.every_seconds
-        if steps is not None and (not isinstance(steps, int) or steps < 1):
-            raise ValueError(f"Snapshots: every_steps is {steps!r}; give 1 or more, or None.")
+        for name in ("every_steps", "keep_weights_every"):
+            steps = getattr(self, name)
+            if steps is not None and (not isinstance(steps, int) or steps < 1):
+                raise ValueError(f"Snapshots: {name} is {steps!r}; give 1 or more, or None.")
+        if not (isinstance(self.keep_best, int | None) and (self.keep_best or 0) >= 0):
+            raise ValueError(f"Snapshots: keep_best is {self.keep_best!r}; give a count, or True.")
+        if not isinstance(self.start_from, str | os.PathLike | None):
+            raise TypeError(f"Snapshots: start_from is {self.start_from!r}; give 'RUN@STEP'.")
+        if self.start_from is not None and self.resume not in _RESUMES:
+            raise ValueError("Snapshots takes start_from or a path as resume, and not both.")
+        seconds = self.every_seconds
         if seconds is not None and not seconds >= 0:
             raise ValueError(f"Snapshots: every_seconds is {seconds!r}; give 0 or more, or None.")
         if not isinstance(self.resume, str | os.PathLike):
@@ -89,6 +121,9 @@ class Snapshotter:
         """Whether a copy may go on during the next forward and backward pass."""
         self.dropped = False
         """The latest snapshot was dropped, because a tensor changed while it was being copied."""
+        self.origins: tuple[Origin, ...] = ()
+        self.is_branching = False
+        """The run was restored from `start_from`, and has no snapshot of its own yet."""
         self._copying = False
         self._saved_step = self._best_step = -1
         self._saved_at = time.monotonic()
@@ -127,17 +162,64 @@ class Snapshotter:
                 f"{self.directory} holds snapshots of an earlier run, and resume is 'never'. "
                 "Use another directory."
             )
-        if resume not in ("auto", "never", "must"):
-            self.checkpoints.rewind(resume)
+        if (start := self.options.start_from) is not None:
+            origin = find_origin(start, self.checkpoints, self.directory, self.ranks)
+            if origin is not None:
+                return self._branch(start, origin, restore)
+        if resume not in _RESUMES:
+            self._go_back(resume)
         path = self.restore_newest(restore)
+        if resume not in _RESUMES:
+            self.abandon_later_weights()
         if path is None and resume == "must":
             raise FileNotFoundError(f"{self.directory} holds no snapshot, and resume is 'must'.")
         return path
 
+    def _go_back(self, path: str | os.PathLike[str]) -> None:
+        try:
+            self.checkpoints.rewind(path)
+        except tsf.Mismatch as error:
+            raise tsf.Mismatch(
+                f"{error} To branch off from another run, give start_from=."
+            ) from None
+        notify(
+            "Snapshots(resume=PATH) goes back to that snapshot at every start, also after a "
+            "preemption. To go back once, give start_from= in its place, or run `tsf rewind`."
+        )
+
+    def _branch(
+        self, start: str | os.PathLike[str], origin: Origin, restore: Callable[[tsf.File], int]
+    ) -> str:
+        self.is_branching = True
+        location = file_at(start, origin)
+        read = partial(self._restored, restore)
+        self._saved_step, path = read_on_all(self.checkpoints, read, *locate(location))
+        self.origins, self._saved_at = (*self.origins, origin), time.monotonic()
+        if self.ranks.broadcast(holds(self.checkpoints, location)):
+            self.checkpoints.rewind(location)
+            self.abandon_later_weights()
+        return path
+
+    def _restored(self, restore: Callable[[tsf.File], int], file: tsf.File) -> tuple[int, str]:
+        step = restore(file)
+        self.origins = read_origins(file.lazy(), file.path)
+        return step, str(file.path)
+
+    def restore_before(self, step: int, restore: Callable[[tsf.File], int]) -> str | None:
+        """Go back to the last snapshot before this step, or else to the oldest that there is."""
+        self.wait()
+        if steps := self.checkpoints.steps():
+            self.checkpoints.rewind(max((one for one in steps if one < step), default=steps[0]))
+        return self.restore_newest(restore)
+
+    def abandon_later_weights(self, step: int | None = None) -> None:
+        """The run will not repeat the steps after this one, or after the one just restored."""
+        abandon_weights_after(self.checkpoints, self._saved_step if step is None else step)
+
     def restore_newest(self, restore: Callable[[tsf.File], int]) -> str | None:
         """`restore` gives the step that it restored. It is called again if it meets damage."""
         self.wait()
-        found = self.checkpoints.read(lambda file: (restore(file), str(file.path)))
+        found = self.checkpoints.read(partial(self._restored, restore))
         self._saved_step, path = found or (0, None)
         self._saved_at = time.monotonic()
         return path
@@ -150,9 +232,8 @@ class Snapshotter:
     def is_late(self) -> bool:
         """Whether this rank's clock asks for a snapshot. The ranks must agree before they act."""
         seconds = self.options.every_seconds
-        return self.dropped or (
-            seconds is not None and time.monotonic() - self._saved_at >= seconds
-        )
+        is_due = seconds is not None and time.monotonic() - self._saved_at >= seconds
+        return is_due or self.dropped or self.is_branching
 
     def due(self, step: int, *, is_best: bool, late: bool) -> str | None:
         """Why a snapshot is due at this step, if one is."""
@@ -177,14 +258,33 @@ class Snapshotter:
         self.wait_for_copy()
         late = list(overlap) if background and self.overlaps else []
         self.check.begin(step)
+        if self.origins:
+            parts = {**parts, "origins": Part(lambda: list(map(asdict, self.origins)))}
         tree, tag = state_of(parts, self.ranks), "best" if best else None
         self.checkpoints.save(
             step, tree, background=background, tag=tag, overlap=late, metadata=metadata
         )
-        self._copying, self.dropped = bool(late), False
+        self._copying, self.dropped, self.is_branching = bool(late), False, False
         self._saved_step, self._saved_at = step, time.monotonic()
         if best:
             self._best_step = step
+
+    def pin(self, steps: Iterable[int]) -> None:
+        """From the next snapshot on, those that were taken as best at these steps are kept."""
+        pin_steps(self.checkpoints, steps)
+
+    def keep_weights(
+        self, steps: range, parts: Callable[[], Parts], metadata: dict[str, str] | None = None
+    ) -> None:
+        """Keep the model, if one of the steps that have just been taken asks for that."""
+        every = self.options.keep_weights_every
+        if every and any(step % every == 0 for step in steps):
+            found = parts()
+            tree = {name: found[name].state_dict() for name in ("loop", "model")}
+            if self.ranks.distributed:
+                tree["model"] = _gathered(tree["model"], keeps=self.ranks.rank == 0)
+            whole = Part(lambda: tree)
+            keep_weights(self.checkpoints, steps[-1], whole, metadata, self.options.background)
 
     def try_overlap(self, parameters: Iterable[torch.Tensor]) -> None:
         """Find out which of these stay as they are until `wait_for_copy`, by their checksums."""
@@ -215,3 +315,19 @@ class Snapshotter:
         """Wait until the latest snapshot is on disk, and raise its error if it failed."""
         self.wait_for_copy()
         self.checkpoints.wait()
+        wait_for_weights(self.checkpoints)
+
+
+def _gathered(model: Any, *, keeps: bool) -> Any:
+    """With each sharded tensor whole, in the host's memory. All ranks must call this together."""
+    whole: dict[int, Any] = {}
+
+    def gather(value: Any) -> Any:
+        if not is_dtensor(value):
+            return value
+        if id(value) not in whole:
+            tensor = value.detach().full_tensor()
+            whole[id(value)] = tensor.cpu() if keeps else None
+        return whole[id(value)]
+
+    return map_leaves(model, gather)

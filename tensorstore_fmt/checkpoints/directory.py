@@ -16,7 +16,7 @@ from ..format.encoding import EncodedTree
 from ..format.tensors import Reference
 from ..pipeline.reader import ChunkReader
 from ..pipeline.writer import write_file
-from ..runtime.threads import map_on_threads
+from ..runtime.threads import check_cancelled, map_on_threads, shielded
 from . import history
 from .history import DATA, Clock, Entry, Retention
 
@@ -73,6 +73,23 @@ class Directory:
         write_file(encoded, self.store, path, compress=compress, exclusive=exclusive, clock=clock)
         if (entry := history.parse(name)) is not None:
             self._summaries[entry] = ManifestSummary(locations, clock)
+
+    def copy(self, source: Entry, target: Entry) -> None:
+        """Commit the same bytes under a new name."""
+
+        def write() -> None:
+            with closing(self.store.open_reader(self.path(source.name))) as reader:
+                options = storage.WriteOptions(exclusive=True, size=reader.size)
+                with self.store.create(self.path(target.name), options) as output:
+                    for at in range(0, reader.size, reader.window):
+                        check_cancelled()
+                        output.write(reader.read(at, min(reader.window, reader.size - at)))
+
+        shielded(write)
+
+    def has(self, location: str) -> bool:
+        folder, _, name = location.rpartition("/")
+        return name in self.store.names(self.path(folder) if folder else self.root)
 
     def entries(self) -> list[Entry]:
         return history.entries_in(self.store.names(self.root))

@@ -120,6 +120,8 @@ class Retention:
     keep_every_hours: float | None
     counts_tagged: bool = False
     """Whether a checkpoint that is kept for its tag takes the place of one of the last."""
+    pinned: frozenset[int] = frozenset()
+    """Steps whose tagged checkpoints stay too."""
 
     def __post_init__(self) -> None:
         if type(self.keep_last) is not int or self.keep_last < 0:
@@ -147,6 +149,7 @@ class Retention:
         if self.counts_tagged:
             last = max(1, last - len(tagged - set(line[-last:])))
         kept = {*line[-last:], *intact[-last:], *tagged}
+        kept.update({e.step: e for e in line if e.tag and e.step in self.pinned}.values())
         # A lower step may be a mistake, so only a rewind ends what is kept for good.
         on_line = set(line)
         passed = [entry for entry in lineage(entries, by_step=False) if entry not in on_line]

@@ -5,10 +5,10 @@ import operator
 import os
 import re
 import sys
+import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -16,16 +16,18 @@ from .. import storage
 from ..errors import CorruptFile, Error, Locked, Mismatch, warn
 from ..file import File, open_file
 from ..format.descriptors import Compress, checked_compress
+from ..format.loop_record import Stage, read_loop
 from ..format.tensors import Source
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
 from .directory import Directory
+from .following import Follower
 from .history import Entry, Retention
 from .incremental import DataFiles
+from .kept import KeptWeights, by_step, list_kept
 from .saves import Saves
-from .staging import StagingBuffer
 
 Result = TypeVar("Result")
 
@@ -68,6 +70,7 @@ class Checkpoints:
         """The sequence that `rewind` went back to."""
         self._last_step: int | None = None
         """The step that the next save follows: -1 for none, and None until that is looked up."""
+        self._kept: KeptWeights | None = None
         self._release: Callable[[], object] | None = None
         self._readonly = readonly
         self._closed = False
@@ -123,7 +126,7 @@ class Checkpoints:
                 "the next restore takes the lower step. Tagged and hourly checkpoints are kept. "
                 "Restore before you save, or call rewind() to go back on purpose."
             )
-        write = partial(self._write, plan, step, tag)
+        write = partial(self._write, plan, step, tag, self._retention)
         if background:
             self._saves.in_background(plan, overlap, write)
         else:
@@ -143,7 +146,7 @@ class Checkpoints:
 
     def path(self, step: int | None = None) -> Any:
         """The newest file of a step, or of all: a `pathlib.Path`, or a URL as a string."""
-        return self._directory.location(self._find(step).name)
+        return self._directory.location(self._file_of(step))
 
     def load(
         self, step: int | None = None, *, device: Any = None, framework: str | None = None
@@ -158,7 +161,7 @@ class Checkpoints:
             found = self.read(load)
         else:
             self._coordinator.begin("load(step)")
-            found = self._read(load, self._entry_from_leader(lambda: self._find(step)))
+            found = self._read_file(load, self._coordinator.lead(lambda: self._file_of(step)))
         if found is None:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory.root}.")
         return found[0]
@@ -184,13 +187,62 @@ class Checkpoints:
 
         def find() -> Entry:
             if isinstance(to, str | os.PathLike):
-                return self._entry_at(to)
+                return self._entry_at(file_of_step(to) or to)
             if not hasattr(to, "__index__"):
                 raise TypeError(f"Rewind to a step or to a path, not to a {type(to).__name__}.")
             return self._find(operator.index(to))
 
         self._coordinator.begin("rewind")
         self._head = self._entry_from_leader(find).sequence
+
+    def follow(
+        self,
+        target: Any,
+        *keys: Any,
+        strict: bool = True,
+        every_seconds: float = 1.0,
+        timeout: float | None = None,
+    ) -> Iterator[int]:
+        """Fill the target with the newest step and then with each new one, and yield that step.
+
+        It ends when a run of `loops` has finished. A step that is pruned first is passed over.
+
+        keys: lead to a subtree, such as "model", for which a run's kept weights count too.
+        every_seconds: how long to wait between looks at the directory.
+        timeout: end once nothing new has come for so many seconds.
+        """
+        follower, last = Follower(self._directory, keys[:1] == ("model",)), time.monotonic()
+
+        def look() -> Any:
+            new = follower.look()
+            is_over = timeout is not None and time.monotonic() - last >= timeout
+            return None if is_over and not new else new
+
+        def take(is_new: bool, file: File) -> bool:
+            if is_new:
+                file.load_into(target, *keys, strict=strict)
+            record = read_loop(file.lazy(), file.path)
+            return record is not None and record.progress.stage is Stage.FINISHED
+
+        self._coordinator.begin("follow")
+        while (new := self._coordinator.lead(look)) is not None:
+            finished = False
+            for step, name in new:
+                is_new = self._coordinator.lead(partial(follower.is_new, step))
+                try:
+                    finished = self._read_file(partial(take, is_new), name)
+                except (CorruptFile, FileNotFoundError) as error:
+                    if self._coordinator.lead(partial(self._directory.has, name)):
+                        warn(f"Step {step} is passed over. {error}")
+                    continue
+                if is_new:
+                    follower.loaded.add(step)
+                    yield step
+                    self._coordinator.begin("follow")
+                last = time.monotonic()
+            if finished:
+                return
+            time.sleep(0 if new else every_seconds)
 
     def _take_directory(self) -> None:
         store, root = self._directory.store, self._directory.root
@@ -203,13 +255,20 @@ class Checkpoints:
         release.atexit = False  # A background save may still be writing then.
         self._release = release
         self._directory.clean()
+        self._kept = KeptWeights(store, root)
 
     def _close(self, after_error: bool) -> None:
         def release() -> None:
-            self._closed = True
-            unlock, self._release = self._release, None
-            if unlock is not None:
+            if self._kept is None:
                 unlock()
+            else:
+                self._kept.saves.close(after_error, unlock)
+
+        def unlock() -> None:
+            self._closed = True
+            free, self._release = self._release, None
+            if free is not None:
+                free()
             self._coordinator.close()
 
         self._saves.close(after_error, release)
@@ -230,16 +289,31 @@ class Checkpoints:
         for entry in reversed(abandoned + line):
             if step in (None, entry.step) and not entry.damaged:
                 return entry
+        kept = by_step(list_kept(self._directory.store, self._directory.root), abandoned=True)
+        steps = f" Its last snapshots are of the steps {self.steps()[-10:]}." if line else ""
+        if step in kept:
+            raise Mismatch(
+                f"{self._directory.root} has only the weights of step {step}, and a run cannot go "
+                f"on from those.{steps}"
+            )
+        steps = f" Its last steps are {steps_with_weights(self)[-10:]}." if line or kept else ""
         wanted = "checkpoint" if step is None else f"step {step}"
-        steps = f" Its last steps are {self.steps()[-10:]}." if line else ""
         raise FileNotFoundError(f"There is no {wanted} in {self._directory.root}.{steps}")
 
+    def _file_of(self, step: int | None) -> str:
+        """The history comes before what was abandoned, and a snapshot before kept weights."""
+        if step is None or step in self.steps():
+            return self._find(step).name
+        files = list_kept(self._directory.store, self._directory.root)
+        is_abandoned_snapshot = any(entry.step == step for entry in self._directory.entries())
+        found = by_step(files, abandoned=not is_abandoned_snapshot).get(step)
+        return found.location if found else self._find(step).name
+
     def _read(self, function: Callable[[File], Result], entry: Entry) -> Result:
-        store, path = self._directory.store, self._directory.path(entry.name)
-        with ExitStack() as stack:
-            opened = partial(open_file, store, path, rank=self._coordinator.rank)
-            file = self._coordinator.each(lambda: stack.enter_context(opened()))
-            return self._coordinator.each(lambda: function(file))
+        return self._read_file(function, entry.name)
+
+    def _read_file(self, function: Callable[[File], Result], name: str) -> Result:
+        return read_on_all(self, function, self._directory.store, self._directory.path(name))
 
     def _newest(self, attempt: Callable[[Entry], Result]) -> tuple[Entry, Result] | None:
         """Try the newest checkpoint, and older ones while the attempt meets damage."""
@@ -290,6 +364,7 @@ class Checkpoints:
         plan: SavePlan,
         step: int,
         tag: str | None,
+        retention: Retention,
         sources: Sources,
         replicas: Mapping[int, Source],
     ) -> None:
@@ -300,11 +375,14 @@ class Checkpoints:
 
         def commit(reports: list[Any]) -> None:
             nonlocal may_commit
-            clock = None if self._retention.keep_every_hours is None else directory.next_clock()
+            # A resume from this checkpoint would not repeat the steps whose weights are under way.
+            if self._kept is not None and (keeping := self._kept.saves.last_write) is not None:
+                keeping.wait()
+            clock = None if retention.keep_every_hours is None else directory.next_clock()
             encoded, may_commit = plan.assemble(reports), True
             directory.commit(encoded, entry.name, compress=self._compress, clock=clock)
             self._head = None
-            directory.prune(self._retention)
+            directory.prune(retention)
 
         try:
             self._coordinator.gather(
@@ -333,14 +411,21 @@ class Checkpoints:
         return self._data_files
 
 
-def count_tagged(checkpoints: Checkpoints) -> None:
-    """Make `keep_last` include the tagged checkpoints, as far as the newest still stays."""
-    checkpoints._retention = replace(checkpoints._retention, counts_tagged=True)
+def steps_with_weights(checkpoints: Checkpoints) -> list[int]:
+    """Those of the history that have a checkpoint or kept weights."""
+    directory = checkpoints._directory
+    return sorted({*checkpoints.steps(), *by_step(list_kept(directory.store, directory.root))})
 
 
-def stage_in(checkpoints: Checkpoints, buffer: StagingBuffer) -> None:
-    """Copy background saves to this buffer, which no other save may be using meanwhile."""
-    checkpoints._saves.buffer = buffer
+def read_on_all(
+    checkpoints: Checkpoints, function: Callable[[File], Result], store: Store, path: str
+) -> Result:
+    """Call `function` on any file, in every process that shares the directory."""
+    coordinator = checkpoints._coordinator
+    with ExitStack() as stack:
+        opened = partial(open_file, store, path, rank=coordinator.rank)
+        file = coordinator.each(lambda: stack.enter_context(opened()))
+        return coordinator.each(lambda: function(file))
 
 
 def file_of_step(location: Location) -> Location | None:
@@ -353,7 +438,7 @@ def file_of_step(location: Location) -> Location | None:
     if name in store.names(directory) or not store.is_directory(storage.locate(run)[1]):
         return None
     with Checkpoints(run, readonly=True) as checkpoints:
-        return f"{run.rstrip('/')}/{checkpoints._find(int(step)).name}"
+        return f"{run.rstrip('/')}/{checkpoints._file_of(int(step))}"
 
 
 def resolve(

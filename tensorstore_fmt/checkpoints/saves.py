@@ -87,6 +87,11 @@ class Saves:
         """False if the copy was dropped. An error is kept for `wait`."""
         return self._overlap is None or self._alone(self._end_overlap)
 
+    @property
+    def last_write(self) -> Worker[None] | None:
+        """For another thread to wait for. Its error is left for `wait`."""
+        return self._last_write
+
     def wait(self) -> None:
         """An interrupt ends the waiting, and not the save."""
         self._end_overlap_or_warn()

@@ -11,7 +11,7 @@ import typer
 from .. import __version__
 from ..errors import Error
 from ..runtime import core
-from . import converting, diffing, inspecting, plotting, terminal, verifying, vocab
+from . import converting, diffing, inspecting, plotting, rewinding, terminal, verifying, vocab
 
 _FAILURE, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
 
@@ -29,6 +29,8 @@ app.command()(verifying.verify)
 app.command()(diffing.diff)
 app.command()(converting.convert)
 app.command()(converting.pack)
+app.command()(converting.average)
+app.command()(rewinding.rewind)
 app.command()(plotting.plot)
 app.add_typer(vocab.app)
 

@@ -1,11 +1,12 @@
-"""`tsf convert` and `tsf pack`."""
+"""`tsf convert`, `tsf pack` and `tsf average`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
 
-from ..convert import conversion
+from ..convert import averaging, conversion
+from ..foreign import formats
 from ..storage.urls import without_credentials
 from . import options, terminal
 
@@ -43,26 +44,30 @@ def convert(
         ),
     ] = None,
     compress_small: options.CompressSmall = False,
+    base: options.Base = None,
 ) -> None:
     """Convert between tsf, safetensors, torch.save, numpy, lamp, tiktoken and tokenizer.json.
 
     The source's format is recognised by its content, and the target's by its suffix.
     """
-    _run(
-        source,
-        target,
-        key,
-        as_json,
-        to=to and str(to),
-        weights=weights and str(weights),
-        overwrite=overwrite,
-        compress="small" if compress_small else compress,
-        skip_unsupported=skip_unsupported,
-        untie=untie,
-        shard_bytes=shard_size,
-        pattern=pattern,
-        dtype=dtype,
-    )
+    with terminal.progress("Writing") as progress:
+        done = conversion.convert(
+            source,
+            target,
+            *key or (),
+            to=to and str(to),
+            weights=weights and str(weights),
+            overwrite=overwrite,
+            compress="small" if compress_small else compress,
+            skip_unsupported=skip_unsupported,
+            untie=untie,
+            shard_bytes=shard_size,
+            pattern=pattern,
+            progress=progress,
+            dtype=dtype,
+            base=base,
+        )
+    _report(done, target, as_json)
 
 
 def pack(
@@ -74,16 +79,65 @@ def pack(
     compress: options.Compress = False,
     as_json: options.AsJson = False,
     compress_small: options.CompressSmall = False,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Store only the differences from this .tsf file."),
+    ] = None,
 ) -> None:
     """Make one standalone file of an incremental or sharded checkpoint, or of a subtree."""
-    settings = {"weights": weights and str(weights), "overwrite": overwrite}
-    codec = "small" if compress_small else compress
-    _run(source, target, key, as_json, to="tsf", compress=codec, **settings)
+    codec: Any = "small" if compress_small else compress
+    to, output = conversion.target_at(target, "tsf", overwrite, codec)
+    output = replace(output, base=formats.base_at(base))
+    with formats.open_document(source, base=base) as found, terminal.progress("Writing") as show:
+        tree = conversion.pick(found, tuple(key or ()), weights and str(weights))
+        done = conversion.write(replace(found, tree=tree), to, output, show)
+    _report(done, target, as_json)
 
 
-def _run(source: str, target: str, keys: list[str] | None, as_json: bool, **settings: Any) -> None:
-    with terminal.progress("Writing") as progress:
-        done = conversion.convert(source, target, *keys or (), progress=progress, **settings)
+def average(
+    sources: Annotated[
+        list[str], options.path("SOURCE...", "Checkpoints of any format, oldest first.")
+    ],
+    target: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="TARGET", help="The file to write, or DIRECTORY/ for a model."
+        ),
+    ],
+    last: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="Take the last K steps of each run.")
+    ] = None,
+    decay: Annotated[
+        float, typer.Option(metavar="D", help="Count each one D times as much as the next.")
+    ] = 1.0,
+    weights: options.Weights = None,
+    key: options.Keys = None,
+    to: options.To = None,
+    overwrite: options.Overwrite = False,
+    base: options.Base = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Average the weights of several checkpoints, or of a run's last steps.
+
+    Of a run's snapshot it takes the training weights, unless --weights or --key says otherwise.
+    """
+    to, output = conversion.target_at(target, to and str(to), overwrite, shard=5_000_000_000)
+    if last is not None:
+        sources = [step for run in sources for step in averaging.last_steps(run, last)]
+    elif len(sources) < 2:
+        raise ValueError("Give at least two checkpoints, or a run's directory with --last K.")
+    mean = averaging.open_average(sources, tuple(key or ()), weights and str(weights), decay, base)
+    with mean as document, terminal.progress("Averaging") as show:
+        done = conversion.write(document, to, output, show)
+    if not as_json:
+        first, final = map(without_credentials, (sources[0], sources[-1]))
+        terminal.line(
+            f"Averaged {terminal.counted(len(sources), 'checkpoint')}, {first} to {final}."
+        )
+    _report(done, target, as_json)
+
+
+def _report(done: conversion.Conversion, target: str, as_json: bool) -> None:
     if as_json:
         terminal.print_json(asdict(done))
         return

@@ -37,6 +37,7 @@ def diff(
     weights: options.Weights = None,
     filters: options.Filters = None,
     as_json: options.AsJson = False,
+    base: options.Base = None,
 ) -> None:
     """Say what was added, removed, reshaped and changed from A to B, and by how much.
 
@@ -44,7 +45,7 @@ def diff(
     """
     if cmath.isnan(atol + rtol):
         raise ValueError("A tolerance cannot be NaN.")
-    with open_document(first) as a, open_document(second) as b:
+    with open_document(first, base=base) as a, open_document(second, base=base) as b:
         any_run = is_snapshot(a.tree) or is_snapshot(b.tree)
         nested = all(formats.FORMATS[document.format].nests for document in (a, b))
 

@@ -9,11 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
+from .. import storage
+from ..checkpoints import kept
 from ..checkpoints.checks import CheckFiles
 from ..errors import some
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
-from ..format.loop_record import LoopRecord, Progress, Stage, read_loop
+from ..format.loop_record import LoopRecord, Progress, Stage, read_loop, read_origins
+from ..format.manifest import is_size
 from ..format.tree import (
     KeyPath,
     Object,
@@ -33,6 +36,7 @@ from .terminal import Cell, counted, number, size
 
 # In a snapshot these repeat the model's names, or are of use to `loops` alone.
 _FOLDED = ("optimizer", "best", "average", "ema", "final", "resume", "trainer")
+_NOT_IN_THE_OUTLINE = ("loop", "origins")
 
 
 def inspect(
@@ -47,10 +51,11 @@ def inspect(
     filters: options.Filters = None,
     key: options.Keys = None,
     as_json: options.AsJson = False,
+    base: options.Base = None,
 ) -> None:
     """Show what a checkpoint holds, and how its run stands."""
     keys, patterns = key or (), filters or ()
-    with open_document(path) as document:
+    with open_document(path, base=base) as document:
         tree, loop = (
             subtree(document.tree, keys, document.path, as_typed=True),
             read_loop(document.tree, document.path),
@@ -58,6 +63,9 @@ def inspect(
         listed = tensors or stats or bool(filters)
         entries = _tensor_entries(tree, name_filter(patterns), stats) if listed or as_json else []
         summary = _summary(document, tree)
+        summary["kept_weights"] = _kept_weights(path) if document.steps else None
+        summary["origins"] = list(map(asdict, read_origins(document.tree, document.path)))
+        summary["skipped_steps"] = _skipped_steps(document.tree) if loop else []
         resumes = CheckFiles(path).verdicts() if document.steps else []
         trainer = _trainer_of(document.tree) if loop else None
         if as_json:
@@ -73,7 +81,9 @@ def inspect(
         if listed:
             _print_tensors(entries, stats)
         elif loop is not None and not key:
-            held = {k: v for k, v in tree.items() if k != "loop" and not _is_empty(v)}
+            held = {
+                k: v for k, v in tree.items() if k not in _NOT_IN_THE_OUTLINE and not _is_empty(v)
+            }
             terminal.table(outline(held, _FOLDED))
         else:
             terminal.table(outline(tree))
@@ -93,6 +103,7 @@ def _summary(document: Document, tree: Any) -> dict[str, Any]:
         "features": file.features if file else (),
         "size": document.size,
         "references": sorted({entry.location for entry in lists} - {""}),
+        "base": document.base,
         "steps": document.steps,
         "tensor_count": len(tensors),
         "tensor_bytes": sum(tensor.nbytes for tensor in tensors),
@@ -110,6 +121,30 @@ def _summary(document: Document, tree: Any) -> dict[str, Any]:
     }
 
 
+def _kept_weights(run: str) -> dict[str, Any] | None:
+    store, root = storage.locate(run)
+    if not (files := kept.list_kept(store, root)):
+        return None
+    return {
+        "steps": list(kept.by_step(files)),
+        "bases": sum(one.base is None and not one.is_cut for one in files),
+        "size": sum(kept.sizes_of(store, root, files)),
+    }
+
+
+def _skipped_steps(snapshot: Any) -> list[list[int]]:
+    record = snapshot.get("resume")
+    match record.get("skipped") if isinstance(record, dict) else None:
+        case list(ranges):
+            pairs = (one for one in ranges if type(one) is list and len(one) == 2)
+            return [one for one in pairs if all(map(is_size, one))]
+    return []
+
+
+def _last(items: Sequence[object]) -> str:
+    return ("…, " if len(items) > 8 else "") + ", ".join(map(str, items[-8:]))
+
+
 def _print_summary(summary: dict[str, Any]) -> None:
     features = f", with {' and '.join(summary['features'])}" if summary["features"] else ""
     others = summary["references"]
@@ -118,13 +153,26 @@ def _print_summary(summary: dict[str, Any]) -> None:
         ("format", f"{summary['format']} {summary['version'] or ''}".strip() + features),
         ("on disk", size(summary["size"]) + referred),
     ]
+    if summary["base"] is not None:
+        rows.append(("base", summary["base"][:300]))
     if count := summary["tensor_count"]:
         elements = counted(summary["elements"], "element")
         rows.append(("tensors", f"{count:,}, with {elements} in {size(summary['tensor_bytes'])}"))
     if steps := summary["steps"]:
+        rows.append(("steps kept", _last(steps)))
+    if found := summary["kept_weights"]:
+        cost = f"{size(found['size'])}, with {counted(found['bases'], 'base')}"
+        each = size(found["size"] // max(len(found["steps"]), 1))
         rows.append(
-            ("steps kept", ("…, " if len(steps) > 8 else "") + ", ".join(map(str, steps[-8:])))
+            ("weights kept", f"{counted(len(found['steps']), 'step')}: {_last(found['steps'])}")
         )
+        rows.append(("", f"{cost}; {each} a step"))
+    for origin in summary["origins"][-4:]:
+        rows.append(
+            ("started from", f"{origin['run']:.100}@{origin['step']} ({origin['path']:.300})")
+        )
+    if skipped := summary["skipped_steps"]:
+        rows.append(("steps left out", _last([f"{one} to {other}" for one, other in skipped])))
     for entry in summary["vocabularies"][:8]:
         special = f", special {brief(list(entry['special_tokens']))}"
         described = f"{counted(entry['size'], 'id')}, rule {entry['rule']}"
@@ -196,7 +244,11 @@ def _print_loop(record: LoopRecord, trainer: str | None) -> None:
         # From 1, as a run's log counts.
         epoch = loop.best_phase.best_epoch if loop.best_phase else None
         when = f" in epoch {epoch + 1}" if epoch is not None else ""
-        rows.append(("best loss", number(best_loss) + when))
+        best = loop.best_phase
+        if best is not None and best.best_by and best.best_loss is not None:
+            rows.append((f"best {best.best_by[4:]:.40}", number(best.best_loss) + when))
+        else:
+            rows.append(("best loss", number(best_loss) + when))
     for label in ("training", "validation"):
         losses = [loss for row in curve if (loss := getattr(row, f"{label}_loss")) is not None]
         if losses:

@@ -38,6 +38,10 @@ CompressSmall = Annotated[
         "--compress-small", help="Compress about 1% more, and slowly. Release 1.0 can read it."
     ),
 ]
+Base = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="The base of a file of differences, if not beside it."),
+]
 Keys = Annotated[
     list[str] | None,
     typer.Option("--key", "-k", metavar="KEY", help="Take this subtree; a/b goes deeper."),

@@ -8,10 +8,11 @@ import typer
 
 from .. import storage
 from ..checkpoints import file_of_step, history, resolve
+from ..checkpoints.kept import list_kept
 from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
-from ..foreign.formats import MAIN_FILES
+from ..foreign.formats import MAIN_FILES, opener_of
 from ..pipeline.stored import FileSet
 from ..runtime.memory import Scratch
 from ..storage import Reader, Store
@@ -25,11 +26,12 @@ _ATTEMPTS = 20
 def verify(
     paths: Annotated[list[str], options.path("PATH...", ".tsf files, or runs' directories.")],
     as_json: options.AsJson = False,
+    base: options.Base = None,
 ) -> None:
     """Check every byte of checkpoints, and of the files that they refer to."""
     results = []
     for path in paths:
-        for name, problem in _results(path):
+        for name, problem in _results(path, base):
             results.append({"path": name, "ok": problem is None, "error": problem})
             if not as_json and problem is None:
                 terminal.line(Cell("ok      ", "green"), name)
@@ -41,7 +43,7 @@ def verify(
         raise typer.Exit(1)
 
 
-def _results(location: str) -> Iterator[tuple[str, str | None]]:
+def _results(location: str, base: str | None) -> Iterator[tuple[str, str | None]]:
     for _ in range(_ATTEMPTS):
         try:
             store = storage.locate(location)[0]
@@ -52,7 +54,7 @@ def _results(location: str) -> Iterator[tuple[str, str | None]]:
         pruned = 0
         for file in files:
             try:
-                _verify(store, file)
+                _verify(store, file, base)
                 yield str(store.public(file)), None
             except (Error, OSError) as error:
                 if is_run and file not in _files(location)[0]:
@@ -71,17 +73,21 @@ def _files(location: str) -> tuple[list[str], bool]:
     if not store.is_directory(path):
         return [path], False
     names = store.names(path)
+    kept = [one.location for one in list_kept(store, path) if not one.is_cut]
     if entries := history.entries_in(names):
         intact = [entry for entry in entries if not entry.damaged]
         for entry in entries if intact else ():
             if entry.damaged:
                 terminal.note(f"{entry.name} was set aside earlier")
-        return [store.join(path, entry.name) for entry in intact or entries], True
+        names = [entry.name for entry in intact or entries]
+        return [store.join(path, name) for name in (*names, *kept)], True
+    if kept:
+        return [store.join(path, name) for name in kept], True
     found = [store.join(path, name) for name in sorted(names) if name.endswith(".tsf")]
     return found or [resolve(location, lambda _, file: file, MAIN_FILES)], False
 
 
-def _verify(store: Store, path: str) -> None:
+def _verify(store: Store, path: str, base: str | None) -> None:
     reader = store.open_reader(path)
     with terminal.progress("Checking") as show:
         sizes = [reader.size]
@@ -93,7 +99,7 @@ def _verify(store: Store, path: str) -> None:
             return _Counted(other, advance)
 
         counted: Any = _Counted(reader, advance)
-        with File(FileSet(counted, open_beside)) as file:
+        with File(FileSet(counted, open_beside, opener_of(base))) as file:
             file.verify()
 
 

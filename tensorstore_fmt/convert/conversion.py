@@ -71,6 +71,7 @@ def convert(
     pattern: str = "",
     progress: Callable[[int, int], object] | None = None,
     dtype: str | None = None,
+    base: Location | None = None,
 ) -> Conversion:
     """Write a file, a run's newest snapshot or a model's directory in another format.
 
@@ -86,31 +87,45 @@ def convert(
     progress: hears (bytes done, bytes in all), from any thread.
     dtype: round each floating-point tensor of 16 bits or more to "bfloat16", "float16", "float32"
         or "float64". A value that is too large for it is an error.
+    base: for a source of differences, its base, if that does not lie where it did beside it.
     """
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(FLOATS)}.")
-    to, output = _target(target, to, overwrite, compress, shard_bytes)
-    with open_document(source, pattern=pattern) as document:
+    to, output = target_at(target, to, overwrite, compress, shard_bytes)
+    with open_document(source, pattern=pattern, base=base) as document:
         tree = pick(document, keys, weights)
         if dtype is not None:
             tree = _cast(tree, dtype)
             document = replace(document, metadata=_with_dtype(document.metadata, dtype))
-        if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
-            tree = only_vocabulary(tree, document.path)
-            notify(f"only the vocabulary of {document.path} is converted")
-        if to != "tsf":
-            tree, metadata = _as_parts([tree, dict(document.metadata)], to)
-            document = replace(document, metadata=metadata)
-        tree = _fit(tree, to, skip_unsupported)
-        if untie or to in ("npz", "lamp"):
-            tree = _untie(tree, quietly=untie)
-        _notify_losses(document, tree, to)
-        if document.check is not None:
-            document.check()
-        done = Conversion(document.format, to, len(distinct_tensors(tree)), total_bytes(tree))
-        if progress is not None:
-            tree = reporting(tree, progress)
-        formats.converter(to).write(replace(document, tree=tree), output)
+        return write(replace(document, tree=tree), to, output, progress, skip_unsupported, untie)
+
+
+def write(
+    document: Document,
+    to: str,
+    output: Target,
+    progress: Callable[[int, int], object] | None,
+    skip_unsupported: bool = False,
+    untie: bool = False,
+) -> Conversion:
+    """Fit a document to a format, say what that loses, and write it."""
+    tree = document.tree
+    if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
+        tree = only_vocabulary(tree, document.path)
+        notify(f"only the vocabulary of {document.path} is converted")
+    if to != "tsf":
+        tree, metadata = _as_parts([tree, dict(document.metadata)], to)
+        document = replace(document, metadata=metadata)
+    tree = _fit(tree, to, skip_unsupported)
+    if untie or to in ("npz", "lamp"):
+        tree = _untie(tree, quietly=untie)
+    _notify_losses(document, tree, to)
+    if document.check is not None:
+        document.check()
+    done = Conversion(document.format, to, len(distinct_tensors(tree)), total_bytes(tree))
+    if progress is not None:
+        tree = reporting(tree, progress)
+    formats.converter(to).write(replace(document, tree=tree), output)
     return done
 
 
@@ -131,14 +146,14 @@ def write_vocabulary(
     overwrite: bool = False,
 ) -> None:
     """Write a vocabulary alone, as "tsf", "tokenizers", "tiktoken" or "lamp"."""
-    to, output = _target(target, to, overwrite)
+    to, output = target_at(target, to, overwrite)
     formats.converter(to).write(Document(to, _fit(vocabulary, to, skip=False)), output)
 
 
 def check_target(target: Location, to: str | None, overwrite: bool) -> None:
     """Raise now, before long work, what writing one file there would raise."""
     store, path = storage.locate(target)
-    _target(target, to, overwrite)
+    target_at(target, to, overwrite)
     directory, name = os.path.split(store.absolute(path))
     if not overwrite and name in store.names(directory):
         raise FileExistsError(errno.EEXIST, "File exists", str(store.public(path)))
@@ -151,7 +166,7 @@ def pick(document: Document, keys: tuple[Any, ...], weights: str | None) -> Any:
     return subtree(tree, keys, document.path, as_typed=True)
 
 
-def _target(
+def target_at(
     location: Location, to: str | None, overwrite: bool, compress: Compress = False, shard: int = 0
 ) -> tuple[str, Target]:
     store, path = storage.locate(location)

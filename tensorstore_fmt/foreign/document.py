@@ -33,6 +33,8 @@ class Document:
     path: str = ""
     size: int = 0
     replicas: Replicas | None = None
+    base: str | None = None
+    """If it holds differences, the name of their base."""
     steps: Sequence[int] = ()
     """Where it was taken from a directory of checkpoints, the steps that are there."""
     ignored: Sequence[str] = ()
@@ -50,6 +52,7 @@ class Input:
     """The other files that have been opened for it."""
     pattern: str = ""
     verify: bool = True
+    open_base: Callable[[], Reader] | None = None
     json: dict[str, Any] = field(default_factory=dict)
     """Its content, if it is a JSON file."""
 
@@ -84,6 +87,7 @@ class Target:
     overwrite: bool = False
     compress: Compress = False
     shard_bytes: int = 0
+    base: tuple[Store, str] | None = None
 
     def write(self, writing: Writing) -> None:
         self.write_files({self.path: writing})

@@ -5,7 +5,7 @@ know its content.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +21,7 @@ from ..format.encoding import encode_tree
 from ..format.manifest import FormatViolation
 from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
-from ..storage import Location, Store
+from ..storage import Location, Reader, Store
 from .document import Converter, Document, Input, Target
 from .streams import decode_text, open_archive, parse_json, read_text
 
@@ -81,11 +81,23 @@ def for_target(path: str) -> str | None:
 
 
 @contextmanager
-def open_document(source: Location, *, pattern: str = "") -> Iterator[Document]:
+def open_document(
+    source: Location, *, pattern: str = "", base: Location | None = None
+) -> Iterator[Document]:
     """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree."""
     source = file_of_step(source) or source
     with ExitStack() as opened:
-        yield resolve(source, partial(read_at, source, opened, pattern=pattern), MAIN_FILES)
+        read = partial(read_at, source, opened, pattern=pattern, open_base=opener_of(base))
+        yield resolve(source, read, MAIN_FILES)
+
+
+def base_at(location: Location | None) -> tuple[Store, str] | None:
+    """The file that a user's `base` stands for."""
+    return None if location is None else resolve(location, lambda store, path: (store, path))
+
+
+def opener_of(base: Location | None) -> Callable[[], Reader] | None:
+    return None if base is None else lambda: resolve(base, lambda at, path: at.open_reader(path))
 
 
 def read_at(
@@ -158,18 +170,17 @@ def _recognise(source: Input) -> str:
 
 
 def _read_tsf(source: Input) -> Document:
-    files = FileSet(source.reader, source.open_beside)
+    files = FileSet(source.reader, source.open_beside, source.open_base)
     file = source.closing.enter_context(File(files, source.verify))
-    return Document(
-        "tsf", files.tree, files.metadata, file=file, replicas=files.root.manifest.replicas
-    )
+    replicas, base = files.root.manifest.replicas, files.root.manifest.base
+    name = None if base is None else base.location or base.name
+    return Document("tsf", files.tree, files.metadata, file=file, replicas=replicas, base=name)
 
 
 def _write_tsf(document: Document, target: Target) -> None:
     encoded = encode_tree(document.tree, document.metadata, frameworks.adapt)
-    write_file(
-        encoded, target.store, target.path, compress=target.compress, exclusive=not target.overwrite
-    )
+    options: Any = {"compress": target.compress, "exclusive": not target.overwrite}
+    write_file(encoded, target.store, target.path, base=target.base, **options)
 
 
 TSF = Converter(_read_tsf, _write_tsf)

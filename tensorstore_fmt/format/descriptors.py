@@ -99,8 +99,12 @@ class TensorList:
 OtherFiles = tuple[tuple[str, bytes], ...]
 """Locations, each with its file's digest."""
 
-RAW, ZEROS, PLANES, EXPONENTS = 0, 1, 2, 3
-"""The codecs. A chunk is stored as it is, not at all, as byte planes, or by the fast codec."""
+RAW, ZEROS, PLANES, EXPONENTS, DIFFERENCES = range(5)
+"""The codecs: as it is, not at all, as byte planes, by the fast codec, or against a base."""
+
+BaseRanges = tuple[tuple[int, int, int], ...]
+"""Where a chunk's base bytes are: each range's start in the chunk, its address, and its length."""
+MAX_BASE_RANGES = 256
 
 Compress = bool | Literal["small"]
 """True is the fast codec wherever it does about as well, and "small" is byte planes throughout."""
@@ -119,13 +123,17 @@ class Chunk(NamedTuple):
     stored_length: int
     codec: int
     checksum: int
+    ranges: BaseRanges = ()
 
     def fits_codec(self) -> bool:
         """Whether the codec is known and can have made this stored length."""
         return (
             (self.codec == RAW and self.stored_length == self.length)
             or (self.codec == ZEROS and self.stored_length == 0)
-            or (self.codec in (PLANES, EXPONENTS) and 0 < self.stored_length < self.length)
+            or (
+                self.codec in (PLANES, EXPONENTS, DIFFERENCES)
+                and 0 < self.stored_length < self.length
+            )
         )
 
 

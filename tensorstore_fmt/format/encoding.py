@@ -1,6 +1,6 @@
 """From a tree of values to nodes and a flat list of the tensors to write."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -147,6 +147,22 @@ def renumbered(node: Any, numbers: Sequence[int]) -> Any:
     if node[0] in ("coo", "csr"):
         return [*node[:2], [renumbered(part, numbers) for part in node[2]], node[3]]
     return [renumbered(item, numbers) for item in node]
+
+
+def numbered_paths(node: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], int]]:
+    """The number of each `tensor` node below this one, with its path as text."""
+    items: Iterable[tuple[Any, Any]] = ()
+    match node:
+        case ["tensor", number, *_]:
+            yield path, number
+        case ["object", _, parts, _]:
+            yield from numbered_paths(parts, path)
+        case ["dict" | "counter", *pairs] | ["ordered", _, *pairs]:
+            items = zip(pairs[::2], pairs[1::2], strict=True)
+        case ["list" | "tuple", *members] | ["coo" | "csr", _, members, _]:
+            items = enumerate(members)
+    for key, item in items:
+        yield from numbered_paths(item, (*path, str(key)))
 
 
 def cannot_save(path: Iterable[Any], cause: Exception) -> UnsupportedValue:

@@ -74,6 +74,26 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Leader:
+    """A step that is among the best so far."""
+
+    step: int
+    value: float
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The snapshot at which a run branched off, or to which `start_from` took it back."""
+
+    run: str
+    """The name of that run's directory, or of a file that lies in none."""
+    step: int
+    given: str
+    """The last name in what the user gave, by which a later start knows that it was applied."""
+    path: str
+
+
+@dataclass(frozen=True)
 class PhaseProgress:
     """How far one phase of a plan has come, and what it has found."""
 
@@ -89,6 +109,10 @@ class PhaseProgress:
     curve: tuple[Row, ...] = ()
     best_loss: float | None = None
     """What the best model was chosen by: a training loss where there is no validation."""
+    best_by: str | None = None
+    """If `best_loss` is a metric's value: "min" or "max", a space, and the metric's name."""
+    leaders: tuple[Leader, ...] = ()
+    """The best first, where several best snapshots are kept."""
     patience_mark: float | None = None
     patience_waited: int = 0
 
@@ -163,7 +187,7 @@ class LoopRecord:
         return {"kind": self.kind, "version": VERSION, **position, "left_out": list(self.left_out)}
 
 
-def _plain_rows(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def _plain_rows(rows: Sequence[Row | Leader]) -> list[dict[str, Any]]:
     return [dict(vars(row)) for row in rows]
 
 
@@ -172,7 +196,7 @@ def _plain(progress: Progress, curves: Sequence[Callable[[Any], Any]]) -> dict[s
         **vars(progress),
         "stage": progress.stage.value,
         "phases": [
-            {**vars(phase), "curve": curve(phase.curve)}
+            {**vars(phase), "curve": curve(phase.curve), "leaders": _plain_rows(phase.leaders)}
             for phase, curve in zip(progress.phases, curves, strict=False)
         ],
         "score": progress.score and dict(vars(progress.score)),
@@ -205,6 +229,16 @@ def read_loop(tree: Any, source: str) -> LoopRecord | None:
     except ValueError as error:
         raise InvalidRecord(f"In {source}, the loop record is invalid: {error}.") from None
     return LoopRecord(record["kind"], progress, left_out)
+
+
+def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
+    """Oldest first. The tree need not be trusted."""
+    try:
+        found = tree.get("origins") if is_snapshot(tree) else None
+        origins: tuple[Origin, ...] = _checked(found or (), tuple[Origin, ...], "origins")
+    except ValueError as error:
+        raise InvalidRecord(f"In {source}, the run's origins are invalid: {error}.") from None
+    return origins
 
 
 def _checked(value: Any, kind: Any, name: str) -> Any:
@@ -277,7 +311,12 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
     if (loop := read_loop(tree, source)) is None:
         raise Mismatch(f"{source} is not a snapshot of a run, so it has no {which} weights.")
     key = "ema" if which == "average" and not tree.get(which) and tree.get("ema") else which
-    model, overlay = tree.get("model"), {} if which == "last" else tree.get(key)
+    # Kept weights are the only ones in their file, so they are what its default gives too.
+    is_kept = tree.keys() == {"loop", "model"}
+    is_model = which == "last" or (is_kept and which == "final")
+    model, overlay = tree.get("model"), {} if is_model else tree.get(key)
+    if overlay is None and is_kept:
+        raise Mismatch(f"{source} has only the weights of its step, and no {which} weights.")
     if overlay is None:
         others = [name for name in CHOICES if name == "last" or tree.get(name) is not None]
         raise Mismatch(

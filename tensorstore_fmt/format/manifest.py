@@ -16,12 +16,15 @@ from ..runtime import core
 from . import header, limits
 from .descriptors import (
     ALIGNMENT,
+    DIFFERENCES,
     EXPONENTS,
+    MAX_BASE_RANGES,
     MAX_CHUNK_BYTES,
     MAX_DIMS,
     PLANES,
     RAW,
     ZEROS,
+    BaseRanges,
     Chunk,
     OtherFiles,
     ScalarType,
@@ -30,13 +33,14 @@ from .descriptors import (
 )
 
 COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
-FAST_CODEC, GRIDS = "exponents", "grids"
-_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS)
+FAST_CODEC, GRIDS, FROM_A_BASE = "exponents", "grids", "differences"
+_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE)
 FEATURES_OF_CODEC = {
     RAW: (),
     ZEROS: (COMPRESSION,),
     PLANES: (COMPRESSION,),
     EXPONENTS: (COMPRESSION, FAST_CODEC),
+    DIFFERENCES: (COMPRESSION, FROM_A_BASE),
 }
 _SCALAR_TYPES = {int(member): member for member in ScalarType}
 _MAX_SIZE = (1 << 63) - 1
@@ -74,6 +78,16 @@ class Replicas(NamedTuple):
     """A rank, a tensor's number, and the number of the tensor that takes its place on that rank."""
 
 
+class BaseFile(NamedTuple):
+    """The file that another one holds differences from."""
+
+    location: str
+    """Empty if the base did not lie in that file's directory, or below it."""
+    digest: bytes
+    name: str
+    """What it was called, for messages."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     """What follows the data in a file: where each chunk and tensor lies, and the tree's nodes."""
@@ -89,6 +103,7 @@ class Manifest:
     replicas: Replicas | None = None
     copies: Mapping[int, OtherFiles] = field(default_factory=dict)
     """By a list's position, the further files that have tensors of its shapes in its places."""
+    base: BaseFile | None = None
 
     @cached_property
     def copies_by_number(self) -> list[OtherFiles]:
@@ -120,7 +135,7 @@ def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
     """Refuses what the reader would. `containers` is how many the tree has."""
     fields: dict[str, Any] = {
         "features": manifest.features,
-        "chunks": manifest.chunks,
+        "chunks": [chunk if chunk.ranges else chunk[:4] for chunk in manifest.chunks],
         "lists": [_encode_list(tensors) for tensors in manifest.lists],
         "tree": manifest.tree,
         "metadata": manifest.metadata,
@@ -128,6 +143,8 @@ def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
     }
     if manifest.clock is not None:
         fields["clock"] = manifest.clock
+    if manifest.base is not None:
+        fields["base"] = manifest.base
     if manifest.replicas is not None:
         fields["replicas"] = manifest.replicas
     groups: dict[int, int] = {}
@@ -201,13 +218,16 @@ def decode(data: Pieces, data_end: int, version: tuple[int, int], name: str) -> 
         require("tree" in fields and "metadata" in fields, "its tree or its metadata is missing")
         vocabularies = _field(fields, "vocabularies", list)
         clock = _decode_clock(fields.get("clock"))
+        base = _decode_base(fields.get("base")) if FROM_A_BASE in features else None
         copies = _decode_copies(fields, lists) if GRIDS in features else {}
         check_size(data.size + _size_of_copies(lists, copies), name)
         replicas = _decode_replicas(fields.get("replicas"), lists, copies)
     except FormatViolation as violation:
         raise violation.in_file(name) from None
     tree, metadata = fields["tree"], fields["metadata"]
-    return Manifest(features, chunks, lists, tree, metadata, vocabularies, clock, replicas, copies)
+    return Manifest(
+        features, chunks, lists, tree, metadata, vocabularies, clock, replicas, copies, base
+    )
 
 
 def require(condition: object, problem: str) -> None:
@@ -316,6 +336,24 @@ def _decode_clock(clock: Any) -> tuple[float, float] | None:
     return clock[0], clock[1]
 
 
+def _decode_base(row: Any) -> BaseFile:
+    is_row = type(row) is list and tuple(map(type, row)) == (str, bytes, str)
+    require(is_row and len(row[1]) == 16, "its base is missing or malformed")
+    if row[0]:
+        _check_location(row[0])
+    return BaseFile(*row)
+
+
+def _decode_ranges(row: list[Any]) -> BaseRanges:
+    malformed, end = "a chunk's ranges in its base are malformed", 0
+    require(len(row) > 4 and type(row[4]) is list and 0 < len(row[4]) <= MAX_BASE_RANGES, malformed)
+    for one in row[4]:
+        require(type(one) is list and len(one) == 3 and all(map(is_size, one)), malformed)
+        require(end <= one[0] < one[0] + one[2] <= row[0], malformed)
+        end = one[0] + one[2]
+    return tuple(map(tuple, row[4]))
+
+
 def _decode_copies(fields: dict[str, Any], lists: list[TensorList]) -> dict[int, OtherFiles]:
     groups, copies = [], {}
     malformed = "its copies are malformed"
@@ -383,15 +421,18 @@ def _decode_chunks(rows: list[Any], data_end: int, features: list[str]) -> list[
                 raise FormatViolation(
                     f"chunk {number} is compressed, and the feature {feature!r} is not declared"
                 )
-        chunks.append(chunk)
+        chunks.append(
+            chunk._replace(ranges=_decode_ranges(row)) if row[2] == DIFFERENCES else chunk
+        )
     stored = sum(chunk.stored_length for chunk in chunks)
     require(header.HEADER_BYTES + stored == data_end, "its chunks do not add up to its data")
     return chunks
 
 
 def _check_inflation(chunks: list[Chunk], name: str) -> None:
-    length, stored = (sum(chunk[field] for chunk in chunks) for field in (0, 1))
-    check_inflation(length, [stored], name)
+    """Differences are weighed against their base, once that is open."""
+    length = sum(chunk.length for chunk in chunks if not chunk.ranges)
+    check_inflation(length, [sum(chunk.stored_length for chunk in chunks)], name)
 
 
 def check_inflation(length: int, stored: Iterable[int], name: str) -> None:

@@ -4,13 +4,13 @@ import os
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 from ..errors import CorruptFile
 from ..format import header, manifest
-from ..format.descriptors import CHUNK_BYTES, RAW, ScalarType
+from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType
 from ..format.tensors import Contiguous
 from ..runtime import core
 from ..runtime.memory import Scratch
@@ -49,8 +49,11 @@ class DamagedChunk(CorruptFile):
 class ChunkReader:
     """One open `.tsf` file whose header, footer and tables have been checked."""
 
-    def __init__(self, reader: Reader, location: str = "") -> None:
-        self.reader, self._location = reader, location
+    def __init__(
+        self, reader: Reader, location: str = "", base: "Callable[[], ChunkReader] | None" = None
+    ) -> None:
+        """`base` gives the file's base, open and checked. Only reading differences needs it."""
+        self.reader, self._location, self._base = reader, location, base
         try:
             # The digest identifies a file that is referred to, so that request can be spared.
             self.version = header.VERSION if location and reader.requests > 1 else _version(reader)
@@ -85,6 +88,16 @@ class ChunkReader:
         """Read on the calling thread alone, which keeps the last chunk."""
         for chunk, wanted in self._cut(extents).items():
             _scatter(self._cached(chunk, cache), wanted)
+
+    def gather(self, ranges: BaseRanges, length: int, verify: bool, scratch: Scratch) -> memoryview:
+        """As a base: these ranges of its data with zeros between them, read on this thread."""
+        out = scratch.get("base", length)
+        if sum(count for _, _, count in ranges) < length:
+            out[:] = bytes(length)
+        sink = Contiguous((length,), ScalarType.uint8, out)
+        for window in self.windows((address, count, sink, at) for at, address, count in ranges):
+            self.read(window, verify, False, scratch)
+        return out
 
     def stored_length(self, chunks: range) -> int:
         return self._offsets[chunks.stop] - self._offsets[chunks.start]
@@ -141,7 +154,7 @@ class ChunkReader:
         streaming: bool,
         scratch: Scratch,
     ) -> None:
-        length, _, codec, checksum = self.manifest.chunks[chunk]
+        length, _, codec, checksum, ranges = self.manifest.chunks[chunk]
         _, count, sink, at = pieces[0]
         whole = None
         if len(pieces) == 1 and count == length >= core.SHORTEST and type(sink) is Contiguous:
@@ -155,15 +168,28 @@ class ChunkReader:
         if codec == RAW:
             _scatter(stored, pieces)
             return
-        from ..format import codecs
+        from ..format import codecs, differences
 
         out = whole or scratch.get("decoded", length)
         try:
-            codecs.decode(codec, stored, out, streaming and out is whole, scratch)
+            if ranges:
+                differences.decode(stored, self._base_of(chunk, verify, scratch), out, scratch)
+            else:
+                codecs.decode(codec, stored, out, streaming and out is whole, scratch)
         except ValueError as error:
             raise self._damaged(chunk, f"is invalid, as {error}") from None
         if not whole:
             _scatter(out, pieces)
+
+    def _base_of(self, chunk: int, verify: bool, scratch: Scratch) -> memoryview:
+        assert self._base is not None
+        entry = self.manifest.chunks[chunk]
+        try:
+            return self._base().gather(entry.ranges, entry.length, verify, scratch.part(-1))
+        except DamagedChunk as cause:
+            error = self._damaged(chunk, "")
+            error.args = (f"The base of {self.reader.name} cannot be read. {cause}",)
+            raise error from None
 
     def _damaged(self, chunk: int, problem: str) -> DamagedChunk:
         error = DamagedChunk(f"{self.reader.name} is damaged: chunk {chunk} {problem}")
@@ -191,7 +217,11 @@ def read_windows(windows: list[Window], verify: bool = True) -> None:
     # Short requests leave memory for more of them at once.
     reader, longest = windows[0].file.reader, max(w.file.stored_length(w.chunks) for w in windows)
     affordable = reader.threads * reader.window // (longest + 2 * CHUNK_BYTES)
-    OrderedPool(len(windows), max(reader.threads, min(reader.requests, affordable))).run(read)
+    threads = max(reader.threads, min(reader.requests, affordable))
+    # A thread that reads a base too holds twice as much.
+    OrderedPool(len(windows), min(threads, 4) if windows[0].file.manifest.base else threads).run(
+        read
+    )
 
 
 def _scatter(data: memoryview, pieces: list[_Piece]) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import errno
 import threading
+import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import partial
@@ -23,6 +23,7 @@ from ..format.tree import show, tensors
 from ..runtime import gc_pause
 from ..runtime.threads import map_on_threads
 from ..storage import Reader, Store
+from . import bases
 from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent, Window, read_windows
 
 Extents = defaultdict[str, list[Extent]]
@@ -41,8 +42,16 @@ class FileSet:
     """
 
     @gc_pause.paused
-    def __init__(self, reader: Reader, open_beside: Callable[[str], Reader]) -> None:
-        self.root = ChunkReader(reader)
+    def __init__(
+        self,
+        reader: Reader,
+        open_beside: Callable[[str], Reader],
+        open_base: Callable[[], Reader] | None = None,
+    ) -> None:
+        """`open_base` is for a base that the user has named."""
+        self.root = ChunkReader(reader, base=partial(FileSet._get_base, weakref.proxy(self)))
+        self._open_base = open_base
+        self._base: ChunkReader | None = None
         self.name = reader.name
         self._open_beside = open_beside
         self._files = self.root.manifest.files()
@@ -105,7 +114,10 @@ class FileSet:
 
     def require(self, locations: Iterable[str]) -> None:
         """Make sure that each file is there, is the right one and holds what is claimed of it."""
-        if unchecked := [one for one in dict.fromkeys(locations) if one not in self._checked]:
+        locations = dict.fromkeys(locations)
+        if "" in locations and self.root.manifest.base is not None:
+            self._get_base()
+        if unchecked := [one for one in locations if one not in self._checked]:
             map_on_threads(lambda one: bool(self.get(one)), unchecked, self.root.reader.requests)
 
     def read(self, extents: Mapping[str, list[Extent] | None], verify: bool = True) -> None:
@@ -134,11 +146,17 @@ class FileSet:
 
     def close(self) -> None:
         self._closed = True
-        for file in (self.root, *self._open.values()):
+        for file in filter(None, (self.root, self._base, *self._open.values())):
             file.reader.close()
         self._open.clear()
         # Its tensors refer back to this object, and no cycle may wait for the collector.
         self._cache, self.tree = ChunkCache(), None
+
+    def _get_base(self) -> ChunkReader:
+        with self._lock:
+            if self._base is None:
+                self._base = bases.open_for_reading(self.root, self._open_beside, self._open_base)
+            return self._base
 
     def _with_names(self, error: DamagedChunk) -> CorruptFile:
         names = self._tensors_at(error.location, error.addresses)
@@ -161,8 +179,7 @@ class FileSet:
         try:
             file = ChunkReader(self._open_beside(location), location)
         except OSError as error:
-            absent = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
-            if not isinstance(error, FileNotFoundError) and error.errno not in absent:
+            if not isinstance(error, FileNotFoundError) and error.errno not in bases.ABSENT:
                 raise
             raise MissingFile(
                 f"{name} needs {location!r}, which is missing. Copy the whole directory, or make "
@@ -180,7 +197,7 @@ class FileSet:
                     raise FormatViolation(f"a list lies outside the data of {location!r}").in_file(
                         name
                     )
-            if REFERENCES in file.manifest.features:
+            if REFERENCES in file.manifest.features or file.manifest.base is not None:
                 raise FormatViolation(f"it refers to {location!r}, which refers further").in_file(
                     name
                 )

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 
@@ -11,6 +12,7 @@ from ..format import header, manifest
 from ..format.descriptors import (
     ALIGNMENT,
     CHUNK_BYTES,
+    DIFFERENCES,
     OWNS_ITS_CHUNKS,
     RAW,
     Chunk,
@@ -28,6 +30,8 @@ from ..runtime import core, memory
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, check_cancelled, cores, shielded
 from ..storage import OutputStream, Store, WriteOptions
+from . import bases
+from .bases import Base
 
 _PADDING = bytes(ALIGNMENT)
 # Long writes keep a disk busy, and fill the page cache with huge pages, which are quicker to map.
@@ -38,6 +42,8 @@ _WRITE_UNIT = 128 << 10
 # These keep a save under 64 MiB on any machine.
 _MAX_THREADS = 12
 _MAX_THREADS_UNCOMPRESSED = 4
+# Differences take longer to read, so they must be smaller than this share of the chunk alone.
+_WORTH_A_BASE = 0.97
 
 
 @dataclass(frozen=True)
@@ -59,20 +65,31 @@ def write_file(
     exclusive: bool = False,
     clock: tuple[float, float] | None = None,
     before_commit: Callable[[], object] = lambda: None,
+    base: tuple[Store, str] | None = None,
 ) -> Written:
     """Commit a `.tsf` file. Every save, pack, conversion and shard is written by this function."""
     size = sum(source.nbytes for source in encoded.sources if type(source) is not Reference)
 
+    options = WriteOptions(durable, exclusive, size, slow=bool(compress or base))
+
     def write() -> Written:
-        with store.create(
-            path, WriteOptions(durable, exclusive, size, slow=bool(compress))
-        ) as output:
-            written = write_stream(encoded, output, path, compress, clock)
+        beside = path if base and type(base[0]) is type(store) else None
+        with (
+            opened_base(encoded, base, beside) as opened,
+            store.create(path, options) as output,
+        ):
+            written = write_stream(encoded, output, path, compress, clock, opened)
             check_cancelled()
             before_commit()
             return written
 
     return shielded(write)
+
+
+def opened_base(
+    encoded: EncodedTree, base: tuple[Store, str] | None, target: str | None = None
+) -> AbstractContextManager[Base | None]:
+    return nullcontext() if base is None else bases.open_for_writing(encoded, *base, target)
 
 
 def write_stream(
@@ -81,15 +98,16 @@ def write_stream(
     name: str,
     compress: Compress,
     clock: tuple[float, float] | None = None,
+    base: Base | None = None,
 ) -> Written:
     """The bytes of `write_file`, to an output that the caller owns."""
     lists, numbers, copies = _lay_out(encoded.sources, encoded.groups)
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
-    compress, plans = checked_compress(compress), _plan_chunks(own)
-    is_new = compress is True or encoded.features - {manifest.SHARDS} or encoded.replicas
+    compress, plans = checked_compress(compress) or base is not None, _plan_chunks(own)
+    is_new = compress is True or base or encoded.features - {manifest.SHARDS} or encoded.replicas
     head = header.encode_header(minor=1 if is_new else 0)
     if compress:
-        chunks = _write_compressed(head, plans, output, compress)
+        chunks = _write_compressed(head, plans, output, compress, base)
     elif image := _image_of(own):
         chunks = _write_image(head, plans, output, image)
     else:
@@ -114,6 +132,7 @@ def write_stream(
         clock,
         replicas,
         copies,
+        base.record if base and DIFFERENCES in codecs else None,
     )
     data = manifest.encode(contents, name, encoded.containers)
     offset = header.HEADER_BYTES + sum(chunk.stored_length for chunk in chunks)
@@ -295,17 +314,18 @@ def _write_image(
 
 
 def _write_compressed(
-    head: bytes, plans: list[ChunkPlan], output: OutputStream, compress: Compress
+    head: bytes, plans: list[ChunkPlan], output: OutputStream, compress: Compress, base: Base | None
 ) -> list[Chunk]:
     table: list[Chunk] = []
-    threads = min(cores(), _MAX_THREADS)
+    most = _MAX_THREADS if base is None else _MAX_THREADS // 3
+    threads = min(cores(), most)
     # Threads wait for their turns less if they take several chunks at a time.
-    step = max(min(_MAX_THREADS // threads, len(plans) // 8, 3), 1)
+    step = max(min(most // threads, len(plans) // 8, 3), 1)
     pool = OrderedPool(-(-len(plans) // step), threads)
 
     def prepare_and_write(number: int, scratch: Scratch) -> None:
         batch = enumerate(plans[number * step : (number + 1) * step])
-        prepared = [_compressed(plan, compress, scratch.part(n)) for n, plan in batch]
+        prepared = [_compressed(plan, compress, scratch.part(n), base) for n, plan in batch]
 
         def append() -> None:
             for row, parts in prepared:
@@ -321,9 +341,9 @@ def _write_compressed(
 
 
 def _compressed(
-    plan: ChunkPlan, compress: Compress, scratch: Scratch
+    plan: ChunkPlan, compress: Compress, scratch: Scratch, base: Base | None = None
 ) -> tuple[Chunk, list[bytes | memoryview]]:
-    from ..format import codecs
+    from ..format import codecs, differences
 
     data_type, (source, start, count) = _most_common_type(plan), plan.pieces[0]
     # Splitting into planes makes the copy, unless there is only one plane.
@@ -331,6 +351,12 @@ def _compressed(
     out = scratch.get("gathered", CHUNK_BYTES)
     data = bytes_of(source, start, count, scratch) if in_place else _gather(plan, out)
     codec, parts = codecs.encode(data, data_type, compress, scratch)
+    if ranges := base.ranges(plan.pieces) if base and parts else ():
+        assert base is not None
+        before = base.file.gather(ranges, plan.length, True, scratch.part(-1))
+        changes = differences.encode(data, before, codecs.width_of(data_type), scratch)
+        if sum(map(len, changes)) < _WORTH_A_BASE * sum(map(len, parts)):
+            codec, parts = DIFFERENCES, changes
     if codec == RAW and data.obj is not out.obj:
         memory.copy(out[:count], data)
         parts = [out[:count]]
@@ -341,7 +367,8 @@ def _compressed(
         for part in parts:
             running.update(part)
         checksum = running.intdigest()
-    return Chunk(plan.length, sum(map(len, parts)), codec, checksum), parts
+    ranges = ranges if codec == DIFFERENCES else ()
+    return Chunk(plan.length, sum(map(len, parts)), codec, checksum, ranges), parts
 
 
 def _gather_and_check(plan: ChunkPlan, out: memoryview) -> int:

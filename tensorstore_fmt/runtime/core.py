@@ -51,6 +51,17 @@ class Core(Protocol):
     ) -> None:
         """Raises ValueError for bytes that break a rule."""
 
+    def subtract(self, data: memoryview, base: memoryview, width: int, planes: memoryview) -> None:
+        """Fill `planes` with those of the elements' folded differences, one after another."""
+
+    def add(self, out: memoryview, base: memoryview, *planes: memoryview) -> None: ...
+
+    def squeeze(self, plane: memoryview, mask: memoryview, packed: memoryview) -> int:
+        """Mark the bytes that are not 0 in `mask`, copy them to `packed`, and count them."""
+
+    def unsqueeze(self, mask: memoryview, packed: memoryview, plane: memoryview) -> None:
+        """Raises ValueError unless the mask marks as many bytes as there are."""
+
 
 class _Compiled:
     def __init__(self, name: str) -> None:
@@ -79,6 +90,18 @@ class _Compiled:
     ) -> None:
         work = scratch.get("core", _compiled.SCRATCH_BYTES)
         _compiled.decode(self._kernels, stored, out, streaming, work)
+
+    def subtract(self, data: memoryview, base: memoryview, width: int, planes: memoryview) -> None:
+        _compiled.subtract(self._kernels, data, base, width, planes)
+
+    def add(self, out: memoryview, base: memoryview, *planes: memoryview) -> None:
+        _compiled.add(self._kernels, out, base, *planes)
+
+    def squeeze(self, plane: memoryview, mask: memoryview, packed: memoryview) -> int:
+        return _compiled.squeeze(self._kernels, plane, mask, packed)
+
+    def unsqueeze(self, mask: memoryview, packed: memoryview, plane: memoryview) -> None:
+        _compiled.unsqueeze(self._kernels, mask, packed, plane)
 
 
 def names() -> tuple[str, ...]:

@@ -77,6 +77,28 @@ class Twin:
         if len(source.left):
             raise ValueError(_WRONG_SIZE)
 
+    def subtract(self, data: memoryview, base: memoryview, width: int, planes: memoryview) -> None:
+        change = np.frombuffer(data, f"i{width}") - np.frombuffer(base, f"i{width}")
+        folded = change << 1 ^ change >> 8 * width - 1
+        planes[:] = folded.view(np.uint8).reshape(-1, width).T.tobytes()
+
+    def add(self, out: memoryview, base: memoryview, *planes: memoryview) -> None:
+        folded = np.column_stack(planes).view(f"u{len(planes)}").ravel()
+        out[:] = (np.frombuffer(base, folded.dtype) + (folded >> 1 ^ -(folded & 1))).tobytes()
+
+    def squeeze(self, plane: memoryview, mask: memoryview, packed: memoryview) -> int:
+        values = np.frombuffer(plane, np.uint8)
+        kept = values[values != 0]
+        mask[:], packed[: len(kept)] = np.packbits(values, bitorder="little").data, kept.data
+        return len(kept)
+
+    def unsqueeze(self, mask: memoryview, packed: memoryview, plane: memoryview) -> None:
+        values = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: len(plane)]
+        if np.count_nonzero(values) != len(packed):
+            raise ValueError("a mask does not fit its bytes")
+        values[values != 0] = packed
+        plane[:] = values.data
+
 
 def _blocks(data: memoryview, width: int) -> tuple[list[Array], Array]:
     """Blocks with a row for each element, and the bytes that do not fill a group."""

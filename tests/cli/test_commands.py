@@ -45,10 +45,10 @@ def test_verify_checks_every_snapshot_of_a_run_and_the_data_that_it_refers_to(cl
 def test_verify_of_a_live_run_checks_a_checkpoint_or_fails(cli, monkeypatch, prunings, status):
     verify, steps = verifying._verify, iter(range(1, prunings))
 
-    def after_a_save(store, path):
+    def after_a_save(*arguments):
         if step := next(steps, None):
             run.save(step, step)
-        verify(store, path)
+        verify(*arguments)
 
     monkeypatch.setattr(verifying, "_verify", after_a_save)
     with tsf.Checkpoints("run", keep_last=1) as run:
@@ -146,7 +146,7 @@ def test_the_plot_has_the_curve_the_learning_rate_the_phases_and_the_best_epoch(
     assert cli("plot", directory, "-o", "curve.png").status == 0
     assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
     loop = read_loop(tsf.Checkpoints(directory, readonly=True).load(), "run").progress
-    losses, rates = plotting.draw(loop, "$x").axes
+    losses, rates = plotting.draw([plotting.Curve("$x", loop)]).axes
     training, _, best = losses.lines
     assert list(training.get_ydata()) == [row[1] for row in result.learning_curve]
     simple = result.state.simple
@@ -166,7 +166,7 @@ def test_a_curve_with_rows_in_mid_epoch_and_a_nan_is_drawn_by_step(cli):
     tree = {"loop": {"kind": "SimpleLoopState", "version": 1, "phases": [phase]}, "model": {}}
     tsf.save(tree, "a.tsf")
     assert cli("plot", "a.tsf", "-o", "a.svg", "--log").status == 0
-    (panel,) = plotting.draw(read_loop(tree, "run").progress, "run").axes
+    (panel,) = plotting.draw([plotting.Curve("run", read_loop(tree, "run").progress)]).axes
     assert (panel.get_xlabel(), panel.lines[-1].get_xydata().tolist()) == ("step", [[10, 1.0]])
     assert "█▁!" in cli("inspect", "a.tsf").out
 

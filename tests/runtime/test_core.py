@@ -99,6 +99,33 @@ def test_damaged_bytes_mean_the_same_to_every_reader(tested, seed, width, expone
             second_reader.decode_exponents(bytes(stored), length)
 
 
+def test_differences_give_the_twins_bytes(tested):
+    if isinstance(tested, native.EmulatedNeon):
+        assert tested.fuzz(rounds=200)[2] == ["neon", "plain"]
+        return
+
+    @given(seeds, st.integers(1, 700), widths)
+    def check(seed, count, width):
+        data, random = numbers(seed, count * width, width), np.random.default_rng(seed)
+        noise = random.integers(256, size=len(data), dtype=np.uint8)
+        base = np.where(random.random(len(data)) < random.random(), noise, data).data
+        results = []
+        for by in (tested, TWIN):
+            sizes = len(data), (count + 7) // 8, count, count, len(data)
+            planes, mask, packed, first, out = (memoryview(bytearray(size)) for size in sizes)
+            by.subtract(data, base, width, planes)
+            kept = by.squeeze(planes[:count], mask, packed)
+            by.unsqueeze(mask, packed[:kept], first)
+            by.add(out, base, first, *(planes[k * count :][:count] for k in range(1, width)))
+            assert out == data
+            results.append([planes, mask, packed[:kept]])
+            with pytest.raises(ValueError, match="does not fit"):
+                by.unsqueeze(mask, packed[: kept - 1 if kept else 1], first)
+        assert results[0] == results[1]
+
+    check()
+
+
 @needs_gcc
 def test_the_decoder_survives_fuzzing_under_sanitizers(tmp_path):
     accepted, refused, names = native.fuzz(native.build(tmp_path), rounds=600, seed=0)
@@ -128,6 +155,12 @@ def test_the_module_refuses_buffers_that_are_too_short():
         (_compiled.encode, 0, data, 2, 255, large, bytearray(1022), large),
         (_compiled.encode, 0, data, 2, 255, large, large, bytearray(1024)),
         (_compiled.decode, 0, data, large, False, bytearray(1024)),
+        (_compiled.subtract, 0, data, data[:960], 2, bytearray(1024)),
+        (_compiled.subtract, 0, data, data, 2, bytearray(960)),
+        (_compiled.add, 0, bytearray(1024), data, data[:512], data[:511]),
+        (_compiled.add, 0, bytearray(1023), data[:1023], *[data[:341]] * 3),
+        (_compiled.squeeze, 0, data, bytearray(127), bytearray(1024)),
+        (_compiled.unsqueeze, 0, data[:127], b"", bytearray(1024)),
     ]:
         with pytest.raises(ValueError, match=r"no such|short|not|no room"):
             function(*arguments)

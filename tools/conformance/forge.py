@@ -119,6 +119,21 @@ def exponents(stored, length=64, tensor=None, features=("compression", "exponent
     return compressed(stored, length, tensor, 3, features)
 
 
+def sparse_plane(size, mask, values):
+    return b"\3" + struct.pack("<I", size) + mask + values
+
+
+def differences(stored, base, location, ranges=((0, 64, 64),), tensor=([64], UINT8), **changes):
+    """A file whose tree is one tensor of 64 bytes, as differences from the file `base`."""
+    fields = {
+        "features": ["compression", "differences"],
+        "chunks": [[*chunk(stored, 64, 4), ranges]],
+        "lists": [tensor_list([*tensor, 0, 64])],
+        "base": [location, digest(base), "base.tsf"],
+    }
+    return file(["tensor", 0], stored, **fields | changes)
+
+
 def compressed(stored, length=128, tensor=None, codec=2, features=("compression",)):
     """A file whose tree is one tensor, which fills one chunk."""
     row = [*(tensor or ([length], UINT8)), 0, length]

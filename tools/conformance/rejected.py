@@ -27,6 +27,7 @@ from .forge import (
     planes,
     reference,
     seal,
+    sparse_plane,
     tensor_list,
     vocabulary,
     with_tensors,
@@ -65,6 +66,13 @@ def sharded(dims, cells, *tensors, features=("shards",)):
 
 def grid(dims=(8, 1), rows=((2, 4),), runs=((0, 0, 1, 4),), **changes):
     return forge.grid(dims, [rows, [[1, 1]]], runs, RANKS, **changes)
+
+
+def differences(stored=b"\1\0", base=TARGET, location="data/pair.tsf", **changes):
+    return forge.differences(stored, base, location, **changes)
+
+
+CHANGES = differences(location="pair.tsf")
 
 
 def sparse(layout, dims, *parts, **options):
@@ -137,6 +145,26 @@ CASES = {
     "F2-no-tail": exponents(b"\2" + bytes(15) + level(), 192),
     "F2-left-over": exponents(b"\1" + bytes(13) + level() + b"\0"),
     "F3-no-coded-bits": exponents(b"\2" + bytes(14) + b"\xff" + bytes(64) + level(), 128),
+    "M4-differences": differences(features=["compression"]),
+    "D1-no-base": file(features=["differences"]),
+    "R1-base-in-the-parent": differences(location="../accept/data/pair.tsf"),
+    "D2-no-ranges": differences(ranges=[]),
+    "D2-past-the-chunk": differences(ranges=[[1, 64, 64]]),
+    "D2-overlap": differences(ranges=[[0, 64, 8], [7, 64, 8]]),
+    "D3-width-8": differences(b"\x08" + bytes(8)),
+    "D3-a-plane-short": differences(b"\2\0"),
+    "D3-left-over": differences(b"\1\0\0"),
+    "D4-form-4": differences(b"\1\4" + bytes(4)),
+    "D4-a-terabyte-frame": differences(b"\1\2\x11\0\0\0" + frame(0, 64, declared=2**40)),
+    "D4-more-marks-than-bytes": differences(b"\1" + sparse_plane(1, b"\1" + b"\xff" * 8, b"\0")),
+    "D4-too-deep": differences(b"\1" + sparse_plane(0, b"\3\0\0\0\0" * 3 + bytes(4), b"\0")),
+    "D5-missing-base": differences(location="data/gone.tsf"),
+    "D5-base-not-beside-it": differences(location=""),
+    "D5-another-base": differences(base=CHANGES),
+    "D5-past-the-base": differences(ranges=[[0, 65, 64]]),
+    "D6-base-with-a-base": differences(base=CHANGES, location="data/changes.tsf"),
+    "D6-base-with-references": differences(base=RELAY, location="data/relay.tsf"),
+    "R4-reference-to-differences": reference("data/changes.tsf", CHANGES),
     "L1-no-tensors": with_lists(tensor_list(tensors=ABSENT)),
     "L1-unaligned": with_lists(tensor_list(byte_offset=65)),
     "L1-digest-without-location": with_lists(tensor_list(digest=bytes(16))),
@@ -262,4 +290,4 @@ CASES = {
     "V8-needless-definition": vocabulary(definition="."),
     "V8-no-definition": vocabulary(rule="tiktoken"),
 }
-BESIDE = RANKS | {"data/pair.tsf": TARGET, "data/relay.tsf": RELAY}
+BESIDE = RANKS | {"data/changes.tsf": CHANGES, "data/pair.tsf": TARGET, "data/relay.tsf": RELAY}

@@ -87,6 +87,34 @@ static void hash_alike(const uint8_t *data, size_t length) {
     }
 }
 
+/* The data against a base that has some of its bytes, with the mask of each plane then damaged. */
+static void differences_alike(const uint8_t *data, size_t count, size_t width) {
+    size_t length = count * width, mask_length = (count + 7) / 8, rarity = below(40) + 1;
+    uint8_t *base = copy_of(data, length), *planes = copy_of(NULL, length);
+    uint8_t *out = copy_of(NULL, length), *first = copy_of(NULL, length);
+    uint8_t *mask = copy_of(NULL, mask_length), *plane = copy_of(NULL, count);
+    const uint8_t *starts[MAX_WIDTH];
+    for (size_t at = 0; at < length; at += below(rarity) + 1) base[at] = (uint8_t)below(256);
+    for (size_t k = 0; k < width; k++) starts[k] = planes + k * count;
+    kernels[0]->subtract(data, base, count, width, first);
+    for (size_t i = 0; i < kernel_count; i++) {
+        kernels[i]->subtract(data, base, count, width, planes);
+        kernels[i]->add(starts, base, count, width, out);
+        CHECK(!memcmp(planes, first, length) && !memcmp(out, data, length));
+        size_t kept = kernels[i]->squeeze(planes, count, mask, plane);
+        uint8_t *packed = copy_of(plane, kept);
+        CHECK(kernels[kernel_count - 1 - i]->unsqueeze(mask, packed, kept, plane, count));
+        CHECK(!memcmp(plane, planes, count));
+        size_t at = below(mask_length);
+        memset(mask + at, (int)below(256), below(mask_length - at) + 1);
+        bool fits = kernels[i]->unsqueeze(mask, packed, kept, plane, count);
+        CHECK(fits == kernels[0]->unsqueeze(mask, packed, kept, out, count));
+        CHECK(!fits || !memcmp(plane, out, count));
+        free(packed);
+    }
+    free(base), free(planes), free(out), free(first), free(mask), free(plane);
+}
+
 static void fuzz_once(void) {
     static uint8_t damaged[LONGEST + 4 * SPARE];
     static const uint8_t exponents[] = {0xFF, 0x7C, 0x78};
@@ -97,6 +125,7 @@ static void fuzz_once(void) {
     uint8_t *stored = copy_of(NULL, length + SPARE), *other = copy_of(NULL, length + SPARE);
     make_data(data, length, width);
     hash_alike(data, length);
+    if (length >= width) differences_alike(data, length / width, width);
     size_t size = kernels[0]->encode(data, length, width, exponent, stored, samples, &scratch);
     for (size_t i = 1; i < kernel_count; i++) {
         CHECK(size == kernels[i]->encode(data, length, width, exponent, other, samples, &scratch));

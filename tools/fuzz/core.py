@@ -31,9 +31,10 @@ def build(directory, compiler="gcc", flags=SANITIZERS):
     return program
 
 
-def fuzz(program, rounds, seed):
+def fuzz(program, rounds, seed, emulator=()):
     """How many chunks were decoded and how many refused, and by which instruction sets."""
-    done = subprocess.run([program, "fuzz", str(rounds), str(seed)], capture_output=True, text=True)
+    command = [*emulator, program, "fuzz", str(rounds), str(seed)]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise AssertionError(f"Seed {seed} fails.\n{done.stdout}{done.stderr}")
     accepted, refused, *names = done.stdout.split()
@@ -44,7 +45,8 @@ class EmulatedNeon:
     """A `Core` that asks an ARM build of the kernels, which runs under QEMU."""
 
     def __init__(self, directory):
-        command = [ARM_EMULATOR, build(directory, ARM_COMPILER, ("-O3", "-static")), "serve"]
+        self.program = build(directory, ARM_COMPILER, ("-O3", "-static"))
+        command = [ARM_EMULATOR, self.program, "serve"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def digest(self, data):
@@ -63,6 +65,10 @@ class EmulatedNeon:
         out[:], problem = self._ask("d", stored, len(out), streaming)
         if problem:
             raise ValueError(problem.decode())
+
+    def fuzz(self, rounds):
+        """NEON against plain C, in all that the core does."""
+        return fuzz(self.program, rounds, 0, [ARM_EMULATOR])
 
     def _ask(self, action, data, first, second):
         self.process.stdin.write(struct.pack("<4Q", ord(action), len(data), first, second) + data)

@@ -53,6 +53,17 @@ typedef struct {
     /* Takes any bytes at all, even ones that change meanwhile. Gives what is wrong, or NULL. */
     const char *(*decode)(const uint8_t *stored, size_t stored_length, uint8_t *out, size_t length,
                           bool streaming, Scratch *scratch);
+    /* Splits the differences of `count` elements from the base's into planes, one after another. */
+    void (*subtract)(const uint8_t *data, const uint8_t *base, size_t count, size_t width,
+                     uint8_t *planes);
+    void (*add)(const uint8_t *const *planes, const uint8_t *base, size_t count, size_t width,
+                uint8_t *out);
+    /* Marks the bytes that are not 0, a bit each, and counts them. `packed` gets those bytes, and
+     * has room for `count`. */
+    size_t (*squeeze)(const uint8_t *plane, size_t count, uint8_t *mask, uint8_t *packed);
+    /* Takes any mask of `count` bits. False unless it marks exactly `kept` bytes. */
+    bool (*unsqueeze)(const uint8_t *mask, const uint8_t *packed, size_t kept, uint8_t *plane,
+                      size_t count);
 } Kernels;
 
 extern const Kernels tsf_avx512, tsf_avx2, tsf_neon, tsf_plain;

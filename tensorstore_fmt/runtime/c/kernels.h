@@ -33,6 +33,7 @@ KERNEL void prefetch(const uint8_t *from) {
 }
 
 #include "codec.h"
+#include "differences.h"
 #include "hash.h"
 
-const Kernels KERNELS = {NAME, hash, encode, decode};
+const Kernels KERNELS = {NAME, hash, encode, decode, subtract, add, squeeze, unsqueeze};

@@ -98,6 +98,94 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return require(!problem, problem) ? Py_NewRef(Py_None) : NULL;
 }
 
+static bool is_whole_elements(size_t length, size_t width) {
+    return require((width == 1 || width == 2 || width == 4) && length % width == 0,
+                   "the data is not whole elements of 1, 2 or 4 bytes");
+}
+
+static PyObject *subtract(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const Kernels *chosen;
+    Py_buffer data, base, planes;
+    unsigned char width;
+    if (!PyArg_ParseTuple(arguments, "O&y*y*bw*", to_kernels, &chosen, &data, &base, &width,
+                          &planes))
+        return NULL;
+    bool fits = is_whole_elements(size_of(&data), width) &&
+                require(base.len == data.len && planes.len == data.len, "the lengths do not agree");
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        chosen->subtract(data.buf, base.buf, size_of(&data) / width, width, planes.buf);
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&data);
+    PyBuffer_Release(&base);
+    PyBuffer_Release(&planes);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *add(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const Kernels *chosen;
+    Py_buffer out, base, planes[MAX_WIDTH] = {{0}};
+    if (!PyArg_ParseTuple(arguments, "O&w*y*y*|y*y*y*", to_kernels, &chosen, &out, &base, planes,
+                          planes + 1, planes + 2, planes + 3))
+        return NULL;
+    size_t width = (size_t)PyTuple_Size(arguments) - 3;
+    const uint8_t *starts[MAX_WIDTH];
+    bool fits = base.len == out.len;
+    for (size_t k = 0; k < width; k++) {
+        starts[k] = planes[k].buf;
+        fits = fits && size_of(planes + k) == size_of(&out) / width;
+    }
+    fits = is_whole_elements(size_of(&out), width) && require(fits, "the lengths do not agree");
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        chosen->add(starts, base.buf, size_of(&out) / width, width, out.buf);
+        Py_END_ALLOW_THREADS
+    }
+    for (size_t k = 0; k < width; k++) PyBuffer_Release(planes + k);
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&base);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *squeeze(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const Kernels *chosen;
+    Py_buffer plane, mask, packed;
+    if (!PyArg_ParseTuple(arguments, "O&y*w*w*", to_kernels, &chosen, &plane, &mask, &packed))
+        return NULL;
+    PyObject *result = NULL;
+    if (require(size_of(&mask) == (size_of(&plane) + 7) / 8 && packed.len == plane.len,
+                "the lengths do not agree")) {
+        size_t kept;
+        Py_BEGIN_ALLOW_THREADS
+        kept = chosen->squeeze(plane.buf, size_of(&plane), mask.buf, packed.buf);
+        Py_END_ALLOW_THREADS
+        result = PyLong_FromSize_t(kept);
+    }
+    PyBuffer_Release(&plane);
+    PyBuffer_Release(&mask);
+    PyBuffer_Release(&packed);
+    return result;
+}
+
+static PyObject *unsqueeze(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    const Kernels *chosen;
+    Py_buffer mask, packed, plane;
+    if (!PyArg_ParseTuple(arguments, "O&y*y*w*", to_kernels, &chosen, &mask, &packed, &plane))
+        return NULL;
+    bool fits = size_of(&mask) == (size_of(&plane) + 7) / 8;
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS
+        fits =
+            chosen->unsqueeze(mask.buf, packed.buf, size_of(&packed), plane.buf, size_of(&plane));
+        Py_END_ALLOW_THREADS
+    }
+    PyBuffer_Release(&mask);
+    PyBuffer_Release(&packed);
+    PyBuffer_Release(&plane);
+    return require(fits, "a mask does not fit its bytes") ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
     const char *formats[MAX_KERNELS] = {"(s)", "(ss)", "(sss)"}, *found[MAX_KERNELS] = {NULL};
     for (size_t i = 0; i < kernel_count; i++) found[i] = kernels[i]->name;
@@ -109,6 +197,10 @@ static PyMethodDef methods[] = {
     {"hash", hash, METH_VARARGS, NULL},
     {"encode", encode, METH_VARARGS, NULL},
     {"decode", decode, METH_VARARGS, NULL},
+    {"subtract", subtract, METH_VARARGS, NULL},
+    {"add", add, METH_VARARGS, NULL},
+    {"squeeze", squeeze, METH_VARARGS, NULL},
+    {"unsqueeze", unsqueeze, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -180,13 +181,20 @@ def scaling(settings: Settings, samples: Samples) -> None:
         remove(path)
 
 
-def memory(settings: Settings, samples: Samples) -> None:
+def extra_memory(action: Callable[..., object], *arguments: object) -> float:
     """The rise of the peak resident size, mapped file pages included, in MiB. Linux only."""
 
     def resident(field: str) -> float:
         lines = Path("/proc/self/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    action(*arguments)
+    return resident("VmHWM") - before
+
+
+def memory(settings: Settings, samples: Samples) -> None:
     state, path = dict(states.distilgpt2(settings.device).tensors()), settings.directory / "memory"
     # The embedding, transposed, takes the route of tensors that are not row-major.
     state["transformer.wte.weight"] = state["transformer.wte.weight"].t()
@@ -196,11 +204,8 @@ def memory(settings: Settings, samples: Samples) -> None:
             (tsf.load_into, evict),
             (tsf.load_into, remove),
         ):
-            Path("/proc/self/clear_refs").write_text("5")
-            before = resident("VmRSS")
-            action(state, path)
             kind = "load_into" if action is tsf.load_into else "save"
-            samples.add_highest(f"extra memory: {kind}", name, resident("VmHWM") - before)
+            samples.add_highest(f"extra memory: {kind}", name, extra_memory(action, state, path))
             then(path)
 
 

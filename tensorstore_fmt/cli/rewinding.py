@@ -1,0 +1,26 @@
+"""`tsf rewind`."""
+
+from typing import Annotated
+
+import typer
+
+from ..checkpoints import Checkpoints
+from ..checkpoints.runs import rewind_for_good
+from ..storage.urls import without_credentials
+from . import options, terminal
+
+
+def rewind(
+    run: Annotated[str, options.path("RUN", "A run's directory. The run must not be going on.")],
+    step: Annotated[int, typer.Argument(metavar="STEP", min=0, help="The step of a snapshot.")],
+) -> None:
+    """Make a run go on from an earlier snapshot at its next start.
+
+    Nothing is deleted. Until the run prunes the later snapshots, rewinding to one undoes this.
+    """
+    with Checkpoints(run, readonly=True) as reader:  # A writer would make a mistyped directory.
+        reader.path(step)
+    with Checkpoints(run, keep_last=0) as checkpoints:
+        left = rewind_for_good(checkpoints, step)
+    behind = f" It leaves {terminal.counted(len(left), 'later step')} behind." if left else ""
+    terminal.line(f"{without_credentials(run)} now goes on from step {step}.{behind}")

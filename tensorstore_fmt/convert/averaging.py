@@ -1,0 +1,107 @@
+"""The average of several checkpoints' weights, as a document that is computed while it is read."""
+
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from ..checkpoints import Checkpoints
+from ..checkpoints.manager import steps_with_weights
+from ..errors import Mismatch, some
+from ..foreign.document import Document, by_dotted_name
+from ..foreign.formats import open_document
+from ..format.descriptors import numpy_dtype
+from ..format.loop_record import is_snapshot
+from ..format.tensors import LazyTensor
+from ..format.tree import map_tensors
+from ..storage import Location, locate
+from .conversion import FLOATS, pick
+
+_AVERAGED = (*FLOATS, "complex64", "complex128")
+_ELEMENTS_AT_A_TIME = 1 << 17
+
+
+def last_steps(run: Location, count: int) -> list[str]:
+    """A run's last steps that have a snapshot or kept weights, oldest first, as RUN@STEP."""
+    store, path = locate(run)
+    if not store.is_directory(path):
+        raise ValueError(f"--last takes a run's directory, and {store.public(path)} is none.")
+    with Checkpoints(run, readonly=True) as checkpoints:
+        steps = steps_with_weights(checkpoints)
+    if len(steps) < count:
+        raise Mismatch(f"{store.public(path)} has only {len(steps)} steps, not {count}: {steps}.")
+    return [f"{os.fspath(run).rstrip('/')}@{step}" for step in steps[-count:]]
+
+
+@contextmanager
+def open_average(
+    sources: Sequence[Location],
+    keys: tuple[Any, ...],
+    weights: str | None,
+    decay: float,
+    base: Location | None,
+) -> Iterator[Document]:
+    """Each source counts `decay` times as much as the next. The last gives all that is no float."""
+    if not 0 < decay <= 1:
+        raise ValueError(f"The decay is {decay}; it must be above 0, and at most 1.")
+    with ExitStack() as opened:
+        documents = [opened.enter_context(open_document(one, base=base)) for one in sources]
+        any_run = any(is_snapshot(document.tree) for document in documents)
+        trees = []
+        for document in documents:
+            if document.check is not None:
+                document.check()
+            # Keys lead into the whole snapshot, unless one of its models is asked for.
+            which = weights or (None if keys else "last")
+            which = which if is_snapshot(document.tree) else None if any_run else weights
+            trees.append(pick(document, keys, which))
+        named = list(map(by_dotted_name, trees))
+        for document, tensors in zip(documents, named, strict=True):
+            _require_alike(tensors, named[-1], document.path, documents[-1].path)
+        factors = [decay**age for age in reversed(range(len(sources)))]
+        means: dict[Hashable, LazyTensor] = {}
+        for name, last in named[-1].items():
+            if last.data_type.name in _AVERAGED:
+                means.setdefault(last.identity, _mean([one[name] for one in named], factors))
+            elif "float" in last.data_type.name:
+                raise Mismatch(
+                    f"{name} is {last.data_type.name}, whose values mean nothing without their "
+                    "scales. Average the weights before they are quantized."
+                )
+        if not means:
+            raise Mismatch(f"{documents[-1].path} has no floating-point tensor to average.")
+        tree = map_tensors(trees[-1], lambda tensor: means.get(tensor.identity, tensor))
+        yield replace(documents[-1], tree=tree, check=None)
+
+
+def _require_alike(
+    tensors: dict[str, LazyTensor], others: dict[str, LazyTensor], path: str, other_path: str
+) -> None:
+    def form(tensor: LazyTensor | None) -> str:
+        return "absent" if tensor is None else f"{tensor.data_type.name}{list(tensor.dims)}"
+
+    forms = ((name, form(tensors.get(name)), form(others.get(name))) for name in tensors | others)
+    if differing := [f"{name} is {one} and {other}" for name, one, other in forms if one != other]:
+        raise Mismatch(f"{path} and {other_path} cannot be averaged: {some(differing, 4, '; ')}.")
+
+
+def _mean(tensors: list[LazyTensor], factors: list[float]) -> LazyTensor:
+    """It is summed in float64, and rounded to the tensors' type at the end."""
+    import numpy as np
+
+    last, dtype = tensors[-1], numpy_dtype(tensors[-1].data_type)
+    wide, step = np.dtype("complex128" if dtype.kind == "c" else "float64"), _ELEMENTS_AT_A_TIME
+
+    def fill(start: int, out: memoryview) -> None:
+        values = np.frombuffer(out, dtype)
+        total = np.full(len(values), -0.0, wide)  # The sum of negative zeros stays one.
+        with np.errstate(invalid="ignore", over="ignore"):
+            for tensor, factor in zip(tensors, factors, strict=True):
+                tensor.read(start, out)
+                for at in range(0, len(values), step):
+                    total[at : at + step] += values[at : at + step].astype(wide) * factor
+            total /= sum(factors)
+            values[:] = total
+
+    return LazyTensor(last.dims, last.data_type, fill, last.options)
