@@ -83,11 +83,6 @@ def distinct_map(pairs):
     return dict(pairs)
 
 
-def unframed(rule, frame, count):
-    need(rule, attempt(rule, zstandard.frame_content_size, frame) == count)
-    return attempt(rule, zstandard.ZstdDecompressor().decompress, frame, 0, False, False)
-
-
 def decode_planes(stored, length):
     width = stored[0]
     need("P1", width in (1, 2, 4, 8) and len(stored) >= 1 + 4 * width)
@@ -97,7 +92,8 @@ def decode_planes(stored, length):
     for k, (start, end) in enumerate(itertools.pairwise(ends)):
         plane = stored[start:end]
         if len(plane) != n:
-            plane = unframed("P2", plane, n)
+            need("P2", attempt("P2", zstandard.frame_content_size, plane) == n)
+            plane = attempt("P2", zstandard.ZstdDecompressor().decompress, plane, 0, False, False)
         planes[k] = np.frombuffer(plane, np.uint8)
     return interleaved(planes)
 
@@ -145,7 +141,7 @@ def decode_exponents(stored, length):
 
 
 def decode_differences(stored, base):
-    stream, width = io.BytesIO(stored[1:]), stored[0]
+    stream, width = io.BytesIO(stored[1:]), sum(stored[:1])
     need("D3", width in (1, 2, 4))
 
     def take(count):
@@ -159,7 +155,7 @@ def decode_differences(stored, base):
         size = int.from_bytes(take(4), "little")
         need("D4", size < count and (form == 2 or (form == 3 and depth < 3)))
         if form == 2:
-            return unframed("D4", take(size), count)
+            return decode_exponents(take(size), count)
         mask, values = plane(-(-count // 8), depth + 1), plane(size, depth + 1)
         marks = [mask[n // 8] >> n % 8 & 1 for n in range(count)]
         need("D4", sum(marks) == size)

@@ -62,12 +62,12 @@ def encode(data: memoryview, width: int, scratch: Scratch) -> list[bytes | memor
     if len(elements) > 4 * _SAMPLE:
         # An odd step does not fall in with rows whose length is a power of two.
         sample = np.ascontiguousarray(elements[:: len(elements) // _SAMPLE | 1])
-        gains = [shrink(plane) is not None for plane in _split(sample, scratch)]
+        gains = [_shrink(plane) is not None for plane in _split(sample, scratch)]
         if not any(gains):
             return None
     parts: list[bytes | memoryview] = []
     for plane, gain in zip(_split(elements, scratch), gains, strict=True):
-        packed = shrink(plane) if gain else None
+        packed = _shrink(plane) if gain else None
         parts.append(plane.data if packed is None else packed)
     parts.insert(0, struct.pack(f"<B{width}I", width, *map(len, parts)))
     return parts if sum(map(len, parts)) < len(data) else None
@@ -83,12 +83,12 @@ def decode(stored: memoryview, out: memoryview, scratch: Scratch) -> None:
         raise ValueError("its planes do not add up to its size")
     planes = []
     for size in sizes:
-        planes.append(expand(stored[at : at + size], len(out) // width))
+        planes.append(_expand(stored[at : at + size], len(out) // width))
         at += size
     _join(planes, np.frombuffer(out, _UNSIGNED[width]), scratch, top=True)
 
 
-def shrink(plane: Array) -> bytes | None:
+def _shrink(plane: Array) -> bytes | None:
     packed = _coders.huffman(plane.data, _WHOLE_FRAME)
     # Huffman codes take at least a bit a byte. Masks and sparse values can do far better.
     if len(plane) // 64 < len(packed) < REPETITIVE * len(plane):
@@ -96,7 +96,7 @@ def shrink(plane: Array) -> bytes | None:
     return packed if len(packed) < WORTHWHILE * len(plane) else None
 
 
-def expand(packed: memoryview, length: int) -> Array:
+def _expand(packed: memoryview, length: int) -> Array:
     if len(packed) == length:
         return np.frombuffer(packed, np.uint8)
     try:

@@ -14,7 +14,7 @@ from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType
 from ..format.tensors import Contiguous
 from ..runtime import core
 from ..runtime.memory import Scratch
-from ..runtime.threads import OrderedPool
+from ..runtime.threads import OrderedPool, cores
 from ..storage import Reader
 from ..storage.readers import LocalReader
 
@@ -168,12 +168,13 @@ class ChunkReader:
         if codec == RAW:
             _scatter(stored, pieces)
             return
-        from ..format import codecs, differences
+        from ..format import codecs
 
         out = whole or scratch.get("decoded", length)
         try:
             if ranges:
-                differences.decode(stored, self._base_of(chunk, verify, scratch), out, scratch)
+                before = self._base_of(chunk, verify, scratch)
+                core.in_use().apply(stored, before, out, streaming and out is whole, scratch)
             else:
                 codecs.decode(codec, stored, out, streaming and out is whole, scratch)
         except ValueError as error:
@@ -219,9 +220,10 @@ def read_windows(windows: list[Window], verify: bool = True) -> None:
     affordable = reader.threads * reader.window // (longest + 2 * CHUNK_BYTES)
     threads = max(reader.threads, min(reader.requests, affordable))
     # A thread that reads a base too holds twice as much.
-    OrderedPool(len(windows), min(threads, 4) if windows[0].file.manifest.base else threads).run(
-        read
-    )
+    OrderedPool(
+        len(windows),
+        min(max(cores(), 2, reader.requests), 4) if windows[0].file.manifest.base else threads,
+    ).run(read)
 
 
 def _scatter(data: memoryview, pieces: list[_Piece]) -> None:

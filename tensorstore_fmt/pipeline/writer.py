@@ -354,9 +354,9 @@ def _compressed(
     if ranges := base.ranges(plan.pieces) if base and parts else ():
         assert base is not None
         before = base.file.gather(ranges, plan.length, True, scratch.part(-1))
-        changes = differences.encode(data, before, codecs.width_of(data_type), scratch)
-        if sum(map(len, changes)) < _WORTH_A_BASE * sum(map(len, parts)):
-            codec, parts = DIFFERENCES, changes
+        changes = differences.encode(data, before, codecs.width_of(data_type), scratch.part(-2))
+        if len(changes) < _WORTH_A_BASE * sum(map(len, parts)):
+            codec, parts = DIFFERENCES, [changes]
     if codec == RAW and data.obj is not out.obj:
         memory.copy(out[:count], data)
         parts = [out[:count]]

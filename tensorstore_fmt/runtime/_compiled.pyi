@@ -1,6 +1,7 @@
 """c/core.h says what each does. `kernels` is the position of an instruction set in `names()`."""
 
 SPARE: int
+ROOM: int
 SCRATCH_BYTES: int
 
 def names() -> tuple[str, ...]: ...
@@ -23,6 +24,14 @@ def decode(
 def subtract(
     kernels: int, data: memoryview, base: memoryview, width: int, planes: memoryview, /
 ) -> None: ...
-def add(kernels: int, out: memoryview, base: memoryview, /, *planes: memoryview) -> None: ...
 def squeeze(kernels: int, plane: memoryview, mask: memoryview, packed: memoryview, /) -> int: ...
-def unsqueeze(kernels: int, mask: memoryview, packed: memoryview, plane: memoryview, /) -> None: ...
+def apply(
+    kernels: int,
+    stored: memoryview,
+    base: memoryview,
+    out: memoryview,
+    streaming: bool,
+    room: memoryview,
+    scratch: memoryview,
+    /,
+) -> None: ...

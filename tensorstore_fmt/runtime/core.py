@@ -27,6 +27,10 @@ SAMPLES = 512
 """How many of a block's elements it counts."""
 SHORTEST = 256
 """From this length on, the low half of a digest is the checksum, XXH3-64, of the same bytes."""
+ZEROS, RAW, LEVELS, SPARSE = range(4)
+"""The forms of a plane of differences."""
+DEPTH = 3
+"""How deeply sparse planes may nest."""
 TWIN = "numpy"
 
 
@@ -54,13 +58,18 @@ class Core(Protocol):
     def subtract(self, data: memoryview, base: memoryview, width: int, planes: memoryview) -> None:
         """Fill `planes` with those of the elements' folded differences, one after another."""
 
-    def add(self, out: memoryview, base: memoryview, *planes: memoryview) -> None: ...
-
     def squeeze(self, plane: memoryview, mask: memoryview, packed: memoryview) -> int:
         """Mark the bytes that are not 0 in `mask`, copy them to `packed`, and count them."""
 
-    def unsqueeze(self, mask: memoryview, packed: memoryview, plane: memoryview) -> None:
-        """Raises ValueError unless the mask marks as many bytes as there are."""
+    def apply(
+        self,
+        stored: memoryview,
+        base: memoryview,
+        out: memoryview,
+        streaming: bool,
+        scratch: Scratch,
+    ) -> None:
+        """Decode the codec "differences". Raises ValueError for bytes that break a rule."""
 
 
 class _Compiled:
@@ -94,14 +103,20 @@ class _Compiled:
     def subtract(self, data: memoryview, base: memoryview, width: int, planes: memoryview) -> None:
         _compiled.subtract(self._kernels, data, base, width, planes)
 
-    def add(self, out: memoryview, base: memoryview, *planes: memoryview) -> None:
-        _compiled.add(self._kernels, out, base, *planes)
-
     def squeeze(self, plane: memoryview, mask: memoryview, packed: memoryview) -> int:
         return _compiled.squeeze(self._kernels, plane, mask, packed)
 
-    def unsqueeze(self, mask: memoryview, packed: memoryview, plane: memoryview) -> None:
-        _compiled.unsqueeze(self._kernels, mask, packed, plane)
+    def apply(
+        self,
+        stored: memoryview,
+        base: memoryview,
+        out: memoryview,
+        streaming: bool,
+        scratch: Scratch,
+    ) -> None:
+        room = scratch.get("planes of differences", _compiled.ROOM * len(out))
+        work = scratch.get("core", _compiled.SCRATCH_BYTES)
+        _compiled.apply(self._kernels, stored, base, out, streaming, room, work)
 
 
 def names() -> tuple[str, ...]:

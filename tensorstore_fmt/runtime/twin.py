@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_intdigest
 
 from . import memory
-from .core import BLOCK, SAMPLES
+from .core import BLOCK, DEPTH, LEVELS, RAW, SAMPLES, SPARSE, ZEROS
 from .memory import Scratch
 
 Array = NDArray[Any]
@@ -82,22 +82,46 @@ class Twin:
         folded = change << 1 ^ change >> 8 * width - 1
         planes[:] = folded.view(np.uint8).reshape(-1, width).T.tobytes()
 
-    def add(self, out: memoryview, base: memoryview, *planes: memoryview) -> None:
-        folded = np.column_stack(planes).view(f"u{len(planes)}").ravel()
-        out[:] = (np.frombuffer(base, folded.dtype) + (folded >> 1 ^ -(folded & 1))).tobytes()
-
     def squeeze(self, plane: memoryview, mask: memoryview, packed: memoryview) -> int:
         values = np.frombuffer(plane, np.uint8)
         kept = values[values != 0]
         mask[:], packed[: len(kept)] = np.packbits(values, bitorder="little").data, kept.data
         return len(kept)
 
-    def unsqueeze(self, mask: memoryview, packed: memoryview, plane: memoryview) -> None:
-        values = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: len(plane)]
-        if np.count_nonzero(values) != len(packed):
-            raise ValueError("a mask does not fit its bytes")
-        values[values != 0] = packed
-        plane[:] = values.data
+    def apply(
+        self,
+        stored: memoryview,
+        base: memoryview,
+        out: memoryview,
+        streaming: bool,
+        scratch: Scratch,
+    ) -> None:
+        source = _Input(stored)
+        try:
+            if (width := source.take(1)[0]) not in (1, 2, 4):
+                raise ValueError
+            planes = [self._plane(source, len(out) // int(width), 0, scratch) for _ in range(width)]
+            if len(source.left):
+                raise ValueError
+        except ValueError:
+            raise ValueError("its differences are malformed") from None
+        folded = np.column_stack(planes).view(f"u{width}").ravel()
+        out[:] = (np.frombuffer(base, folded.dtype) + (folded >> 1 ^ -(folded & 1))).tobytes()
+
+    def _plane(self, source: "_Input", count: int, depth: int, scratch: Scratch) -> Array:
+        plane = np.zeros(count, np.uint8)
+        if (form := source.take(1)[0]) in (ZEROS, RAW):
+            return source.take(count) if form == RAW else plane
+        size = int.from_bytes(source.take(4).tobytes(), "little")
+        if size >= count or form > SPARSE or (form, depth) == (SPARSE, DEPTH):
+            raise ValueError
+        if form == LEVELS:
+            self.decode(source.take(size).data, plane.data, False, scratch)
+            return plane
+        mask = self._plane(source, (count + 7) // 8, depth + 1, scratch)
+        marked = np.flatnonzero(np.unpackbits(mask, bitorder="little")[:count])
+        plane[marked] = self._plane(source, size, depth + 1, scratch).reshape(len(marked))
+        return plane
 
 
 def _blocks(data: memoryview, width: int) -> tuple[list[Array], Array]:

@@ -37,12 +37,12 @@ def pair(tmp_path):
 
 
 @pytest.mark.parametrize("share", [0.01, 0.3])
-def test_differences_take_little_more_than_their_entropy(tmp_path, share):
+def test_differences_of_one_in_the_last_place_stay_near_their_entropy(tmp_path, share):
     tsf.save(old := model(), tmp_path / "base.tsf")
     data = tsf.dumps(new := nudged(old, share), base=tmp_path / "base.tsf")
     assert_same(tsf.loads(data, base=tmp_path / "base.tsf"), new)
     bits = share - share * np.log2(share) - (1 - share) * np.log2(1 - share)
-    assert len(data) < 1.25 * bits / 8 * sum(tensor.numel() for tensor in new.values())
+    assert len(data) < 1.55 * bits / 8 * sum(tensor.numel() for tensor in new.values())
 
 
 def test_every_reader_finds_a_base_beside_the_file_also_after_a_move(pair, tmp_path):

@@ -5,6 +5,8 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
+from tensorstore_fmt.format import differences
 from tensorstore_fmt.runtime import core, memory
 from tools import second_reader
 from tools.fuzz import core as native
@@ -49,6 +52,15 @@ def decoded(by, stored, length, streaming=False, offset=0):
         by.decode(memoryview(stored), out, streaming, SCRATCH)
     except ValueError as error:
         return str(error)
+    return bytes(out)
+
+
+def applied(by, stored, base):
+    out = memory.allocate(len(base))
+    try:
+        by.apply(memoryview(stored), base, out, True, SCRATCH)
+    except ValueError:
+        return None
     return bytes(out)
 
 
@@ -104,24 +116,22 @@ def test_differences_give_the_twins_bytes(tested):
         assert tested.fuzz(rounds=200)[2] == ["neon", "plain"]
         return
 
-    @given(seeds, st.integers(1, 700), widths)
-    def check(seed, count, width):
-        data, random = numbers(seed, count * width, width), np.random.default_rng(seed)
-        noise = random.integers(256, size=len(data), dtype=np.uint8)
-        base = np.where(random.random(len(data)) < random.random(), noise, data).data
-        results = []
+    @given(seeds, st.integers(1, 90), widths, st.integers(0, 2**20), st.binary(max_size=2))
+    def check(seed, groups, width, at, new):
+        data, random = numbers(seed, 64 * groups, width), np.random.default_rng(seed)
+        noise = random.geometric(0.3, len(data)) * (random.random(len(data)) < random.random() ** 3)
+        base, written = (noise + data).astype(np.uint8).data, []
         for by in (tested, TWIN):
-            sizes = len(data), (count + 7) // 8, count, count, len(data)
-            planes, mask, packed, first, out = (memoryview(bytearray(size)) for size in sizes)
-            by.subtract(data, base, width, planes)
-            kept = by.squeeze(planes[:count], mask, packed)
-            by.unsqueeze(mask, packed[:kept], first)
-            by.add(out, base, first, *(planes[k * count :][:count] for k in range(1, width)))
-            assert out == data
-            results.append([planes, mask, packed[:kept]])
-            with pytest.raises(ValueError, match="does not fit"):
-                by.unsqueeze(mask, packed[: kept - 1 if kept else 1], first)
-        assert results[0] == results[1]
+            with mock.patch.object(core, "in_use", return_value=by):
+                written.append(bytearray(differences.encode(data, base, width, SCRATCH)))
+            assert applied(by, written[0], base) == data.tobytes()
+        stored, expected = written
+        assert stored == expected
+        stored[at % len(stored) : at % len(stored) + 1] = new
+        found = applied(tested, stored, base)
+        assert found == applied(TWIN, stored, base)
+        with nullcontext() if found else pytest.raises(second_reader.Refused):
+            assert second_reader.decode_differences(bytes(stored), base) == found
 
     check()
 
@@ -157,10 +167,9 @@ def test_the_module_refuses_buffers_that_are_too_short():
         (_compiled.decode, 0, data, large, False, bytearray(1024)),
         (_compiled.subtract, 0, data, data[:960], 2, bytearray(1024)),
         (_compiled.subtract, 0, data, data, 2, bytearray(960)),
-        (_compiled.add, 0, bytearray(1024), data, data[:512], data[:511]),
-        (_compiled.add, 0, bytearray(1023), data[:1023], *[data[:341]] * 3),
+        (_compiled.apply, 0, b"\1\0", data[:960], bytearray(1024), False, large, large),
+        (_compiled.apply, 0, b"\1\0", data, bytearray(1024), False, bytearray(7167), large),
         (_compiled.squeeze, 0, data, bytearray(127), bytearray(1024)),
-        (_compiled.unsqueeze, 0, data[:127], b"", bytearray(1024)),
     ]:
         with pytest.raises(ValueError, match=r"no such|short|not|no room"):
             function(*arguments)

@@ -21,8 +21,9 @@ from .checkpoints.measures import extra_memory
 from .checkpoints.timing import Samples, disk_size, evict, interleaved, remove
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 PUBLISHED = {
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "distilbert/distilbert-base-uncased",
+    f"{DISTILBERT}-finetuned-sst-2-english": DISTILBERT,
     "dslim/bert-base-NER": "google-bert/bert-base-cased",
 }
 WARM_UP = 30

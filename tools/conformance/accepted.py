@@ -231,12 +231,19 @@ BASE = forge.with_tensors(None, integers([32], 2**15 - 1, *range(1, 32), data_ty
 def differences():
     """Differences of 1, which wraps around, and -2, from two ranges with zeros between them."""
     low = forge.sparse_plane(2, b"\1\3\0\0\0", b"\1\2\3")
-    high = b"\2" + struct.pack("<I", len(frame := forge.frame(0, 32))) + frame
     ranges = [[0, 64, 8], [60, 72, 4]]
-    file = forge.differences(b"\2" + low + high, BASE, "data/base.tsf", ranges, ([32], INT16))
+    file = forge.differences(b"\2" + low + b"\0", BASE, "data/base.tsf", ranges, ([32], INT16))
     return case(
         file, dense(integers([32], -(2**15), -1, 2, 3, *[0] * 26, 4, 5, data_type=INT16), 0)
     )
+
+
+def differences_in_levels():
+    """One plane by the fast codec, against a base of which only one byte counts."""
+    coded = b"\1\0\2\1" + bytes(10) + forge.level(1, 2)
+    stored = b"\1\2" + struct.pack("<I", len(coded)) + coded
+    file = forge.differences(stored, BASE, "data/base.tsf", [[0, 66, 1]])
+    return case(file, dense(([64], UINT8, b"\2\xff" + bytes(62)), 0))
 
 
 def references():
@@ -328,6 +335,6 @@ CASES = (
     nothing, plain_values, containers, wide_msgpack, metadata_and_clock, data_types, shapes,
     ties_and_options, unusual_layout, newer_minor_version, zeros, planes_of_1, planes_of_2,
     planes_of_4, planes_of_8, exponents_of_1, exponents_of_2, exponents_of_4, references, shards,
-    differences, grid, sparse, vocabulary, objects, replicas,
+    differences, differences_in_levels, grid, sparse, vocabulary, objects, replicas,
 )  # fmt: skip
 BESIDE = {"data/pair.tsf": TARGET, "data/base.tsf": BASE, **RANKS}

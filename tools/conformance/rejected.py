@@ -155,7 +155,7 @@ CASES = {
     "D3-a-plane-short": differences(b"\2\0"),
     "D3-left-over": differences(b"\1\0\0"),
     "D4-form-4": differences(b"\1\4" + bytes(4)),
-    "D4-a-terabyte-frame": differences(b"\1\2\x11\0\0\0" + frame(0, 64, declared=2**40)),
+    "D4-more-bytes-than-the-plane": differences(b"\1" + sparse_plane(2**31, b"\0", b"\0")),
     "D4-more-marks-than-bytes": differences(b"\1" + sparse_plane(1, b"\1" + b"\xff" * 8, b"\0")),
     "D4-too-deep": differences(b"\1" + sparse_plane(0, b"\3\0\0\0\0" * 3 + bytes(4), b"\0")),
     "D5-missing-base": differences(location="data/gone.tsf"),

@@ -239,12 +239,51 @@ class Training:
                 in_flight = event.step
 
         arguments = self.arguments(directory)
-        result = loops.fit(**arguments, listeners=[note])
+        result = loops.fit(**arguments | {"listeners": [*arguments.get("listeners", ()), note]})
         receipts.add(result.step)
         return digest([arguments["model"].state_dict(), result.state, result.history])
 
     def check(self, directory, last, count):
         committed(directory, last, count)
+
+
+@dataclass(frozen=True)
+class History(Training):
+    """It keeps every step's weights, whose base changes now and then, and a CSV file."""
+
+    name: str = "history"
+    options: Options = EVERY_OPTION[4]
+
+    def arguments(self, directory):
+        arguments = Training("simple", self.options, width=4096).arguments(directory)
+
+        def shake(event):
+            if isinstance(event, loops.events.StepEnded) and event.step % 5 == 0:
+                for parameter in arguments["model"].parameters():
+                    parameter.data.normal_(std=0.01)
+
+        more = {"every_steps": 3, "every_seconds": None, "keep_weights_every": 1}
+        return arguments | {
+            "snapshots": dataclasses.replace(arguments["snapshots"], **more),
+            "listeners": [shake, loops.listeners.CSV(directory / "log.csv")],
+        }
+
+    def run(self, directory, receipts):
+        ending = super().run(directory, receipts)
+        kept = [loops.read_weights(f"{directory}@{step}", "last") for step in range(1, 19)]
+        return digest([ending, kept, (directory / "log.csv").read_text()])
+
+    def check(self, directory, last, count):
+        """Every step that was ever seen is there, and so is each up to the newest snapshot."""
+        newest = max((step for step, _ in committed(directory, last, count)), default=0)
+        found = {int(path.stem.split("-")[2]) for path in directory.glob("weights/*.tsf")}
+        directory.parent.mkdir(parents=True, exist_ok=True)
+        (directory.parent / f"seen-{max([newest, *found])}").touch()
+        due = max(int(path.name[5:]) for path in directory.parent.glob("seen-*"))
+        expect(found == set(range(1, due + 1)), f"of {due} kept steps, only {found} are left")
+        with no_complaints():
+            for path in directory.glob("weights/*.tsf"):
+                tsf.verify(path)
 
 
 def committed(directory, last, count):

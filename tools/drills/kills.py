@@ -21,6 +21,7 @@ from .jobs import (
     KEEP,
     LARGE,
     PLANS,
+    History,
     Receipts,
     Saves,
     Training,
@@ -41,13 +42,14 @@ def jobs(chance):
             yield OnS3(Saves(options[3], steps=6, size=chance.choice([500, 500, LARGE // 2])))
             for plan, chosen in zip(PLANS, options[4:], strict=True):
                 yield Training(plan, chosen, workers=chance.choice([0, 0, 0, 1]))
+            yield History(options=options[0])
 
 
-def drill(root, rounds, seed, each=6):
-    """`each` is the most kills that one job gets."""
+def drill(root, rounds, seed, each=6, only=""):
+    """`each` is the most kills that one job gets. `only` is the name of a kind of job."""
     chance, counts, unbroken = random.Random(seed), Counter(), {}
     with s3(apart=True):
-        for job in jobs(chance):
+        for job in (job for job in jobs(chance) if only in ("", job.name)):
             if counts["kills"] >= rounds:
                 break
             # Options do not change a job's result. This also imports all that the children need.
@@ -66,6 +68,9 @@ def _kill_and_finish(job, directory, expected, most, chance):
         job.check(directory, *receipts.read())
         counts.update(["kills", f"kills of {job.name}", f"kills with {job.options}"])
         counts["kills that left an unfinished file"] += any(directory.rglob("*.tsf-partial"))
+        unfinished = [path.name for path in directory.glob("weights/.*-step-*.tsf-partial")]
+        counts["kills while weights were being kept"] += bool(unfinished)
+        counts["kills in a change of base"] += any("-from-" not in name for name in unfinished)
         counts["kills that left checkpoints to prune"] += len(list(directory.glob("*.tsf"))) > KEEP
     _finish(job, directory, receipts, expected)
     expect(not leftovers(directory), f"{job} left {leftovers(directory)}")
@@ -116,4 +121,4 @@ def _runs_in_group(process, group):
 
 
 if __name__ == "__main__":
-    command.main(drill, __doc__.partition("\n")[0], rounds=1000, seed=0)
+    command.main(drill, __doc__.partition("\n")[0], rounds=1000, seed=0, only="")

@@ -87,32 +87,58 @@ static void hash_alike(const uint8_t *data, size_t length) {
     }
 }
 
-/* The data against a base that has some of its bytes, with the mask of each plane then damaged. */
-static void differences_alike(const uint8_t *data, size_t count, size_t width) {
-    size_t length = count * width, mask_length = (count + 7) / 8, rarity = below(40) + 1;
-    uint8_t *base = copy_of(data, length), *planes = copy_of(NULL, length);
-    uint8_t *out = copy_of(NULL, length), *first = copy_of(NULL, length);
-    uint8_t *mask = copy_of(NULL, mask_length), *plane = copy_of(NULL, count);
-    const uint8_t *starts[MAX_WIDTH];
-    for (size_t at = 0; at < length; at += below(rarity) + 1) base[at] = (uint8_t)below(256);
-    for (size_t k = 0; k < width; k++) starts[k] = planes + k * count;
-    kernels[0]->subtract(data, base, count, width, first);
-    for (size_t i = 0; i < kernel_count; i++) {
-        kernels[i]->subtract(data, base, count, width, planes);
-        kernels[i]->add(starts, base, count, width, out);
-        CHECK(!memcmp(planes, first, length) && !memcmp(out, data, length));
-        size_t kept = kernels[i]->squeeze(planes, count, mask, plane);
-        uint8_t *packed = copy_of(plane, kept);
-        CHECK(kernels[kernel_count - 1 - i]->unsqueeze(mask, packed, kept, plane, count));
-        CHECK(!memcmp(plane, planes, count));
-        size_t at = below(mask_length);
-        memset(mask + at, (int)below(256), below(mask_length - at) + 1);
-        bool fits = kernels[i]->unsqueeze(mask, packed, kept, plane, count);
-        CHECK(fits == kernels[0]->unsqueeze(mask, packed, kept, out, count));
-        CHECK(!fits || !memcmp(plane, out, count));
-        free(packed);
+static uint8_t *write_form(uint8_t *out, const uint8_t *plane, size_t count, size_t depth) {
+    static Histogram samples[4 * HISTOGRAMS];
+    uint8_t *mask = copy_of(NULL, (count + 7) / 8), *packed = copy_of(NULL, count);
+    uint8_t *coded = copy_of(NULL, count + SPARE);
+    const Kernels *chosen = kernels[below(kernel_count)];
+    uint32_t kept = (uint32_t)chosen->squeeze(plane, count, mask, packed);
+    uint32_t size = (uint32_t)chosen->encode(plane, count, 1, 0xFC, coded, samples, &scratch);
+    if (!kept && below(4)) {
+        *out++ = 0;
+    } else if (kept < count && depth < DEPTH && below(3)) {
+        *out++ = 3, memcpy(out, &kept, 4);
+        out = write_form(out + 4, mask, (count + 7) / 8, depth + 1);
+        out = write_form(out, packed, kept, depth + 1);
+    } else if (size && below(4)) {
+        *out++ = 2, memcpy(out, &size, 4), memcpy(out + 4, coded, size), out += 4 + size;
+    } else {
+        *out++ = 1, memcpy(out, plane, count), out += count;
     }
-    free(base), free(planes), free(out), free(first), free(mask), free(plane);
+    free(mask), free(packed), free(coded);
+    return out;
+}
+
+static void apply_alike(const uint8_t *bytes, size_t size, const uint8_t *base, size_t length,
+                        const uint8_t *data) {
+    uint8_t *stored = copy_of(bytes, size), *first = copy_of(NULL, length);
+    uint8_t *out = copy_of(NULL, length), *room = copy_of(NULL, ROOM * length);
+    bool valid = kernels[0]->apply(stored, size, base, first, length, below(2), room, &scratch);
+    CHECK(!data || (valid && !memcmp(first, data, length)));
+    for (size_t i = 1; i < kernel_count; i++) {
+        CHECK(valid ==
+              kernels[i]->apply(stored, size, base, out, length, below(2), room, &scratch));
+        CHECK(!valid || !memcmp(first, out, length));
+    }
+    ++*(valid ? &accepted : &refused);
+    free(stored), free(first), free(out), free(room);
+}
+
+/* The data against a base that has some of its bytes, in forms that are chosen at random. */
+static void fuzz_differences(const uint8_t *data, size_t length, size_t width) {
+    static uint8_t stored[2 * LONGEST], damaged[2 * LONGEST + 4 * SPARE];
+    uint8_t *base = copy_of(data, length), *planes = copy_of(NULL, length), *end = stored;
+    size_t count = length / width, rarity = below(200) + 1;
+    for (size_t at = 0; at < length; at += below(rarity) + 1) base[at] += (uint8_t)below(5);
+    kernels[below(kernel_count)]->subtract(data, base, count, width, planes);
+    *end++ = (uint8_t)width;
+    for (size_t k = 0; k < width; k++) end = write_form(end, planes + k * count, count, 0);
+    apply_alike(stored, (size_t)(end - stored), base, length, data);
+    for (size_t round = 0; round < DAMAGES / 2; round++) {
+        memcpy(damaged, stored, (size_t)(end - stored));
+        apply_alike(damaged, damage(damaged, (size_t)(end - stored)), base, length, NULL);
+    }
+    free(base), free(planes);
 }
 
 static void fuzz_once(void) {
@@ -125,7 +151,7 @@ static void fuzz_once(void) {
     uint8_t *stored = copy_of(NULL, length + SPARE), *other = copy_of(NULL, length + SPARE);
     make_data(data, length, width);
     hash_alike(data, length);
-    if (length >= width) differences_alike(data, length / width, width);
+    if (length % GROUP == 0) fuzz_differences(data, length, width);
     size_t size = kernels[0]->encode(data, length, width, exponent, stored, samples, &scratch);
     for (size_t i = 1; i < kernel_count; i++) {
         CHECK(size == kernels[i]->encode(data, length, width, exponent, other, samples, &scratch));

@@ -7,11 +7,11 @@ agree. A failure names its seed; give that as --seed to see it again.
 """
 
 import argparse
+import os
 import shutil
 import struct
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 from tensorstore_fmt.runtime.core import BLOCK
@@ -79,13 +79,13 @@ class EmulatedNeon:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=1)
+    parser.add_argument("--minutes", type=float, default=1, help="of processor time")
     parser.add_argument("--seed", type=int, default=0, help="the first of the seeds")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         program, results = build(directory), []
-        end = time.monotonic() + 60 * arguments.minutes
-        while not results or time.monotonic() < end:
+        end = sum(os.times()[2:4]) + 60 * arguments.minutes
+        while sum(os.times()[2:4]) < end or not results:
             results.append(fuzz(program, 5000, arguments.seed + len(results)))
     accepted, refused, names = zip(*results, strict=True)
     print(f"{', '.join(names[0])}: {sum(accepted):,} chunks decoded, {sum(refused):,} refused.")

@@ -39,22 +39,17 @@ KERNEL void split(const uint8_t *restrict data, size_t count, size_t width,
     }
 }
 
-/* One vector of elements, from their top plane and from the others at `at`. */
-INLINE void join(const uint8_t *const *planes, size_t at, vector top, size_t width, vector *out) {
-    if (width == 1) {
-        out[0] = top;
-        return;
-    }
-    vector low = load(planes[width - 2] + at), moved = (low ^ top) & splat(0x80);
-    if (width == 2) {
-        zip(low ^ moved, top ^ moved, out);
-        return;
-    }
+/* `width` vectors of elements, from one vector of each of their planes. */
+INLINE void join(const vector *planes, size_t width, vector *out) {
     vector even[2], odd[2];
-    zip(load(planes[0] + at), low ^ moved, even);
-    zip(load(planes[1] + at), top ^ moved, odd);
-    zip(even[0], odd[0], out);
-    zip(even[1], odd[1], out + 2);
+    if (width == 1) out[0] = planes[0];
+    if (width == 2) zip(planes[0], planes[1], out);
+    if (width == 4) {
+        zip(planes[0], planes[2], even);
+        zip(planes[1], planes[3], odd);
+        zip(even[0], odd[0], out);
+        zip(even[1], odd[1], out + 2);
+    }
 }
 
 /* Encoding. Each function takes where to write, and gives where it stopped. */
@@ -302,8 +297,15 @@ INLINE bool read_block(Input *input, uint8_t *out, size_t count, size_t width, b
     if (!codes) return false;
     Level level = begin_level(symbols, codes, scratch->passed[0]);
     for (size_t at = 0; at < count; at += LANES) {
-        vector joined[MAX_WIDTH];
-        join(planes, at, add_bits(read_symbols(&level, at), stored, at, count), width, joined);
+        vector parts[MAX_WIDTH], joined[MAX_WIDTH];
+        for (size_t k = 0; k + 1 < width; k++) parts[k] = load(planes[k] + at);
+        parts[width - 1] = add_bits(read_symbols(&level, at), stored, at, count);
+        if (width > 1) {
+            vector moved = (parts[width - 2] ^ parts[width - 1]) & splat(0x80);
+            parts[width - 2] ^= moved;
+            parts[width - 1] ^= moved;
+        }
+        join(parts, width, joined);
         for (size_t k = 0; k < width; k++, out += LANES) put(out, joined[k], streaming);
     }
     return true;

@@ -21,6 +21,9 @@ enum {
     LEVELS = 4,
     SAMPLES = 512, /* The elements of a block by which its symbols are ranked. */
     MAX_WIDTH = 4,
+    DEPTH = 3, /* How deeply sparse planes may nest. */
+    /* A chunk's planes, and at each depth a mask and its bytes. Little of it is ever touched. */
+    ROOM = 1 + 2 * DEPTH,
     SHORTEST_HASH = 256,
     /* Encoding can pass the length of its input by so much before it gives up. */
     SPARE = (MAX_WIDTH + 2) * BLOCK + 4 * GROUP,
@@ -56,14 +59,13 @@ typedef struct {
     /* Splits the differences of `count` elements from the base's into planes, one after another. */
     void (*subtract)(const uint8_t *data, const uint8_t *base, size_t count, size_t width,
                      uint8_t *planes);
-    void (*add)(const uint8_t *const *planes, const uint8_t *base, size_t count, size_t width,
-                uint8_t *out);
     /* Marks the bytes that are not 0, a bit each, and counts them. `packed` gets those bytes, and
      * has room for `count`. */
     size_t (*squeeze)(const uint8_t *plane, size_t count, uint8_t *mask, uint8_t *packed);
-    /* Takes any mask of `count` bits. False unless it marks exactly `kept` bytes. */
-    bool (*unsqueeze)(const uint8_t *mask, const uint8_t *packed, size_t kept, uint8_t *plane,
-                      size_t count);
+    /* Decodes differences from any bytes at all, and says whether they were valid. The length is a
+     * multiple of GROUP, and `room` is ROOM times as long. */
+    bool (*apply)(const uint8_t *stored, size_t stored_length, const uint8_t *base, uint8_t *out,
+                  size_t length, bool streaming, uint8_t *room, Scratch *scratch);
 } Kernels;
 
 extern const Kernels tsf_avx512, tsf_avx2, tsf_neon, tsf_plain;

@@ -36,4 +36,4 @@ KERNEL void prefetch(const uint8_t *from) {
 #include "differences.h"
 #include "hash.h"
 
-const Kernels KERNELS = {NAME, hash, encode, decode, subtract, add, squeeze, unsqueeze};
+const Kernels KERNELS = {NAME, hash, encode, decode, subtract, squeeze, apply};

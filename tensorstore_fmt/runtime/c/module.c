@@ -98,11 +98,6 @@ static PyObject *decode(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return require(!problem, problem) ? Py_NewRef(Py_None) : NULL;
 }
 
-static bool is_whole_elements(size_t length, size_t width) {
-    return require((width == 1 || width == 2 || width == 4) && length % width == 0,
-                   "the data is not whole elements of 1, 2 or 4 bytes");
-}
-
 static PyObject *subtract(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const Kernels *chosen;
     Py_buffer data, base, planes;
@@ -110,7 +105,8 @@ static PyObject *subtract(PyObject *Py_UNUSED(module), PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "O&y*y*bw*", to_kernels, &chosen, &data, &base, &width,
                           &planes))
         return NULL;
-    bool fits = is_whole_elements(size_of(&data), width) &&
+    bool fits = require((width == 1 || width == 2 || width == 4) && data.len % width == 0,
+                        "the data is not whole elements of 1, 2 or 4 bytes") &&
                 require(base.len == data.len && planes.len == data.len, "the lengths do not agree");
     if (fits) {
         Py_BEGIN_ALLOW_THREADS
@@ -120,31 +116,6 @@ static PyObject *subtract(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyBuffer_Release(&data);
     PyBuffer_Release(&base);
     PyBuffer_Release(&planes);
-    return fits ? Py_NewRef(Py_None) : NULL;
-}
-
-static PyObject *add(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    const Kernels *chosen;
-    Py_buffer out, base, planes[MAX_WIDTH] = {{0}};
-    if (!PyArg_ParseTuple(arguments, "O&w*y*y*|y*y*y*", to_kernels, &chosen, &out, &base, planes,
-                          planes + 1, planes + 2, planes + 3))
-        return NULL;
-    size_t width = (size_t)PyTuple_Size(arguments) - 3;
-    const uint8_t *starts[MAX_WIDTH];
-    bool fits = base.len == out.len;
-    for (size_t k = 0; k < width; k++) {
-        starts[k] = planes[k].buf;
-        fits = fits && size_of(planes + k) == size_of(&out) / width;
-    }
-    fits = is_whole_elements(size_of(&out), width) && require(fits, "the lengths do not agree");
-    if (fits) {
-        Py_BEGIN_ALLOW_THREADS
-        chosen->add(starts, base.buf, size_of(&out) / width, width, out.buf);
-        Py_END_ALLOW_THREADS
-    }
-    for (size_t k = 0; k < width; k++) PyBuffer_Release(planes + k);
-    PyBuffer_Release(&out);
-    PyBuffer_Release(&base);
     return fits ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -168,22 +139,29 @@ static PyObject *squeeze(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
-static PyObject *unsqueeze(PyObject *Py_UNUSED(module), PyObject *arguments) {
+static PyObject *apply(PyObject *Py_UNUSED(module), PyObject *arguments) {
     const Kernels *chosen;
-    Py_buffer mask, packed, plane;
-    if (!PyArg_ParseTuple(arguments, "O&y*y*w*", to_kernels, &chosen, &mask, &packed, &plane))
+    Py_buffer stored, base, out, room, scratch;
+    int streaming;
+    if (!PyArg_ParseTuple(arguments, "O&y*y*w*pw*w*", to_kernels, &chosen, &stored, &base, &out,
+                          &streaming, &room, &scratch))
         return NULL;
-    bool fits = size_of(&mask) == (size_of(&plane) + 7) / 8;
-    if (fits) {
+    bool valid = require(base.len == out.len && out.len % GROUP == 0, "the lengths do not agree") &&
+                 require(room.len / ROOM >= out.len && size_of(&scratch) >= sizeof(Scratch),
+                         "the scratch memory is too short");
+    if (valid) {
         Py_BEGIN_ALLOW_THREADS
-        fits =
-            chosen->unsqueeze(mask.buf, packed.buf, size_of(&packed), plane.buf, size_of(&plane));
+        valid = chosen->apply(stored.buf, size_of(&stored), base.buf, out.buf, size_of(&out),
+                              streaming, room.buf, scratch.buf);
         Py_END_ALLOW_THREADS
+        require(valid, "its differences are malformed");
     }
-    PyBuffer_Release(&mask);
-    PyBuffer_Release(&packed);
-    PyBuffer_Release(&plane);
-    return require(fits, "a mask does not fit its bytes") ? Py_NewRef(Py_None) : NULL;
+    PyBuffer_Release(&stored);
+    PyBuffer_Release(&base);
+    PyBuffer_Release(&out);
+    PyBuffer_Release(&room);
+    PyBuffer_Release(&scratch);
+    return valid ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arguments)) {
@@ -193,15 +171,10 @@ static PyObject *names(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(argument
 }
 
 static PyMethodDef methods[] = {
-    {"names", names, METH_NOARGS, NULL},
-    {"hash", hash, METH_VARARGS, NULL},
-    {"encode", encode, METH_VARARGS, NULL},
-    {"decode", decode, METH_VARARGS, NULL},
-    {"subtract", subtract, METH_VARARGS, NULL},
-    {"add", add, METH_VARARGS, NULL},
-    {"squeeze", squeeze, METH_VARARGS, NULL},
-    {"unsqueeze", unsqueeze, METH_VARARGS, NULL},
-    {NULL, NULL, 0, NULL},
+    {"names", names, METH_NOARGS, NULL},        {"hash", hash, METH_VARARGS, NULL},
+    {"encode", encode, METH_VARARGS, NULL},     {"decode", decode, METH_VARARGS, NULL},
+    {"subtract", subtract, METH_VARARGS, NULL}, {"squeeze", squeeze, METH_VARARGS, NULL},
+    {"apply", apply, METH_VARARGS, NULL},       {NULL, NULL, 0, NULL},
 };
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_compiled",
@@ -211,6 +184,7 @@ PyMODINIT_FUNC PyInit__compiled(void) {
     kernel_count = tsf_find_kernels(kernels);
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddIntConstant(module, "SPARE", SPARE) ||
+                   PyModule_AddIntConstant(module, "ROOM", ROOM) ||
                    PyModule_AddIntConstant(module, "SCRATCH_BYTES", sizeof(Scratch))))
         Py_CLEAR(module);
     return module;

@@ -22,6 +22,7 @@ from loops import events, gradients, metrics
 from tests.distributed.ranks import Group
 from tests.loops.devices import standing_in
 from tests.loops.engine.test_data_in_runs import Logged
+from tests.loops.engine.test_divergence import BAD, failure, poisoned
 from tests.loops.parallel_job import parallel, wrapped
 from tests.loops.runs import PLANS, bits, interrupt, job, network, on, outcome
 
@@ -329,3 +330,41 @@ def evaluate_on_ranks(rank, kind):
 def test_evaluate_on_ranks_counts_each_sample_once(kind, ranks):
     expected = pytest.approx(evaluate_on_ranks(0, "unwrapped"))
     assert ranks(2, evaluate_on_ranks, kind) == [expected] * 2
+
+
+def keep_and_branch(rank, kind, directory):
+    def logging(model, batch):
+        return loops.Output(F.cross_entropy(model(batch[0]), batch[1]), logs={f"of {rank}": rank})
+
+    def run(name, **more):
+        snapshots = loops.Snapshots(directory / name, every_steps=4, keep_weights_every=1, **more)
+        return parallel(kind, "simple", snapshots=snapshots, loss=logging)
+
+    arguments, seen = run("a"), {}
+    note = on(
+        events.StepEnded, lambda e: seen.update({e.step: bits(arguments["model"].state_dict())})
+    )
+    expected = outcome(arguments | {"listeners": [note]})
+    return [list(one.values()) for one in seen.values()], outcome(
+        run("b", start_from=f"{directory}/a@4")
+    ) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ranks_keep_whole_weights_and_branch_exactly(kind, ranks, tmp_path):
+    (seen, same), (_, also) = ranks(2, keep_and_branch, kind, tmp_path)
+    kept = [bits(tsf.load(f"{tmp_path}/a@{step}")["model"]) for step in range(1, 10)]
+    assert [list(one.values()) for one in kept] == seen and same and also
+    row = loops.read_history(tmp_path / "b")[-1]
+    assert (row["training_of 0"], row["validation_of 1"]) == (0, 1)
+
+
+def diverge(rank, value, directory):
+    function = torch.log if value else torch.sqrt
+    error = failure(poisoned(value, function, snapshots=loops.Snapshots(directory, every_steps=1)))
+    return error.step, error.module, BAD in error.samples, "on rank 1" in str(error)
+
+
+@pytest.mark.parametrize("value", [-1, 0])
+def test_all_ranks_learn_where_one_diverged(value, ranks, tmp_path):
+    assert ranks(2, diverge, value, tmp_path) == [(2, "1", True, True)] * 2

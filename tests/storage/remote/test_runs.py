@@ -18,6 +18,7 @@ from tests import processes
 from tests.distributed import jobs, test_resharding
 from tests.distributed.ranks import Group
 from tests.loops import runs
+from tests.loops.snapshots import test_history as history
 from tools.drills.s3_server import refusal
 
 from .environment import use
@@ -156,3 +157,18 @@ def test_a_late_request_of_an_earlier_dcp_save_spares_a_later_one(
     ):
         save(2)
     assert server.meddle is None and tsf.load(bucket / "dcp")["w"][0] == 3
+
+
+def test_a_run_keeps_its_weights_goes_back_and_is_followed(bucket):
+    def run():
+        snapshots = loops.Snapshots(bucket / "run", every_steps=6, keep_weights_every=4)
+        return runs.job(snapshots=snapshots)
+
+    expected = runs.outcome(run())
+    kept = runs.bits(loops.read_weights(bucket / "run@8"))
+    assert history.command("rewind", bucket / "run", 6) == 0
+    follower = tsf.Checkpoints(bucket / "run", readonly=True).follow(runs.network(), "model")
+    assert next(follower) == 6
+    assert runs.outcome(run()) == expected and list(follower) == [8, 12]
+    assert runs.bits(loops.read_weights(bucket / "run@8")) == kept
+    assert sum("-step-8-from-1" in key for key in bucket.keys()) == 1  # noqa: SIM118
