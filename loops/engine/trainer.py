@@ -296,6 +296,7 @@ class Trainer:
                 path = snapshotter.newest_path()
                 last = f"The last good snapshot is {path}." if path else "There is no snapshot yet."
                 error.args = (f"{error} {last}",)
+                snapshotter.abandon_later_weights(max(failed - 1, 0))
         if recovery is None or snapshotter is None or gives_up:
             if recovery is not None and transient:
                 error.add_note(f"The run has recovered {recovery.times} times, which is its limit.")

@@ -202,7 +202,8 @@ class Snapshotter:
 
     def _restored(self, restore: Callable[[tsf.File], int], file: tsf.File) -> tuple[int, str]:
         step = restore(file)
-        self.origins = read_origins(file.lazy(), file.path)
+        # A recovery may go back before the snapshot that first recorded them.
+        self.origins = self.origins or read_origins(file.lazy(), file.path)
         return step, str(file.path)
 
     def restore_before(self, step: int, restore: Callable[[tsf.File], int]) -> str | None:

@@ -50,6 +50,18 @@ def test_sigkill_at_random_moments_loses_no_snapshot_and_changes_no_result(tmp_p
     in_a_fresh_process(_kills, tmp_path)
 
 
+def _kills_of_a_history(root):
+    assert kills.drill(root, rounds=4, seed=1, only="history")["kills of history"] == 4
+    jobs.History().run(root / "run", jobs.Receipts())
+    min(root.glob("run/weights/*-from-*")).unlink()
+    with pytest.raises(Broken, match="of 18 kept steps"):
+        jobs.History().check(root / "run", 18, 2)
+
+
+def test_sigkill_loses_no_kept_weights_and_the_drill_would_notice(tmp_path):
+    in_a_fresh_process(_kills_of_a_history, tmp_path)
+
+
 def test_the_kill_drill_notices_a_lost_and_a_torn_checkpoint(tmp_path):
     receipts = jobs.Receipts()
     SAVES.run(tmp_path, receipts)

@@ -338,7 +338,7 @@ def keep_and_branch(rank, kind, directory):
 
     def run(name, **more):
         snapshots = loops.Snapshots(directory / name, every_steps=4, keep_weights_every=1, **more)
-        return parallel(kind, "simple", snapshots=snapshots, loss=logging)
+        return parallel(kind, "simple", snapshots=snapshots, loss=logging, metrics=None)
 
     arguments, seen = run("a"), {}
     note = on(

@@ -16,7 +16,9 @@ import loops
 import tensorstore_fmt as tsf
 from loops.integrations.lightning import Trainer
 from tensorstore_fmt.lightning import TsfCheckpointIO
+from tests.loops.runs import bits
 from tools.drills.trainer_jobs import (
+    Job,
     Module,
     Samples,
     Stream,
@@ -339,3 +341,18 @@ def test_without_snapshots_it_is_the_stock_trainer(job):
     assert ours == with_lightning(job(stock=True))
     with pytest.raises(TypeError, match="must be a directory"):
         Trainer(snapshots=True)
+
+
+def test_a_branch_ends_on_its_parents_bits_and_both_keep_their_weights(tmp_path):
+    def run(name, **options):
+        loops.seed_everything(0)
+        job = Job(tmp_path / name)
+        snapshots = loops.Snapshots(job.directory, keep_weights_every=3, **options)
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False}
+        module, trainer = Module(job), Trainer(snapshots=snapshots, max_steps=9, **quiet)
+        trainer.fit(module, loader(job))
+        return bits(module.state_dict())
+
+    assert run("a", every_steps=4) == run("b", start_from=f"{tmp_path}/a@4")
+    kept = [bits(loops.read_weights(f"{tmp_path}/{name}@6")) for name in "ab"]
+    assert kept[0] == kept[1] != bits(loops.read_weights(f"{tmp_path}/a@3"))

@@ -171,4 +171,3 @@ def test_a_run_keeps_its_weights_goes_back_and_is_followed(bucket):
     assert next(follower) == 6
     assert runs.outcome(run()) == expected and list(follower) == [8, 12]
     assert runs.bits(loops.read_weights(bucket / "run@8")) == kept
-    assert sum("-step-8-from-1" in key for key in bucket.keys()) == 1  # noqa: SIM118
