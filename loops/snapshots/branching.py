@@ -35,7 +35,8 @@ def find_origin(
         if keys == ["loop", "model"]:
             raise tsf.Mismatch(
                 f"{without_credentials(os.fspath(start))} has only weights, and a run cannot go on "
-                "from those. Give the step of a snapshot, or load the weights in init=."
+                "from those. Give the step of a snapshot, which `tsf inspect` lists, or load the "
+                "weights in init=."
             )
         folder, name = os.path.split(path := store.absolute(path))
         return Origin(os.path.basename(folder) if entries_in([name]) else name, step, given, path)
