@@ -15,7 +15,7 @@ from . import memory
 from .memory import Scratch
 
 try:
-    from . import _compiled
+    import tensorstore_fmt.runtime._compiled as _compiled
 except ImportError as error:
     _missing: str | None = str(error)
 else:
