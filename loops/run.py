@@ -78,6 +78,7 @@ def fit(
     recover: Recovery | None = None,
     listeners: Sequence[Listener] | None = None,
     skip_steps: Iterable[int | range] = (),
+    global_accumulate: int | None = None,
 ) -> Result:
     """Train by `plan`, going on from the newest snapshot, and leave the final weights in `model`.
 
@@ -89,7 +90,9 @@ def fit(
         validation_loss: Replaces `loss` in validation and in SWA's batch-norm pass.
         snapshots: A directory, or `Snapshots`. Without it nothing is saved.
         seed: Decides the data's order, its augmentation and every random draw in training.
-        accumulate: Batches to a step.
+        accumulate: Gradient accumulation: the batches that each rank takes for a step.
+        global_accumulate: In place of `accumulate`, the batches that all ranks together take for a
+            step. The run then gives the same bits on any number of ranks.
         config: The user's settings, which are stored, shown, and compared on resuming.
         extras: Values, or objects with `state_dict`, that are saved and restored with the run.
         device: Where the model and the batches go. By default, where the model is.

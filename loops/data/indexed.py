@@ -19,6 +19,9 @@ Cursor = tuple[int, Drawn | None]
 # A training step evicts this code from the processor's caches, so it pays to run it seldom.
 TASKS_AT_A_TIME = 32
 
+ELSEWHERE = object()
+"""Stands for a batch that another rank loads."""
+
 _OTHER_ORDER = (
     "The sampler does not give the order that it gave before the restart, so samples of this epoch "
     "may be repeated or missed. It probably depends on the clock, on an unseeded generator or on "
@@ -34,8 +37,16 @@ class IndexedSource:
     """
 
     def __init__(
-        self, loader: DataLoader[Any], order: Order, seed: int, share: RankSlice, shared: bool
+        self,
+        loader: DataLoader[Any],
+        order: Order,
+        seed: int,
+        share: RankSlice,
+        shared: bool,
+        turn: tuple[int, int] = (0, 1),
     ) -> None:
+        """Batch number `n` is loaded if `n % turn[1] == turn[0]`, and is otherwise `ELSEWHERE`."""
+        self._turn = turn
         self.shared = shared
         self.difference: str | None = None
         self._loader = loader
@@ -85,7 +96,7 @@ class IndexedSource:
         else:
             pin = pinning(self._loader)
             for task, cursor in tasks:
-                yield pin(self._fetch[task]), cursor
+                yield ELSEWHERE if task is None else pin(self._fetch[task]), cursor
         return 0, self._order.drawn
 
     def freeze_cursor(self, cursor: Any, reads: bool = True) -> dict[str, Any]:
@@ -104,7 +115,7 @@ class IndexedSource:
         if workers is not None:
             workers.close()
 
-    def _tasks(self, position: Position) -> Iterator[tuple[FetchTask, Cursor]]:
+    def _tasks(self, position: Position) -> Iterator[tuple[FetchTask | None, Cursor]]:
         epoch, first, cursor, comparable = position
         order, drawn, self.difference = self._order, None, None
         if isinstance(cursor, dict):
@@ -129,19 +140,22 @@ class IndexedSource:
             used = sum(samples for _, samples in islice(rounds, first))
         for number, (indices, samples) in enumerate(rounds, first):
             used += samples
-            self._recent.append((epoch, number, indices))
-            yield (
-                (epoch, seeds((self._seed, self._rank, epoch, number)), indices),
-                (used, order.drawn),
-            )
+            task = None
+            if number % self._turn[1] == self._turn[0]:
+                self._recent.append((epoch, number, indices))
+                task = epoch, seeds((self._seed, self._rank, epoch, number)), indices
+            yield task, (used, order.drawn)
 
-    def _from_workers(self, tasks: Iterator[tuple[FetchTask, Cursor]], epoch: int) -> Batches:
-        cursors: deque[Cursor] = deque()
+    def _from_workers(
+        self, tasks: Iterator[tuple[FetchTask | None, Cursor]], epoch: int
+    ) -> Batches:
+        cursors: deque[tuple[bool, Cursor]] = deque()
 
         def keys() -> Iterator[FetchTask]:
             for task, cursor in tasks:
-                cursors.append(cursor)
-                yield task
+                cursors.append((task is not None, cursor))
+                if task is not None:
+                    yield task
 
         self._keys.current = keys()
         if self._workers is None:
@@ -154,7 +168,10 @@ class IndexedSource:
                 persistent=self._loader.persistent_workers,
             )
         for batch in self._workers:
-            yield batch, cursors.popleft()
+            while not cursors[0][0]:
+                yield ELSEWHERE, cursors.popleft()[1]
+            yield batch, cursors.popleft()[1]
+        yield from ((ELSEWHERE, cursor) for _, cursor in cursors)
         if not self._loader.persistent_workers:
             self.close()
 

@@ -71,7 +71,7 @@ class ResumableLoader(Generic[B]):
                 "Expected a DataLoader, a list of batches or another iterable of batches, not a "
                 f"{type(loader).__name__}. Wrap a dataset in torch.utils.data.DataLoader."
             )
-        self.data = loader
+        self.data, self._given_share = loader, share
         self.seed = operator.index(seed)
         self.fingerprint = fingerprint(loader)
         """The data's `length`, a digest of any `subset`'s indices, `batch_size` and `drop_last`."""
@@ -314,6 +314,38 @@ class ResumableLoader(Generic[B]):
                     "may not be exact. Draw from the global generators of torch, numpy or random "
                     "instead, which are seeded for each batch."
                 )
+
+
+class TurnTakingLoader(ResumableLoader[Any]):
+    """One process's batches, of which each rank loads every so many, and gets `ELSEWHERE` for the
+    others. Its position is the same on all ranks, and for any number of them.
+    """
+
+    def __init__(self, data: Iterable[Any], seed: int) -> None:
+        share = None
+        if isinstance(data, ResumableLoader):
+            data, seed, share = data.data, data.seed, data._given_share
+        super().__init__(data, seed, share=share)
+
+    def _indexed(self, loader: DataLoader[Any], share: bool | None) -> BatchSource:
+        order = Order(loader, self.seed, of_all_ranks=False)
+        if share is False or order.knows_its_rank:
+            raise ValueError(
+                "global_accumulate divides the data among the ranks itself, and this data is tied "
+                "to a rank, by its sampler or by share=False. Give every rank a DataLoader of the "
+                "whole dataset, with shuffle=True in place of a DistributedSampler."
+            )
+        self._report_generators(dataset=loader.dataset, collate_fn=loader.collate_fn)
+        self._share, turn = RankSlice(0, 1, False), (self._process, self._processes)
+        return IndexedSource(loader, order, self.seed, self._share, True, turn)
+
+    def _streamed(self, data: Any, share: bool | None, replay: bool | None) -> BatchSource:
+        kind = type(data.dataset if _can_be_rebuilt(data) else data).__name__
+        raise ValueError(
+            f"global_accumulate loads each micro-batch by its position, and this data ({kind}) can "
+            "only be read from front to back. Give a plain DataLoader of a dataset with "
+            "__getitem__ and __len__, or a list of batches, or use accumulate=."
+        )
 
 
 _END = object()

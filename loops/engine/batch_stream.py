@@ -1,13 +1,15 @@
 """Passes over data, in groups of batches of which every rank has the same number."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
 from loops.batches import on_device, to_device
-from loops.data import ResumableLoader
+from loops.data.indexed import ELSEWHERE
+from loops.data.loader import ResumableLoader, TurnTakingLoader
 from loops.runtime.ranks import RankGroup
 
 
@@ -19,6 +21,10 @@ class MicroBatches(NamedTuple):
     """The batches after these are fillers, which keep this rank in step with the others."""
     place: tuple[int, int] = (0, 0)
     """The number of the pass, and that of the first batch in it."""
+    numbers: Sequence[int] = ()
+    """Those of the real batches in the pass."""
+    total: int = 0
+    """Where the ranks take turns, how many batches they have together."""
 
 
 class BatchStream:
@@ -82,14 +88,21 @@ class BatchStream:
             if self._batches is None:
                 self._batches = on_device(self.loader, self._device)
             batches = list(islice(self._batches, count))
-        evened = batches if self._ranks.size == 1 else self._evened(batches)
-        group = MicroBatches(evened, len(batches), place)
-        if group.batches:
+        group = self._grouped(batches, place)
+        if group.batches or group.total:
             self.groups, self.latest = self.groups + 1, group
             return group
         if self.groups == 0:
             raise self._empty()
         return None
+
+    def take_round(self, most: float = math.inf) -> MicroBatches | None:
+        """A batch for each rank, until the pass has given `most` groups."""
+        return self.take(1) if self.groups < most else None
+
+    def _grouped(self, batches: list[Any], place: tuple[int, int]) -> MicroBatches:
+        evened = batches if self._ranks.size == 1 else self._evened(batches)
+        return MicroBatches(evened, len(batches), place, range(place[1], place[1] + len(batches)))
 
     def _evened(self, batches: list[Any]) -> list[Any]:
         counts = self._ranks.each(len(batches))
@@ -119,3 +132,23 @@ class BatchStream:
     def close(self) -> None:
         self._batches = None
         self.loader.close()
+
+
+class TurnTakingStream(BatchStream):
+    """For `global_accumulate`: a group is the same batches on any number of ranks."""
+
+    def __init__(
+        self, name: str, data: Iterable[Any], seed: int, device: torch.device, ranks: RankGroup
+    ) -> None:
+        super().__init__(name, TurnTakingLoader(data, seed), seed, device, ranks)
+
+    def take_round(self, most: float = math.inf) -> MicroBatches | None:
+        count = int(min(self._ranks.size, most - self.groups))
+        if count <= 0 or (group := self.take(count)) is None:
+            return None
+        self.groups += group.total - 1  # As one process counts them.
+        return group
+
+    def _grouped(self, batches: list[Any], place: tuple[int, int]) -> MicroBatches:
+        own = {n: batch for n, batch in enumerate(batches, place[1]) if batch is not ELSEWHERE}
+        return MicroBatches(list(own.values()), len(own), place, list(own), len(batches))

@@ -153,7 +153,9 @@ class _Watch:
         """After a step that went wrong. All ranks call this together, and get the same."""
         ranks = self._state.ranks
         found = ranks.gather(self._own(step, batches, loss_is_finite))
-        rank, first = min(enumerate(found), key=lambda one: _PLACES.index(one[1].place))
+        rank, first = min(
+            enumerate(found), key=lambda one: (_PLACES.index(one[1].place), not one[1].batch)
+        )
         on_rank = f" on rank {rank}" * (ranks.size > 1 and bool(first.batch))
         return Finding(
             step, first.place, first.module, first.detail, first.batch + on_rank, first.samples
@@ -183,11 +185,13 @@ class _Watch:
         self, batches: MicroBatches, number: int | None, rows: list[int], length: int
     ) -> tuple[str, list[Any] | None]:
         """Of one micro-batch, or of all. Its `rows` count if the tensor has one for each sample."""
-        (epoch, first), loader = batches.place, self._state.batches.loader
-        numbers = range(batches.real) if number is None else range(number, number + 1)
-        each = [loader._indices(epoch, first + one) for one in numbers]
+        epoch, loader = batches.place[0], self._state.batches.loader
+        numbers = batches.numbers if number is None else batches.numbers[number : number + 1]
+        if not numbers:
+            return "", None
+        each = [loader._indices(epoch, one) for one in numbers]
         samples = [index for indices in each for index in indices or ()] or None
-        text = f", in batch {some([str(first + one + 1) for one in numbers])} of epoch {epoch + 1}"
+        text = f", in batch {some([str(one + 1) for one in numbers])} of epoch {epoch + 1}"
         if number is None or length != _size(batches.batches[number]):
             return text + (
                 f", which has the samples {_listed(samples)}" if samples else ""

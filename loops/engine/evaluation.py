@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from loops.engine.batch_stream import BatchStream
+from loops.engine.batch_stream import BatchStream, MicroBatches
+from loops.engine.in_order import InOrder, Terms
 from loops.engine.logs import Logs
 from loops.engine.loss import Loss, LossWeights, Output, Sums, as_output
 from loops.metrics import Accumulators
@@ -48,6 +49,7 @@ class Validation:
     metrics: Accumulators
     ranks: RankGroup
     device: Device
+    in_order: InOrder | None = None
     sums: Sums = field(default_factory=Sums)
     logs: Logs = field(default_factory=Logs)
 
@@ -60,9 +62,18 @@ class Validation:
 
     def next_batch(self) -> bool:
         """Validate one more batch. False if there was none."""
-        group = self.batches.take(1)
+        group = self.batches.take_round()
         if group is None:
             return False
+        if (in_order := self.in_order) is not None:
+
+            def terms(batch: Any, number: int) -> tuple[Any, ...]:
+                return Terms(
+                    in_order, self.inference(batch, number + 1), batch, "validation"
+                ).read()
+
+            in_order.add(in_order.each(group, terms), self.sums, self.logs)
+            return True
         batch = group.batches[0]
         output = self.inference(batch, self.batches.groups)
         if group.real:
@@ -116,37 +127,39 @@ class BatchNormPass:
         self.sums: dict[str, torch.Tensor] = {}
         """For each layer, rows of: weighted means, weighted variances, weights, batches."""
 
+    def measure(
+        self, group: MicroBatches, count: int, inference: Inference, in_order: InOrder | None
+    ) -> None:
+        """Add one round of batches. `count` is that of the groups so far."""
+        if in_order is None:
+            with self._measuring(self.sums if group.real else {}):
+                inference(group.batches[0], count)
+            return
+
+        def of_batch(batch: Any, number: int) -> dict[str, torch.Tensor]:
+            sums: dict[str, torch.Tensor] = {}
+            with self._measuring(sums):
+                inference(batch, number + 1)
+            return {name: found.cpu() for name, found in sums.items()}
+
+        for sums in in_order.each(group, of_batch):
+            _add(self.sums, sums)
+
     @contextmanager
-    def measuring(self, *, counts: bool) -> Iterator[None]:
+    def _measuring(self, sums: dict[str, torch.Tensor]) -> Iterator[None]:
         with ExitStack() as stack:
             # Compiled code would not call hooks that were added after it was compiled.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             for name, layer in self.layers.items():
                 stack.callback(setattr, layer, "momentum", layer.momentum)
                 layer.momentum = 1.0
-                if counts:
-                    hook = partial(self._measure, name)
-                    stack.enter_context(layer.register_forward_hook(hook))
+                stack.enter_context(layer.register_forward_hook(partial(_measure, sums, name)))
             yield
-
-    def _measure(self, name: str, layer: Any, inputs: Any, output: torch.Tensor) -> None:
-        mean = layer.running_mean
-        wide = torch.float32 if mean.device.type == "mps" else torch.float64
-        ones = torch.ones_like(mean, dtype=wide)
-        size = output.numel() // mean.numel()
-        found = torch.stack(
-            [mean * ones * size, layer.running_var * ones * size, ones * size, ones]
-        )
-        self.add({name: found})
 
     def load_sums(self, shares: list[dict[str, torch.Tensor]]) -> None:
         self.sums = {}
         for share in shares:
-            self.add(share)
-
-    def add(self, sums: dict[str, torch.Tensor]) -> None:
-        for name, found in sums.items():
-            self.sums[name] = self.sums[name].to(found) + found if name in self.sums else found
+            _add(self.sums, share)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -162,3 +175,19 @@ class BatchNormPass:
                 layer.running_var.copy_(sums[1] / sums[2])
                 layer.num_batches_tracked.fill_(int(sums[3, 0]))
         self.sums = {}
+
+
+def _measure(
+    sums: dict[str, torch.Tensor], name: str, layer: Any, inputs: Any, output: torch.Tensor
+) -> None:
+    mean = layer.running_mean
+    wide = torch.float32 if mean.device.type == "mps" else torch.float64
+    ones = torch.ones_like(mean, dtype=wide)
+    size = output.numel() // mean.numel()
+    found = torch.stack([mean * ones * size, layer.running_var * ones * size, ones * size, ones])
+    _add(sums, {name: found})
+
+
+def _add(sums: dict[str, torch.Tensor], more: dict[str, torch.Tensor]) -> None:
+    for name, found in more.items():
+        sums[name] = sums[name].to(found) + found if name in sums else found

@@ -12,7 +12,8 @@ import tensorstore_fmt as tsf
 from loops.errors import notify
 from loops.events import Event, Listener
 from loops.listeners import Scalars
-from loops.runtime.ranks import is_parallel
+from loops.runtime.digests import digest
+from loops.runtime.ranks import RankGroup, is_parallel
 from loops.runtime.rng import ScopedRng
 from loops.runtime.settings_text import describe
 from loops.snapshots.parts import Stored
@@ -60,6 +61,7 @@ class Extras:
         self._given = {
             k: v for k, v in self.values.items() if isinstance(v, int | float | str | bytes)
         }
+        self._reported: set[str] = set()
         self.first_given = {name: describe(value) for name, value in self._given.items()}
         """The plain values as the run's first start gave them."""
 
@@ -102,6 +104,18 @@ class Extras:
             for name, value in self.values.items()
             if _is_replicated(value) == replicated
         }
+
+    def report_differences(self, states: Mapping[str, Any], ranks: RankGroup) -> None:
+        """For ranks that should all have the same `states`. They must call this together."""
+        first, *others = ranks.gather({name: digest(state) for name, state in states.items()})
+        for name in first.keys() - self._reported:
+            if any(other.get(name) != first[name] for other in others):
+                self._reported.add(name)
+                notify(
+                    f"extras[{name!r}] differs between the ranks, so the result may depend on "
+                    "their number, and snapshots hold only rank 0's. With global_accumulate, "
+                    "change extras in a listener, and not in the loss, which sees some batches."
+                )
 
     def load_state_dict(self, stored: Stored, skip: Collection[str] = ()) -> None:
         """Restore the extras, in the user's own object wherever that can be changed in place."""

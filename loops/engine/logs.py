@@ -70,5 +70,9 @@ class Logs:
 
     def load_sum(self, shares: Iterable[Plain]) -> None:
         self.clear()
-        for name, pair in (item for share in shares for item in share.items()):
+        for share in shares:
+            self.add_plain(share)
+
+    def add_plain(self, share: Plain) -> None:
+        for name, pair in share.items():
             self._sums.setdefault(name, Sums()).add(*pair)

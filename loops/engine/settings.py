@@ -42,7 +42,7 @@ def settings_of(state: TrainingState) -> Settings:
         for name, vocabulary in state.extras.vocabularies().items()
     }
     settings["training"] = {
-        "accumulate": describe(given.accumulate),
+        "accumulate": describe(state.batches_a_step) + " over all ranks" * state.takes_turns,
         "precision": str(autocast_dtype(given.precision) or torch.float32),
         "gradients": describe(given.gradients),
     }
@@ -54,6 +54,8 @@ def settings_of(state: TrainingState) -> Settings:
     for number, phase in enumerate(state.rules.phases):
         settings[f"phase {number}"] = _phase(phase)
     settings["environment"].update(environment(state.model, state.device, state.ranks))
+    if state.takes_turns:
+        settings["environment"]["the number of ranks"] = "any"
     return dict(settings)
 
 

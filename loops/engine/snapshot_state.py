@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -121,7 +120,7 @@ class SnapshotState:
 
         No rank waits for another here, since one may meet damage and leave.
         """
-        state, rank = self._state, self._state.ranks.rank
+        state, rank = self._state, self._state.distinct_ranks.rank
         layout = _Layout(state, self._settings, file.load("resume", "frozen"), (), progress)
         assert state.snapshotter is not None
         state.snapshotter.check.load_state_dict(None)
@@ -138,7 +137,7 @@ class SnapshotState:
 
 
 def is_from_these_ranks(file: tsf.File, state: TrainingState) -> bool:
-    return len(file.keys("resume", "ranks")) == state.ranks.size
+    return len(file.keys("resume", "ranks")) == state.distinct_ranks.size
 
 
 class _Layout:
@@ -184,14 +183,14 @@ class _Layout:
                 "extras_given": Part(lambda: state.extras.first_given, self.extras_given.update),
                 "check": state.snapshotter and state.snapshotter.check,
                 "best_before_ending": copies["best_before_ending"],
-                "ranks": OfEachRank(self._own_parts()),
+                "ranks": OfEachRank(self._own_parts(), alike=state.takes_turns),
             },
         }
 
     def _own_parts(self) -> Parts:
         state, batches = self._state, self._state.batches
-        own = {
-            "random": RandomState(),
+        own: dict[str, Any] = {} if state.takes_turns else {"random": RandomState()}
+        own |= {
             "data": batches,
             "data_before_norm_pass": Part(
                 lambda: batches.bookmark, partial(setattr, batches, "bookmark")
@@ -211,7 +210,7 @@ class _Layout:
             own["validation"] = {"data": validation.batches, "sums": sums, "logs": logs}
         if self._restoring or state.weights.swapped:
             own["buffers"] = Part(self._buffers, self.own_buffers.update)
-        if state.ranks.distributed:
+        if state.distinct_ranks.distributed:
             own["extras"] = InPlace(
                 partial(state.extras.state_dict, replicated=False), state.extras.load_state_dict
             )
@@ -233,10 +232,10 @@ class _Layout:
     def _extras(self) -> dict[str, Any]:
         extras, ranks = self._state.extras, self._state.ranks
         found = extras.state_dict(replicated=False)
-        if ranks.max(len(found))[0] and ranks.size > 1:
-            # As the format's bytes, because a pickled tensor would land on rank 0's GPU.
-            data = ranks.broadcast(b"" if ranks.rank else tsf.dumps(Part(found.copy)))
-            found = tsf.open(io.BytesIO(data)).lazy()
+        if ranks.max(len(found))[0]:
+            if self._state.takes_turns:
+                extras.report_differences(found, ranks)
+            found = parts.of_rank0(found, ranks)
         found |= extras.state_dict(replicated=True)
         return {name: found[name] for name in (*extras.values, *found) if name in found}
 
@@ -244,7 +243,8 @@ class _Layout:
         extras, names = self._state.extras, stored.names()
         if added := [name for name in extras.values if name not in names]:
             notify(f"The snapshot has no extras {added}, so they start as they were given.")
-        of_a_rank = stored.file.lazy("resume", "ranks", 0) if self._state.ranks.distributed else {}
+        has_own = self._state.distinct_ranks.distributed
+        of_a_rank = stored.file.lazy("resume", "ranks", 0) if has_own else {}
         extras.load_state_dict(stored, skip=of_a_rank.get("extras", ()))
 
     def _load_schedule(self, record: dict[str, Any]) -> None:

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from loops.engine.batch_stream import BatchStream
+from loops.engine.batch_stream import BatchStream, TurnTakingStream
 from loops.engine.evaluation import BatchNormPass, Inference, Validation
 from loops.engine.extras import Extras, Listeners
+from loops.engine.in_order import InOrder, alike_on_all_ranks, refuse_layers
 from loops.engine.logs import Logs
 from loops.engine.loss import Loss, LossWeights, Precision, Sums, autocast, autocast_dtype
 from loops.engine.optimizers import LearningRates, Optimizers
@@ -30,7 +31,7 @@ from loops.machine.transitions import Rules
 from loops.metrics import Accumulators
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.device import place
-from loops.runtime.ranks import is_parallel, joined, launched_size
+from loops.runtime.ranks import RankGroup, is_parallel, joined, launched_size
 from loops.runtime.settings_text import plain_config
 from loops.runtime.wrappers import Modes, Switches
 from loops.schedules import reduce_on_plateau
@@ -67,6 +68,7 @@ class Arguments:
     recover: Recovery | None = None
     listeners: Sequence[Listener] | None = None
     skip_steps: Iterable[int | range] = ()
+    global_accumulate: int | None = None
 
     def __post_init__(self) -> None:
         self._check_types()
@@ -119,8 +121,21 @@ class Arguments:
                 "loss= takes a function of (model, batch). For one of (predictions, targets), "
                 "write loss=loops.supervised(...)."
             )
-        if not isinstance(self.accumulate, int) or self.accumulate < 1:
-            raise ValueError(f"accumulate is {self.accumulate!r}; it must be an integer from 1 up.")
+        counts = {"accumulate": self.accumulate}
+        if self.global_accumulate is not None:
+            counts["global_accumulate"] = self.global_accumulate
+            if self.accumulate != 1:
+                raise ValueError(
+                    "accumulate= counts each rank's batches in a step, and global_accumulate= "
+                    "those of all ranks together. Give only one of them."
+                )
+            if self.step is not None:
+                raise ValueError(
+                    "A custom step makes its own updates. Give loss= with global_accumulate=."
+                )
+        for name, count in counts.items():
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} is {count!r}; it must be an integer from 1 up.")
         if self.step is not None and self.accumulate != 1:
             raise ValueError("A custom step makes its own updates, so accumulate= must stay 1.")
         if self.validation is not None and self.loss is None and self.validation_loss is None:
@@ -152,6 +167,8 @@ class TrainingState:
 
     def __init__(self, given: Arguments, stack: ExitStack) -> None:
         self.arguments = given
+        self.takes_turns = given.global_accumulate is not None
+        self.batches_a_step = given.global_accumulate or given.accumulate
         kept_best = given.snapshots.keep_best if isinstance(given.snapshots, Snapshots) else 0
         self.rules = Rules(
             given.plan._phases,
@@ -189,13 +206,23 @@ class TrainingState:
                 "With a custom step on several ranks, wrap each module that the step calls in "
                 "DistributedDataParallel or fully_shard."
             )
+        modules = {"model": given.model, **self.extras.nested_modules()}
+        if self.takes_turns:
+            refuse_layers(modules)
         self.device = place(
             given.model,
             given.device,
             optimizers=by_name.values(),
             companions=self.extras.modules(),
         )
-        self.model, self.ranks = stack.enter_context(joined(given.model, self.device.where))
+        self.model, self.ranks = stack.enter_context(
+            joined(given.model, self.device.where, wrap=not self.takes_turns)
+        )
+        self.distinct_ranks = RankGroup() if self.takes_turns else self.ranks
+        """The ranks with generators and totals of their own. Those that take turns count as one."""
+        if self.takes_turns:
+            stack.enter_context(alike_on_all_ranks(modules, self.ranks, self.device))
+        self._modules = modules
         self.modes = Modes(self.model)
         stack.callback(self.modes.restore)
         frozen = self.modes.start_training()
@@ -204,7 +231,6 @@ class TrainingState:
                 f"{dropouts} dropout layers are in evaluation mode, and stay so. If they should "
                 "drop out, as is usual with PEFT, add the line `model.train()` before calling fit."
             )
-        modules = {"model": given.model, **self.extras.nested_modules()}
         self.switches = Switches(modules, self.modes)
         self.running_states = RunningStates(modules)
         optimized = [p for o in by_name.values() for g in o.param_groups for p in g["params"]]
@@ -217,12 +243,12 @@ class TrainingState:
             names.setdefault(id(parameter), name)
         self.optimizers = Optimizers(by_name, names)
         stack.callback(self.optimizers.release)
-        if self.ranks.size > 1 and self.extras.unshared_ids() & set(map(id, optimized)):
+        if self.distinct_ranks.size > 1 and self.extras.unshared_ids() & set(map(id, optimized)):
             raise ValueError(
                 "The optimizer trains parameters in extras=, whose gradients the ranks would not "
                 "share. Make them part of the model."
             )
-        self.batch_norm = BatchNormPass(self.model, self.ranks)
+        self.batch_norm = BatchNormPass(self.model, self.distinct_ranks)
         if self.optimizers.with_modes and self.batch_norm.layers:
             notify(
                 "A schedule-free optimizer is evaluated on other weights than it trains on, and "
@@ -234,7 +260,7 @@ class TrainingState:
         given, by_name = self.arguments, self.optimizers.by_name
         listeners = [one for one in given.listeners or () if not getattr(one, "observer", False)]
         return Subject(
-            modules={"model": given.model, **self.extras.nested_modules()},
+            modules=self._modules,
             optimizers=by_name
             if isinstance(given.optimizer, Mapping)
             else {"optimizer": by_name["main"]},
@@ -248,28 +274,40 @@ class TrainingState:
         )
 
     def _set_up_data(self, stack: ExitStack) -> None:
-        given, ranks, where = self.arguments, self.ranks, self.device.where
-        self.batches = BatchStream("training", given.train_loader, given.seed, where, ranks)
+        given, ranks, where = self.arguments, self.distinct_ranks, self.device.where
+        stream = TurnTakingStream if self.takes_turns else BatchStream
+        self.batches = stream("training", given.train_loader, given.seed, where, self.ranks)
         stack.callback(self.batches.close)
         length = self.batches.length
-        self.steps_an_epoch = length and -(-length // given.accumulate)
+        self.steps_an_epoch = length and -(-length // self.batches_a_step)
         self.rates = LearningRates(self.optimizers, self.steps_an_epoch)
         self.metrics = Accumulators(given.metrics or {}, where)
         precision = autocast(where, given.precision)
         self.loss_weights = LossWeights(
-            self.device, needs_weights=given.accumulate > 1 or ranks.size > 1
+            self.device, needs_weights=self.batches_a_step > 1 or ranks.size > 1
         )
+        self.in_order: InOrder | None = None
+        if self.takes_turns:
+            self.in_order = InOrder(
+                self._modules, self.ranks, self.device, self.loss_weights, self.metrics, given.seed
+            )
         loss = given.validation_loss or given.loss
         key = (given.seed, ranks.rank)
         self.inference = None if loss is None else Inference(self.model, loss, precision, key)
         self.validation: Validation | None = None
         if given.validation is not None and self.inference is not None:
-            batches = BatchStream("validation", given.validation, given.seed, where, ranks)
+            batches = stream("validation", given.validation, given.seed, where, self.ranks)
             stack.callback(batches.close)
             if batches.loader is self.batches.loader:
                 raise ValueError("One ResumableLoader cannot serve both training and validation.")
             self.validation = Validation(
-                batches, self.inference, self.loss_weights, self.metrics, ranks, self.device
+                batches,
+                self.inference,
+                self.loss_weights,
+                self.metrics,
+                ranks,
+                self.device,
+                self.in_order,
             )
 
     def _set_up_step(self) -> None:
@@ -278,17 +316,19 @@ class TrainingState:
         if (options := given.snapshots) is not None:
             options = options if isinstance(options, Snapshots) else Snapshots(options)
             self.snapshotter = Snapshotter(options, self.ranks, self.subject)
+            self.snapshotter.check.takes_turns = self.takes_turns
         self.step = TrainingStep(
             self.model,
             self.optimizers,
             self.device,
-            self.ranks,
+            self.distinct_ranks,
             self.loss_weights,
             precision=given.precision,
             transforms=given.gradients,
             skips=given.non_finite == "skip",
             metrics=self.metrics,
             snapshotter=self.snapshotter,
+            in_order=self.in_order,
         )
 
     def _check_averaging(self) -> None:

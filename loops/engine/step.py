@@ -13,6 +13,7 @@ from torch import nn
 
 from loops import gradients
 from loops.engine.batch_stream import MicroBatches
+from loops.engine.in_order import InOrder
 from loops.engine.logs import Logs
 from loops.engine.loss import (
     Loss,
@@ -60,7 +61,9 @@ class TrainingStep:
         skips: bool = False,
         metrics: Accumulators | None = None,
         snapshotter: Snapshotter | None = None,
+        in_order: InOrder | None = None,
     ) -> None:
+        """With `in_order`, that sums over the ranks, and `ranks` is this process alone."""
         gradients.check(transforms, optimizers.all_parameters)
         self.model, self.optimizers, self.device, self.ranks = (
             model,
@@ -80,7 +83,7 @@ class TrainingStep:
         self._transforms: dict[str | None, Sequence[gradients.Transform]] = {None: transforms}
         for key, named in optimizers.parameters.items():
             self._transforms[key] = gradients.restricted(transforms, named)
-        self._metrics, self._snapshotter = metrics, snapshotter
+        self._metrics, self._snapshotter, self._in_order = metrics, snapshotter, in_order
         self._renew = device.renew_dropout_state if device.hides_dropout_state(model) else None
         self._searching = [one for one in optimizers.by_name.values() if _needs_closure(one)]
         if self._searching and self.scaler.enabled:
@@ -103,15 +106,27 @@ class TrainingStep:
         self, loss: Loss, micro_batches: MicroBatches, *, counts: bool
     ) -> tuple[Sums, float]:
         """Forward and backward. Gives the sums, and the factor that the gradients still lack."""
-        batches, real, _ = micro_batches
+        batches, real = micro_batches[:2]
+
+        def forward(index: int) -> Output:
+            self.micro_batch = index
+            with self._autocast():
+                return as_output(loss(self.model, batches[index]))
+
+        if self._in_order is not None:
+            if not real:
+                self.scaler.scale(torch.zeros((), device=self.device))  # It starts on first use.
+            parameters = list(self.optimizers.all_parameters.values())
+            logs = self.logs if counts else None
+            return self._in_order.accumulate(
+                micro_batches, parameters, forward, self.backward, logs
+            )
         count, own = len(batches), Sums()
         if self._renew is not None:
             self._renew()
         for index, batch in enumerate(batches):
-            self.micro_batch = index
             with self._sync.no_sync() if index < count - 1 else nullcontext():
-                with self._autocast():
-                    output = as_output(loss(self.model, batch))
+                output = forward(index)
                 weight = self.loss_weights.weight(output, batch) if index < real else 0.0
                 own.add(self.loss_weights.weighted(output.loss, weight), weight)
                 if index == 0:

@@ -130,7 +130,7 @@ class Trainer:
             rng.seed_everything(given.seed)
             if given.init is not None:
                 given.init(given.model)
-            if state.ranks.rank:
+            if state.distinct_ranks.rank:
                 rng.seed_from(given.seed, "training", state.ranks.rank)
             if given.init is not None or snapshotter is None:
                 state.weights.note_frozen()
@@ -158,7 +158,11 @@ class Trainer:
             self._recover_from(error)
 
     def _turn(self) -> None:
-        stage = self.state.progress.stage
+        progress = self.state.progress
+        stage = progress.stage
+        if self.state.takes_turns:
+            # What listeners and optimizers draw is then the same on all ranks, and needs no saving.
+            rng.seed_from(self.state.arguments.seed, stage.name, progress.epoch, progress.step)
         if stage is not Stage.TRAINING:
             self.wait_for_copy()
         self._advance(_WORK[stage](self) if stage in _WORK else Ready())
@@ -302,7 +306,7 @@ class Trainer:
                 error.add_note(f"The run has recovered {recovery.times} times, which is its limit.")
             raise error
         self._recoveries, self._rewind = self._recoveries + 1, None
-        count = -(-recovery.skip_batches // state.arguments.accumulate)
+        count = -(-recovery.skip_batches // state.batches_a_step)
         if count:
             self._conclude()  # No later step can be compared with an earlier attempt's.
             path = snapshotter.restore_before(failed - count + 1, self._restore)
@@ -464,7 +468,9 @@ class Trainer:
         """
         state = self.state
         over = progress.stage is Stage.FINISHED and not state.rules.reopens(progress)
-        if over or state.ranks.size < 3 or not progress.step or not wrappers.replicas(state.model):
+        if over or state.distinct_ranks.size < 3 or not progress.step:
+            return
+        if not wrappers.replicas(state.model):
             return
         if state.batches.one_shot:
             notify("With data that can be read only once, DDP on three ranks or more is not exact.")
@@ -485,14 +491,14 @@ class Trainer:
     def _train(self) -> Report:
         state = self.state
         ending = state.rules.ending(state.progress)
-        batches = None if ending else state.batches.take(state.arguments.accumulate)
+        batches = None if ending else state.batches.take(state.batches_a_step)
         if batches is None:
             self.wait_for_copy()
             return Cut() if ending and not state.batches.at_end() else Exhausted()
         self._emit(events.StepStarted, batches.batches)
         self._prepare_step()
         if self._check is not None:
-            self._check.before_step(batches.batches[: batches.real])
+            self._check.before_step(batches.batches[: batches.real], batches.numbers)
         self._rewind = rng.torch_rewinder()
         self._result = result = self._step(batches)
         self._rewind = None
@@ -581,7 +587,7 @@ class Trainer:
             sums.mean(),
             step=progress.step,
             learning_rate=state.rates.last,
-            training_metrics=metric_values(state.metrics, "training", logs, state.ranks),
+            training_metrics=metric_values(state.metrics, "training", logs, state.distinct_ranks),
             ends_epoch=ends_epoch,
         )
         state.row_logs.clear()
@@ -591,18 +597,13 @@ class Trainer:
         state, phase = self.state, self.state.rules.phase(self.state.progress)
         assert isinstance(phase, SWA)
         # Data without a length may have no end either.
-        trained_on = state.progress.phase.step * state.arguments.accumulate
+        trained_on = state.progress.phase.step * state.batches_a_step
         most = phase.norm_batches or (trained_on if state.batches.length is None else math.inf)
-        group = (
-            state.batches.take(1)
-            if state.batch_norm.layers and state.batches.groups < most
-            else None
-        )
+        group = state.batches.take_round(most) if state.batch_norm.layers else None
         if group is None:
             return Exhausted()
         assert state.inference is not None
-        with state.batch_norm.measuring(counts=group.real > 0):
-            state.inference(group.batches[0], state.batches.groups)
+        state.batch_norm.measure(group, state.batches.groups, state.inference, state.in_order)
         return Evaluated()
 
     # The machine's actions

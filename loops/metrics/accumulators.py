@@ -88,6 +88,30 @@ class Accumulators:
                 if name in saved and saved[name].keys() == total.state().keys():
                     total.add(saved[name])
 
+    def _empty(self) -> "Accumulators":
+        """The same metrics, with totals of their own."""
+        other = copy.copy(self)
+        other._totals = {}
+        return other
+
+    def _add(self, state: Mapping[str, Any]) -> None:
+        """Add the totals that another process has of the same metrics."""
+        for key, saved in state.items():
+            for name, total in self._under(key).items():
+                total.add(saved[name])
+
+    def _unmergeable(self) -> list[str]:
+        """The metrics whose totals `_add` cannot add."""
+        return [
+            name
+            for name, metric in self._metrics.items()
+            if hasattr(metric, "metric_state")
+            and any(
+                part.full_state_update is not False or part.dist_sync_on_step
+                for part in _metrics_in(metric).values()
+            )
+        ]
+
     def _under(self, key: str) -> dict[str, "_Total"]:
         if key not in self._totals:
             self._totals[key] = {name: self._new(metric) for name, metric in self._metrics.items()}

@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -75,16 +75,47 @@ class RankGroup:
         if self.size > 1:
             dist.all_reduce(tensor)
 
+    def overwrite(self, tensor: torch.Tensor, source: int) -> None:
+        """Give the tensor the values that it has on rank `source`."""
+        if self.size > 1:
+            dense = tensor.contiguous()
+            dist.broadcast(_bytes(dense), source)
+            if dense is not tensor and not torch.equal(dense, tensor):
+                tensor.copy_(dense)
+
+    def start_exchange(self, received: torch.Tensor, sent: torch.Tensor) -> Callable[[], object]:
+        """Send each rank its slice of `sent`. Gives a function that waits for `received`.
+
+        One process gives the same tensor twice.
+        """
+        if self.size == 1:
+            return lambda: None
+        work: Any = dist.all_to_all_single(_bytes(received), _bytes(sent), async_op=True)
+        wait: Callable[[], object] = work.wait
+        return wait
+
+    def join(self, whole: torch.Tensor, own: torch.Tensor) -> None:
+        """Fill `whole` with every rank's slice."""
+        if self.size == 1:
+            whole.copy_(own)
+        else:
+            dist.all_gather(list(_bytes(whole).chunk(self.size)), _bytes(own))
+
     def diff_from_rank0(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those of rank 0's tensors that differ from this rank's."""
         different = {}
         for name, tensor in tensors.items() if self.size > 1 else ():
-            own = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+            own = _bytes(tensor.detach().contiguous())
             found = own.clone()
             dist.broadcast(found, 0)
             if not torch.equal(own, found):
                 different[name] = found.view(tensor.dtype).reshape(tensor.shape)
         return different
+
+
+def _bytes(dense: torch.Tensor) -> torch.Tensor:
+    """Every backend can send these, whatever the tensor's dtype."""
+    return dense.reshape(-1).view(torch.uint8)
 
 
 def _check_restarts() -> None:

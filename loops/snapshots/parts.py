@@ -5,6 +5,7 @@ A part is any object with `state_dict` and `load_state_dict`, such as a module, 
 its own, and say which parts each rank has its own of.
 """
 
+import io
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,18 @@ class OfEachRank:
     """Parts that each rank has its own of. On another number of ranks, all get those of rank 0."""
 
     parts: Parts
+    alike: bool = False
+    """The ranks' parts are the same, so rank 0's are saved as those of a single process."""
+
+
+def of_rank0(tree: dict[str, Any], ranks: RankGroup) -> dict[str, Any]:
+    """All ranks must call this together."""
+    if ranks.size == 1:
+        return tree
+    # As the format's bytes, because a pickled tensor would land on rank 0's GPU.
+    data = ranks.broadcast(b"" if ranks.rank else tsf.dumps(Part(tree.copy)))
+    found: dict[str, Any] = tsf.open(io.BytesIO(data)).lazy()
+    return found
 
 
 def state_of(parts: Any, ranks: RankGroup) -> Any:
@@ -72,6 +85,8 @@ def state_of(parts: Any, ranks: RankGroup) -> Any:
 def _tree(parts: Any, ranks: RankGroup) -> Any:
     if isinstance(parts, OfEachRank):
         own = _tree(parts.parts, ranks)
+        if parts.alike:
+            return [of_rank0(own, ranks)]
         return PerRank(own) if ranks.distributed else [own]
     if type(parts) is dict:
         return {name: _tree(part, ranks) for name, part in parts.items()}
@@ -97,7 +112,7 @@ def _with_states(
 ) -> Iterator[tuple[Any, Stored, list[Stored]]]:
     """Each part with its state, and with the states whose shares of a total it takes over."""
     if isinstance(parts, OfEachRank):
-        each = [own / rank for rank in own.names()]
+        each, ranks = [own / rank for rank in own.names()], RankGroup() if parts.alike else ranks
         mine = each[ranks.rank if len(each) == ranks.size else 0]
         yield from _with_states(parts.parts, mine, each[ranks.rank :: ranks.size], ranks)
     elif type(parts) is dict:

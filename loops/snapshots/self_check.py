@@ -8,9 +8,10 @@ takes the batch's digest and a checksum of each weight.
 
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,8 @@ class SelfCheck:
     def __init__(self, files: CheckFiles, ranks: RankGroup, subject: Subject) -> None:
         self._files, self.ranks, self._subject = files, ranks, subject
         self._prefix, self._labels = ranks.broadcast(os.urandom(6).hex()), 0
+        self.takes_turns = False
+        """All ranks are alike but for their batches, so rank 0's record stands for any of them."""
         self._label: str | None = None
         self._recording: _Attempt | None = None
         self._repeating: _Attempt | None = None
@@ -176,9 +179,13 @@ class SelfCheck:
         probed = 0 if self._obstacle else max(self._first["probes"])
         self._last = -int(self.ranks.max(-probed)[0])
 
+    @property
+    def _record_rank(self) -> int:
+        return 0 if self.takes_turns else self.ranks.rank
+
     def _read_first_attempt(self, step: int, label: str) -> str | None:
         try:
-            self._first = self._files.read(steps_file(step, label, self.ranks.rank))
+            self._first = self._files.read(steps_file(step, label, self._record_rank))
         except FileNotFoundError:
             return (
                 "the first attempt recorded no step after this snapshot. A run that a signal "
@@ -188,12 +195,15 @@ class SelfCheck:
             return f"the record of the first attempt cannot be read. {error}"
         return None
 
-    def before_step(self, batches: Any) -> None:
-        """Call this once the step's data is loaded."""
+    def before_step(self, batches: Any, numbers: Sequence[int] = ()) -> None:
+        """Call this once the step's data is loaded. Ranks that take turns give its `numbers`."""
         if not (attempts := [one for one in self._under_way() if one.is_at_probe]):
             return
+        own: list[tuple[int, int]] = []
         with self._guarded():
-            self._before = {"batch": digest(batches)}
+            if self.takes_turns:
+                own = list(zip(numbers, map(digest, batches), strict=True))
+            self._before = {"batch": None if self.takes_turns else digest(batches)}
             if self._repeating in attempts:
                 self._before["weights"] = evidence.elements(self._subject.trained())
             if new := [one for one in attempts if not one.losses]:
@@ -201,6 +211,8 @@ class SelfCheck:
                 baseline = Baseline(state, evidence.of_attributes(self._subject))
                 for attempt in new:
                     attempt.baseline = baseline
+        if self.takes_turns:
+            self._before["batch"] = digest(sorted(chain.from_iterable(self.ranks.gather(own))))
 
     def after_step(self, loss: Callable[[], float], in_data: str | None = None) -> Verdict | None:
         """Call this while the gradients are still there. Gives a verdict once there is a new one.
@@ -216,7 +228,8 @@ class SelfCheck:
         if probed and not self._failure:
             with self._guarded():
                 self._probe(probed)
-            if self._recording in probed and not self._failure:
+            writes = self._record_rank == self.ranks.rank
+            if writes and self._recording in probed and not self._failure:
                 self._write(self._recording)
         if self._recording is not None and len(self._recording.losses) == _LAST_PROBE:
             self._recording = None
@@ -311,7 +324,7 @@ class SelfCheck:
         if findings:
             rank, found = min(findings, key=lambda finding: _precedence(finding[1]))
             alike = [one for _, one in findings if one.evidence == found.evidence]
-            if len(alike) < self.ranks.size or found.part == "batch":
+            if len(alike) < self.ranks.size or (found.part == "batch" and not self.takes_turns):
                 where = f" That is on rank {rank}." * (self.ranks.size > 1)
                 found = replace(found, cause=found.cause + where)
             return self._settle(found) if found.verified is False or not self.verdict else None

@@ -20,6 +20,7 @@ from tools.drills import (
     jobs,
     kills,
     places,
+    rank_changes,
     resumes,
     storage,
     takeovers,
@@ -48,6 +49,15 @@ def _kills(root):
 
 def test_sigkill_at_random_moments_loses_no_snapshot_and_changes_no_result(tmp_path):
     in_a_fresh_process(_kills, tmp_path)
+
+
+def _rank_changes(root):
+    counts = rank_changes.drill(root, rounds=7, seed=1, elastic=1)
+    assert counts["kills"] == 7 and counts["jobs on 3, 1 and 2 ranks under elastic torchrun"]
+
+
+def test_sigkill_and_another_number_of_ranks_change_no_bit_also_under_elastic_torchrun(tmp_path):
+    in_a_fresh_process(_rank_changes, tmp_path)
 
 
 def _kills_of_a_history(root):

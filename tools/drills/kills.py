@@ -96,14 +96,14 @@ def _killed(job, directory, receipts, expected, chance):
         time.sleep(0.001)
     time.sleep(chance.uniform(0, 0.04))
     if isinstance(job, OnTwoRanks):
-        _kill_group(child)
+        kill_group(child)
     child.kill()
     child.join()
     expect(child.exitcode in (0, -signal.SIGKILL), f"{job} failed with status {child.exitcode}")
     return child.exitcode != 0
 
 
-def _kill_group(leader):
+def kill_group(leader):
     """Kill a job's ranks, and wait until none can write or holds a lock."""
     with suppress(ProcessLookupError):
         os.killpg(leader.pid, signal.SIGKILL)

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import loops
 import tensorstore_fmt as tsf
 from loops import events, gradients, metrics
-from tests.distributed.ranks import Group
 from tests.loops.devices import standing_in
 from tests.loops.engine.test_data_in_runs import Logged
 from tests.loops.engine.test_divergence import BAD, failure, poisoned
@@ -27,20 +26,6 @@ from tests.loops.parallel_job import parallel, wrapped
 from tests.loops.runs import PLANS, bits, interrupt, job, network, on, outcome
 
 KINDS = ["ddp", "fsdp"]
-
-
-@pytest.fixture(scope="module")
-def ranks():
-    groups = {}
-
-    def run(size, function, *arguments):
-        if size not in groups or not groups[size].usable:
-            groups[size] = Group(size)
-        return groups[size].run(function, *arguments)
-
-    yield run
-    for group in groups.values():
-        group.__exit__()
 
 
 def stop_after(count, rank):
