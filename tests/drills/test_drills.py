@@ -168,7 +168,7 @@ def test_the_takeover_drill_catches_an_owner_that_makes_no_claims(monkeypatch):
     monkeypatch.setattr(remote.RemoteStore, "touch", lambda store, path: None)
     monkeypatch.setattr(remote, "_lives_here", lambda token: False)
     monkeypatch.setattr(Directory, "withdraw", lambda directory, entry: None)
-    scenario = takeovers.SCENARIOS[0]
+    scenario = takeovers.SCENARIOS[2]
     with places.s3() as server:
         (clean := takeovers.Trial(server, scenario, takeovers.NEVER, takeovers.NEVER, False)).run()
         puts = [n for n, r in enumerate(clean.requests["FIRST"]) if r.method == "PUT"]

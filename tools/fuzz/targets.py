@@ -78,7 +78,7 @@ class File:
     def __init__(self, directory):
         self.path = directory / "input.tsf"
         (directory / "data").mkdir()
-        for name, data in rejected.BESIDE.items():
+        for name, data in (rejected.BESIDE | accepted.BESIDE).items():
             _put(directory / name, data)
         self.seeds = [case()[0] for case in accepted.CASES]
 

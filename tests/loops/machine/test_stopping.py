@@ -86,7 +86,7 @@ def test_patience_can_watch_a_metric_that_should_rise():
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_bad_loss_names_its_step_and_the_last_good_snapshot(bad, tmp_path):
     snapshots = loops.Snapshots(tmp_path, every_steps=3, keep_last=1)
-    with pytest.raises(loops.Diverged, match=r"at step 5\. The last good snapshot is .*step-3"):
+    with pytest.raises(loops.Diverged, match=r"at step 5\..*The last good snapshot is .*step-3"):
         loops.fit(**given_losses([1, 1, 1, 1, bad, 1, 1], snapshots=snapshots))
     assert tsf.Checkpoints(tmp_path).steps() == [3]
 

@@ -231,7 +231,7 @@ def test_the_record_of_an_abandoned_snapshot_is_never_taken_for_a_new_one(tmp_pa
     crash(saving(tmp_path), 24)
     first, _ = sorted(tmp_path.glob("*.tsf"))
     changed = {"loss": forgetful(lambda calls: 2)}
-    with pytest.warns(loops.Notice, match="not exact"):
+    with pytest.warns(loops.Notice, match="not exact"), pytest.warns(loops.Notice, match="every"):
         crash(saving(tmp_path, options={"resume": first}, **changed), 22)
     assert [event.verified for event in verdicts(saving(tmp_path, **changed))] == [True]
 
