@@ -324,7 +324,7 @@ class TurnTakingLoader(ResumableLoader[Any]):
     def __init__(self, data: Iterable[Any], seed: int) -> None:
         share = None
         if isinstance(data, ResumableLoader):
-            data, seed, share = data.data, data.seed, data._given_share
+            seed, share, data = data.seed, data._given_share, data.data
         super().__init__(data, seed, share=share)
 
     def _indexed(self, loader: DataLoader[Any], share: bool | None) -> BatchSource:

@@ -99,7 +99,9 @@ class InOrder:
             output = forward(index)
             key = None if logs is None else "training"
             terms[number] = own = Terms(self, output, group.batches[index], key)
-            backward(output.loss, own.weight / guess(own.weight * (number == first)))
+            share = own.weight / guess(own.weight * (number == first))
+            with self._sum.taking():
+                backward(output.loss, share)
 
         self._sum.start(parameters)
         self._before.copy(self._buffers())
@@ -113,7 +115,7 @@ class InOrder:
                     self._after.copy(self._buffers())
                 self._before.copy_to(self._buffers())
             guess(0.0)  # A rank without a micro-batch takes part in that sum too.
-            self._sum.add_round([one % ranks.size for one in numbers[start : start + ranks.size]])
+            self._sum.end_round([one % ranks.size for one in numbers[start : start + ranks.size]])
         for flat in self._after.flats:
             ranks.overwrite(flat, first % ranks.size)
         self._after.copy_to(self._buffers())

@@ -1,6 +1,8 @@
 """A sum of gradients over ranks whose terms are added in a given order, whoever computed them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,6 +75,8 @@ class OrderedSum:
         self._ranks, self._sent = ranks, Flat(ranks.size)
         self._parameters: list[torch.Tensor] = []
         self._used: list[bool] = []
+        self._taken: set[int] = set()
+        """The parameters whose gradient of this round is in its place."""
         self._received: list[torch.Tensor] = []
         self._totals: list[torch.Tensor] = []
         self._owners: Sequence[int] = ()
@@ -81,6 +85,7 @@ class OrderedSum:
     def start(self, parameters: Sequence[torch.Tensor]) -> None:
         self._parameters = [one for one in parameters if one.requires_grad]
         self._used, self._owners = [False] * len(self._parameters), ()
+        self._taken.clear()
         for parameter in parameters:
             parameter.grad = None
         if self._sent.fit(self._parameters):
@@ -95,22 +100,39 @@ class OrderedSum:
         for total in self._totals:
             total.zero_()
 
-    @torch.no_grad()
-    def add_round(self, owners: Sequence[int]) -> None:
-        """Take the parameters' gradients. `owners` has the ranks with a term, in the terms' order.
+    @contextmanager
+    def taking(self) -> Iterator[None]:
+        """Around a backward pass: move each gradient as soon as it is there, to free its memory."""
+        self._add_received()
+        with ExitStack() as stack:
+            for index, parameter in enumerate(self._parameters):
+                hook = partial(self._take, index)
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            yield
 
-        The exchange goes on during the next round's forward and backward pass.
+    @torch.no_grad()
+    def _take(self, index: int, parameter: torch.Tensor) -> None:
+        gradient, view, parameter.grad = parameter.grad, self._sent.views[index], None
+        if gradient is None:
+            return
+        if gradient.layout is not torch.strided:
+            raise ValueError("global_accumulate cannot sum sparse gradients. Use dense ones.")
+        # Reentrant activation checkpointing gives a shared parameter several.
+        view.add_(gradient) if index in self._taken else view.copy_(gradient)
+        self._taken.add(index)
+        self._used[index] = True
+
+    def end_round(self, owners: Sequence[int]) -> None:
+        """Send the terms. `owners` has the ranks that have one, in the terms' order.
+
+        The exchange goes on during the next round's forward pass.
         """
         self._add_received()
         for index, parameter in enumerate(self._parameters):
-            gradient, view, parameter.grad = parameter.grad, self._sent.views[index], None
-            if gradient is None:
-                view.zero_()
-            elif gradient.layout is not torch.strided:
-                raise ValueError("global_accumulate cannot sum sparse gradients. Use dense ones.")
-            else:
-                view.copy_(gradient)
-                self._used[index] = True
+            self._take(index, parameter)
+            if index not in self._taken:
+                self._sent.views[index].zero_()
+        self._taken.clear()
         pairs = zip(self._received, self._sent.flats, strict=True)
         self._owners, self._waits = owners, [self._ranks.start_exchange(*pair) for pair in pairs]
 
@@ -118,7 +140,7 @@ class OrderedSum:
         """Give each parameter that any rank has used its whole sum, as its gradient."""
         self._add_received()
         for flat, total in zip(self._sent.flats, self._totals, strict=True):
-            self._ranks.join(flat, total.to(flat.dtype))
+            self._ranks.join(flat, total)
         used = self._ranks.max(*self._used)
         for parameter, view, is_used in zip(self._parameters, self._sent.views, used, strict=True):
             parameter.grad = view.detach() if is_used else None

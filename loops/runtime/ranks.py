@@ -96,10 +96,14 @@ class RankGroup:
 
     def join(self, whole: torch.Tensor, own: torch.Tensor) -> None:
         """Fill `whole` with every rank's slice."""
-        if self.size == 1:
-            whole.copy_(own)
-        else:
-            dist.all_gather(list(_bytes(whole).chunk(self.size)), _bytes(own))
+        whole.view(self.size, len(own))[self.rank].copy_(own)
+        slices = list(_bytes(whole).chunk(self.size)) if self.size > 1 else []
+        if slices and not whole.is_cpu:
+            dist.all_gather(slices, slices[self.rank])
+            return
+        # gloo's all-gather goes through a new tensor, and takes three times as long as these.
+        for work in [dist.broadcast(one, rank, async_op=True) for rank, one in enumerate(slices)]:
+            work.wait()
 
     def diff_from_rank0(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those of rank 0's tensors that differ from this rank's."""

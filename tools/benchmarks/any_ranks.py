@@ -68,7 +68,8 @@ def on_rank(rank: int, meeting: str, options: argparse.Namespace) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{meeting}/store", rank=rank, world_size=RANKS)
-    model = AutoModel.from_pretrained("distilbert/distilgpt2", n_layer=2).train()
+    model = AutoModel.from_pretrained("distilbert/distilgpt2").train()
+    model.h = model.h[:2]
     model.wte.requires_grad_(False)
     if rank == 0:
         trained = sum(one.nbytes for one in model.parameters() if one.requires_grad)
