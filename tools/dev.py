@@ -1,7 +1,8 @@
 """Set up `.venv` in the clone and run something in it. Needs only Python.
 
 python tools/dev.py demo [ARGUMENTS]        the demo
-python tools/dev.py check [ARGUMENTS]       linter, type checker, import rules and tests
+python tools/dev.py check [ARGUMENTS]       linter, type checker, import rules, manual and tests
+python tools/dev.py docs                    the manual and its API reference, in build/manual
 python tools/dev.py gpu [ARGUMENTS]         the tests that need a CUDA device
 python tools/dev.py resumes [ARGUMENTS]     the drill of resumes, with third-party libraries
 python tools/dev.py benchmark [ARGUMENTS]   the checkpoint benchmark and its chart
@@ -18,6 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 ENVIRONMENT = ROOT / ".venv"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
+SPHINX = [PYTHON, "-m", "sphinx", "-q", "-E", "-W", "-c", "docs", ".", "build/manual"]
 
 
 def install(extra: str = "") -> None:
@@ -66,14 +68,17 @@ def main() -> None:
             run(PYTHON, "-m", "ruff", "check", ".")
             run(PYTHON, "-m", "ruff", "format", "--check", ".")
             run(str(PROGRAMS / "lint-imports"))
-            # mypy takes a minute on one core. Meanwhile, another compiles what the tests import.
-            collect = [PYTHON, "-m", "pytest", "--collect-only"]
-            with subprocess.Popen(collect, cwd=ROOT, stdout=subprocess.DEVNULL) as compiling:
-                try:
-                    run(PYTHON, "-m", "mypy")
-                finally:
-                    compiling.kill()
+            # mypy takes a minute on one core. The manual's build meanwhile also compiles most of
+            # what the tests import.
+            with subprocess.Popen(SPHINX, cwd=ROOT) as building:
+                run(PYTHON, "-m", "mypy")
+            if building.returncode:
+                sys.exit(building.returncode)
             run(PYTHON, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal", *arguments)
+        case ["docs"]:
+            install("docs")
+            run(*SPHINX)
+            print(f"Open {ROOT / 'build/manual/docs/index.html'}")
         case ["gpu", *arguments]:
             install("dev")
             run(PYTHON, "-m", "pytest", "-m", "gpu", *arguments)
