@@ -24,10 +24,14 @@ class AmbiguousBatchSize(ValueError):
 
 
 def to_device(batch: Any, device: torch.device | str) -> Any:
-    """The batch with its tensors on `device`, in containers of the same types.
+    """Move a batch's tensors to a device.
 
-    It goes into mappings, lists, tuples and dataclasses, and calls the `to` method of any other
-    object that has one. Where nothing has to move, the batch itself comes back.
+    Args:
+        batch: Tensors, and objects with a `to` method, in mappings, lists, tuples and dataclasses.
+        device: Where they go.
+
+    Returns:
+        Containers of the same types, or the batch itself where nothing has to move.
     """
     target = torch.device(device)
     # A copy towards the host must have finished before its values are read.
@@ -42,7 +46,17 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
 
 
 def batch_size(batch: Any) -> int:
-    """The first dimension that the batch's tensors share. Otherwise `AmbiguousBatchSize`."""
+    """Count a batch's samples.
+
+    Args:
+        batch: As for `to_device`.
+
+    Returns:
+        The first dimension that its tensors share.
+
+    Raises:
+        AmbiguousBatchSize: If they share none.
+    """
     sizes: set[int] = set()
     if (tensors := _flat_tensors(batch)) is None:
         _collect_sizes(batch, sizes)
@@ -59,7 +73,15 @@ def batch_size(batch: Any) -> int:
 
 
 def on_device(loader: ResumableLoader[Any], device: torch.device | str) -> Iterator[Any]:
-    """The rest of the loader's epoch on `device`. On CUDA the next batch is copied meanwhile."""
+    """Move a loader's batches to a device. On CUDA the next batch is copied meanwhile.
+
+    Args:
+        loader: A `ResumableLoader`.
+        device: Where they go.
+
+    Returns:
+        An iterator over the rest of the loader's epoch.
+    """
     target = device_at(device)
     if target.copies_ahead:
         return (finish() for finish in loader._ahead(partial(_start_moving, target)))

@@ -42,12 +42,16 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Event:
-    """Where the run is. Steps and epochs count over the whole run, through all its phases."""
+    """Where the run is. Steps and epochs count over the whole run, through all its phases.
+
+    Attributes:
+        step: The steps completed: 0 in the first `StepStarted`, and 1 in the first `StepEnded`.
+        epoch: The epoch in progress, from 0. Between epochs, the number completed.
+        phase: "simple" or "swa".
+    """
 
     step: int
-    """Steps completed: 0 in the first `StepStarted`, and 1 in the first `StepEnded`."""
     epoch: int
-    """The epoch in progress, from 0. Between epochs, the number completed."""
     phase: Literal["simple", "swa"]
 
 
@@ -56,86 +60,117 @@ Listener = Callable[[Event], object]
 
 @dataclass(frozen=True)
 class RunStarted(Event):
-    """Comes first, and again after each recovery, when `step` goes back to the snapshot's."""
+    """Comes first, and again after each recovery, when `step` goes back to the snapshot's.
+
+    Attributes:
+        model, optimizers, device, config: The run's own. The optimizers are by name.
+        directory: Where snapshots go, or None.
+        resumed_from: The snapshot that was restored, or None.
+        finished: The restored run has no work left.
+        total_steps, total_epochs: The plan's length, or None where it cannot be known.
+    """
 
     model: torch.nn.Module = field(repr=False)
     optimizers: Mapping[str, torch.optim.Optimizer] = field(repr=False)
     device: torch.device
     directory: str | None
-    """Where snapshots go."""
     resumed_from: str | None
-    """The snapshot that was restored."""
     finished: bool
-    """The restored run has no work left."""
     total_steps: int | None
-    """The plan's length, where it can be known."""
     total_epochs: int | None
     config: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class RunEnded(Event):
-    """Comes last however the run ends, so it is the place to release what a listener holds."""
+    """Comes last however the run ends, so it is the place to release what a listener holds.
+
+    Attributes:
+        finished: The run has no work left.
+        reason: The result's `stop_reason`, or else "interrupted", "error" or "left".
+    """
 
     finished: bool
     reason: str
-    """The result's `stop_reason`, or else "interrupted", "error" or "left"."""
 
 
 @dataclass(frozen=True)
 class ResumeChecked(Event):
-    """The verdict on a resume. A second one follows if a later step overturns "verified"."""
+    """The verdict on a resume. A second one follows if a later step overturns "verified".
+
+    Attributes:
+        verified: Whether the repeated steps have the first attempt's bits, or None if none could be
+            compared.
+        message: The line that the run prints.
+        resumed_at: The snapshot's step.
+        first_difference: The first step that differs, counted from 1, or None.
+        part: What differs there: "batch", "loss", "buffer" or "parameter".
+        rounding: The difference is no larger than kernels that are not deterministic would cause.
+    """
 
     verified: bool | None
-    """Whether the repeated steps have the first attempt's bits. None if none could be compared."""
     message: str
-    """The line that the run prints."""
     resumed_at: int
     first_difference: int | None
-    """The first step that differs, counted from 1."""
     part: str | None
-    """What differs there: "batch", "loss", "buffer" or "parameter"."""
     rounding: bool
-    """The difference is no larger than kernels that are not deterministic would cause."""
 
 
 @dataclass(frozen=True)
 class PhaseStarted(Event):
-    pass
+    """A phase of the plan has begun."""
 
 
 @dataclass(frozen=True)
 class PhaseEnded(Event):
+    """A phase of the plan is over.
+
+    Attributes:
+        reason: Why, such as "epochs", "steps" or "patience".
+    """
+
     reason: str
 
 
 @dataclass(frozen=True)
 class EpochStarted(Event):
-    pass
+    """An epoch has begun, and its learning rate is set."""
 
 
 @dataclass(frozen=True)
 class EpochEnded(Event):
+    """An epoch is over, with any validation that follows it.
+
+    Attributes:
+        row: The epoch's losses, metrics and learning rate, as in `Result.history`.
+    """
+
     row: Row
-    """The epoch's losses, metrics and learning rate."""
 
 
 @dataclass(frozen=True)
 class StepStarted(Event):
-    """The step's batches are fetched. Listeners hear this; iterating over a `Run` leaves it out."""
+    """The step's batches are fetched. Listeners hear this; iterating over a `Run` leaves it out.
+
+    Attributes:
+        batches: This rank's micro-batches, on the device.
+    """
 
     batches: list[Any] = field(repr=False)
 
 
 @dataclass(frozen=True)
 class StepEnded(Event):
-    """The update is made. While listeners hear this, the parameters still have their gradients."""
+    """The update is made. While listeners hear this, the parameters still have their gradients.
+
+    Attributes:
+        learning_rate: What this step used, in the first parameter group of the first optimizer.
+        skipped: No update was made, because of a float16 overflow, a loss that was not finite, or
+            `skip_steps`. In the last case the loss is NaN.
+    """
 
     learning_rate: float
-    """What this step used, in the first parameter group of the first optimizer."""
     skipped: bool
-    """No update was made, because of a float16 overflow, a loss that was not finite, or
-    `skip_steps`. In the last case the loss is NaN."""
     _read_loss: Callable[[], float] = field(repr=False, compare=False)
     _read_metrics: Callable[[], dict[str, float]] = field(repr=False, compare=False)
     _read_logs: Callable[[], dict[str, float]] = field(default=dict, repr=False, compare=False)
@@ -158,11 +193,24 @@ class StepEnded(Event):
 
 @dataclass(frozen=True)
 class ValidationStarted(Event):
+    """A validation has begun.
+
+    Attributes:
+        weights: "model", or "ema" for the moving average.
+    """
+
     weights: Literal["model", "ema"]
 
 
 @dataclass(frozen=True)
 class ValidationEnded(Event):
+    """A validation is over.
+
+    Attributes:
+        weights: "model", or "ema" for the moving average.
+        loss, metrics: Their values over all ranks. The metrics include logged values.
+    """
+
     weights: Literal["model", "ema"]
     loss: float
     metrics: Mapping[str, float]
@@ -170,15 +218,25 @@ class ValidationEnded(Event):
 
 @dataclass(frozen=True)
 class SnapshotStarted(Event):
+    """A snapshot is about to be taken.
+
+    Attributes:
+        reason: One of "steps", "seconds", "best", "start", "signal", "end" or "request".
+    """
+
     reason: str
-    """One of "steps", "seconds", "best", "start", "signal", "end" or "request"."""
 
 
 @dataclass(frozen=True)
 class SnapshotEnded(Event):
-    """Training goes on. In the background, the file is still being written."""
+    """Training goes on after a snapshot.
+
+    Attributes:
+        reason: As in `SnapshotStarted`.
+        background: The file is still being written.
+        seconds: How long training waited.
+    """
 
     reason: str
     background: bool
     seconds: float
-    """How long training waited."""

@@ -31,7 +31,12 @@ Transform = Callable[[Parameters], None]
 
 @dataclass(frozen=True)
 class Multiply:
-    """g·m, by parameter name or a pattern such as `"encoder.*"`. Several matches all apply."""
+    """Multiplies some parameters' gradients by a number.
+
+    Args:
+        multipliers: Numbers by parameter name, or by a pattern such as "encoder.*". Several matches
+            all apply, and a pattern that matches nothing is a `ValueError`.
+    """
 
     multipliers: Mapping[str, float]
 
@@ -53,7 +58,11 @@ class Multiply:
 
 @dataclass(frozen=True)
 class ClipValue:
-    """clamp(g, low, high)."""
+    """Clips each element of every gradient.
+
+    Args:
+        low, high: The range to clamp it to, which must include 0.
+    """
 
     low: float
     high: float
@@ -70,7 +79,11 @@ class ClipValue:
 
 @dataclass(frozen=True)
 class ClipNorm:
-    """g·c / max(‖g‖, c), for each tensor by itself."""
+    """Clips each parameter's gradient by its own norm.
+
+    Args:
+        limit: The largest norm.
+    """
 
     limit: float
 
@@ -83,7 +96,11 @@ class ClipNorm:
 
 @dataclass(frozen=True)
 class ClipAverageNorm:
-    """g·min(1, c·n / ‖g‖), for each tensor of n elements by itself."""
+    """Clips each parameter's gradient by its own norm, divided by its number of elements.
+
+    Args:
+        limit: The largest such quotient.
+    """
 
     limit: float
 
@@ -96,7 +113,11 @@ class ClipAverageNorm:
 
 @dataclass(frozen=True)
 class ClipGlobalNorm:
-    """g·min(1, c / G), where G is the norm of all gradients together."""
+    """Clips all gradients by their norm together, as `torch.nn.utils.clip_grad_norm_` does.
+
+    Args:
+        limit: The largest norm.
+    """
 
     limit: float
 
@@ -115,7 +136,14 @@ class ClipGlobalNorm:
 
 
 def norms(parameters: Parameters) -> dict[str, torch.Tensor]:
-    """The norm of each gradient there is, on its device, in at least float32."""
+    """Measure each gradient.
+
+    Args:
+        parameters: Parameters by name.
+
+    Returns:
+        The norm of each gradient there is, by name, on its device and in at least float32.
+    """
     gradients = _gradients(parameters)
     if not gradients:
         return {}

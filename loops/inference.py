@@ -57,7 +57,15 @@ def evaluate(
     device: Device = None,
     precision: Precision = None,
 ) -> Score:
-    """The weighted mean loss and the metrics, as `fit` validates. Ranks share the data out."""
+    """Validate a model as `fit` does. Under torchrun, the ranks divide the data among them.
+
+    Args:
+        model, loss, metrics, seed, device, precision: As for `fit`.
+        loader: The batches to validate on.
+
+    Returns:
+        An object with the weighted mean `loss`, and a dict of `metrics`.
+    """
     placed = place(model, device)
     target = placed.where
     with ExitStack() as stack:
@@ -93,10 +101,16 @@ def predict(
     device: Device = None,
     precision: Precision = None,
 ) -> list[Any]:
-    """The model's output for each batch, on the CPU.
+    """Run a model in evaluation mode on every batch.
 
-    Without `forward(model, batch)`, a dict is given as keyword arguments, and a tuple loses its
-    last item, the targets, unless that is its only one.
+    Args:
+        model, device, precision: As for `fit`.
+        loader: An iterable of batches.
+        forward: A function of (model, batch). Without it, a dict is given as keyword arguments, and
+            a tuple loses its last item, the targets, unless that is its only one.
+
+    Returns:
+        The model's output for each batch, on the CPU.
     """
     target, call = place(model, device).where, forward or _usual_forward
     with _evaluating(model), autocast(target, precision)():
@@ -106,7 +120,15 @@ def predict(
 def predict_batch(
     model: nn.Module, batch: Any, *, forward: Forward | None = None, precision: Precision = None
 ) -> Any:
-    """One forward pass in evaluation mode, as in `predict`. The output stays on the device."""
+    """Run a model in evaluation mode on one batch.
+
+    Args:
+        model, forward, precision: As for `predict`.
+        batch: It is moved to the model's device.
+
+    Returns:
+        The model's output, which stays on the device.
+    """
     target = place(model, None).where
     with _evaluating(model), autocast(target, precision)():
         return (forward or _usual_forward)(model, to_device(batch, target))
@@ -115,7 +137,15 @@ def predict_batch(
 def validate_batch(
     model: nn.Module, batch: Any, *, loss: Loss, precision: Precision = None
 ) -> Output:
-    """One batch's loss in evaluation mode."""
+    """Compute one batch's loss in evaluation mode.
+
+    Args:
+        model, loss, precision: As for `fit`.
+        batch: It is moved to the model's device.
+
+    Returns:
+        An `Output`.
+    """
     return as_output(predict_batch(model, batch, forward=loss, precision=precision))
 
 
@@ -128,7 +158,18 @@ def train_batch(
     gradients: Sequence[transforms.Transform] = (),
     precision: Precision = None,
 ) -> Output:
-    """One update from one batch. Gives the loss from before the update."""
+    """Make one optimizer step from one batch.
+
+    Args:
+        model, optimizer, loss, gradients, precision: As for `fit`, but without "float16".
+        batch: It is moved to the model's device.
+
+    Returns:
+        An `Output` with the loss from before the update.
+
+    Raises:
+        Diverged: If the loss is not finite. No update is made then.
+    """
     if autocast_dtype(precision) == torch.float16:
         raise ValueError("float16 needs a loss scaler that lasts between steps: use fit or Run.")
     target, modes = place(model, None), Modes(model)

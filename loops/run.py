@@ -26,31 +26,39 @@ from tensorstore_fmt.internal import Row
 
 @dataclass(frozen=True)
 class Result:
-    """What `fit` returns."""
+    """What `fit` returns.
+
+    Attributes:
+        state: A `SimpleLoopState`, an `SWALoopState` or a `SimpleThenSWALoopState`.
+        step, epochs: How many the run has completed, over all its starts.
+        finished: The model holds its final weights, and the same call would do no more work.
+        stop_reason: Why it ended, such as "epochs", "steps", "patience" or "max_seconds".
+        resumed_from: The path of the snapshot that this start went on from, or None.
+        resume_verified: Whether the steps that this start repeated have the same bits as in the
+            first attempt. It is None if nothing was compared, as in a start that did not resume.
+        last_loss, training_metrics: The mean training loss and the metrics of the last epoch.
+        last_validation_loss, validation_metrics: Those of the last validation.
+        learning_curve: A tuple of epoch, training loss, smoothed validation loss and validation
+            loss, for each epoch and each validation in mid-epoch.
+        history: A row for each epoch, with `epoch`, `step`, `learning_rate`, `training_loss`,
+            `validation_loss`, `training_metrics` and `validation_metrics`.
+        extras: The values of `extras=`.
+    """
 
     state: LoopState = field(repr=False)
     step: int
     epochs: int
     finished: bool
-    """The model holds its final weights, and the same call would do no more work."""
     stop_reason: str | None
     resumed_from: str | None
-    """The path of the snapshot that this start went on from."""
     last_loss: float | None
-    """The mean training loss of the last epoch."""
     last_validation_loss: float | None
     training_metrics: dict[str, float]
     validation_metrics: dict[str, float]
     learning_curve: list[SimplePoint] = field(repr=False)
-    """All phases joined: a point for each epoch, and for each validation in mid-epoch."""
     history: list[Row] = field(repr=False)
-    """A row for each epoch."""
     extras: dict[str, Any] = field(repr=False)
     resume_verified: bool | None = None
-    """Whether the steps that this start repeated have the same bits as in the first attempt.
-
-    None where nothing was compared, as in a start that did not resume.
-    """
 
 
 def fit(
@@ -83,47 +91,56 @@ def fit(
     """Train by `plan`, going on from the newest snapshot, and leave the final weights in `model`.
 
     Args:
-        plan: `Simple`, `SWA` or `SimpleThenSWA`.
-        loss: A function of (model, batch) that gives a scalar or an `Output`; see `supervised`.
+        model: A module. It may be compiled, or wrapped in DDP or FSDP2.
+        optimizer: A torch optimizer, or for a custom step a dict of them by name.
+        train_loader: A `DataLoader`, a list of batches or any other iterable of batches.
+        plan: How long to train, and with what schedule: `Simple`, `SWA` or `SimpleThenSWA`.
+        loss: A function of (model, batch) that gives a scalar or an `Output`. See `supervised` and
+            `causal_lm`.
         step: In place of `loss`, a function of (`Context`, batch) that makes its own updates.
-        validation: Batches to validate on.
+        validation: The batches to validate on.
         validation_loss: Replaces `loss` in validation and in SWA's batch-norm pass.
-        snapshots: A directory, or `Snapshots`. Without it nothing is saved.
-        seed: Decides the data's order, its augmentation and every random draw in training.
-        accumulate: Gradient accumulation: the batches that each rank takes for a step.
-        global_accumulate: In place of `accumulate`, the batches that all ranks together take for a
-            step. The run then gives the same bits on any number of ranks.
-        config: The user's settings, which are stored, shown, and compared on resuming.
-        extras: Values, or objects with `state_dict`, that are saved and restored with the run.
-        device: Where the model and the batches go. By default, where the model is.
-        precision: "bfloat16", or "float16" with a loss scaler, for autocast.
-        gradients: Transforms from `loops.gradients`, applied in order before each update.
+        snapshots: Checkpointing: a directory, a URL or `Snapshots`. Without it nothing is saved.
+        seed: The random seed for the data's order, its augmentation and every draw in training.
+        accumulate: Gradient accumulation: each rank's batches per optimizer step.
+        global_accumulate: Gradient accumulation over all ranks together, in place of `accumulate`.
+            The run then gives the same bits on any number of ranks.
+        config: Your hyperparameters, which are stored, shown, and compared on resuming.
+        extras: Your own state: values, or objects with `state_dict`, that are saved and restored
+            with the run.
+        device: Where the model and the batches go. By default they go where the model is.
+        precision: Mixed precision: "bfloat16", or "float16" with a loss scaler.
+        gradients: Gradient clipping and other transforms from `loops.gradients`, which are applied
+            in order before each update.
         metrics: Metrics by name, from `loops.metrics` or torchmetrics.
         stop: Limits and tolerances that end the run before its plan does.
-        non_finite: Whether a NaN or infinite loss raises `Diverged`, or skips its step.
-        init: Called with the model when nothing was restored, as for a warm start.
-        recover: Errors after which the run restores its last snapshot and goes on.
-        listeners: Callables that take `loops.events`. By default, a progress bar or log lines.
+        non_finite: Whether a NaN or infinite loss raises `Diverged`, or skips its step. "skip" also
+            skips steps whose gradients are not finite.
+        init: Is called with the model when nothing was restored, as for a warm start.
+        recover: A `Recovery`: the errors after which the run restores a snapshot and goes on.
+        listeners: Callbacks that take `loops.events`. They replace the default, which is a progress
+            bar or log lines.
         skip_steps: Steps, counted from 1, whose batches are read and not trained on. Snapshots
             record them, so a later start leaves them out too.
+
+    Returns:
+        A `Result`.
 
     Raises:
         Diverged: If the loss or the weights are not finite. It says where that began.
         Interrupted: On SIGTERM, SIGINT or SIGUSR1, after the step is finished and saved.
         SettingsChanged: If the snapshot was made with settings that this call contradicts.
+        ValueError: Before the first step, if the arguments contradict each other.
     """
     with Run(**locals()) as run:
         return run.finish()
 
 
 class Run(Arguments):
-    """Takes the arguments of `fit`, for callers who want to step.
+    """A run that the caller steps through. It takes the arguments of `fit`, and raises its errors.
 
-        with loops.Run(model, optimizer, loader, ...) as run:
-            for event in run:
-                ...
-
-    Events are given between steps. Leaving the block early, other than by an error, saves the run.
+    In `with loops.Run(...) as run:`, iterating over `run` trains, and gives the events between
+    steps. Leaving the block early, other than by an error, saves the run.
     """
 
     _trainer: Trainer | None = None
@@ -161,7 +178,11 @@ class Run(Arguments):
                 return
 
     def finish(self) -> Result:
-        """Run to the end."""
+        """Train to the end.
+
+        Returns:
+            A `Result`.
+        """
         trainer = self._entered()
         if self._between:
             self._advance(trainer)

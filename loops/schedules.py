@@ -30,22 +30,36 @@ __all__ = [
 
 @dataclass(frozen=True)
 class Decision:
-    """A schedule's answer for one epoch."""
+    """A schedule's answer for one epoch.
+
+    Args:
+        factor: What to multiply the initial learning rates by.
+        state: Plain data that is kept in snapshots, and handed back before the next epoch.
+        average: In an SWA phase, add this epoch's weights to the average.
+        stop: End the phase, in place of this epoch.
+    """
 
     factor: float
     state: Any = None
-    """Plain data that is kept in snapshots and handed back before the next epoch."""
     average: bool = True
-    """In an SWA phase, add this epoch's weights to the average."""
     stop: bool = False
 
 
 @runtime_checkable
 class EpochSchedule(Protocol):
-    """Gives the factor on the learning rate before each epoch."""
+    """The protocol for a learning-rate schedule of your own, which goes by epochs."""
 
     def decide(self, state: Any, epoch: int, validation_loss: float | None) -> Decision:
-        """`state` is None at first; `validation_loss` is None unless the last epoch gave one."""
+        """Choose the learning rate before an epoch.
+
+        Args:
+            state: That of the last `Decision`, or None at first.
+            epoch: The coming epoch, from 0 in each phase.
+            validation_loss: That of the last epoch, or None if it had none.
+
+        Returns:
+            A `Decision`.
+        """
 
 
 def _require(condition: bool, rule: str, schedule: object) -> None:
@@ -55,7 +69,11 @@ def _require(condition: bool, rule: str, schedule: object) -> None:
 
 @dataclass(frozen=True)
 class constant:
-    """The same factor throughout. In an SWA phase it averages every epoch."""
+    """A constant learning rate. In an SWA phase it averages every epoch.
+
+    Args:
+        factor: What to multiply the initial learning rate by.
+    """
 
     factor: float = 1.0
 
@@ -65,7 +83,11 @@ class constant:
 
 @dataclass(frozen=True)
 class decrement:
-    """Multiplies by `fraction` after each `every` epochs."""
+    """Step decay.
+
+    Args:
+        every, fraction: After each `every` epochs, the rate is multiplied by `fraction`.
+    """
 
     every: int
     fraction: float
@@ -79,7 +101,12 @@ class decrement:
 
 @dataclass(frozen=True)
 class linear:
-    """Goes from `start` at epoch 0 to `end` at epoch `epochs`, and stays there."""
+    """A linear change, after which the rate stays.
+
+    Args:
+        start, end: The factors at epoch 0 and from epoch `epochs` on.
+        epochs: How long the change takes.
+    """
 
     start: float
     end: float
@@ -95,7 +122,12 @@ class linear:
 
 @dataclass(frozen=True)
 class step_after:
-    """1 up to and including `epoch`, then `factor`."""
+    """One change of the rate.
+
+    Args:
+        epoch: The last epoch with the initial rate.
+        factor: The factor from then on.
+    """
 
     epoch: int
     factor: float
@@ -106,7 +138,12 @@ class step_after:
 
 @dataclass(frozen=True)
 class triangular:
-    """Rises from 1 to `peak` at half the period, falls back, and repeats."""
+    """A cyclical rate, which rises from a factor of 1, falls back, and repeats.
+
+    Args:
+        peak: The factor at half the period.
+        period: The epochs in a cycle.
+    """
 
     peak: float
     period: int
@@ -121,7 +158,11 @@ class triangular:
 
 @dataclass(frozen=True)
 class from_epoch:
-    """The factor is `function(epoch)`."""
+    """Any function of the epoch.
+
+    Args:
+        function: Gives the factor for an epoch.
+    """
 
     function: Callable[[int], float]
 
@@ -131,7 +172,12 @@ class from_epoch:
 
 @dataclass(frozen=True)
 class cyclic:
-    """Falls from near `high` to `low` in each cycle of `length` epochs. SWA averages at `low`."""
+    """SWA's cyclical rate, which falls in each cycle. SWA averages only at a cycle's end.
+
+    Args:
+        low, high: The factor falls from near `high` to `low`.
+        length: The epochs in a cycle.
+    """
 
     low: float
     high: float
@@ -147,9 +193,13 @@ class cyclic:
 
 @dataclass(frozen=True)
 class reduce_on_plateau:
-    """Multiplies by `fraction` after `patience` epochs without a relative gain of `threshold`.
+    """Lowers the rate when the validation loss has stopped falling.
 
-    It ends the phase once the factor is at or below `stop_factor`.
+    Args:
+        fraction: What the rate is then multiplied by.
+        patience: How many epochs may pass without a gain.
+        threshold: The relative gain that counts.
+        stop_factor: The phase ends once the factor is at or below this.
     """
 
     fraction: float = 0.5
@@ -175,7 +225,11 @@ class reduce_on_plateau:
 
 @dataclass(frozen=True)
 class from_step:
-    """The factor is `function(updates)`, the number of updates that the phase has made."""
+    """Any function of the step.
+
+    Args:
+        function: Gives the factor for the number of updates that the phase has made.
+    """
 
     function: Callable[[int], float]
 
@@ -185,7 +239,12 @@ class from_step:
 
 @dataclass(frozen=True)
 class warmup_cosine:
-    """Rises from 0 to 1 over `warmup_steps`, then follows half a cosine down to `floor`."""
+    """A linear warm-up from 0, and then cosine decay to the end of the phase.
+
+    Args:
+        warmup_steps: The steps of the warm-up.
+        floor: The factor at the end.
+    """
 
     warmup_steps: int
     floor: float = 0.0
@@ -221,14 +280,27 @@ class TorchSchedule:
 
 
 def by_step(factory: Factory) -> TorchSchedule:
-    """A torch scheduler, made by `factory(optimizer, total_steps)`, that moves with each update."""
+    """Use a torch scheduler that moves with each optimizer step.
+
+    Args:
+        factory: Makes the scheduler from the optimizer and the phase's total steps.
+
+    Returns:
+        A schedule for `schedule=`.
+    """
     return TorchSchedule(factory, "step")
 
 
 def by_epoch(factory: Factory) -> TorchSchedule:
-    """A torch scheduler, made by `factory(optimizer, total_epochs)`, that moves with each epoch.
+    """Use a torch scheduler that moves with each epoch.
 
     `ReduceLROnPlateau` is given the validation loss, and moves only after epochs that have one.
+
+    Args:
+        factory: Makes the scheduler from the optimizer and the phase's total epochs.
+
+    Returns:
+        A schedule for `schedule=`.
     """
     return TorchSchedule(factory, "epoch")
 

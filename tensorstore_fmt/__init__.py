@@ -19,7 +19,7 @@ from .format.limits import limits
 from .frameworks.classes import register
 from .vocabulary import ByteSegmentEncoding
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 
 __all__ = [
     "ByteSegmentEncoding",

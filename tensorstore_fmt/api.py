@@ -37,13 +37,19 @@ def save(
 ) -> None:
     """Write a tree of tensors and plain values. `path` has the old file or the new, never a mix.
 
-    path: a path, a URL, or a binary file object, which is written in place and flushed.
-    compress: store it losslessly in less space. True uses the fast codec. "small" is about 1%
-        smaller and several times slower, and release 1.0 can read it.
-    metadata: plain values that `open` shows without reading the tree's tensors.
-    durable: wait until the file would survive a power cut.
-    base: another .tsf file, to store only the differences from. This implies compression. Readers
-        need that file, and find it if it lies in this one's directory or below.
+    Args:
+        tree: Tensors, arrays, plain values and objects with `state_dict`, in dicts and lists.
+        path: A path, a URL, or a binary file object, which is written in place and flushed.
+        compress: Lossless compression. True uses the fast codec. "small" is about 1% smaller and
+            several times slower, and release 1.0 can read it.
+        metadata: Plain values that `open` shows without reading the tree's tensors.
+        durable: Whether to wait until the file would survive a power cut.
+        base: Another .tsf file, to store only the differences from. This implies compression.
+            Readers need that file, and find it if it lies in this one's directory or below.
+
+    Raises:
+        UnsupportedValue: If a value cannot be stored. Nothing has been written then.
+        OSError: If the disk or the network fails.
     """
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
         raise TypeError("The tree comes first, and the path second: save(tree, path).")
@@ -76,7 +82,17 @@ def dumps(
     metadata: Mapping[Any, Any] | None = None,
     base: Location | None = None,
 ) -> bytes:
-    """The bytes that `save` would write."""
+    """Serialize a tree to bytes.
+
+    Args:
+        tree, compress, metadata, base: As for `save`.
+
+    Returns:
+        The bytes that `save` would write.
+
+    Raises:
+        UnsupportedValue: If a value cannot be stored.
+    """
     encoded = encode_tree(tree, metadata, frameworks.adapt)
     output = file_objects.roomy_buffer(sum(source.nbytes for source in encoded.sources))
     with opened_base(encoded, formats.base_at(base)) as opened:
@@ -86,7 +102,18 @@ def dumps(
 
 
 def open(path: Location | IO[bytes], *, verify: bool = True, base: Location | None = None) -> File:
-    """Read a file's manifest, to look at it or to load parts of it. It takes what `load` takes."""
+    """Read a file's manifest, to look at it or to load parts of it.
+
+    Args:
+        path, verify, base: As for `load`.
+
+    Returns:
+        A `File`, to be closed or used in a `with` block.
+
+    Raises:
+        CorruptFile: If the manifest is damaged, or the format is unknown.
+        UnsupportedVersion: If the file needs a newer release.
+    """
     return _with_file(path, verify, base, lambda file: file)
 
 
@@ -100,16 +127,28 @@ def load(
     verify: bool = True,
     base: Location | None = None,
 ) -> Any:
-    """Read the tree that was saved.
+    """Read a checkpoint into new tensors.
 
-    path: a path, a URL or a binary file object. It may also be a safetensors, torch.save, numpy or
-        lamp file, a model's directory, or a run's, which stands for its newest intact checkpoint.
-        `RUN@STEP` stands for one step of a run.
-    device: where torch's tensors go; the CPU by default.
-    framework: "numpy" gives arrays and needs no torch; "torch" gives tensors for arrays too.
-    mmap: copy nothing. Tensors are row-major, and changes to them never reach the file.
-    verify: check the tensors' checksums. The manifest's is always checked.
-    base: for a file of differences, its base, if that does not lie where it did beside the file.
+    Args:
+        path: A path, a URL or a binary file object. It may also be a safetensors, torch.save, numpy
+            or lamp file, a model's directory, or a run's, which stands for its newest intact
+            checkpoint. `RUN@STEP` stands for one step of a run.
+        device: Where torch's tensors go. The default is the CPU.
+        framework: "numpy" gives arrays and needs no torch. "torch" gives tensors for arrays too.
+        mmap: Map the file and copy nothing. Tensors are row-major, and changes to them never reach
+            the file.
+        verify: Whether to check the tensors' checksums. The manifest's is always checked.
+        base: For a file of differences, its base, if that does not lie where it did beside the
+            file.
+
+    Returns:
+        The tree that was saved.
+
+    Raises:
+        CorruptFile: If the file is damaged, or lacks a file that it refers to.
+        UnsupportedVersion: If the file needs a newer release.
+        UnsupportedValue: If a value cannot be given in the form that was asked for.
+        LimitExceeded: If the file is beyond the `limits`.
     """
 
     def read(file: File) -> Any:
@@ -127,7 +166,15 @@ def loads(
     framework: str | None = None,
     base: Location | None = None,
 ) -> Any:
-    """Read a tree from the bytes of a file."""
+    """Read a tree from bytes. It raises what `load` raises.
+
+    Args:
+        data: A whole file, as `dumps` gives it.
+        device, framework, base: As for `load`.
+
+    Returns:
+        The tree that was saved.
+    """
     with _open_alone(BufferReader(data), True, base) as file:
         return file.load(device=device, framework=framework)
 
@@ -136,10 +183,17 @@ def loads(
 def load_into(
     target: Any, path: Location | IO[bytes], *, strict: bool = True, base: Location | None = None
 ) -> None:
-    """Fill live tensors, modules, optimizers, objects with `load_state_dict`, or a tree of them.
+    """Restore a checkpoint into live objects, in place.
 
-    Plain values in the target's dicts and lists are replaced. Names, shapes and dtypes are checked
-    before anything changes. With `strict=False`, names that are on one side only get a warning.
+    Args:
+        target: A tensor, a module, an optimizer, an object with `load_state_dict`, or dicts and
+            lists of them. Plain values in those are replaced.
+        path, base: As for `load`.
+        strict: With False, names that are on one side only get a warning and not an error.
+
+    Raises:
+        Mismatch: If names, shapes or dtypes differ. Nothing has changed then.
+        CorruptFile: If the file is damaged. The target may then be partly filled.
     """
 
     def fill(file: File) -> None:
@@ -150,7 +204,15 @@ def load_into(
 
 
 def verify(path: Location | IO[bytes], *, base: Location | None = None) -> None:
-    """Check every byte of a checkpoint. Raises `CorruptFile` on any damage."""
+    """Check every byte of a checkpoint, and of the files that it refers to.
+
+    Args:
+        path: One .tsf file, as a path, a URL or a binary file object.
+        base: As for `load`.
+
+    Raises:
+        CorruptFile: On any damage.
+    """
     # A directory's older checkpoint must not stand in for a damaged one here.
     if isinstance(path, str | PathLike):
         store, name = storage.locate(path)
@@ -168,7 +230,14 @@ def pack(
     compress: Compress = False,
     base: Location | None = None,
 ) -> None:
-    """Copy a checkpoint, or the subtree at `keys`, to one file that needs no other but `base`."""
+    """Stream a checkpoint into one standalone file. It raises what `load` and `save` raise.
+
+    Args:
+        source: Anything that `load` reads, such as a sharded or an incremental checkpoint.
+        target: The file to write. It is replaced if it exists.
+        *keys: The path to a subtree to take in place of the whole, such as "model".
+        compress, base: As for `save`. The target then needs that base.
+    """
     with ExitStack() as opened:
         document = opened.enter_context(formats.open_document(source, base=base))
         note_lost_replicas(document)

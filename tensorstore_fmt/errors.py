@@ -26,7 +26,7 @@ class UnsupportedValue(Error):
 
 
 class LimitExceeded(Error):
-    """A file or a tree is beyond the `Limits` in force."""
+    """A file or a tree is beyond the `limits` in force."""
 
 
 class Mismatch(Error):

@@ -62,9 +62,17 @@ def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, l
 
 
 class File:
-    """What `tsf.open` returns. Only the manifest has been read; methods read what they need.
+    """What `tsf.open` returns. Only the manifest has been read, and methods read what they need.
 
-    Methods take `keys` that lead from the root to a subtree: `file.load("optimizer", "state", 0)`.
+    Methods take keys that lead from the root to a subtree, as in `file.load("optimizer", "state")`.
+    They raise `Mismatch` if there is no such subtree, and `CorruptFile` if they meet damage.
+
+    Attributes:
+        path: The file's path or URL.
+        size: The bytes in this file, without the files that it refers to.
+        version: The format's major and minor version, or None for another format.
+        features: The optional features of the format that the file uses.
+        tensor_lists: Where its tensors lie, as `TensorList` values.
     """
 
     def __init__(
@@ -74,7 +82,6 @@ class File:
         self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
         self.size = files.root.reader.size
-        """The bytes in this file, without the files that it refers to."""
         self.version: tuple[int, int] | None = files.root.version
         self.features: tuple[str, ...] = tuple(files.root.manifest.features)
         self.tensor_lists: tuple[TensorList, ...] = tuple(files.root.manifest.all_lists())
@@ -86,6 +93,7 @@ class File:
         self.close()
 
     def close(self) -> None:
+        """Close the file. Tensors that have been loaded stay valid."""
         self._files.close()
 
     @cached_property
@@ -103,33 +111,68 @@ class File:
         return {path: tensor.descriptor for path, tensor in found}
 
     def keys(self, *keys: Any) -> list[Any]:
-        """The keys of a mapping in the tree, or the positions in a sequence."""
+        """List a container in the tree.
+
+        Args:
+            *keys: The path to a mapping or a sequence.
+
+        Returns:
+            The mapping's keys, or the sequence's positions.
+        """
         items = tree.children(self._find(keys))
         if items is None:
             raise Mismatch(f"In {self.path}, {show(keys)} is not a mapping or a sequence.")
         return [key for key, _ in items]
 
     def lazy(self, *keys: Any) -> Any:
-        """The tree with a placeholder for each tensor, which `save` reads as it writes."""
+        """Look at the tree without reading its tensors.
+
+        Args:
+            *keys: The path to a subtree.
+
+        Returns:
+            The tree with a placeholder for each tensor, which `save` reads as it writes.
+        """
         return tree.map_leaves(self._find(keys), lambda leaf: leaf)
 
     @gc_pause.paused
     def load(
         self, *keys: Any, device: Any = None, framework: str | None = None, mmap: bool = False
     ) -> Any:
-        """Read the tree or a subtree. The options are those of `tsf.load`."""
+        """Read the tree or a subtree into new tensors.
+
+        Args:
+            *keys: The path to a subtree.
+            device, framework, mmap: As for `tsf.load`.
+
+        Returns:
+            The values that were saved there.
+        """
         options = {"verify": self._verify, "device": device, "framework": framework, "mmap": mmap}
         return load_tree(self._of_rank(keys, self._rank), self.path, **options)
 
     @gc_pause.paused
     def load_into(self, target: Any, *keys: Any, strict: bool = True) -> None:
-        """Fill live objects from the tree or a subtree, as `tsf.load_into` does."""
+        """Restore the tree or a subtree into live objects.
+
+        Args:
+            target, strict: As for `tsf.load_into`.
+            *keys: The path to a subtree.
+        """
         rank = self._rank or rank_in_job()
         stored = self._of_rank(keys, rank)
         restore(target, stored, self.path, path=keys, strict=strict, verify=self._verify, rank=rank)
 
     def slice(self, *keys: Any, device: Any = None, framework: str | None = None) -> Slice:
-        """One dense tensor, to be indexed: `file.slice("model", "fc.weight")[:128]`."""
+        """Read a part of one dense tensor, as in `file.slice("model", "fc.weight")[:128]`.
+
+        Args:
+            *keys: The path to the tensor.
+            device, framework: As for `tsf.load`.
+
+        Returns:
+            An object to index with integers, slices and `...`, which reads just those elements.
+        """
         tensor = self._of_rank(keys, self._rank)
         if not isinstance(tensor, LazyTensor):
             raise Mismatch(f"In {self.path}, {show(keys)} is not a dense tensor.")

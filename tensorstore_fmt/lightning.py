@@ -22,9 +22,12 @@ __all__ = ["TsfCheckpointIO"]
 
 
 class TsfCheckpointIO(CheckpointIO):
-    """Saves atomically and with checksums, and never runs a file's code.
+    """A Lightning plugin that saves atomically and with checksums, and never runs a file's code.
 
     It also reads what Lightning saved before the plugin was added, so that such a run resumes.
+
+    Args:
+        compress: As for `tsf.save`.
     """
 
     def __init__(self, *, compress: Compress = False) -> None:

@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 from functools import cached_property
 from pathlib import Path
 
@@ -97,6 +98,57 @@ def describe():
 
 def test_the_public_names_signatures_and_flags_are_the_pinned_ones():
     assert list(describe()) == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+# Methods that a protocol defines, which is documented once: torch's, or that of their module.
+OF_A_PROTOCOL = ("state_dict", "load_state_dict", "decide", "factor", "counts")
+
+
+def needs_a_docstring():
+    """Each public class and function, and each method and property that overrides nobody's."""
+    for module in map(importlib.import_module, MODULES):
+        for key in module.__all__:
+            value = getattr(module, key)
+            if inspect.isfunction(value) or inspect.isclass(value):
+                yield f"{module.__name__}.{key}", value
+            for name in vars(value) if inspect.isclass(value) else ():
+                member, foreign = getattr(value, name), (b for b in value.__mro__ if not is_ours(b))
+                is_new = name not in OF_A_PROTOCOL and not any(hasattr(b, name) for b in foreign)
+                is_code = inspect.isroutine(member) or isinstance(member, property)
+                if is_new and is_code and not name.startswith("_"):
+                    yield f"{module.__name__}.{key}.{name}", member
+
+
+def lacking(value):
+    text = value.__doc__ or ""
+    if not text or text.startswith(f"{getattr(value, '__name__', '')}("):  # A dataclass's own.
+        return ["a docstring"]
+    if isinstance(value, property | cached_property) or re.search("takes the .*arguments", text):
+        return []
+    if not inspect.isclass(value):
+        found = inspect.signature(value)
+        names, returns = list(found.parameters), found.return_annotation
+        if str(returns) != "None" and "NoReturn" not in str(returns):
+            names.append("(Returns|Yields)")
+    elif dataclasses.is_dataclass(value):
+        own = inspect.get_annotations(value) if "events" in value.__module__ else None
+        names = [one.name for one in dataclasses.fields(value) if own is None or one.name in own]
+    elif issubclass(value, BaseException | enum.Enum) or value.__name__ in ("File", "Context"):
+        names = []
+    else:
+        parameters = inspect.signature(value).parameters.values()
+        names = [
+            one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        ]
+    names = [name for name in names if name != "self" and not name.startswith("_")]
+    return [name for name in names if not re.search(rf"^ +[\w*, ]*\b{name}\b[\w*, ]*:", text, re.M)]
+
+
+def test_every_public_name_says_what_it_does_takes_and_returns():
+    assert {name: lacking(value) for name, value in needs_a_docstring() if lacking(value)} == {}
+    assert lacking(signature) == ["a docstring"] and lacking(needs_a_docstring) == [
+        "(Returns|Yields)"
+    ]
 
 
 if __name__ == "__main__":

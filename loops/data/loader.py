@@ -30,25 +30,31 @@ T = TypeVar("T")
 
 
 class ResumableLoader(Generic[B]):
-    """Gives the batches of `loader` so that a restart goes on with exactly the same ones.
+    """Gives a loader's batches so that a restart goes on with exactly the same ones.
 
-    `loader` is a `DataLoader`, a list of batches or any other iterable. Its order, and every draw
-    from the global generators while a batch is loaded, follow from `seed`, the epoch and the
-    batch's number. The caller's generators are left alone.
+    Their order, and every draw from the global generators while a batch is loaded, follow from the
+    seed, the epoch and the batch's number. The caller's generators are left alone.
 
-    Iterating gives the rest of the current epoch, and `epoch` moves on when that is exhausted. A
-    consumer that takes exactly `len(loader)` batches gets the next epoch from its next iterator.
+    Iterating gives the rest of the current epoch, also after a `break`, and `epoch` moves on when
+    that is exhausted. A consumer that takes exactly `len(loader)` batches gets the next epoch from
+    its next iterator.
 
-    Under `torch.distributed`:
+    Args:
+        loader: A `DataLoader`, a list of batches or any other iterable of batches.
+        seed: The random seed for the order and the augmentation.
+        share: Whether the data is divided among the ranks here. By default it is, unless it is a
+            stream or its sampler has a rank of its own. Pass False if each rank has its own data.
+        even: Give every rank the same number of batches, as training needs. With False, as for
+            validation, no sample is ever repeated and a rank may get a batch fewer.
+        replay: True never uses a stream's own `state_dict`, and False always does. By default a
+            resume takes the quickest way that reproduces the saved position's digests, and gives a
+            `Notice` if none does.
 
-    - `share` says whether the data is divided among the ranks here. By default it is, unless it is
-      a stream or its sampler has a rank of its own. Pass False if each rank has its own data.
-    - `even=True` gives every rank the same number of batches, as training needs. With False,
-      as for validation, no sample is ever repeated and a rank may get a batch fewer.
+    Attributes:
+        fingerprint: The data's `length`, a digest of any `subset`, `batch_size` and `drop_last`.
 
-    A saved position holds digests of the data up to it. A resume takes the quickest way that
-    reproduces them, and gives a `Notice` warning if none does. `replay=True` never uses a stream's
-    own `state_dict`, and `replay=False` always does.
+    Raises:
+        TypeError: If `loader` is not an iterable of batches.
     """
 
     _divides_anew = True
@@ -74,7 +80,6 @@ class ResumableLoader(Generic[B]):
         self.data, self._given_share = loader, share
         self.seed = operator.index(seed)
         self.fingerprint = fingerprint(loader)
-        """The data's `length`, a digest of any `subset`'s indices, `batch_size` and `drop_last`."""
         distributed = dist.is_available() and dist.is_initialized()
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self._process, self._processes = rank, ranks
@@ -101,6 +106,7 @@ class ResumableLoader(Generic[B]):
 
     @property
     def epoch(self) -> int:
+        """The epoch that the next batch belongs to, from 0."""
         return self._position.epoch
 
     @property
@@ -161,7 +167,12 @@ class ResumableLoader(Generic[B]):
             yield prepared
 
     def seek(self, epoch: int, position: int = 0) -> None:
-        """Go to the place after `position` batches of `epoch`. Nothing happens if it is there."""
+        """Go to a place in the data. Nothing happens if the loader is there already.
+
+        Args:
+            epoch: The epoch, from 0.
+            position: How many of its batches to pass over.
+        """
         epoch, position = operator.index(epoch), operator.index(position)
         if epoch < 0 or position < 0:
             raise ValueError(f"Cannot seek to epoch {epoch}, batch {position}: both count from 0.")
@@ -186,7 +197,11 @@ class ResumableLoader(Generic[B]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Go to a saved position, given as this rank's state or as the list of every rank's."""
+        """Go to a saved position.
+
+        Args:
+            state: What `state_dict` gave on this rank, or the list of every rank's.
+        """
         if not isinstance(state, Mapping):
             state = state[self._process if len(state) == self._processes else 0]
         own = self._state(None)

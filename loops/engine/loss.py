@@ -21,11 +21,15 @@ _IGNORED = -100
 
 @dataclass(frozen=True, slots=True)
 class Output:
-    """A batch's loss, as a mean over `weight` items such as samples or tokens.
+    """What a loss function can return in place of a bare scalar.
 
-    Accumulation, epoch means and ranks all combine by that weight, which defaults to the batch's
-    size. Metrics are computed from `predictions` and `targets`. `logs` has further numbers by name,
-    such as the loss's terms, which are averaged by the same weight and shown beside the metrics.
+    Args:
+        loss: The batch's loss, as a mean over `weight` items.
+        weight: How many samples or tokens that is a mean of. Gradient accumulation, epoch means and
+            ranks all combine by it. The default is the batch's size.
+        predictions, targets: What the metrics are computed from.
+        logs: Further numbers by name, such as the loss's terms. They are averaged by the same
+            weight, and shown beside the metrics.
     """
 
     loss: torch.Tensor
@@ -43,6 +47,12 @@ def supervised(criterion: Callable[[Any, Any], torch.Tensor]) -> Loss:
 
     Several inputs can stand before the targets. Where the criterion is a mean over other items
     than the samples (tokens that are not padding, say), write a loss that returns an `Output`.
+
+    Args:
+        criterion: A function of (predictions, targets), such as `F.cross_entropy`.
+
+    Returns:
+        A function for `loss=`.
     """
 
     def loss(model: Any, batch: Any) -> Output:
@@ -66,6 +76,9 @@ def causal_lm() -> Loss:
     not count, and without labels, nor do those whose `attention_mask` is 0. A model that takes
     `labels`, as those of Transformers do, computes the loss itself. Any other gives logits.
     Metrics get the logits as (tokens, classes).
+
+    Returns:
+        A function for `loss=`.
     """
 
     def loss(model: Any, batch: Any) -> Output:

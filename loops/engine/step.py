@@ -226,12 +226,17 @@ class Context:
 
     The step may return a loss or an `Output`, for the curve and the metrics. Otherwise the step's
     loss is the sum of those that it gave to `backward`.
+
+    Attributes:
+        model: The run's model.
+        optimizers: Its optimizers by name. A single one is called "main".
+        step: The steps completed so far.
+        epoch: The epoch in progress, from 0.
     """
 
     model: nn.Module
     optimizers: Mapping[str, torch.optim.Optimizer]
     step: int
-    """Steps completed so far."""
     epoch: int
 
     def __init__(self, owner: TrainingStep, batches: MicroBatches, step: int, epoch: int) -> None:
@@ -243,7 +248,15 @@ class Context:
         self._finite, self._in_range, self._updated, self._stale = True, True, False, False
 
     def backward(self, loss: torch.Tensor | Output, **options: Any) -> None:
-        """Add a loss's gradients. The first call after an `update` clears all earlier ones."""
+        """Add a loss's gradients. The first call after an `update` clears all earlier ones.
+
+        Args:
+            loss: A scalar, or an `Output` with its weight.
+            **options: For `Tensor.backward`, such as `retain_graph=True`.
+
+        Raises:
+            Diverged: If the loss is not finite, unless the run skips such steps.
+        """
         owner, output = self._owner, as_output(loss)
         if self._stale:
             self._in_range &= owner.scaler.adjust()
@@ -257,7 +270,14 @@ class Context:
             owner.backward(output.loss, share, **options)
 
     def update(self, name: str | None = None) -> None:
-        """Apply the gradient transforms and step the optimizer of that name, or all of them."""
+        """Apply the gradient transforms, and make an optimizer step.
+
+        Args:
+            name: The optimizer to step. The default is all of them.
+
+        Raises:
+            KeyError: If there is no optimizer of that name.
+        """
         owner = self._owner
         if name is not None and name not in self.optimizers:
             raise KeyError(f"There is no optimizer {name!r}, only {', '.join(self.optimizers)}.")
@@ -269,7 +289,11 @@ class Context:
             torch.clear_autocast_cache()
 
     def log(self, **values: float | torch.Tensor) -> None:
-        """Report numbers by name, as `Output.logs` does. They count by the step's weight."""
+        """Report numbers, as `Output.logs` does. They count by the step's weight.
+
+        Args:
+            **values: Numbers, or tensors of one element, by name.
+        """
         self._logged.append(values)
 
     def _sum(self, output: Output) -> tuple[Sums, float]:

@@ -89,11 +89,18 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def save_state(
         self, output_dir: str | None = None, safe_serialization: bool = True, **options: Any
     ) -> Path:
-        """Begin to save the run in a folder, and give that folder. All processes must call this.
+        """Begin to save the run in a folder. All processes must call this.
 
-        The snapshot is on disk once `wait_for_everyone`, `end_training` or the next `save_state`
-        or `load_state` has returned, or the script has ended. Nothing is ever pickled, whatever
-        `safe_serialization` says.
+        The snapshot is on disk once `wait_for_everyone`, `end_training` or the next `save_state` or
+        `load_state` has returned, or the script has ended.
+
+        Args:
+            output_dir: The folder, unless the project has `automatic_checkpoint_naming`.
+            safe_serialization: It has no effect, since nothing is ever pickled.
+            **options: Any further option is a `TypeError`.
+
+        Returns:
+            The folder.
         """
         if options:
             raise TypeError(f"save_state has no use for {', '.join(options)}.")
@@ -129,6 +136,11 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Go on from a folder's newest intact snapshot, or from a stock checkpoint.
 
         Each prepared loader's next iterator gives the rest of the pass that it was in.
+
+        Args:
+            input_dir: The folder, or `RUN@STEP`, unless the project has
+                `automatic_checkpoint_naming`.
+            load_kwargs, **options: For a stock checkpoint, as in Accelerate.
 
         Raises:
             FileNotFoundError: If there is no checkpoint, as after a kill during the first save.

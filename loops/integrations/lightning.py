@@ -42,10 +42,14 @@ _UNSUPPORTED = {
 class Trainer(pl.Trainer):
     """`lightning.Trainer`, whose `fit` goes on from the newest snapshot and ends on the same bits.
 
+    On SIGTERM, SIGINT or SIGUSR1, `fit` saves after the step and raises `loops.Interrupted`.
+
     Args:
         snapshots: A directory, or `loops.Snapshots`. Without it, this is Lightning's own trainer.
+        **options: The arguments of Lightning's trainer.
 
-    On SIGTERM, SIGINT or SIGUSR1, `fit` saves after the step and raises `loops.Interrupted`.
+    Raises:
+        NotImplementedError: For DeepSpeed, FSDP1 and XLA.
     """
 
     resume_verified: bool | None = None

@@ -59,9 +59,14 @@ class ExactResume(transformers.Trainer):
         Args:
             resume_from_checkpoint: None resumes if it can, True must resume, and False refuses a
                 used directory. A path is a stock checkpoint, a snapshot, or `RUN@STEP`.
+            *arguments, **options: As for Transformers' own `train`.
+
+        Returns:
+            Transformers' `TrainOutput`.
 
         Raises:
             Interrupted: On SIGTERM, SIGINT or SIGUSR1, after the step is finished and saved.
+            NotImplementedError: Before the first step, for a set-up that cannot resume exactly.
         """
         self._refuse_unsupported()
         is_path = not isinstance(resume_from_checkpoint, bool | None)

@@ -27,5 +27,9 @@ __all__ = [
 
 
 def default_listeners() -> list[Listener]:
-    """A progress bar where standard error is a terminal, and plain lines elsewhere."""
+    """Make the listeners that a run has without `listeners=`.
+
+    Returns:
+        A list with a progress bar where standard error is a terminal, and with log lines elsewhere.
+    """
     return [ProgressBar() if is_terminal(sys.stderr) else LogLines()]

@@ -17,10 +17,12 @@ _STEP = re.compile(rb"(?:^|  )step (\d+)  ")
 
 
 class LogLines:
-    """A line after every `every_steps` steps, every validation and every epoch.
+    """Prints a line after every so many steps, every validation and every epoch.
 
-    Lines go to standard error, or to the file at `path`. When a run goes back to a snapshot, the
-    lines of later steps are taken out of the file, so that it shows each step once.
+    Args:
+        every_steps: The steps between lines.
+        path: A file to write to, in place of standard error. When a run goes back to a snapshot,
+            the lines of later steps are taken out of it, so that it shows each step once.
     """
 
     observer = True

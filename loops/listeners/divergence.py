@@ -9,11 +9,14 @@ from loops.errors import Diverged, diverged
 
 
 class DivergenceCheck:
-    """Raises `Diverged` when the loss is not finite, or is `factor` times the first that it saw.
+    """Raises `Diverged` when the loss is not finite, or has spiked.
 
-    It looks every `every_steps` steps, which on a GPU waits for the device. A run refuses to save
-    a non-finite loss even without it; this ends the run sooner, and on a finite blow-up too. It
-    runs on every rank, so that all stop together.
+    A run refuses to save a non-finite loss even without it. This ends the run sooner, and on a
+    finite blow-up too. It runs on every rank, so that all stop together.
+
+    Args:
+        factor: A loss of so many times the first one that it saw counts as a spike.
+        every_steps: The steps between checks. On a GPU, each check waits for the device.
     """
 
     def __init__(self, factor: float | None = None, every_steps: int = 10) -> None:

@@ -36,10 +36,13 @@ def _checked(every_steps: int, listener: str) -> int:
 
 
 class Scalars:
-    """Calls `log(values, step=step)` with the numbers of each step, validation and epoch.
+    """Sends the numbers of each step, validation and epoch to a logger, such as Weights & Biases.
 
-    That fits `wandb.log` and `mlflow.log_metrics`. A resumed run gives the steps that it repeats
-    again. On a GPU, each step that is logged waits for the device.
+    A resumed run gives the steps that it repeats again.
+
+    Args:
+        log: Is called as `log(values, step=step)`, which fits `wandb.log` and `mlflow.log_metrics`.
+        every_steps: The steps between calls. On a GPU, each logged step waits for the device.
     """
 
     observer = True
@@ -55,10 +58,14 @@ class Scalars:
 
 
 class CSV:
-    """Writes a row for every `every_steps` steps, with the step's validation and epoch in it.
+    """Writes a CSV file with a row for each step, and the step's validation and epoch in that row.
 
     When a run goes back to a snapshot, the rows of later steps are taken out, so that the file has
-    each step once. On a GPU, each step that is written waits for the device.
+    each step once.
+
+    Args:
+        path: A local file. One that is not such a log is a `ValueError` when the run starts.
+        every_steps: The steps between rows. On a GPU, each row waits for the device.
     """
 
     observer = True

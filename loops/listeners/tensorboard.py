@@ -14,11 +14,18 @@ from tensorstore_fmt.internal import COMPILED, is_dtensor, missing_extra, withou
 
 
 class TensorBoard:
-    """Writes the loss, metrics, learning rate and gradient norms at most every `every_seconds`.
+    """Writes the loss, metrics, learning rate and gradient norms, and each validation and epoch.
 
-    Each validation and epoch is written too. When a run goes back to a snapshot, TensorBoard is
-    told to drop the later steps, so that it shows each step once. Gradient norms are taken after
-    the gradient transforms, and are left out for sharded parameters, since rank 0 has only a part.
+    When a run goes back to a snapshot, TensorBoard is told to drop the later steps, so that it
+    shows each step once. Gradient norms are taken after the gradient transforms, and are left out
+    for sharded parameters, since rank 0 has only a part.
+
+    Args:
+        directory: A local directory.
+        every_seconds: The least time between two steps that are written.
+
+    Raises:
+        MissingExtra: If the tensorboard package is not installed.
     """
 
     observer = True

@@ -17,8 +17,12 @@ MIB = 2**20
 class Timing:
     """Records the milliseconds of each "step", wait for "data", "validation" and "snapshot".
 
-    When the run ends it prints the median (P50) and P90 of each, unless `quiet`. These are times on
-    the host: a GPU works behind it, so there a step's time is right only on average.
+    These are times on the host. A GPU works behind it, so there a step's time is right only on
+    average.
+
+    Args:
+        recorder: The `Recorder` to use. By default it makes one, which is its attribute `recorder`.
+        quiet: Do not print the summary when the run ends.
     """
 
     observer = True
@@ -46,6 +50,11 @@ class Timing:
         self._last = now
 
     def summary(self) -> str:
+        """Sum up the times.
+
+        Returns:
+            A line for each kind, with its median (P50) and its P90.
+        """
         return "\n".join(
             f"{name} time: P50 {self.recorder.percentile(name, 50):.2f} ms, "
             f"P90 {self.recorder.percentile(name, 90):.2f} ms"
@@ -57,9 +66,12 @@ class Timing:
 class Memory:
     """Records "host memory" and, on CUDA, "device memory" and its peak, in MiB.
 
-    It looks every `every_steps` steps and when the run ends, and then prints the highest of each,
-    unless `quiet`. Host memory is this process's resident set: the current one on Linux, its peak
-    on macOS, and not recorded on Windows.
+    Host memory is this process's resident set: the current one on Linux, and its peak on macOS. It
+    is not recorded on Windows.
+
+    Args:
+        recorder, quiet: As for `Timing`.
+        every_steps: The steps between measurements. There is also one when the run ends.
     """
 
     observer = True
@@ -85,6 +97,11 @@ class Memory:
                 print(self.summary(), file=sys.stderr, flush=True)
 
     def summary(self) -> str:
+        """Sum up the measurements.
+
+        Returns:
+            A line for each kind of memory, with its highest value.
+        """
         return "\n".join(
             f"{name}: at most {self.recorder.percentile(name, 100):.0f} MiB"
             for name in ("host memory", "peak device memory")
@@ -113,7 +130,12 @@ def _resident_bytes() -> int | None:
 
 
 class Profiler:
-    """Traces every `every_steps`-th step into `directory/step-N.json`, for Perfetto or Chrome."""
+    """Writes traces of torch's profiler, for Perfetto or Chrome.
+
+    Args:
+        directory: Where the files `step-N.json` go.
+        every_steps: One step in so many is traced.
+    """
 
     observer = True
 

@@ -14,18 +14,14 @@ from tensorstore_fmt.internal import PhaseProgress, Score
 
 @dataclass(frozen=True)
 class _Phase:
-    """The options that both kinds of phase have."""
+    """The options that both kinds of phase have. `Simple` describes them."""
 
     epochs: int | None = None
     schedule: Schedule | Factory = constant()  # noqa: RUF009 (it is frozen)
-    """One of `loops.schedules`. A bare factory of (optimizer, total steps) means `by_step`."""
     _: KW_ONLY
     steps: int | None = None
-    """The phase's length in steps, in place of `epochs`."""
     validate_every: int = 1
-    """Validate after each so many epochs."""
     validate_every_steps: int | None = None
-    """Validate after each so many steps, in place of `validate_every`."""
     patience: Patience | None = None
 
     def __post_init__(self) -> None:
@@ -59,20 +55,32 @@ class _Phase:
 
 @dataclass(frozen=True, kw_only=True)
 class Simple(_Phase):
-    """Ordinary training, which ends with the best model."""
+    """A plan of ordinary training, which ends with the best model.
+
+    Args:
+        epochs, steps: Its length. Give one of them. Endless data needs `steps`.
+        schedule: The learning-rate schedule: one of `loops.schedules`, or a function of (optimizer,
+            total steps) that makes a torch scheduler. The default is constant.
+        validate_every: The epochs between validations.
+        validate_every_steps: The steps between validations, in place of `validate_every`.
+        patience: Early stopping: a `Patience`.
+        smoothing: The weight of each new validation loss in the curve's smoothed loss, which is an
+            exponential moving average. Decisions go by the plain loss.
+        restore_best: Whether to end with the best model, and not the last. By default it does if
+            there is validation. Without validation, True goes by the training loss.
+        eligible: The epochs that can give the best model, as a container or a predicate.
+        ema: The decay of an exponential moving average of the weights. That is validated too, and
+            can be the best model.
+        best: A `Best`, to choose the best model by a metric and not by the validation loss.
+    """
 
     kind: ClassVar[Literal["simple"]] = "simple"
 
     smoothing: float = 1.0
-    """The weight of each new validation loss in the smoothed one."""
     restore_best: bool | None = None
-    """None goes by the validation loss if there is one. True falls back on the training loss."""
     eligible: Container[int] | Callable[[int], bool] | None = None
-    """The epochs that can give the best model. By default, all."""
     ema: float | None = None
-    """The decay of a moving average of the weights, which is validated and can be the best."""
     best: Best | None = None
-    """The validation metric that the best model is chosen by, in place of the loss."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,14 +103,24 @@ class Simple(_Phase):
 
 @dataclass(frozen=True, kw_only=True)
 class SWA(_Phase):
-    """Stochastic weight averaging, which ends with the average and new batch-norm statistics."""
+    """A plan of stochastic weight averaging. It ends with the average, and new batch-norm
+    statistics.
+
+    Args:
+        epochs, steps, schedule, validate_every, validate_every_steps, patience: As for `Simple`.
+        average_every_steps: Average after every so many steps, and not after the epochs that the
+            schedule picks. Data without a length needs this when the phase is in steps.
+        norm_batches: The most batches for the batch-norm pass. The default is one pass over the
+            data, or for data without a length, as many as the phase trained on.
+
+    Raises:
+        ValueError: If the phase would end before it first averages.
+    """
 
     kind: ClassVar[Literal["swa"]] = "swa"
 
     average_every_steps: int | None = None
-    """Average after each so many steps, in place of the epochs that the schedule picks."""
     norm_batches: int | None = None
-    """Batches for the batch-norm pass, at most. By default, one pass over the training data."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,7 +159,11 @@ class SWA(_Phase):
 
 @dataclass(frozen=True)
 class SimpleThenSWA:
-    """SWA from the weights that the simple phase ends with, with fresh optimizer state."""
+    """A plan of two phases. SWA starts from the first one's weights, with fresh optimizer state.
+
+    Args:
+        simple, swa: The two phases.
+    """
 
     simple: Simple
     swa: SWA
@@ -163,11 +185,12 @@ Plan = Simple | SWA | SimpleThenSWA
 class StopCriteria:
     """Ends the run before its plan does, with the final weights of the phase that it is in.
 
-    The run has converged when the loss changes by less than either tolerance in more than
-    `calm_steps` consecutive steps.
-
-    With `restart_counting` the limits count from this start. Reaching one then only pauses the
-    run: it saves and returns unfinished, and the next start goes on.
+    Args:
+        max_steps, max_epochs, max_seconds: Limits over the whole run, through all its starts.
+        absolute_tolerance, relative_tolerance, calm_steps: Stop once the loss has changed by less
+            than either tolerance in more than `calm_steps` steps in a row.
+        restart_counting: The limits count from this start, and only pause the run. It saves, and
+            returns with `finished` false and its training weights.
     """
 
     max_steps: int | None = None
@@ -208,9 +231,13 @@ class StopCriteria:
 
 @dataclass(frozen=True)
 class Patience:
-    """Ends a phase after `validations` in a row without a gain of more than `min_gain`.
+    """Early stopping: ends a phase once its validations have stopped improving.
 
-    It watches the validation loss, or the metric that is named, whose `mode` must then be given.
+    Args:
+        validations: How many in a row may pass without a gain.
+        metric: The metric to watch. The default is the validation loss.
+        mode: "max" if a higher value is better, and "min" if a lower is. A metric needs it.
+        min_gain: An improvement counts only if it is larger than this.
     """
 
     validations: int
@@ -241,11 +268,15 @@ class Patience:
 
 @dataclass(frozen=True)
 class Best:
-    """Chooses the best model by a validation's metric or logged value, which may be "loss"."""
+    """Chooses the best model by a validation's metric or logged value.
+
+    Args:
+        metric: Its name, or "loss". An unknown one is a `ValueError` at the first validation.
+        mode: "max" if a higher value is better, and "min" if a lower is.
+    """
 
     metric: str
     mode: Literal["min", "max"]
-    """Whether a lower or a higher value is better."""
 
     def __post_init__(self) -> None:
         if self.mode not in ("min", "max"):
@@ -265,10 +296,13 @@ class Best:
 
 @dataclass(frozen=True)
 class Recovery:
-    """On one of these `errors`, restore the last snapshot and go on, at most `times` times.
+    """After some errors, restore the last snapshot and go on. It needs a single process.
 
-    With `skip_batches`, go back before the last so many batches up to the failure, and leave them
-    out. That is rounded up to whole steps.
+    Args:
+        errors: An exception class, or a tuple of them.
+        times: How often one start may recover.
+        skip_batches: Go back before the last so many batches up to the failure, and leave them out.
+            That is rounded up to whole steps.
     """
 
     errors: type[Exception] | tuple[type[Exception], ...]

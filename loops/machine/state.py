@@ -30,12 +30,21 @@ class BestModel(NamedTuple):
 
 @dataclass(frozen=True)
 class SimpleLoopState:
-    """The state of a `Simple` phase."""
+    """The state of a `Simple` phase.
+
+    Attributes:
+        model: The training weights, which a run with more epochs would go on from.
+        optimizer: Its `state` by parameter name, and `param_groups`. With several optimizers, those
+            by name.
+        epoch: The epochs completed.
+        last_validation_loss, min_validation_loss: None before the first validation.
+        min_validation_loss_model: The best model's `epoch` and `tensors`, or None.
+        learning_curve: Tuples of epoch, training loss, smoothed validation loss and validation
+            loss.
+    """
 
     model: Tensors = field(repr=False)
-    """The training weights, which a run with more epochs would go on from."""
     optimizer: Mapping[str, Any] = field(repr=False)
-    """`state` by parameter name, and `param_groups`. With several optimizers, those by name."""
     epoch: int
     last_validation_loss: float | None
     min_validation_loss: float | None
@@ -45,7 +54,14 @@ class SimpleLoopState:
 
 @dataclass(frozen=True)
 class SWALoopState:
-    """The state of an `SWA` phase."""
+    """The state of an `SWA` phase.
+
+    Attributes:
+        model, optimizer, epoch, last_validation_loss, min_validation_loss: As in `SimpleLoopState`.
+        number_of_averaged_models: How many models the average holds.
+        averaged_models: The average's tensors by name, or None before the first.
+        learning_curve: Tuples of epoch, training loss and validation loss.
+    """
 
     model: Tensors = field(repr=False)
     optimizer: Mapping[str, Any] = field(repr=False)
@@ -59,10 +75,14 @@ class SWALoopState:
 
 @dataclass(frozen=True)
 class SimpleThenSWALoopState:
-    """The states of both phases of a `SimpleThenSWA` plan."""
+    """The states of both phases of a `SimpleThenSWA` plan.
+
+    Attributes:
+        simple: A `SimpleLoopState`. Once SWA has started, its `model` and `optimizer` are empty.
+        swa: An `SWALoopState`, or None until that phase starts.
+    """
 
     simple: SimpleLoopState
-    """Once SWA has started, this has an empty `model` and `optimizer`."""
     swa: SWALoopState | None
 
 

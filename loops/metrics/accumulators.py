@@ -14,12 +14,15 @@ class Accumulators:
     """Totals of the named metrics under any number of keys, such as "training" and "validation".
 
     `update` leaves its sums on the device; only `compute` and `state_dict` wait for it.
+
+    Args:
+        metrics: Metrics by name, as `fit` takes them.
+        device: Where torchmetrics objects keep their state, for the ranks to exchange.
     """
 
     def __init__(
         self, metrics: Mapping[str, Any], device: torch.device | str | None = None
     ) -> None:
-        """`device` is where torchmetrics objects keep their state, for the ranks to exchange."""
         self._device = device
         self._metrics: dict[str, Any] = {}
         for name, metric in metrics.items():
@@ -40,6 +43,12 @@ class Accumulators:
         return bool(self._metrics)
 
     def update(self, key: str, predictions: Any, targets: Any) -> None:
+        """Add one batch.
+
+        Args:
+            key: Which totals to add it to.
+            predictions, targets: What the metrics take.
+        """
         if self._metrics and predictions is None:
             raise ValueError(
                 f"The metrics ({', '.join(self._metrics)}) need predictions. Return "
@@ -50,10 +59,15 @@ class Accumulators:
                 total.update(predictions, targets)
 
     def compute(self, key: str, sum_over_ranks: SumOverRanks | None = None) -> dict[str, float]:
-        """Each metric's value, or NaN where nothing was counted.
+        """Read the metrics.
 
-        `sum_over_ranks` adds up a list of numbers over all ranks, which must then all make this
-        call. torchmetrics objects gather their own state, over the default process group.
+        Args:
+            key: Which totals to read.
+            sum_over_ranks: Adds up a list of numbers over all ranks, which must then all make this
+                call. torchmetrics objects gather their own state, over the default process group.
+
+        Returns:
+            Each metric's value by name, or NaN where nothing was counted.
         """
         totals = self._under(key)
         sums = [number for total in totals.values() for number in total.sums()]
@@ -67,6 +81,11 @@ class Accumulators:
         return values
 
     def reset(self, key: str) -> None:
+        """Start again from nothing.
+
+        Args:
+            key: Which totals to clear.
+        """
         self._totals.pop(key, None)
 
     def state_dict(self) -> dict[str, Any]:

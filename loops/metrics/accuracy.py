@@ -10,10 +10,11 @@ Counts = tuple[torch.Tensor, torch.Tensor | int]
 
 @dataclass(frozen=True)
 class Accuracy:
-    """How often the largest score along `axis` is the label's.
+    """How often the largest score is the label's. Labels are indices or one-hot.
 
-    Labels are indices or one-hot. Those equal to `ignore_index` do not count. Both defaults are
-    those of `cross_entropy`; scores of shape (batch, time, classes) need `axis=-1`.
+    Args:
+        axis: The axis of the classes. Scores of shape (batch, time, classes) need -1.
+        ignore_index: Labels with this value do not count.
     """
 
     axis: int = 1
@@ -27,7 +28,12 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class TopKAccuracy:
-    """How often the label's score is among the `k` largest. Otherwise like `Accuracy`."""
+    """How often the label's score is among the largest.
+
+    Args:
+        k: How many of the largest count. It is clamped to the number of classes.
+        axis, ignore_index: As for `Accuracy`.
+    """
 
     k: int = 5
     axis: int = 1
@@ -47,7 +53,11 @@ class TopKAccuracy:
 
 @dataclass(frozen=True)
 class BinaryAccuracy:
-    """How often `prediction >= threshold` agrees with the label. The default suits logits."""
+    """How often `prediction >= threshold` agrees with a label of 0 or 1.
+
+    Args:
+        threshold: The default suits logits. Probabilities need 0.5.
+    """
 
     threshold: float = 0.0
 
@@ -63,9 +73,12 @@ class BinaryAccuracy:
 
 @dataclass(frozen=True)
 class Perplexity:
-    """e to the power of the mean cross entropy of all tokens, from logits along `axis`.
+    """e to the power of the mean cross entropy of all tokens.
 
     The logits must be those for the labels, and so shifted already, as `causal_lm` gives them.
+
+    Args:
+        axis, ignore_index: As for `Accuracy`.
     """
 
     axis: int = -1

@@ -12,15 +12,25 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Record:
+    """One measurement.
+
+    Args:
+        name, value, unit: As they were recorded.
+        timestamp: Seconds since the Unix epoch.
+    """
+
     name: str
     timestamp: float
-    """Seconds since the Unix epoch."""
     value: float
     unit: str
 
 
 class Recorder:
-    """Keeps the last `limit` records of each name. In `extras` it is saved with the run."""
+    """Keeps measurements over time. In `extras` it is saved with the run.
+
+    Args:
+        limit: How many of the latest records to keep for each name.
+    """
 
     def __init__(self, limit: int = 10_000) -> None:
         if limit < 1:
@@ -29,17 +39,42 @@ class Recorder:
         self._records: dict[str, deque[Record]] = {}
 
     def record(self, name: str, value: float, unit: str = "") -> None:
+        """Add a measurement, with the present time.
+
+        Args:
+            name, value, unit: Such as "throughput", 1250 and "tokens/s".
+        """
         self._keep(Record(name, time.time(), float(value), unit))
 
     def names(self) -> list[str]:
+        """List what has been measured.
+
+        Returns:
+            The names, in the order of their first records.
+        """
         return list(self._records)
 
     def records(self, name: str) -> list[Record]:
-        """Oldest first."""
+        """Read the measurements of one name.
+
+        Args:
+            name: What was measured.
+
+        Returns:
+            A list of `Record`, oldest first.
+        """
         return list(self._records.get(name, ()))
 
     def percentile(self, name: str, percent: float) -> float:
-        """Interpolated between the nearest values. NaN where there is no record."""
+        """Sum up the measurements of one name.
+
+        Args:
+            name: What was measured.
+            percent: From 0 to 100.
+
+        Returns:
+            The percentile, interpolated between the nearest values, or NaN if there is no record.
+        """
         values = [record.value for record in self.records(name)]
         return float(np.percentile(values, percent)) if values else math.nan
 

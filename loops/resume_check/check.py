@@ -46,12 +46,23 @@ class ResumeReport:
 def check_resume(
     build: Callable[[], Any], *, steps: int = 6, at: int | None = None
 ) -> ResumeReport:
-    """Run a set-up for `steps` steps, resume it after step `at` (halfway), and compare the two.
+    """Train a set-up for a few steps, resume a second copy halfway, and compare the two.
 
-    `build` is called for each run, and must make the model, optimizer and data anew, as a restart
-    of the script would. It returns the arguments of `fit` as a dict, or for a loop written by hand
-    a pair `(job, step)`: the dict that is checkpointed, and a function that trains on one batch.
     Snapshots go to a temporary directory, and the caller's generators are put back.
+
+    Args:
+        build: Makes the model, the optimizer and the data anew, as a restart of the script would.
+            It returns the arguments of `fit` as a dict. For a loop of your own it returns a pair:
+            the dict that is checkpointed, and a function that trains on one batch.
+        steps: How many steps to compare.
+        at: The step after which to resume. The default is halfway.
+
+    Returns:
+        A report that is true if the resume was exact. Otherwise it has the first `step` that
+            differs, the `part`, its `name` and the likely `cause`. It prints as a sentence.
+
+    Raises:
+        RuntimeError: Under torchrun, since it runs in one process.
     """
     at = steps // 2 if at is None else at
     if not 0 < at < steps:

@@ -27,7 +27,11 @@ _set_numpy_bits = np.random.mtrand.set_bit_generator
 
 
 def seed_everything(seed: int) -> None:
-    """Seed torch (every device), numpy and Python. Call it before building the model and data."""
+    """Seed torch on every device, numpy and Python. Call it before building the model and data.
+
+    Args:
+        seed: The random seed.
+    """
     seed = operator.index(seed)
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
@@ -147,10 +151,10 @@ def drop_spare_normal() -> None:
 
 
 class RandomState:
-    """The global generators of torch, its GPUs, numpy and Python, as one entry of a checkpoint.
+    """The RNG state of torch, its GPUs, numpy and Python, as one entry of a checkpoint.
 
-    It holds nothing itself: `state_dict` reads the generators and `load_state_dict` sets them.
-    A state from a GPU loads without one, and the reverse, with a notice.
+    It holds nothing itself: `state_dict` reads the global generators and `load_state_dict` sets
+    them. A state from a GPU loads without one, and the reverse, with a notice.
     """
 
     def state_dict(self) -> dict[str, Any]:

@@ -85,15 +85,25 @@ class StopSignal:
 
     @property
     def requested(self) -> bool:
+        """Whether a signal has come, or `request` has been called."""
         return self.received is not None
 
     def request(self, number: int = signal.SIGTERM) -> None:
-        """Ask for a stop as that signal would, from any thread."""
+        """Ask for a stop, from any thread.
+
+        Args:
+            number: The signal to act as.
+        """
         if self._received is None:
             self._received = signal.Signals(number)
 
     def exit(self) -> NoReturn:
-        """Raise `Interrupted` for the signal that came."""
+        """End the program for the signal that came.
+
+        Raises:
+            Interrupted: If a stop was requested.
+            RuntimeError: If none was.
+        """
         received = self.received
         if received is None:
             raise RuntimeError("No stop was requested: call exit() only when `requested` is true.")

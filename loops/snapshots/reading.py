@@ -38,7 +38,18 @@ def _read(location: Location, function: Callable[[tsf.File, LoopRecord], T]) -> 
 
 
 def read_state(path: Location, *, framework: Framework = None) -> LoopState:
-    """The loop state in a snapshot, or in the newest intact one of a run's directory."""
+    """Read a run's state, also while it is running.
+
+    Args:
+        path: A snapshot, `RUN@STEP`, or a run's directory for its newest intact snapshot.
+        framework: "numpy" gives arrays, and needs no torch.
+
+    Returns:
+        A `SimpleLoopState`, an `SWALoopState` or a `SimpleThenSWALoopState`.
+
+    Raises:
+        Mismatch: If the file is not a snapshot.
+    """
 
     def read(file: tsf.File, record: LoopRecord) -> LoopState:
         tree = file.lazy()
@@ -52,10 +63,18 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
 
 
 def read_history(path: Location) -> list[dict[str, Any]]:
-    """A run's curve as flat dicts with the same keys, ready for `pandas.DataFrame`.
+    """Read a run's learning curve, ready for `pandas.DataFrame`.
 
-    There is one for each epoch, and for each validation in mid-epoch. A metric or a logged value
-    has the keys `training_NAME` and `validation_NAME`. What a row lacks is None.
+    Args:
+        path: As for `read_state`.
+
+    Returns:
+        A flat dict for each epoch, and for each validation in mid-epoch. All have the same keys,
+            and what a row lacks is None. A metric or a logged value has the keys `training_NAME`
+            and `validation_NAME`.
+
+    Raises:
+        Mismatch: If the file is not a snapshot.
     """
     rows = []
     for phase in _read(path, lambda file, record: record.progress.phases):
@@ -75,11 +94,19 @@ def read_weights(
     *,
     framework: Framework = None,
 ) -> dict[str, Any]:
-    """A state dict of plain tensors, from a snapshot or a run's directory.
+    """Read one of a run's models.
 
-    "average" is SWA's, or else the moving average. An average comes with the buffers of training;
-    only "final" has recomputed batch-norm statistics. Frozen parameters that the snapshots leave
-    out are not in the result.
+    Args:
+        path, framework: As for `read_state`. A step may also be one whose weights were kept.
+        which: "final" is what a finished run left in the model, "last" the training weights, "best"
+            the best model, "ema" the moving average, and "average" SWA's, or else the moving one.
+            An average comes with the training weights' buffers.
+
+    Returns:
+        A state dict of plain tensors, without frozen parameters that the snapshots leave out.
+
+    Raises:
+        Mismatch: If the run has no such model.
     """
 
     def read(file: tsf.File, record: LoopRecord) -> dict[str, Any]:

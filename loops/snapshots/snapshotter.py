@@ -41,36 +41,51 @@ _RESUMES = ("auto", "never", "must")
 
 @dataclass(frozen=True)
 class Snapshots:
-    """Snapshots are also taken at the end of a run, and on SIGTERM, SIGINT and SIGUSR1."""
+    """Where and when a run saves. It also saves at its end, and on SIGTERM, SIGINT and SIGUSR1.
+
+    Args:
+        directory: A path or an fsspec URL.
+        every_steps, every_seconds: The checkpoint interval. None turns either off.
+        keep_last: Retention: how many of the newest snapshots to keep. 0 keeps all.
+        keep_every_hours: Also keep the first snapshot of each such period, for good.
+        keep_best: Also save whenever the model is among the so many best, and keep those snapshots.
+            True is 1.
+        resume: "auto" resumes if it can. "never" refuses a used directory, and "must" an empty one.
+            The path of a snapshot goes back to it, at every start that is given it.
+        allow_changes: The settings that may differ on resume, although they are otherwise refused:
+            "config", "model", "data", "seed" or "vocabulary".
+        skip_frozen: Leave frozen parameters out, as for LoRA. Load them before `fit` at every
+            start, since a fingerprint checks them.
+        background: Write asynchronously, from a copy in host memory.
+        overlap: Make that copy during the next forward and backward pass.
+        compress: Lossless compression. True uses the fast codec, and "small" one that is about 1%
+            smaller and far slower.
+        incremental: Write a tensor's content once, for as long as it is unchanged.
+        check_after_signal: After a signal's snapshot, take two more steps, so that the resume has
+            some to compare.
+        start_from: A snapshot, such as "runs/a@2000", to branch off from or to roll back to. It
+            applies once.
+        keep_weights_every: Also keep the model alone after every so many steps, for good, mostly as
+            differences.
+    """
 
     directory: str | os.PathLike[str]
-    """A path or an fsspec URL."""
     _: KW_ONLY
     every_steps: int | None = 1000
     every_seconds: float | None = 600
     keep_last: int = 5
-    """0 keeps all."""
     keep_every_hours: float | None = None
     keep_best: int = False
-    """Take a snapshot whenever the model is among the so many best, and keep those. True is 1."""
     resume: str | os.PathLike[str] = "auto"
-    """Also "never" (refuses a used directory), "must", or the path of a snapshot to go back to."""
     allow_changes: Collection[str] = ()
-    """Go on in spite of a change to "config", "model", "data", "seed" or "vocabulary"."""
     skip_frozen: bool = False
-    """Leave frozen parameters out, and check them by a fingerprint on resuming."""
     background: bool = True
     overlap: bool = True
-    """Copy trained parameters and optimizer state during the next forward and backward pass."""
     compress: Compress = False
-    """True for the fast codec, or "small" for one that is about 1% smaller and far slower."""
     incremental: bool = False
     check_after_signal: bool = False
-    """After a signal's snapshot, take two more steps, so that the resume has some to compare."""
     start_from: str | os.PathLike[str] | None = None
-    """A snapshot, such as "runs/a@2000", to branch off from or to go back to. It applies once."""
     keep_weights_every: int | None = None
-    """Also keep the model alone after each so many steps, for good, as differences."""
 
     def __post_init__(self) -> None:
         checked_compress(self.compress)

@@ -35,10 +35,19 @@ Result = TypeVar("Result")
 class Checkpoints:
     """A directory of checkpoints by step, with one writer and any number of readers.
 
-    keep_last: how many to keep; 0 keeps all.
-    keep_every_hours: also keep the first one after each such period, for good.
-    incremental: write a tensor's content once, and refer to it for as long as it is unchanged.
-    readonly: take no lock and change nothing, so that a live run can be looked at.
+    Close it, or use it in a `with` block.
+
+    Args:
+        directory: A path or an fsspec URL. It is made if it does not exist.
+        keep_last: Retention: how many of the newest checkpoints to keep. 0 keeps all.
+        keep_every_hours: Also keep the first checkpoint after each such period, for good.
+        compress: As for `save`.
+        incremental: Write a tensor's content once, and refer to it for as long as it is unchanged.
+        readonly: Take no lock and change nothing, so that a live run can be looked at.
+
+    Raises:
+        Locked: If another writer holds the directory.
+        FileNotFoundError: If it is read-only and does not exist.
     """
 
     def __init__(
@@ -106,10 +115,17 @@ class Checkpoints:
     ) -> None:
         """Commit a checkpoint, and then prune. On return the caller may change the tree.
 
-        background: only copy the tree now, and write it on other threads.
-        tag: a word such as "best". The newest checkpoint of each tag outlives retention.
-        overlap: tensors whose copy, too, goes on after the return. Leave them unchanged until
-            `wait_for_copy`.
+        Args:
+            step: A whole number from 0 up.
+            tree, metadata: As for `tsf.save`.
+            background: Save asynchronously: only copy the tree now, and write it on other threads.
+            tag: A word such as "best". The newest checkpoint of each tag outlives retention.
+            overlap: Tensors whose copy, too, goes on after the return. Leave them unchanged until
+                `wait_for_copy`.
+
+        Raises:
+            UnsupportedValue: If a value cannot be stored.
+            OSError: If this save fails, or the background save before it has failed.
         """
         if self._readonly or self._closed:
             state = "was opened with readonly=True" if self._readonly else "has been closed"
@@ -133,7 +149,11 @@ class Checkpoints:
             self._saves.in_foreground(plan, write)
 
     def wait_for_copy(self) -> bool:
-        """Wait until the `overlap` tensors may change. False: one did, and was not saved."""
+        """Wait until the `overlap` tensors of the latest save may change.
+
+        Returns:
+            False if one of them has changed already, so that the save was dropped.
+        """
         return self._saves.wait_for_copy()
 
     def wait(self) -> None:
@@ -141,17 +161,43 @@ class Checkpoints:
         self._saves.wait()
 
     def steps(self) -> list[int]:
-        """The committed steps in rising order, without those of abandoned attempts."""
+        """List the checkpoints.
+
+        Returns:
+            The committed steps in rising order, without those of abandoned attempts.
+        """
         return list(dict.fromkeys(entry.step for entry in self._lineage()))
 
     def path(self, step: int | None = None) -> Any:
-        """The newest file of a step, or of all: a `pathlib.Path`, or a URL as a string."""
+        """Find a checkpoint's file.
+
+        Args:
+            step: Its step. The default is the newest.
+
+        Returns:
+            A `pathlib.Path`, or a URL as a string.
+
+        Raises:
+            FileNotFoundError: If there is no such checkpoint.
+        """
         return self._directory.location(self._file_of(step))
 
     def load(
         self, step: int | None = None, *, device: Any = None, framework: str | None = None
     ) -> Any:
-        """The tree of a step; by default that of the newest intact checkpoint."""
+        """Read a checkpoint into new tensors.
+
+        Args:
+            step: Its step. The default is the newest intact checkpoint.
+            device, framework: As for `tsf.load`.
+
+        Returns:
+            The tree that was saved.
+
+        Raises:
+            FileNotFoundError: If there is no such checkpoint.
+            CorruptFile: If that step is damaged, or without a step, if all are.
+        """
 
         def load(file: File) -> list[Any]:
             return [file.load(device=device, framework=framework)]
@@ -167,22 +213,48 @@ class Checkpoints:
         return found[0]
 
     def restore(self, target: Any, *, strict: bool = True) -> int | None:
-        """Fill the target from the newest intact checkpoint. Its step, or None if there is none."""
+        """Restore the newest intact checkpoint into live objects.
+
+        Args:
+            target, strict: As for `tsf.load_into`.
+
+        Returns:
+            The checkpoint's step, or None if the directory has none.
+
+        Raises:
+            Mismatch: If the checkpoint does not fit the target.
+            CorruptFile: If every checkpoint is damaged.
+        """
         found = self._newest(
             partial(self._read, lambda file: file.load_into(target, strict=strict))
         )
         return None if found is None else found[0].step
 
     def read(self, function: Callable[[File], Result]) -> Result | None:
-        """Call `function` on the newest checkpoint, and on older ones while it meets damage.
+        """Call a function on the newest checkpoint, and on older ones while it meets damage.
 
-        None if the directory has no checkpoint.
+        Args:
+            function: Takes an open `File`.
+
+        Returns:
+            The function's result, or None if the directory has no checkpoint.
+
+        Raises:
+            CorruptFile: If every checkpoint is damaged.
         """
         found = self._newest(partial(self._read, function))
         return None if found is None else found[1]
 
     def rewind(self, to: int | Location) -> None:
-        """Go back to a step or to a file. The next save marks the later ones as abandoned."""
+        """Go back to an earlier checkpoint. The next save marks the later ones as abandoned.
+
+        Args:
+            to: A step, or the path of one of this directory's checkpoints.
+
+        Raises:
+            FileNotFoundError: If there is no such step.
+            Mismatch: If the path is another directory's, or the step has only kept weights.
+        """
         self.wait()
 
         def find() -> Entry:
@@ -203,13 +275,18 @@ class Checkpoints:
         every_seconds: float = 1.0,
         timeout: float | None = None,
     ) -> Iterator[int]:
-        """Fill the target with the newest step and then with each new one, and yield that step.
+        """Fill the target with the newest step, and then with each new one as it is committed.
 
         It ends when a run of `loops` has finished. A step that is pruned first is passed over.
 
-        keys: lead to a subtree, such as "model", for which a run's kept weights count too.
-        every_seconds: how long to wait between looks at the directory.
-        timeout: end once nothing new has come for so many seconds.
+        Args:
+            target, strict: As for `tsf.load_into`.
+            *keys: The path to a subtree. For "model", a run's kept weights count too.
+            every_seconds: How long to wait between looks at the directory.
+            timeout: End once nothing new has come for so many seconds.
+
+        Yields:
+            The step that the target now holds.
         """
         follower, last = Follower(self._directory, keys[:1] == ("model",)), time.monotonic()
 

@@ -49,7 +49,12 @@ _VOCABULARY_FORMATS = ("tiktoken", "tokenizers")
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` did. Tied tensors count once."""
+    """What `convert` did. Tied tensors count once.
+
+    Attributes:
+        source_format, target_format: The formats' names, as `to` takes them.
+        tensors, tensor_bytes: How many tensors were written, and their uncompressed size.
+    """
 
     source_format: str
     target_format: str
@@ -75,19 +80,31 @@ def convert(
 ) -> Conversion:
     """Write a file, a run's newest snapshot or a model's directory in another format.
 
-    Whatever the target holds in another form than the source gets a ConversionWarning.
+    Whatever the target holds in another form than the source gets a `ConversionWarning`.
 
-    keys: lead to a subtree to convert in place of the whole.
-    to: the target's format, where its suffix does not tell.
-    weights: take one of a run's models: "final", "best", "average", "ema" or "last".
-    skip_unsupported: leave out what the target cannot hold. Without this, that is an error.
-    untie: write a tied tensor under each of its names.
-    shard_bytes: the most that one file of a model's directory takes.
-    pattern: for a tiktoken source, how it splits text: "gpt2", "cl100k", "o200k" or a regex.
-    progress: hears (bytes done, bytes in all), from any thread.
-    dtype: round each floating-point tensor of 16 bits or more to "bfloat16", "float16", "float32"
-        or "float64". A value that is too large for it is an error.
-    base: for a source of differences, its base, if that does not lie where it did beside it.
+    Args:
+        source: Anything that `tsf.load` reads, or a vocabulary's file.
+        target: A path or a URL. One that ends in "/" is a Hugging Face model directory.
+        *keys: The path to a subtree to convert in place of the whole.
+        to: The target's format, where its suffix does not tell.
+        weights: Take one of a run's models: "final", "best", "average", "ema" or "last".
+        overwrite: Whether to replace a target that exists.
+        compress: For a .tsf target, as for `tsf.save`.
+        skip_unsupported: Leave out what the target cannot hold.
+        untie: Write a tied tensor under each of its names.
+        shard_bytes: The most that one file of a model's directory takes.
+        pattern: For a tiktoken source, how it splits text: "gpt2", "cl100k", "o200k" or a regex.
+        progress: Is called with the bytes done and the bytes in all, from any thread.
+        dtype: Round each floating-point tensor of 16 bits or more to "bfloat16", "float16",
+            "float32" or "float64". A value that is too large for it is an error.
+        base: As for `tsf.load`.
+
+    Returns:
+        A `Conversion`.
+
+    Raises:
+        FileExistsError: If the target exists, without `overwrite`.
+        UnsupportedValue: If the target cannot hold a value, without `skip_unsupported`.
     """
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(FLOATS)}.")
@@ -130,7 +147,19 @@ def write(
 
 
 def read_vocabulary(source: Location, *keys: Any, pattern: str = "") -> ByteSegmentEncoding:
-    """The one vocabulary in a file of any format, in a run, or in the subtree at `keys`."""
+    """Read a vocabulary from a file of any format, or from a run.
+
+    Args:
+        source: A .tsf file, a run, a tokenizer.json, a tiktoken file or lamp's JSON.
+        *keys: The path to a subtree, where the source has several vocabularies.
+        pattern: As for `convert`.
+
+    Returns:
+        A `ByteSegmentEncoding`.
+
+    Raises:
+        Error: If the source has no vocabulary, or several.
+    """
     store, path = storage.locate(source)
     if store.is_directory(path) and "tokenizer.json" in store.names(path):
         source = f"{os.fspath(source)}/tokenizer.json"
@@ -145,7 +174,14 @@ def write_vocabulary(
     to: str | None = None,
     overwrite: bool = False,
 ) -> None:
-    """Write a vocabulary alone, as "tsf", "tokenizers", "tiktoken" or "lamp"."""
+    """Write a vocabulary alone.
+
+    Args:
+        vocabulary: A `ByteSegmentEncoding`.
+        target: A path or a URL.
+        to: "tsf", "tokenizers", "tiktoken" or "lamp", where the suffix does not tell.
+        overwrite: Whether to replace a target that exists. Otherwise that is a `FileExistsError`.
+    """
     to, output = target_at(target, to, overwrite)
     formats.converter(to).write(Document(to, _fit(vocabulary, to, skip=False)), output)
 

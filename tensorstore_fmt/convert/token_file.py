@@ -37,10 +37,17 @@ def write_tokens(
     special: bool = True,
     overwrite: bool = False,
 ) -> int:
-    """Encode a corpus of any size to a file, and return the number of tokens.
+    """Encode a corpus of any size to a file of ids: uint16 if they all fit, and otherwise uint32.
 
-    Ids are uint16 if they all fit, and otherwise uint32. A target that ends in .npy or .tsf holds
-    them as one array; any other holds their little-endian bytes alone.
+    Args:
+        vocabulary: A `ByteSegmentEncoding`.
+        corpus, special: As for its `encode_stream`.
+        target: One that ends in .npy or .tsf holds one array. Any other holds the ids'
+            little-endian bytes alone.
+        overwrite: Whether to replace a target that exists. Otherwise that is a `FileExistsError`.
+
+    Returns:
+        The number of tokens.
     """
     import tempfile
 

@@ -35,11 +35,12 @@ from .dcp_writer import AS_GIVEN, MANIFEST
 
 
 class StorageReader(DcpReader):
-    """Takes the place of `FileSystemReader` in `dcp.load`.
+    """Takes the place of `FileSystemReader` in `dcp.load`, which calls its methods.
 
-    `path` is what a `StorageWriter` was given, any `.tsf` file, or a directory of checkpoints.
-
-    cast: convert a tensor that was saved in another dtype than its target's, and do not refuse it.
+    Args:
+        path: What a `StorageWriter` was given, any .tsf file, or a directory of checkpoints.
+        cast: Convert a tensor that was saved in another dtype than its target's. Otherwise that is
+            a `Mismatch`.
     """
 
     def __init__(self, path: Location, *, cast: bool = False) -> None:

@@ -48,9 +48,12 @@ class _Report(NamedTuple):
 
 
 class StorageWriter(DcpWriter):
-    """Takes the place of `FileSystemWriter` in `dcp.save` and `dcp.async_save`.
+    """Takes the place of `FileSystemWriter` in `dcp.save` and `dcp.async_save`, which call it.
 
-    `path` is a directory or a URL. It has the old checkpoint or the new one, never a mix.
+    Args:
+        path: A directory or a URL. It has the old checkpoint or the new one, never a mix.
+        compress: As for `tsf.save`.
+        overwrite: With False, a checkpoint that is there already is a `FileExistsError`.
     """
 
     def __init__(

@@ -29,11 +29,14 @@ _left_to_the_parent: list[Any] = []
 class ShardedCheckpoints(Checkpoints):
     """`Checkpoints` for a distributed job. All ranks make every call but `steps` and `path`.
 
-    Trees may hold DTensors and `PerRank` values; everything else is expected to be the same on
-    all ranks, and a tensor that is not is stored for each. An error on one rank is raised on all. A
+    Trees may hold DTensors and `PerRank` values. Everything else is expected to be the same on all
+    ranks, and a tensor that is not is stored for each. An error on one rank is raised on all. A
     function given to `read` must not wait for other ranks, which may have met damage and left it.
 
-    group: a gloo group that nothing else uses, if only some of the job's ranks take part.
+    Args:
+        directory, keep_last, keep_every_hours, compress, incremental, readonly: As for
+            `Checkpoints`.
+        group: A gloo group that nothing else uses, if only some of the job's ranks take part.
     """
 
     def __init__(

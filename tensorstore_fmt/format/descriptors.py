@@ -74,7 +74,14 @@ MAX_DIMS = 64
 
 @dataclass(frozen=True, slots=True)
 class TensorDescriptor:
-    """One tensor's shape and type, and its uncompressed bytes counted from its list's start."""
+    """One tensor's shape, type and place.
+
+    Args:
+        dims: Its shape.
+        data_type: Its `ScalarType`.
+        byte_offset: Where its uncompressed bytes start, counted from its list's start.
+        byte_length: How many uncompressed bytes it has.
+    """
 
     dims: tuple[int, ...]
     data_type: ScalarType
@@ -84,9 +91,13 @@ class TensorDescriptor:
 
 @dataclass(frozen=True, slots=True)
 class TensorList:
-    """Tensors that lie together in one file: this one if `location` is empty.
+    """Tensors that lie together in one file.
 
-    `digest` identifies the other file, so that one which only has its name is noticed.
+    Args:
+        tensors: Their descriptors.
+        location: The other file that holds them, or "" for this one.
+        byte_offset, byte_length: The list's range in that file's uncompressed data.
+        digest: The other file's digest, so that one which only has its name is noticed.
     """
 
     tensors: tuple[TensorDescriptor, ...]

@@ -68,13 +68,18 @@ def limits(
     loaded_bytes: int | None = None,
     parsed_bytes: int | None = None,
 ) -> Iterator[None]:
-    """Change limits for the reads and writes that start inside the block.
+    """Change the limits for the reads and writes that start inside a `with` block.
 
-    manifest_bytes: the size of a manifest (128 MiB).
-    depth: how deeply a tree nests (100).
-    inflated_bytes: what a file's data may expand to, beyond 1,024 times its stored size (4 GiB).
-    loaded_bytes: the new tensors that one call may allocate (the machine's memory).
-    parsed_bytes: the memory for a manifest's containers, beyond 16 times its size (64 MiB).
+    Args:
+        manifest_bytes: The size of a manifest (128 MiB).
+        depth: How deeply a tree nests (100).
+        inflated_bytes: What a file's data may expand to, beyond 1,024 times its stored size (4
+            GiB).
+        loaded_bytes: The new tensors that one call may allocate (the machine's memory).
+        parsed_bytes: The memory for a manifest's containers, beyond 16 times its size (64 MiB).
+
+    Returns:
+        A context manager. Input past a limit raises `LimitExceeded`.
     """
     given = {
         "manifest_bytes": manifest_bytes,

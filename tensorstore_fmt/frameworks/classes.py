@@ -27,12 +27,17 @@ def register(
 ) -> None:
     """Store the objects of a class under a name, and have `load` give them back.
 
-    kind: the class. Its subclasses need registering too.
-    name: what files call it, such as "myproject.Tokenizer". Keep it when the class moves.
-    to_tree: gives an object's state as values that can be stored.
-    from_tree: makes an object from that state. It gets whatever a file holds under the name.
-
     A dataclass, namedtuple, Enum, mapping, sequence or tensor subclass needs neither function.
+
+    Args:
+        kind: The class. Its subclasses need registering too.
+        name: What files call it, such as "myproject.Tokenizer". Keep it when the class moves.
+        to_tree: Gives an object's state as values that can be stored.
+        from_tree: Makes an object from that state. It gets whatever a file holds under the name.
+
+    Raises:
+        TypeError: If the class needs the two functions, and lacks one.
+        ValueError: If the name or the class cannot be registered.
     """
     if not isinstance(kind, type) or not isinstance(name, str):
         raise TypeError(

@@ -21,6 +21,9 @@ class PerRank(Generic[Value]):
     """Marks a part of the tree that differs by rank, such as generators or a loader.
 
     It is stored as a list with one entry for each rank. As a target, it takes this rank's entry.
+
+    Args:
+        value: This rank's part. A restore fills it in place, or replaces it if it is a plain value.
     """
 
     value: Value

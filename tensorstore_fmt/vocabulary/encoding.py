@@ -111,15 +111,20 @@ class Encoder(Protocol):
 
 @dataclass(frozen=True, init=False, repr=False)
 class ByteSegmentEncoding:
-    """A map from byte strings to ids, with the rule that picks among them.
+    """A vocabulary: a map from byte strings to token ids, with the rule that picks among them.
 
-    A byte that no segment covers encodes to `unknown_token`, which decodes to `unknown_byte`.
-    With `unknown_token=None` such a byte is an error.
+    Args:
+        encoding: Pairs of a segment's bytes and its id.
+        unknown_token: The id of a byte that no segment covers. With None, such a byte is an error.
+        unknown_byte: What the unknown token decodes to.
+        special_tokens: Ids by name, such as `{"<|end|>": 4095}`.
+        rule: "longest" takes the longest match, and "first" the one that stands first in the table,
+            as in lamp. "tiktoken" and "tokenizers" leave it to that library.
+        definition: For "tiktoken", the pattern that splits the text. For "tokenizers", the text of
+            a tokenizer.json.
 
-    The `rule` is "longest" (the longest match), "first" (the match that stands first in the
-    table, as in lamp), or the library that an imported vocabulary came from: "tiktoken", whose
-    `definition` is the pattern that splits the text, or "tokenizers", whose `definition` is the
-    text of a tokenizer.json.
+    Raises:
+        ValueError: If the table or the rule is not valid.
     """
 
     encoding: tuple[tuple[bytes, int], ...]
@@ -166,11 +171,19 @@ class ByteSegmentEncoding:
         sample_bytes: int = 4 << 20,
         progress: Callable[[int, int], object] | None = None,
     ) -> ByteSegmentEncoding:
-        """Learn at most `size` ids from text, an open binary file, or an iterable of texts.
+        """Learn a vocabulary from text. The same arguments give the same one.
 
-        The same arguments give the same vocabulary. Of a corpus longer than `sample_bytes`, an
-        even sample of that size is kept in memory. `progress` hears (rounds done, rounds in all).
-        `rule="first"` trains as lamp does.
+        Args:
+            corpus: Bytes, a string, an open binary file, or an iterable of texts.
+            size: The most ids, with the special tokens.
+            max_length: The most bytes in a segment.
+            special_tokens: Their names. They get the last ids.
+            rule: "longest", or "first" to train as lamp does.
+            sample_bytes: Of a longer corpus, an even sample of this size is kept in memory.
+            progress: Is called with the rounds done and the rounds in all.
+
+        Returns:
+            The vocabulary.
         """
         from . import training
 
@@ -180,6 +193,7 @@ class ByteSegmentEncoding:
 
     @property
     def special_tokens(self) -> Mapping[str, int]:
+        """The special tokens' ids by name."""
         return MappingProxyType(dict(self._special))
 
     @cached_property
@@ -198,15 +212,30 @@ class ByteSegmentEncoding:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def encode(self, data: Text, *, special: bool = True) -> Ids:
-        """The int64 ids of bytes, or of a string's UTF-8.
+        """Turn text into token ids.
 
-        With `special=False` the text of a special token is ordinary text, as input from a
-        stranger should be.
+        Args:
+            data: Bytes, or a string, which stands for its UTF-8.
+            special: With False, a special token's name is ordinary text, as a stranger's should be.
+
+        Returns:
+            A numpy array of int64.
+
+        Raises:
+            ValueError: If no segment covers a byte, and there is no unknown token.
         """
         return self._encode(as_bytes(data), special, final=True)[0]
 
     def encode_stream(self, corpus: Corpus, *, special: bool = True) -> Iterator[Ids]:
-        """The ids that `encode` gives for the whole of a corpus, a block at a time."""
+        """Encode a corpus of any size.
+
+        Args:
+            corpus: As for `train`.
+            special: As for `encode`.
+
+        Yields:
+            The ids that `encode` gives for the whole corpus, a block at a time.
+        """
         pending = b""
         for block in blocks_of(corpus, 1 << 18):
             pending += block
@@ -216,7 +245,17 @@ class ByteSegmentEncoding:
         yield self._encode(pending, special, final=True)[0]
 
     def decode(self, ids: ArrayLike | Iterable[int]) -> bytes:
-        """The bytes of a sequence, array or tensor of ids."""
+        """Turn token ids into text.
+
+        Args:
+            ids: A sequence, an array or a tensor.
+
+        Returns:
+            The text's bytes.
+
+        Raises:
+            ValueError: If an id is not in the vocabulary.
+        """
         tokens: Any = ids.tolist() if hasattr(ids, "tolist") else ids
         try:
             return b"".join(map(self._segments.__getitem__, tokens))
@@ -226,7 +265,11 @@ class ByteSegmentEncoding:
             raise ValueError("decode takes one flat sequence of integer ids") from None
 
     def to_record(self) -> dict[str, Any]:
-        """The plain values that a file stores."""
+        """Turn the vocabulary into plain values.
+
+        Returns:
+            The record that a file stores.
+        """
         return {
             "rule": self.rule,
             "segments": [segment for segment, _ in self.encoding],
@@ -239,7 +282,18 @@ class ByteSegmentEncoding:
 
     @classmethod
     def from_record(cls, record: object) -> ByteSegmentEncoding:
-        """The vocabulary of a stored record, which need not be trusted."""
+        """Make a vocabulary from plain values.
+
+        Args:
+            record: What `to_record` gave. It need not be trusted.
+
+        Returns:
+            The vocabulary.
+
+        Raises:
+            CorruptFile: If the record breaks a rule.
+            UnsupportedVersion: If it needs a newer release.
+        """
         rule = record.get("rule") if isinstance(record, dict) else None
         if isinstance(rule, str) and rule not in RULES:
             raise UnsupportedVersion(
