@@ -9,6 +9,7 @@ include_patterns = ["README.md", "docs/*.md", "docs/*.rst", "spec/**.md"]
 exclude_patterns = [".*", "build", "runs"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3
+suppress_warnings = ["misc.highlighting_failure"]  # Pygments has no lexer for the one diagram.
 default_role = "literal"
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"

@@ -10,7 +10,7 @@ PAGE = Path(__file__).parent.parent / "spec" / "loop-machine.md"
 INTRODUCTION = """\
 # The loop's state machine
 
-<!-- Generated from loops/machine.py by `python -m tools.draw_machine`. -->
+<!-- Generated from loops/machine/transitions.py by `python -m tools.draw_machine`. -->
 
 All three plans run on this machine. A snapshot can be taken in any state, and names it in the
 `stage` of its [loop record](loop-state.md). A phase that has begun to end goes back to where it

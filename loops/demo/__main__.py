@@ -1,18 +1,26 @@
 """The demo's command line."""
 
 import argparse
+import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import tensorstore_fmt as tsf
 
 
-def main(arguments: list[str] | None = None) -> int:
+def start_again() -> None:
+    """Replace this process by a new one. As after a kill, nothing is saved or cleaned up."""
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
+
+
+def main(arguments: list[str] | None = None, preempt: Callable[[], None] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m loops.demo",
         description="Learn a vocabulary from a text and train a small transformer on it for about "
-        "a minute. Interrupt or kill it and run it again: the weights' digest is the same.",
+        "a minute. It is preempted once, and verifies its resume. Interrupt or kill it too, and "
+        "run it again: the weights' digest is the same.",
     )
     parser.add_argument(
         "text",
@@ -34,7 +42,9 @@ def main(arguments: list[str] | None = None) -> int:
         default=100,
         help="steps in each epoch (default: %(default)s)",
     )
+    parser.add_argument("--unbroken", action="store_true", help="do not preempt the run")
     options = parser.parse_args(arguments)
+    preempt = preempt if os.name == "posix" and not options.unbroken else None
     if options.epoch_steps < 1:
         parser.error("--epoch-steps must be at least 1")
     if options.text is not None and not options.text.is_file():
@@ -42,7 +52,7 @@ def main(arguments: list[str] | None = None) -> int:
     try:
         from loops.demo import train
 
-        train.train_and_report(options.text, options.out, options.epoch_steps)
+        train.train_and_report(options.text, options.out, options.epoch_steps, preempt)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except tsf.Mismatch as error:
@@ -55,4 +65,4 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(preempt=start_again))

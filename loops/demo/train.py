@@ -7,7 +7,8 @@ import shutil
 import sys
 import sysconfig
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import loops
 import tensorstore_fmt as tsf
-from loops import gradients, schedules
+from loops import events, gradients, listeners, schedules
 from loops.machine.state import LoopState, SimpleThenSWALoopState
 
 
@@ -85,7 +86,26 @@ MOST_BYTES = 16 << 20
 """More than a minute of training can read."""
 
 
-def train_and_report(path: Path | None, out: str, epoch_steps: int) -> None:
+@dataclass
+class Preemption:
+    """Ends a run's first start without warning, some steps after a snapshot."""
+
+    step: int
+    preempt: Callable[[], None] | None
+    observer = True
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted) and event.resumed_from:
+            self.preempt = None
+        if isinstance(event, events.StepEnded) and event.step == self.step and self.preempt:
+            message = f"Preempted at step {self.step}: the process ends without saving."
+            print(f"{message} The same command starts again.\n", file=sys.stderr, flush=True)
+            self.preempt()
+
+
+def train_and_report(
+    path: Path | None, out: str, epoch_steps: int, preempt: Callable[[], None] | None
+) -> None:
     text, name = read(path)
     vocabulary = tsf.ByteSegmentEncoding.train(text, size=VOCABULARY_SIZE)
     ids = torch.from_numpy(vocabulary.encode(text))
@@ -116,6 +136,7 @@ def train_and_report(path: Path | None, out: str, epoch_steps: int) -> None:
         ),
         config={**SHAPE, "text": hashlib.sha256(text).hexdigest()[:16], "epoch_steps": epoch_steps},
         extras={"vocabulary": vocabulary},
+        listeners=[*listeners.default_listeners(), Preemption(epoch_steps * 17 // 10, preempt)],
     )
 
     prompt = ids[: SHAPE["context"] // 8].tolist()
@@ -123,6 +144,8 @@ def train_and_report(path: Path | None, out: str, epoch_steps: int) -> None:
     print(f"\nLearning curve\n{curve(result.state)}")
     print(f"\nSample\n{quoted(sample, sys.stdout.encoding)}")
     print(f"\nDigest of the weights: {digest(model.state_dict())}")
+    if result.resume_verified:
+        print("The resume was verified, so a run that never stopped has this digest too.")
     print(f"Look inside with: {tsf_command()} inspect {shlex.quote(out)}")
 
 
@@ -170,23 +193,32 @@ def next_token_loss(model: Transformer, batch: list[torch.Tensor]) -> torch.Tens
     return F.cross_entropy(model(windows[:, :-1]).flatten(0, 1), windows[:, 1:].flatten())
 
 
-BAR_WIDTH = 40
+PLOT_ROWS = 12
 
 
 def curve(state: LoopState) -> str:
-    """A row an epoch, with a bar for the validation loss."""
+    """The losses as a plot of text, whose axis spans just their range."""
     assert isinstance(state, SimpleThenSWALoopState) and state.swa is not None
-    rows = [
-        ("simple", p.training_loss, p.validation_loss or 0) for p in state.simple.learning_curve
-    ]
-    rows += [("SWA", p.training_loss, p.validation_loss or 0) for p in state.swa.learning_curve]
-    highest = max(validation for _, _, validation in rows) or 1
-    block = "▇" if sys.stdout.encoding.lower().startswith("utf") else "#"
-    lines = ["  epoch  phase   training  validation"]
-    for epoch, (phase, training, validation) in enumerate(rows, 1):
-        bar = block * round(BAR_WIDTH * validation / highest)
-        lines.append(f"  {epoch:5}  {phase:6}  {training:8.3f}  {validation:10.3f}  {bar}")
-    return "\n".join(lines)
+    points = [*state.simple.learning_curve, *state.swa.learning_curve]
+    losses = [(point.training_loss, point.validation_loss or 0.0) for point in points]
+    low, high = min(map(min, losses)), max(map(max, losses))
+    height = (high - low) / (PLOT_ROWS - 1) or 1.0
+    lines = []
+    for row in range(PLOT_ROWS):
+        marks = (
+            "".join(
+                mark if round((high - loss) / height) == row else " "
+                for mark, loss in zip("*o", pair, strict=True)
+            )
+            for pair in losses
+        )
+        lines.append(f"  {high - row * height:5.2f} |  {'   '.join(marks)}".rstrip())
+    epochs = "".join(f"{epoch:<5}" for epoch in range(1, len(points) + 1)).rstrip()
+    first_of_swa = len(state.simple.learning_curve) + 1
+    legend = f"* training loss   o validation loss   (SWA from epoch {first_of_swa})"
+    return "\n".join(
+        [*lines, f"        +{'-' * 5 * len(points)}", f"  epoch    {epochs}", f"  {legend}"]
+    )
 
 
 def quoted(sample: bytes, encoding: str) -> str:

@@ -1,7 +1,7 @@
 """What the user brings to a run besides the model: extras, and listeners."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -144,6 +144,17 @@ class Extras:
         self.first_given |= first_given
 
 
+def by_class(objects: Iterable[Any]) -> dict[str, Any]:
+    """Named by class and count, so that adding or removing one leaves the others' names alone."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for one in objects:
+        kind = type(one).__name__
+        found[f"{kind} {seen[kind]}"] = one
+        seen[kind] += 1
+    return found
+
+
 def _is_ours(listener: Listener) -> bool:
     """`Scalars` runs the user's code."""
     is_built_in = type(listener).__module__.startswith("loops.listeners.")
@@ -178,15 +189,7 @@ class Listeners:
                 listener(event)
 
     def _stateful(self) -> dict[str, Any]:
-        """By class and count, so that adding or removing a listener leaves the others' alone."""
-        seen: Counter[str] = Counter()
-        found = {}
-        for listener, _ in self._listeners:
-            if _has_state(listener):
-                kind = type(listener).__name__
-                found[f"{kind} {seen[kind]}"] = listener
-                seen[kind] += 1
-        return found
+        return by_class(listener for listener, _ in self._listeners if _has_state(listener))
 
     def state_dict(self) -> dict[str, Any]:
         return {key: listener.state_dict() for key, listener in self._stateful().items()}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -43,6 +43,14 @@ def assign(group: Group, values: Group) -> None:
             group[key].copy_(value) if torch.is_tensor(value) else group[key].fill_(value)
         else:
             group[key] = copy.deepcopy(value)
+
+
+def optimizer_state(optimizers: Iterable[Any], parameters: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors that the optimizers keep for these parameters."""
+    parameters = list(parameters)
+    entries = (getattr(one, "state", {}).get(p) for one in optimizers for p in parameters)
+    values = (value for entry in entries if type(entry) is dict for value in entry.values())
+    return [value for value in values if torch.is_tensor(value)]
 
 
 def _initial_groups(optimizer: Optimizer) -> list[Group]:

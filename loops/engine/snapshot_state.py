@@ -10,6 +10,7 @@ import torch
 
 import tensorstore_fmt as tsf
 from loops.engine.loss import Sums
+from loops.engine.optimizers import optimizer_state
 from loops.engine.settings import defaults_of, settings_of
 from loops.engine.state import TrainingState
 from loops.engine.weights import Fingerprints
@@ -54,11 +55,7 @@ class SnapshotState:
         values: list[Any] = [*parameters]
         for overlay in filter(None, state.weights.copies.values()) if parameters else ():
             values += overlay.values()
-        for optimizer in state.optimizers.by_name.values():
-            entries = (optimizer.state.get(parameter) for parameter in parameters)
-            values += (
-                value for entry in entries if type(entry) is dict for value in entry.values()
-            )
+        values += optimizer_state(state.optimizers.by_name.values(), parameters)
         return list({id(value): value for value in values if torch.is_tensor(value)}.values())
 
     def report_replicas(self, differing: Iterable[tuple[Any, ...]]) -> None:

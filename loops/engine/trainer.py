@@ -38,7 +38,7 @@ from loops.machine.transitions import (
 )
 from loops.runtime import rng, wrappers
 from loops.runtime.signals import Interrupted, StopSignal, stop_message
-from loops.snapshots.self_check import Verdict
+from loops.snapshots.self_check import CHANGED, Verdict
 from tensorstore_fmt.internal import Progress, Row, Stage, some
 
 _threads_with_a_run: list[int] = []
@@ -455,7 +455,7 @@ class Trainer:
             if own_buffers and state.progress.stage is progress.stage:
                 state.weights.load(own_buffers)
         self._saved = state.progress
-        self._obstacle = "its settings or its environment have changed." if notices else None
+        self._obstacle = CHANGED if notices else None
         for notice in () if self._muted else notices:
             notify(notice)
         return state.progress.step

@@ -15,7 +15,7 @@ from torch import nn
 
 from loops.errors import SettingsChanged, notify
 from loops.runtime import wrappers
-from loops.runtime.digests import digest, sampled_digest
+from loops.runtime.digests import as_bytes, digest, sampled_digest
 from loops.runtime.ranks import RankGroup
 from loops.snapshots.parts import Stored
 from tensorstore_fmt.internal import ShapedLike, is_dtensor, local_shard, some
@@ -260,7 +260,7 @@ def _fingerprint(tensor: torch.Tensor) -> str:
             _fingerprint(getattr(whole, name)) for name in whole.__tensor_flatten__()[0]
         ).encode()
     else:
-        data = whole.contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data
+        data = as_bytes(whole).cpu().numpy().data
     return f"{tensor.dtype}{list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data)}"
 
 

@@ -140,7 +140,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         Args:
             input_dir: The folder, or `RUN@STEP`, unless the project has
                 `automatic_checkpoint_naming`.
-            load_kwargs, **options: For a stock checkpoint, as in Accelerate.
+            load_kwargs: For a stock checkpoint, as in Accelerate.
+            **options: The same.
 
         Raises:
             FileNotFoundError: If there is no checkpoint, as after a kill during the first save.

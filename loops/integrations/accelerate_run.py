@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import tensorstore_fmt as tsf
+from loops.engine.optimizers import optimizer_state
 from loops.engine.weights import Weights
 from loops.errors import notify
 from loops.integrations.hosted import (
@@ -22,7 +23,6 @@ from loops.integrations.hosted import (
     RunSettings,
     announce,
     loop_part,
-    optimizer_state,
     pending_gradients,
     require_trainer,
     set_gradients,

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import tensorstore_fmt as tsf
+from loops.engine.optimizers import optimizer_state
 from loops.engine.settings import environment, flat
 from loops.engine.weights import Fingerprints
 from loops.errors import SettingsChanged, notify
@@ -22,7 +23,7 @@ from loops.runtime.signals import Interrupted, StopSignal, stop_message
 from loops.snapshots.evidence import Subject
 from loops.snapshots.parts import Part, Parts, state_of
 from loops.snapshots.reading import read_record
-from loops.snapshots.self_check import SelfCheck, Verdict
+from loops.snapshots.self_check import CHANGED, SelfCheck, Verdict
 from loops.snapshots.settings import Comparison, Settings
 from loops.snapshots.snapshotter import Snapshots, Snapshotter
 from tensorstore_fmt.internal import LoopRecord, PhaseProgress, Progress, Row, Stage, check
@@ -86,14 +87,6 @@ def require_trainer(file: tsf.File, name: str) -> None:
             f"{file.path} is a snapshot of {found or 'another program'}, and this is a run of "
             f"{name}. Use another directory. loops.read_weights reads a snapshot's weights."
         )
-
-
-def optimizer_state(optimizers: Iterable[Any], parameters: Iterable[Any]) -> list[torch.Tensor]:
-    """The tensors that the optimizers keep for these parameters."""
-    parameters = list(parameters)
-    entries = (getattr(one, "state", {}).get(p) for one in optimizers for p in parameters)
-    values = (value for entry in entries if type(entry) is dict for value in entry.values())
-    return [value for value in values if torch.is_tensor(value)]
 
 
 def pending_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -231,7 +224,7 @@ def announce(
         print(f"Resuming from {path} at step {step}.", file=sys.stderr)
     for notice in notices:
         notify(notice)
-    check.resumed(step, "its settings or its environment have changed." if notices else obstacle)
+    check.resumed(step, CHANGED if notices else obstacle)
 
 
 class HostedRun:

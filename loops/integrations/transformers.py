@@ -59,7 +59,8 @@ class ExactResume(transformers.Trainer):
         Args:
             resume_from_checkpoint: None resumes if it can, True must resume, and False refuses a
                 used directory. A path is a stock checkpoint, a snapshot, or `RUN@STEP`.
-            *arguments, **options: As for Transformers' own `train`.
+            *arguments: As for Transformers' own `train`.
+            **options: The same.
 
         Returns:
             Transformers' `TrainOutput`.

@@ -13,6 +13,7 @@ import transformers
 from transformers.trainer_callback import ExportableState
 
 import tensorstore_fmt as tsf
+from loops.engine.extras import by_class
 from loops.engine.weights import Weights
 from loops.errors import notify
 from loops.integrations.feed import Feed, has_started_workers, start_workers
@@ -379,12 +380,11 @@ class TransformersRun(transformers.TrainerCallback):
         return [name for name, loader in loaders.items() if has_started_workers(loader)]
 
     def _stateful_callbacks(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for one in self._trainer.callback_handler.callbacks:
-            if isinstance(one, ExportableState) or hasattr(one, "load_state_dict"):
-                kind = type(one).__name__
-                found[f"{kind} {sum(name.startswith(f'{kind} ') for name in found)}"] = one
-        return found
+        return by_class(
+            one
+            for one in self._trainer.callback_handler.callbacks
+            if isinstance(one, ExportableState) or hasattr(one, "load_state_dict")
+        )
 
     def _callback_states(self) -> dict[str, Any]:
         return {

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from loops import events
+from loops.listeners.scalars import checked_interval
 
 _STEP = re.compile(rb"(?:^|  )step (\d+)  ")
 
@@ -28,9 +29,7 @@ class LogLines:
     observer = True
 
     def __init__(self, every_steps: int = 100, path: str | os.PathLike[str] | None = None) -> None:
-        if every_steps < 1:
-            raise ValueError(f"LogLines: every_steps is {every_steps}, and must be at least 1.")
-        self._every_steps = every_steps
+        self._every_steps = checked_interval(every_steps, "LogLines")
         self._path = None if path is None else Path(path)
         self._formatter = LineFormatter()
         self._written: set[str] = set()

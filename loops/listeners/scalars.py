@@ -2,6 +2,7 @@
 
 import csv
 import io
+import numbers
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -15,7 +16,7 @@ _FIRST_COLUMNS = ("step", "epoch", "loss", "learning_rate")
 _NEEDS_A_QUOTE = re.compile(r"[=+\-@' ]")
 
 
-def _scalars(event: events.Event, every_steps: int) -> dict[str, float]:
+def scalars_of(event: events.Event, every_steps: int = 1) -> dict[str, float]:
     match event:
         case events.StepEnded() if event.step % every_steps == 0:
             return {"loss": event.loss, "learning_rate": event.learning_rate, **event.logs}
@@ -29,8 +30,8 @@ def _scalars(event: events.Event, every_steps: int) -> dict[str, float]:
     return {f"{group}/{name}": value for name, value in values.items()}
 
 
-def _checked(every_steps: int, listener: str) -> int:
-    if not isinstance(every_steps, int) or every_steps < 1:
+def checked_interval(every_steps: int, listener: str) -> int:
+    if not isinstance(every_steps, numbers.Real) or every_steps < 1:
         raise ValueError(f"{listener}: every_steps is {every_steps!r}, and must be at least 1.")
     return every_steps
 
@@ -50,10 +51,10 @@ class Scalars:
     def __init__(self, log: Callable[..., object], every_steps: int = 1) -> None:
         if not callable(log):
             raise TypeError(f"Scalars takes a function such as wandb.log, not {log!r:.60}.")
-        self._log, self._every_steps = log, _checked(every_steps, "Scalars")
+        self._log, self._every_steps = log, checked_interval(every_steps, "Scalars")
 
     def __call__(self, event: events.Event) -> None:
-        if values := _scalars(event, self._every_steps):
+        if values := scalars_of(event, self._every_steps):
             self._log(values, step=event.step)
 
 
@@ -73,7 +74,7 @@ class CSV:
     def __init__(self, path: str | os.PathLike[str], every_steps: int = 1) -> None:
         if "://" in os.fspath(path):
             raise ValueError("The CSV listener writes to a local file, not to a URL.")
-        self._path, self._every_steps = Path(path), _checked(every_steps, "CSV")
+        self._path, self._every_steps = Path(path), checked_interval(every_steps, "CSV")
         self._columns: list[str] = []
         self._last: dict[str, str] = {}
         """The last row, which later events of its step add to."""
@@ -82,7 +83,7 @@ class CSV:
         if isinstance(event, events.RunStarted):
             self._columns = list(_FIRST_COLUMNS)
             self._rewrite([row for row in self._read() if int(row["step"]) <= event.step])
-        elif values := _scalars(event, self._every_steps):
+        elif values := scalars_of(event, self._every_steps):
             self._add(event, {_as_text(name): repr(value) for name, value in values.items()})
 
     def _add(self, event: events.Event, cells: dict[str, str]) -> None:

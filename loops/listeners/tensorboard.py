@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from loops import events, gradients
+from loops.listeners.scalars import scalars_of
 from tensorstore_fmt.internal import COMPILED, is_dtensor, missing_extra, without_wrappers
 
 
@@ -54,15 +55,10 @@ class TensorBoard:
             case events.StepEnded() if time.monotonic() >= self._due:
                 self._due = time.monotonic() + self._every_seconds
                 values = {"loss": event.loss, "learning_rate": event.learning_rate, **event.metrics}
-                self._write(event.step, "step", values | event.logs)
-                self._write(event.step, "gradient_norm", self._norms())
-            case events.ValidationEnded():
-                group = "validation_ema" if event.weights == "ema" else "validation"
-                self._write(event.step, group, {"loss": event.loss, **event.metrics})
-            case events.EpochEnded(row=row):
-                self._write(
-                    event.step, "epoch", {"loss": row.training_loss, **row.training_metrics}
-                )
+                self._write(event.step, "step/", values | event.logs)
+                self._write(event.step, "gradient_norm/", self._norms())
+            case events.ValidationEnded() | events.EpochEnded():
+                self._write(event.step, "", scalars_of(event))
             case events.RunStarted():
                 self._start(event)
             case events.RunEnded():
@@ -97,10 +93,10 @@ class TensorBoard:
         each = torch.stack(list(norms.values()))
         return {"all": float(each.norm()), **dict(zip(norms, each.tolist(), strict=True))}
 
-    def _write(self, step: int, group: str, values: Mapping[str, float]) -> None:
+    def _write(self, step: int, prefix: str, values: Mapping[str, float]) -> None:
         if step != self._newest[0]:
             self._newest = step, {}
-        tagged = {f"{group}/{name}": value for name, value in values.items()}
+        tagged = {prefix + name: value for name, value in values.items()}
         self._newest[1].update(tagged)
         self._writer.add(step, tagged)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from loops import events
+from loops.listeners.scalars import checked_interval
 from loops.metrics import Recorder
 
 MIB = 2**20
@@ -79,10 +80,8 @@ class Memory:
     def __init__(
         self, recorder: Recorder | None = None, *, every_steps: int = 100, quiet: bool = False
     ) -> None:
-        if every_steps < 1:
-            raise ValueError(f"Memory: every_steps is {every_steps}, and must be at least 1.")
         self.recorder = Recorder() if recorder is None else recorder
-        self._every_steps = every_steps
+        self._every_steps = checked_interval(every_steps, "Memory")
         self._quiet = quiet
         self._device = torch.device("cpu")
 
@@ -140,10 +139,8 @@ class Profiler:
     observer = True
 
     def __init__(self, directory: str | os.PathLike[str], every_steps: int = 1000) -> None:
-        if every_steps < 1:
-            raise ValueError(f"Profiler: every_steps is {every_steps}, and must be at least 1.")
         self._directory = Path(directory)
-        self._every_steps = every_steps
+        self._every_steps = checked_interval(every_steps, "Profiler")
         self._profile: torch.profiler.profile | None = None
 
     def __call__(self, event: events.Event) -> None:

@@ -79,7 +79,7 @@ def fold(tensor: torch.Tensor) -> torch.Tensor:
     Rows of 64-bit words are added up, each times an odd number of its own. Integer sums are the
     same in any order, and a change to any one word changes its column's sum.
     """
-    data, row_bytes = _as_bytes(tensor), 8 * _FOLD_WORDS
+    data, row_bytes = as_bytes(tensor), 8 * _FOLD_WORDS
     total = torch.zeros(_FOLD_WORDS, dtype=torch.int64, device=data.device)
     for start in range(0, len(data), _FOLD_BYTES_AT_A_TIME):
         part = data[start : start + _FOLD_BYTES_AT_A_TIME]
@@ -93,14 +93,15 @@ def fold(tensor: torch.Tensor) -> torch.Tensor:
     return total
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Its elements in row-major order. Those of a contiguous tensor are not copied."""
     # One element counts as contiguous whatever its stride, which a view refuses.
     plain = tensor.resolve_conj().resolve_neg().contiguous()
     return plain.as_strided((plain.numel(),), (1,)).view(torch.uint8)
 
 
 def _host_bytes(tensor: torch.Tensor) -> Any:
-    return _as_bytes(tensor).cpu().numpy()
+    return as_bytes(tensor).cpu().numpy()
 
 
 def _all_bytes(tensor: torch.Tensor) -> Any:

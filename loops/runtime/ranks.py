@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loops.errors import notify
 from loops.runtime import wrappers
+from loops.runtime.digests import as_bytes
 from tensorstore_fmt.internal import is_dtensor, new_gloo_group
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ class RankGroup:
         """Give the tensor the values that it has on rank `source`."""
         if self.size > 1:
             dense = tensor.contiguous()
-            dist.broadcast(_bytes(dense), source)
+            dist.broadcast(as_bytes(dense), source)
             if dense is not tensor and not torch.equal(dense, tensor):
                 tensor.copy_(dense)
 
@@ -90,14 +91,14 @@ class RankGroup:
         """
         if self.size == 1:
             return lambda: None
-        work: Any = dist.all_to_all_single(_bytes(received), _bytes(sent), async_op=True)
+        work: Any = dist.all_to_all_single(as_bytes(received), as_bytes(sent), async_op=True)
         wait: Callable[[], object] = work.wait
         return wait
 
     def join(self, whole: torch.Tensor, own: torch.Tensor) -> None:
         """Fill `whole` with every rank's slice."""
         whole.view(self.size, len(own))[self.rank].copy_(own)
-        slices = list(_bytes(whole).chunk(self.size)) if self.size > 1 else []
+        slices = list(as_bytes(whole).chunk(self.size)) if self.size > 1 else []
         if slices and not whole.is_cpu:
             dist.all_gather(slices, slices[self.rank])
             return
@@ -109,17 +110,12 @@ class RankGroup:
         """Those of rank 0's tensors that differ from this rank's."""
         different = {}
         for name, tensor in tensors.items() if self.size > 1 else ():
-            own = _bytes(tensor.detach().contiguous())
+            own = as_bytes(tensor.detach())
             found = own.clone()
             dist.broadcast(found, 0)
             if not torch.equal(own, found):
                 different[name] = found.view(tensor.dtype).reshape(tensor.shape)
         return different
-
-
-def _bytes(dense: torch.Tensor) -> torch.Tensor:
-    """Every backend can send these, whatever the tensor's dtype."""
-    return dense.reshape(-1).view(torch.uint8)
 
 
 def _check_restarts() -> None:

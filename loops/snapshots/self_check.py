@@ -28,6 +28,8 @@ FIRST_STEPS = 8
 """Each of these is probed, and the verdict comes after them. Later probes can only overturn it."""
 PROBES = frozenset((*range(1, FIRST_STEPS + 1), 32, 128, 512))
 _LAST_PROBE = max(PROBES)
+CHANGED = "its settings or its environment have changed."
+"""An obstacle to comparing a resume with the first attempt."""
 _ORDER = ("batch", "generator", "buffer", "optimizer", "loss", "parameter")
 
 

@@ -1,4 +1,4 @@
-"""ReadPlan through `torch.distributed.checkpoint`."""
+"""Loading through `torch.distributed.checkpoint`."""
 
 import errno
 import io

@@ -1,4 +1,4 @@
-"""Runs that release 1.0 left in each stage resume to the very bits that it reached."""
+"""Runs that each release left in each stage resume to the very bits that it reached."""
 
 import json
 import shutil
@@ -12,8 +12,8 @@ import loops
 from tests.distributed.ranks import Group
 from tools import freeze_runs
 
-ROOT = Path(__file__).parent / "1.0" / "stages"
-ENDINGS = json.loads((ROOT / "endings.json").read_text())
+ROOT = Path(__file__).parent
+ENDINGS = json.loads((ROOT / "1.0/stages/endings.json").read_text())
 
 
 def resumed(rank, name, directory):
@@ -32,7 +32,7 @@ def test_an_unbroken_run_has_the_bits_of_release_1_0(name):
 
 
 @pytest.mark.parametrize(
-    "stage", sorted(ROOT.glob("s*/*")), ids=lambda path: str(path.relative_to(ROOT))
+    "stage", sorted(ROOT.glob("*/stages/s*/*")), ids=lambda path: str(path.relative_to(ROOT))
 )
 def test_a_run_resumes_from_any_stage(stage, tmp_path):
     name = stage.parent.name
@@ -40,9 +40,9 @@ def test_a_run_resumes_from_any_stage(stage, tmp_path):
 
 
 def test_a_run_on_two_ranks_resumes_from_each_phase_and_when_finished(tmp_path):
-    stages = sorted(ROOT.glob("two-ranks/*"))
-    assert len(stages) == 4
+    stages = sorted(ROOT.glob("*/stages/two-ranks/*"))
+    assert len(stages) == 8
     with Group(2) as ranks:
         for stage in stages:
-            directory = shutil.copytree(stage, tmp_path / stage.name)
+            directory = shutil.copytree(stage, tmp_path / stage.relative_to(ROOT))
             assert ranks.run(resumed, "two-ranks", directory) == ENDINGS["two-ranks"], stage.name

@@ -1,4 +1,4 @@
-"""Files that release 1.0 wrote. If one of these fails, change the code and never the files."""
+"""Files that each release wrote. If one of these fails, change the code and never the files."""
 
 import json
 import shutil
@@ -13,8 +13,7 @@ from tools import freeze, second_reader
 from tools.conformance import json_form
 from tools.fuzz.targets import command
 
-ROOT = Path(__file__).parent / "1.0"
-RUNS = json.loads((ROOT / "runs.json").read_text())
+RELEASES = sorted(Path(__file__).parent.glob("1.*"))
 # Each file's features, and what it holds.
 FILES = {
     "plain.tsf": ((), freeze.plain),
@@ -37,21 +36,32 @@ STATES = {
 }
 
 
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def root(request):
+    return request.param
+
+
+def runs(root):
+    return json.loads((root / "runs.json").read_text())
+
+
 @pytest.mark.filterwarnings("ignore:Sparse")
 @pytest.mark.parametrize("name", FILES)
-def test_both_readers_find_what_was_saved(name):
+def test_both_readers_find_what_was_saved(root, name):
     features, tree = FILES[name]
     metadata = freeze.METADATA if name == "plain.tsf" else {}
     expected = {"tree": json_form.of(tree()), "metadata": json_form.of(metadata)}
-    assert json_form.of_file(ROOT / name) == expected
-    assert second_reader.read(ROOT / name) == expected
-    with tsf.open(ROOT / name) as file:
-        assert (file.version, file.features) == ((1, 0), features)
+    assert json_form.of_file(root / name) == expected
+    assert second_reader.read(root / name) == expected
+    with tsf.open(root / name) as file:
+        may_be_fast = root.name != "1.0" and "compression" in features
+        assert file.version == (1, int(may_be_fast))
+        assert may_be_fast or file.features == features
 
 
 def test_the_compressed_files_have_every_codec_and_every_width():
     found = set()
-    for path in ROOT.glob("compressed-*.tsf"):
+    for path in RELEASES[0].glob("compressed-*.tsf"):
         data, at = path.read_bytes(), 64
         for _, stored, codec, _ in second_reader.Container(path).manifest["chunks"]:
             found.add((codec, data[at] if codec == 2 else None))
@@ -59,14 +69,14 @@ def test_the_compressed_files_have_every_codec_and_every_width():
     assert found == {(0, None), (1, None), (2, 1), (2, 2), (2, 4), (2, 8)}
 
 
-def test_the_vocabularies_give_the_same_ids():
-    vocabularies = tsf.load(ROOT / "vocabulary.tsf")
+def test_the_vocabularies_give_the_same_ids(root):
+    vocabularies = tsf.load(root / "vocabulary.tsf")
     assert vocabularies["longest"].encode("abcab!<end>").tolist() == [2, 1, 0, 3]
     assert vocabularies["first"].encode("abc").tolist() == list(b"abc")
 
 
-def test_an_incremental_directory_goes_on_with_its_old_data(tmp_path):
-    directory = shutil.copytree(ROOT / "incremental", tmp_path / "run")
+def test_an_incremental_directory_goes_on_with_its_old_data(root, tmp_path):
+    directory = shutil.copytree(root / "incremental", tmp_path / "run")
     state = freeze.incremental(0)
     with tsf.Checkpoints(directory, keep_last=1, incremental=True) as checkpoints:
         assert checkpoints.restore(state) == 2
@@ -77,21 +87,21 @@ def test_an_incremental_directory_goes_on_with_its_old_data(tmp_path):
             assert json_form.of(file.load()) == json_form.of(freeze.incremental(3))
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_snapshot_has_its_content(name):
-    (path,) = (ROOT / name).glob("*.tsf")
-    assert freeze.content_hash(json_form.of_file(path)) == RUNS[name]["content"]
-    assert type(loops.read_state(ROOT / name)) is STATES[name]
-    status, text = command("inspect", ROOT / name, "--json")
+@pytest.mark.parametrize("name", freeze.RUNS)
+def test_a_snapshot_has_its_content(root, name):
+    (path,) = (root / name).glob("*.tsf")
+    assert freeze.content_hash(json_form.of_file(path)) == runs(root)[name]["content"]
+    assert type(loops.read_state(root / name)) is STATES[name]
+    status, text = command("inspect", root / name, "--json")
     assert (status, json.loads(text)["loop"]["step"]) == (0, freeze.RUNS[name][1])
 
 
 @pytest.mark.filterwarnings("ignore::loops.errors.Notice")  # About another torch or processor.
-@pytest.mark.parametrize("name", RUNS)
-def test_a_run_resumes_in_mid_epoch_and_ends_as_the_unbroken_one_did(name, tmp_path):
-    arguments = freeze.job(name, shutil.copytree(ROOT / name, tmp_path / "run"))
+@pytest.mark.parametrize("name", freeze.RUNS)
+def test_a_run_resumes_in_mid_epoch_and_ends_as_the_unbroken_one_did(root, name, tmp_path):
+    arguments = freeze.job(name, shutil.copytree(root / name, tmp_path / "run"))
     for parameter in arguments["model"].parameters():
         torch.nn.init.zeros_(parameter)  # Only the snapshot can lead to the right weights.
     result, numbers = freeze.ending(arguments)
     assert result.finished and result.resumed_from is not None and result.resume_verified is None
-    assert numbers == pytest.approx(RUNS[name]["unbroken"], abs=1e-4)
+    assert numbers == pytest.approx(runs(root)[name]["unbroken"], abs=1e-4)

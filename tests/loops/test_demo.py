@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -50,13 +51,22 @@ def test_an_interrupted_and_killed_demo_ends_with_the_same_digest(tmp_path, argu
     unbroken = capsys.readouterr().out
     digest = train.digest(loops.read_weights(tmp_path / "unbroken"))
     assert f"Digest of the weights: {digest}" in resumed.out
-    assert resumed.out.split("Look inside")[0] == unbroken.split("Look inside")[0]
-    losses = re.findall(r"(?:simple|SWA) +(\d\.\d+)", unbroken)
-    assert len(losses) == 11 and float(losses[-1]) < float(losses[0]) - 0.5
+    assert resumed.out.split("Digest")[0] == unbroken.split("Digest")[0]
+    plot = re.findall(r"^ +(\d\.\d+) \|(.*)", unbroken, re.MULTILINE)
+    marks = sorted((at, float(loss)) for loss, row in plot for at, c in enumerate(row) if c == "*")
+    assert len(marks) == 11 and marks[-1][1] < marks[0][1] - 0.5
 
     (tmp_path / "text").write_bytes(train.read(None)[0][20_000:40_000])
     assert main(broken) == 1
     assert "give another --out" in capsys.readouterr().err
+
+
+def test_the_demo_is_preempted_once_by_itself_and_says_that_its_resume_was_verified(arguments):
+    text = arguments[0]
+    command = [sys.executable, "-m", "loops.demo", text, "--epoch-steps=6", f"--out={text}-run"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.count("Preempted at step 10") == 1 and " is verified: " in done.stderr
+    assert "The resume was verified" in done.stdout
 
 
 @pytest.mark.parametrize(("text", "message"), [(b"", "is empty"), (b"a few words", "too short")])
