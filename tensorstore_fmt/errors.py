@@ -47,6 +47,10 @@ def some(names: Sequence[str], limit: int = 6, separator: str = ", ") -> str:
     return separator.join(name[:300] for name in names[:limit]) + more
 
 
+def span(first: int, last: int) -> str:
+    return str(first) if first == last else f"{first} to {last}"
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """A warning that points at the caller's line, and not at ours."""
     frame, level = sys._getframe(), 1

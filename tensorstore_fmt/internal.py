@@ -20,7 +20,7 @@ from .checkpoints.runs import (
 )
 from .checkpoints.saves import fail_at_exit
 from .checkpoints.staging import StagingBuffer
-from .errors import missing_extra, some
+from .errors import missing_extra, some, span
 from .file import load_with_classes, open_file
 from .format.descriptors import Compress, checked_compress
 from .format.encoding import GrowingList, check_nesting

@@ -1,6 +1,8 @@
 """Passes over data, in groups of batches of which every rank has the same number."""
 
+import copy
 import math
+from collections import UserDict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -25,6 +27,16 @@ class MicroBatches(NamedTuple):
     """Those of the real batches in the pass."""
     total: int = 0
     """Where the ranks take turns, how many batches they have together."""
+
+    def again(self) -> "MicroBatches":
+        """For another pass over these batches. Call this before the first."""
+        return self._replace(batches=[_own_container(batch) for batch in self.batches])
+
+
+def _own_container(batch: Any) -> Any:
+    """A loss may take entries out of its batch, as with `batch.pop("labels")`."""
+    is_plain = type(batch) in (dict, list) or isinstance(batch, UserDict)
+    return copy.copy(batch) if is_plain else batch
 
 
 class BatchStream:
@@ -90,7 +102,7 @@ class BatchStream:
             batches = list(islice(self._batches, count))
         group = self._grouped(batches, place)
         if group.batches or group.total:
-            self.groups, self.latest = self.groups + 1, group
+            self.groups, self.latest = self.groups + 1, group.again()
             return group
         if self.groups == 0:
             raise self._empty()
@@ -114,7 +126,7 @@ class BatchStream:
             lent = to_device(filler, "cpu") if self._ranks.rank == lender else None
             lent = self._ranks.broadcast(lent, lender)
             filler = filler if batches else to_device(lent, self._device)
-        return batches + [filler] * (most - len(batches))
+        return batches + [_own_container(filler) for _ in range(most - len(batches))]
 
     def state_dict(self) -> dict[str, Any]:
         return {"pass": self._pass, "groups": self.groups, "loader": self.loader.state_dict()}

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 
 from loops.errors import notify
-from tensorstore_fmt.internal import some
+from tensorstore_fmt.internal import some, span
 
 Spans = list[tuple[int, int]]
 """Each span's first and last step, in rising order and apart from each other."""
@@ -79,4 +79,4 @@ def _without(spans: Spans, others: Spans) -> Spans:
 
 
 def _in_words(spans: Spans) -> str:
-    return some([str(first) if first == last else f"{first} to {last}" for first, last in spans])
+    return some([span(*ends) for ends in spans])

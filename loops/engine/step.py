@@ -95,11 +95,12 @@ class TrainingStep:
     def run(self, loss: Loss, micro_batches: MicroBatches, step: int) -> StepResult:
         """Update by the mean of the losses, each by its weight, over all batches and ranks."""
         self.logs = Logs()
+        spare = micro_batches.again() if self._searching else None
         sums, factor = self._accumulate(loss, micro_batches, counts=True)
         finite = self.check.passes(sums.loss, step + 1)
         if not finite or sums.weight == 0:
             return StepResult(sums, finite, updated=False)
-        closure = self._closure(loss, micro_batches, sums) if self._searching else None
+        closure = None if spare is None else self._closure(loss, spare, sums)
         return StepResult(sums, finite, self.update(None, factor, closure) and self.scaler.adjust())
 
     def _accumulate(
@@ -142,7 +143,7 @@ class TrainingStep:
 
     def is_finite_again(self, loss: Loss, micro_batches: MicroBatches) -> bool:
         """Repeat the forward and backward passes of a step that has made no update."""
-        return math.isfinite(self._accumulate(loss, micro_batches, counts=False)[0].loss)
+        return math.isfinite(self._accumulate(loss, micro_batches.again(), counts=False)[0].loss)
 
     def _closure(self, loss: Loss, micro_batches: MicroBatches, first: Sums) -> Closure:
         """For an optimizer such as LBFGS. Its first call finds the gradients there already."""
@@ -151,7 +152,7 @@ class TrainingStep:
         def closure() -> torch.Tensor:
             if not pending:
                 self.optimizers.zero_grad()
-                sums, factor = self._accumulate(loss, micro_batches, counts=False)
+                sums, factor = self._accumulate(loss, micro_batches.again(), counts=False)
                 self._transform(None, factor)
                 pending.append(sums)
             return torch.tensor(pending.pop().mean(), dtype=torch.float64)

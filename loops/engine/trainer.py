@@ -39,7 +39,7 @@ from loops.machine.transitions import (
 from loops.runtime import rng, wrappers
 from loops.runtime.signals import Interrupted, StopSignal, stop_message
 from loops.snapshots.self_check import CHANGED, Verdict
-from tensorstore_fmt.internal import Progress, Row, Stage, some
+from tensorstore_fmt.internal import Progress, Row, Stage, some, span
 
 _threads_with_a_run: list[int] = []
 
@@ -318,7 +318,7 @@ class Trainer:
         if count:
             first = max(failed - count, state.progress.step) + 1
             state.skips.add(first, first + count - 1)
-            notice += f" The data of steps {first} to {first + count - 1} is left out."
+            notice += f" The data of these steps is left out: {span(first, first + count - 1)}."
             snapshotter.abandon_later_weights()
         notify(notice)
         self._before = Progress()

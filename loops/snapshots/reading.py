@@ -8,6 +8,7 @@ import tensorstore_fmt as tsf
 from loops.machine.state import LoopState, loop_state
 from tensorstore_fmt.internal import (
     LoopRecord,
+    file_of_step,
     load_tree,
     open_file,
     read_loop,
@@ -90,7 +91,7 @@ def read_history(path: Location) -> list[dict[str, Any]]:
 
 def read_weights(
     path: Location,
-    which: Literal["final", "best", "average", "ema", "last"] = "final",
+    which: Literal["final", "best", "average", "ema", "last"] | None = None,
     *,
     framework: Framework = None,
 ) -> dict[str, Any]:
@@ -100,7 +101,8 @@ def read_weights(
         path, framework: As for `read_state`. A step may also be one whose weights were kept.
         which: "final" is what a finished run left in the model, "last" the training weights, "best"
             the best model, "ema" the moving average, and "average" SWA's, or else the moving one.
-            An average comes with the training weights' buffers.
+            An average comes with the training weights' buffers. The default is "final", or "last"
+            for `RUN@STEP`.
 
     Returns:
         A state dict of plain tensors, without frozen parameters that the snapshots leave out.
@@ -109,9 +111,12 @@ def read_weights(
         Mismatch: If the run has no such model.
     """
 
+    step_file = file_of_step(path)
+    chosen = which or ("final" if step_file is None else "last")
+
     def read(file: tsf.File, record: LoopRecord) -> dict[str, Any]:
-        lazy = select_weights(file.lazy(), which, file.path).weights
+        lazy = select_weights(file.lazy(), chosen, file.path).weights
         weights: dict[str, Any] = load_tree(lazy, file.path, framework=framework)
         return weights
 
-    return _read(path, read)
+    return _read(step_file or path, read)

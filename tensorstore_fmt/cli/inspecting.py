@@ -12,7 +12,7 @@ import typer
 from .. import storage
 from ..checkpoints import kept
 from ..checkpoints.checks import CheckFiles
-from ..errors import some
+from ..errors import some, span
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
 from ..format.loop_record import LoopRecord, Progress, Stage, read_loop, read_origins
@@ -75,8 +75,7 @@ def inspect(
         _print_summary(summary)
         if loop is not None:
             terminal.line()
-            _print_loop(loop, trainer)
-        terminal.fields(_resume_rows(resumes))
+        terminal.fields([*(_loop_rows(loop, trainer) if loop else ()), *_resume_rows(resumes)])
         terminal.line()
         if listed:
             _print_tensors(entries, stats)
@@ -172,7 +171,7 @@ def _print_summary(summary: dict[str, Any]) -> None:
             ("started from", f"{origin['run']:.100}@{origin['step']} ({origin['path']:.300})")
         )
     if skipped := summary["skipped_steps"]:
-        rows.append(("steps left out", _last([f"{one} to {other}" for one, other in skipped])))
+        rows.append(("steps left out", _last([span(*ends) for ends in skipped])))
     for entry in summary["vocabularies"][:8]:
         special = f", special {brief(list(entry['special_tokens']))}"
         described = f"{counted(entry['size'], 'id')}, rule {entry['rule']}"
@@ -225,7 +224,7 @@ def _trainer_of(snapshot: Any) -> str | None:
     return name[:60] if isinstance(name, str) else None
 
 
-def _print_loop(record: LoopRecord, trainer: str | None) -> None:
+def _loop_rows(record: LoopRecord, trainer: str | None) -> list[tuple[str, str]]:
     loop = record.progress
     phase, curve = record.current_phase, loop.curve
     reason = f" ({loop.stop_reason})" if loop.stage is Stage.FINISHED and loop.stop_reason else ""
@@ -257,7 +256,7 @@ def _print_loop(record: LoopRecord, trainer: str | None) -> None:
             rows.append((label, f"{terminal.sparkline(losses, room)}  {ends}"))
     if metrics := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
         rows.append(("metrics", ", ".join(f"{k} {number(v)}" for k, v in metrics.items())))
-    terminal.fields(rows)
+    return rows
 
 
 def _resume_rows(resumes: list[dict[str, Any]]) -> list[tuple[str, str]]:

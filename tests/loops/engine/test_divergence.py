@@ -53,6 +53,28 @@ def test_a_bad_sample_and_a_bad_module_are_named_even_without_snapshots():
     assert "output of 1 (Apply)" in str(error)
 
 
+def popping(model, batch):
+    return F.mse_loss(model(batch.pop("inputs")), batch["targets"])
+
+
+def as_dicts(value, **options):
+    arguments = poisoned(value, **options)
+    samples = [{"inputs": x, "targets": y} for x, y in arguments["train_loader"].dataset]
+    return arguments | {"train_loader": DataLoader(samples, 4), "loss": popping}
+
+
+def test_a_loss_that_takes_entries_out_of_its_batch_can_be_evaluated_again():
+    error = failure(as_dicts(torch.nan))
+    assert (error.step, error.samples) == (4, [BAD]) and "in the data itself" in str(error)
+
+    def searched(arguments):
+        model = arguments["model"]
+        loops.fit(**arguments | {"optimizer": torch.optim.LBFGS(model.parameters(), max_iter=3)})
+        return bits(model.state_dict())
+
+    assert searched(as_dicts(1)) == searched(poisoned(1))
+
+
 def test_a_bad_gradient_is_traced_to_the_step_before_the_bad_loss(tmp_path):
     assert "replayed from a snapshot" in str(failure(poisoned(0, torch.sqrt)))
     error = failure(poisoned(0, torch.sqrt, snapshots=loops.Snapshots(tmp_path, every_steps=3)))

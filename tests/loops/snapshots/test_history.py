@@ -58,11 +58,14 @@ def test_kept_weights_outlive_retention_and_restarts_and_can_be_moved(tmp_path):
     for step in (10, 17):
         with pytest.raises(Preempted):
             loops.fit(**wide(tmp_path / "run", listeners=[die_at(step)]))
+    with tsf.Checkpoints(tmp_path / "run", readonly=True) as checkpoints:
+        [unfinished] = checkpoints.steps()
+    assert bits(loops.read_weights(f"{tmp_path}/run@{unfinished}")) == expected[unfinished]
     loops.fit(**wide(tmp_path / "run"))
     run = shutil.move(tmp_path / "run", tmp_path / "moved")
-    assert {n: bits(loops.read_weights(f"{run}@{n}", "last")) for n in range(1, 25)} == expected
+    assert {n: bits(loops.read_weights(f"{run}@{n}")) for n in range(1, 25)} == expected
     assert list(tsf.load(f"{run}@3")) == ["loop", "model"]
-    assert bits(loops.read_weights(f"{run}@3")) == expected[3]
+    assert bits(loops.read_weights(f"{run}@3", "last")) == expected[3]
     with tsf.Checkpoints(run, readonly=True) as checkpoints:
         assert checkpoints.steps() == [24]
         assert bits(checkpoints.load(5)["model"]) == expected[5]
