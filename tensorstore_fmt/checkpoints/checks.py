@@ -103,7 +103,7 @@ class CheckFiles:
     def _prune(self, below: int) -> None:
         kept = {entry.step for entry in history.entries_in(self._store.names(self._root))}
         for name in self._store.names(self._folder):
-            # This takes in the partial files that a kill has left.
+            # This takes in the partial files that a kill has left on a remote store.
             found = _STEPS_FILE.search(name)
             if found and int(found[1]) < below and int(found[1]) not in kept:
                 self._store.remove(self._store.join(self._folder, name), as_owner=False)

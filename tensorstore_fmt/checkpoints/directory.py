@@ -18,6 +18,7 @@ from ..pipeline.reader import ChunkReader
 from ..pipeline.writer import write_file
 from ..runtime.threads import check_cancelled, map_on_threads, shielded
 from . import history
+from .checks import CHECKS
 from .history import DATA, Clock, Entry, Retention
 
 
@@ -145,6 +146,7 @@ class Directory:
         self.store.clean(self.path(DATA))
         # Where listings are slow, that is left to the first save, which prunes anyway.
         if self.store.requests == 1:
+            self.store.clean(self.path(CHECKS))
             self._free_data(*self._listing())
 
     def discard(self, failed: Entry, may_commit: bool) -> None:

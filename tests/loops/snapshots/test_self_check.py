@@ -211,6 +211,8 @@ def test_a_kill_while_a_record_is_written_still_resumes(count, verified, tmp_pat
     child = processes.start(killed_in_a_record, tmp_path, count)
     child.join()
     assert child.exitcode == -signal.SIGKILL and list(tmp_path.glob("checks/*partial"))
+    tsf.Checkpoints(tmp_path).close()
+    assert not list(tmp_path.glob("checks/*partial"))
     assert [event.verified for event in verdicts(saving(tmp_path))] == [verified]
     assert outcome(saving(tmp_path)) == outcome(saving(tmp_path / "unbroken"))
 
