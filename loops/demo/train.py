@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 import loops
 import tensorstore_fmt as tsf
 from loops import events, gradients, listeners, schedules
-from loops.machine.state import LoopState, SimpleThenSWALoopState
+from loops.machine.state import LoopState, SimplePoint, SimpleThenSWALoopState, SWAPoint
 
 
 class Block(nn.Module):
@@ -199,7 +199,7 @@ PLOT_ROWS = 12
 def curve(state: LoopState) -> str:
     """The losses as a plot of text, whose axis spans just their range."""
     assert isinstance(state, SimpleThenSWALoopState) and state.swa is not None
-    points = [*state.simple.learning_curve, *state.swa.learning_curve]
+    points: list[SimplePoint | SWAPoint] = [*state.simple.learning_curve, *state.swa.learning_curve]
     losses = [(point.training_loss, point.validation_loss or 0.0) for point in points]
     low, high = min(map(min, losses)), max(map(max, losses))
     height = (high - low) / (PLOT_ROWS - 1) or 1.0
