@@ -101,8 +101,10 @@ def failures(job, root, among):
         with Disk(live, None, fault, call).mounted() as disk:
             try:
                 raised = _meet_fault(job, live / "run", receipts, expected)
-                # How many early syncs a large file gets depends on the clock.
-                expect(disk.struck or getattr(job, "size", 0) >= LARGE, "the call was never made")
+                # The clock decides how many early syncs a large file gets, and where the calls of a
+                # run's self-check fall among those of its snapshots.
+                varies = isinstance(job, Training) or getattr(job, "size", 0) >= LARGE
+                expect(disk.struck or varies, "the call was never made")
                 expect(not raised or fault != "short write", "the write was not continued")
                 disk.fault = None
                 cuts = [(disk.image(kinds.__contains__), receipts.read()) for kinds in WORST_CUTS]
