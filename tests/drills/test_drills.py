@@ -52,12 +52,21 @@ def test_sigkill_at_random_moments_loses_no_snapshot_and_changes_no_result(tmp_p
 
 
 def _rank_changes(root):
-    counts = rank_changes.drill(root, rounds=7, seed=1, elastic=1)
-    assert counts["kills"] == 7 and counts["jobs on 3, 1 and 2 ranks under elastic torchrun"]
+    assert rank_changes.drill(root, rounds=7, seed=1)["kills"] == 7
 
 
-def test_sigkill_and_another_number_of_ranks_change_no_bit_also_under_elastic_torchrun(tmp_path):
+def test_sigkill_and_another_number_of_ranks_change_no_bit(tmp_path):
     in_a_fresh_process(_rank_changes, tmp_path)
+
+
+def _elastic(root):
+    counts = rank_changes.drill(root, rounds=0, seed=1, elastic=1)
+    assert counts["jobs on 3, 1 and 2 ranks under elastic torchrun"] == 1
+
+
+@pytest.mark.slow
+def test_machines_that_leave_and_join_under_elastic_torchrun_change_no_bit(tmp_path):
+    in_a_fresh_process(_elastic, tmp_path)
 
 
 def _kills_of_a_history(root):

@@ -23,12 +23,23 @@ each = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
 
-def test_real_kills_on_one_rank_and_on_several():
-    only = "[sgte], (1 rank|2 ranks)|accelerate, 3|transformers, a stream on 2|lightning, FSDP2"
+@pytest.mark.parametrize(
+    ("only", "count"),
+    [
+        ("transformers, 2 ranks|lightning, 1 rank|accelerate, 3 ranks", 3),
+        pytest.param(
+            ", (1 rank|2 ranks)|transformers, a stream on 2|lightning, FSDP2",
+            8,
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["one case for each trainer", "more cases"],
+)
+def test_real_kills_on_one_rank_and_on_several(only, count):
     command = [sys.executable, "-m", "tools.drills.trainers", "--rounds", "1", "--only", only]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("ends on the unbroken run's bits") == 9
+    assert done.stdout.count("ends on the unbroken run's bits") == count
 
 
 @each
