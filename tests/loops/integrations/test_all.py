@@ -28,8 +28,9 @@ pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
     [
         ("transformers, 2 ranks|lightning, 1 rank|accelerate, 3 ranks", 3),
         pytest.param(
-            ", (1 rank|2 ranks)|transformers, a stream on 2|lightning, FSDP2",
-            8,
+            "transformers, (1 rank|a stream on 2)|lightning, (2 ranks|FSDP2 on)"
+            "|accelerate, (1 rank|2 ranks)",
+            6,
             marks=pytest.mark.slow,
         ),
     ],
