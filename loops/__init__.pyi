@@ -34,7 +34,7 @@ from .runtime.rng import RandomState as RandomState
 from .runtime.rng import seed_everything as seed_everything
 from .runtime.signals import Interrupted as Interrupted
 from .runtime.signals import StopSignal as StopSignal
+from .snapshots.options import Snapshots as Snapshots
 from .snapshots.reading import read_history as read_history
 from .snapshots.reading import read_state as read_state
 from .snapshots.reading import read_weights as read_weights
-from .snapshots.snapshotter import Snapshots as Snapshots

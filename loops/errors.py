@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import tensorstore_fmt as tsf
 
@@ -40,11 +42,27 @@ class Notice(UserWarning):
 
 def notify(message: str, *, of_this_rank: bool = False) -> None:
     """Warn on rank 0, or on any rank if the others may know nothing of the matter."""
-    distributed = sys.modules.get("torch.distributed")
+    if (rank := _rank()) and not of_this_rank:
+        return
+    message = f"On rank {rank}: {message}" if rank else message
+    with _above_progress_bars():
+        # Without a registry, Python does not hide a notice that an earlier run has given.
+        warnings.warn_explicit(message, Notice, filename="loops", lineno=0, module="loops")
+
+
+def say(message: str) -> None:
+    """Print a line on rank 0's standard error."""
+    if not _rank():
+        with _above_progress_bars():
+            print(message, file=sys.stderr)
+
+
+def _rank() -> int:
+    distributed: Any = sys.modules.get("torch.distributed")
     joined = distributed is not None and distributed.is_available() and distributed.is_initialized()
-    if joined and (rank := distributed.get_rank()):  # type: ignore[union-attr]
-        if not of_this_rank:
-            return
-        message = f"On rank {rank}: {message}"
-    # Without a registry, Python does not hide a notice that an earlier run in this process gave.
-    warnings.warn_explicit(message, Notice, filename="loops", lineno=0, module="loops")
+    return int(distributed.get_rank()) if joined else 0
+
+
+def _above_progress_bars() -> AbstractContextManager[Any]:
+    tqdm = sys.modules.get("tqdm")
+    return nullcontext() if tqdm is None else tqdm.tqdm.external_write_mode(file=sys.stderr)

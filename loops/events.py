@@ -5,9 +5,8 @@ any two steps. A resumed run begins with `RunStarted` and goes on where it was, 
 "ended" events may have had their "started" in an earlier process.
 
 A listener with the attribute `observer = True` promises to change nothing in the run. It is called
-on rank 0 only, under random generators of its own, and training does not wait for a snapshot's copy
-before calling it. A listener with `state_dict` and `load_state_dict` is saved in snapshots, and
-restored before `RunStarted`.
+on rank 0 only, under random generators of its own. A listener with `state_dict` and
+`load_state_dict` is saved in snapshots, and restored before `RunStarted`.
 """
 
 from __future__ import annotations

@@ -12,15 +12,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from loops.engine.arguments import Arguments
 from loops.engine.loss import Loss, Precision
-from loops.engine.state import Arguments
 from loops.engine.step import Step
 from loops.engine.trainer import Trainer
 from loops.events import Event, Listener
 from loops.gradients import Transform
 from loops.machine.plans import Plan, Recovery, StopCriteria
 from loops.machine.state import LoopState, SimplePoint, loop_state, simple_points
-from loops.snapshots.snapshotter import Snapshots
+from loops.snapshots.options import Snapshots
 from tensorstore_fmt.internal import Row
 
 
@@ -128,7 +128,7 @@ def fit(
 
     Raises:
         Diverged: If the loss or the weights are not finite. It says where that began.
-        Interrupted: On SIGTERM, SIGINT or SIGUSR1, after the step is finished and saved.
+        Interrupted: On SIGTERM, SIGINT, SIGUSR1 or SIGHUP, after the step is finished and saved.
         SettingsChanged: If the snapshot was made with settings that this call contradicts.
         ValueError: Before the first step, if the arguments contradict each other.
     """
@@ -145,7 +145,6 @@ class Run(Arguments):
 
     _trainer: Trainer | None = None
     _open = False
-    _gives_verdicts = True
 
     def __enter__(self) -> Self:
         if self._trainer is not None:
@@ -153,7 +152,7 @@ class Run(Arguments):
         self._events: deque[Event] = deque()
         self._between = self._broken = False
         with ExitStack() as stack:
-            self._trainer = Trainer(self._as_arguments(), stack, self._events, self._gives_verdicts)
+            self._trainer = Trainer(self._as_arguments(), stack, self._events)
             self._trainer.start()
             stack.push(self._leave)
             self._stack, self._open = stack.pop_all(), True
@@ -172,7 +171,6 @@ class Run(Arguments):
         while True:
             trainer = self._entered()
             while self._events:
-                trainer.wait_for_copy()
                 yield self._events.popleft()
             if not self._advance(trainer):
                 return
@@ -189,7 +187,7 @@ class Run(Arguments):
         self._broken = True
         while not trainer.over:
             trainer.turn()
-            trainer.between_turns()
+            trainer.between_turns(alone=True)
             self._events.clear()
         self._broken = False
         self._events.clear()
@@ -197,7 +195,7 @@ class Run(Arguments):
 
     def snapshot(self) -> None:
         """Save now, and wait until the snapshot is on disk. All ranks must call this together."""
-        self._entered().save("request", wait=True)
+        self._entered().save("request", waits=True)
 
     @property
     def result(self) -> Result:
@@ -220,13 +218,13 @@ class Run(Arguments):
         if not self._between and trainer.over:
             return False
         self._broken = True
-        trainer.between_turns() if self._between else trainer.turn()
+        trainer.between_turns(alone=False) if self._between else trainer.turn()
         self._between, self._broken = not self._between, False
         return True
 
     def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._trainer is not None and error is None and not self._broken:
-            self._trainer.leave(after_a_turn=self._between)
+            self._trainer.leave()
 
 
 def _result_of(trainer: Trainer) -> Result:
@@ -251,5 +249,5 @@ def _result_of(trainer: Trainer) -> Result:
         learning_curve=[point for phase in progress.phases for point in simple_points(phase)],
         history=[row for row in rows if row.ends_epoch],
         extras=dict(state.extras.values),
-        resume_verified=trainer.resume_verified,
+        resume_verified=trainer.snapshotter.check.verified if trainer.snapshotter else None,
     )

@@ -2,12 +2,12 @@
 
 import errno
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from os import PathLike
 from typing import IO, Any, TypeVar
 
 from . import frameworks, storage
-from .checkpoints import file_of_step, resolve
+from .checkpoints.resolve import Resolved, resolve
 from .errors import MissingFile
 from .file import File
 from .foreign import formats
@@ -19,7 +19,7 @@ from .format.tree import subtree
 from .pipeline.writer import opened_base, rehearse, write_file, write_stream
 from .restore import PerRank
 from .runtime import gc_pause
-from .storage import Location, Reader, Store, file_objects
+from .storage import Location, Reader, file_objects
 from .storage.readers import BufferReader
 
 Result = TypeVar("Result")
@@ -260,29 +260,13 @@ def _with_file(
     if not isinstance(source, str | PathLike):
         return use(_open_alone(file_objects.reader_of(source), verify, base))
 
-    location = file_of_step(source) or source
-
-    def attempt(store: Store, path: str) -> Result:
+    def attempt(found: Resolved) -> Result:
         with ExitStack() as opened:
-            file = as_file(
-                formats.read_at(
-                    location, opened, store, path, verify=verify, open_base=formats.opener_of(base)
-                ),
-                opened,
-            )
+            options = {"verify": verify, "open_base": formats.opener_of(base)}
+            file = as_file(formats.read_at(opened, found, **options), opened)
         return use(file)
 
-    store, path = storage.locate(location)
-    # A file comes first, which spares an object store the question whether it is a directory.
-    with suppress(IsADirectoryError):
-        return attempt(store, path)
-    try:
-        return resolve(location, attempt, formats.MAIN_FILES)
-    except FileNotFoundError as error:
-        if error.filename != str(store.public(path)):
-            raise
-        problem = "Is a directory with no model and nothing of tsf.Checkpoints in it"
-        raise IsADirectoryError(errno.EISDIR, problem, error.filename) from None
+    return resolve(source, attempt, formats.MAIN_FILES)
 
 
 def _open_alone(reader: Reader, verify: bool, base: Location | None) -> File:

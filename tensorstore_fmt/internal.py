@@ -4,56 +4,56 @@ The two packages are released together, so these names can change in any release
 keeps `loops` from importing any other private module. Importing this imports no torch.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+from . import frameworks
 from .api import check
-from .checkpoints import file_of_step, resolve
-from .checkpoints.checks import CheckFiles, steps_file
-from .checkpoints.history import entries_in
-from .checkpoints.manager import read_on_all
-from .checkpoints.runs import (
-    abandon_weights_after,
-    count_tagged,
-    holds,
-    keep_weights,
-    pin_steps,
-    stage_in,
-    wait_for_weights,
-)
-from .checkpoints.saves import fail_at_exit
-from .checkpoints.staging import StagingBuffer
+from .checkpoints import coordinator
+from .checkpoints.resolve import resolve
+from .checkpoints.run import RunDirectory
+from .checkpoints.staging import tensor_checksums
 from .errors import missing_extra, some, span
-from .file import load_with_classes, open_file
-from .format.descriptors import Compress, checked_compress
-from .format.encoding import GrowingList, check_nesting
+from .file import load_with_classes
+from .format import encoding
+from .format.descriptors import checked_compress
+from .format.encoding import check_nesting
 from .format.loop_record import (
-    KINDS,
-    InvalidRecord,
-    Leader,
     LoopRecord,
-    Origin,
     PhaseProgress,
     Progress,
+    RankedStep,
     Row,
     Score,
     Stage,
-    read_loop,
-    read_origins,
+    require_loop,
     select_weights,
+    trainer_of,
 )
-from .format.tree import map_leaves
 from .frameworks import (
     CHECKPOINTED,
     COMPILED,
     REPLICATED,
-    adapt,
     generator_state,
     is_dtensor,
     is_generator,
     local_shard,
     new_gloo_group,
     set_generator_state,
-    without_wrappers,
 )
+from .frameworks.folding import as_bytes, fold
 from .frameworks.objects import items_of
-from .restore import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike, load_tree
-from .runtime.threads import Worker
-from .storage import create, locate, without_credentials
+from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
+from .storage import create
+
+
+def curve_encoder() -> Callable[[Any], Any]:
+    """Encodes the rows of a growing curve, each only once."""
+    return encoding.GrowingList(vars, frameworks.adapt)
+
+
+def rank_coordinator(group: Any = None) -> coordinator.Coordinator:
+    """What makes a `RunDirectory` that of all the job's ranks."""
+    from .distributed.manager import RankCoordinator
+
+    return RankCoordinator(group)

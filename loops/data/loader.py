@@ -102,7 +102,6 @@ class ResumableLoader(Generic[B]):
         self._difference: str | None = None
         """Why the data does not go on as it was saved, if it does not."""
         self._reports = True
-        """Whether that gets a notice here. A run says so in its own verdict."""
 
     @property
     def epoch(self) -> int:
@@ -153,6 +152,15 @@ class ResumableLoader(Generic[B]):
             if not may_roll:
                 return
             self._stops_early, self._iterated_from, may_roll = True, 0, False
+
+    def _rest_of_epoch(self) -> Iterator[B]:
+        """For a consumer that starts each epoch itself. It never rolls over into the next one."""
+        self._iterated_from, self._stops_early = None, False
+        return iter(self)
+
+    def _report_differences(self, reports: bool) -> None:
+        """A run turns the notice off while its own verdict is to speak of the data."""
+        self._reports = reports
 
     def _ahead(self, prepare: Callable[[B], T]) -> Iterator[T]:
         """Iterate over `prepare(batch)`, calling it one batch early. The position is not early."""

@@ -48,7 +48,7 @@ class BatchStream:
         self.loader: ResumableLoader[Any] = (
             data if isinstance(data, ResumableLoader) else ResumableLoader(data, seed, even=False)
         )
-        self.loader._stops_early = False
+        self.loader._rest_of_epoch()  # A run starts each epoch itself.
         self.one_shot = isinstance(data, Iterator)
         self._name, self._device, self._ranks = name, device, ranks
         self._batches: Iterator[Any] | None = None

@@ -18,6 +18,7 @@ from loops.engine.state import TrainingState
 from loops.errors import Diverged, Notice
 from loops.runtime.signals import StopSignal
 from loops.runtime.wrappers import bare_modules
+from loops.state.finite import FiniteGuard
 from tensorstore_fmt.internal import Stage, is_dtensor, some
 
 # In the order in which one causes the next.
@@ -55,7 +56,7 @@ class Replay:
     """Takes a run's steps again. Its trainer has turned the listeners and the self-check off."""
 
     state: TrainingState
-    go_back: Callable[[], bool]
+    go_back: Callable[[], object]
     """Restores the last snapshot, if there is one."""
     take_turn: Callable[[], None]
     bad_parameters: Callable[[], list[str]]
@@ -177,7 +178,9 @@ class _Watch:
                     whole = self._samples(batches, one.micro_batch, rows, len(one.rows))
                     return Finding(step, one.place, one.module, kind, *whole)
         if loss_is_finite:
-            name = next(iter(self._state.weights.not_finite()), "a parameter")
+            name = next(
+                iter(FiniteGuard().offenders(self._state.weights.trained_floats())), "a parameter"
+            )
             return Finding(step, "update", name.rpartition(".")[0], name)
         return Finding(step, "loss", None, "", *self._samples(batches, None, [], 0))
 

@@ -1,7 +1,6 @@
-"""What the user brings to a run besides the model: extras, and listeners."""
+"""The state that the user brings to a run besides the model."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -10,14 +9,10 @@ from torch import nn
 
 import tensorstore_fmt as tsf
 from loops.errors import notify
-from loops.events import Event, Listener
-from loops.listeners import Scalars
 from loops.runtime.digests import digest
 from loops.runtime.ranks import RankGroup, is_parallel
-from loops.runtime.rng import ScopedRng
-from loops.runtime.settings_text import describe
-from loops.snapshots.parts import Stored
-from loops.snapshots.snapshotter import Snapshotter
+from loops.snapshots.settings import describe
+from loops.state.parts import Stored
 from tensorstore_fmt.internal import (
     Growable,
     check_nesting,
@@ -29,7 +24,7 @@ from tensorstore_fmt.internal import (
 _HOLDS_MODULES = (nn.Module, dict, list, tuple)
 
 
-def _has_state(value: object) -> bool:
+def has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
@@ -40,7 +35,7 @@ def _state(value: Any) -> Any:
         return {key: _state(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(_state, value))
-    return value.state_dict() if _has_state(value) else value
+    return value.state_dict() if has_state(value) else value
 
 
 def _is_replicated(value: object) -> bool:
@@ -142,59 +137,3 @@ class Extras:
                     f"{now!r}. Settings belong in config=."
                 )
         self.first_given |= first_given
-
-
-def by_class(objects: Iterable[Any]) -> dict[str, Any]:
-    """Named by class and count, so that adding or removing one leaves the others' names alone."""
-    seen: Counter[str] = Counter()
-    found = {}
-    for one in objects:
-        kind = type(one).__name__
-        found[f"{kind} {seen[kind]}"] = one
-        seen[kind] += 1
-    return found
-
-
-def _is_ours(listener: Listener) -> bool:
-    """`Scalars` runs the user's code."""
-    is_built_in = type(listener).__module__.startswith("loops.listeners.")
-    return is_built_in and not isinstance(listener, Scalars)
-
-
-class Listeners:
-    """Delivers events to the listeners, and keeps the state of those that have any."""
-
-    def __init__(
-        self, listeners: Sequence[Listener], seed: int, rank: int, snapshotter: Snapshotter | None
-    ) -> None:
-        self._listeners = [
-            (listener, observes)
-            for listener in listeners
-            for observes in [bool(getattr(listener, "observer", False))]
-            if rank == 0 or not observes
-        ]
-        self._seed, self._snapshotter, self._rng = seed, snapshotter, ScopedRng()
-        # The library's own observers draw nothing, which spares them the cost of their own seeds.
-        self._may_draw = {id(one) for one in listeners if not _is_ours(one)}
-        self.only_observe = all(observes for _, observes in self._listeners)
-
-    def emit(self, event: Event) -> None:
-        for listener, observes in self._listeners:
-            if not observes and self._snapshotter is not None:
-                self._snapshotter.wait_for_copy()  # It may change the weights.
-            if observes and id(listener) in self._may_draw:
-                key = (self._seed, "observer", type(event).__name__, event.step)
-                self._rng.call(key, listener, event)
-            else:
-                listener(event)
-
-    def _stateful(self) -> dict[str, Any]:
-        return by_class(listener for listener, _ in self._listeners if _has_state(listener))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {key: listener.state_dict() for key, listener in self._stateful().items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for key, listener in self._stateful().items():
-            if key in state:
-                listener.load_state_dict(state[key])

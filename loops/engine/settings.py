@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from loops.engine.batch_stream import BatchStream
 from loops.engine.loss import autocast_dtype
 from loops.engine.state import TrainingState
+from loops.errors import SettingsChanged
 from loops.machine.plans import Phase
-from loops.runtime.device import Device
-from loops.runtime.ranks import RankGroup
-from loops.runtime.settings_text import describe, digest, without_addresses
 from loops.runtime.wrappers import bare_modules
-from loops.snapshots.settings import Settings
-from tensorstore_fmt.internal import COMPILED
+from loops.snapshots.settings import (
+    Settings,
+    describe,
+    environment,
+    flat,
+    text_digest,
+    without_addresses,
+)
+from tensorstore_fmt.internal import Progress, Stage
 
 # Options of an optimizer that choose its kernels, and not what it computes.
 _KERNELS = ("fused", "foreach", "capturable")
@@ -38,11 +40,11 @@ def settings_of(state: TrainingState) -> Settings:
         "data seed": describe(state.batches.loader.seed),
     }
     settings["vocabulary"] = {
-        f"extras[{name!r}]": f"a vocabulary with digest {digest(describe(vocabulary.to_record()))}"
-        for name, vocabulary in state.extras.vocabularies().items()
+        f"extras[{name!r}]": f"a vocabulary with digest {text_digest(describe(one.to_record()))}"
+        for name, one in state.extras.vocabularies().items()
     }
     settings["training"] = {
-        "accumulate": describe(state.batches_a_step) + " over all ranks" * state.takes_turns,
+        "accumulate": describe(state.batches_a_step) + " over all ranks" * state.ranks_alike,
         "precision": str(autocast_dtype(given.precision) or torch.float32),
         "gradients": describe(given.gradients),
     }
@@ -54,7 +56,7 @@ def settings_of(state: TrainingState) -> Settings:
     for number, phase in enumerate(state.rules.phases):
         settings[f"phase {number}"] = _phase(phase)
     settings["environment"].update(environment(state.model, state.device, state.ranks))
-    if state.takes_turns:
+    if state.ranks_alike:
         settings["environment"]["the number of ranks"] = "any"
     return dict(settings)
 
@@ -68,12 +70,6 @@ def defaults_of(state: TrainingState) -> Settings:
         }
         for number, phase in enumerate(state.rules.phases)
     }
-
-
-def flat(name: str, value: Any) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        return {name: describe(value)}
-    return {k: v for key, item in value.items() for k, v in flat(f"{name}[{key!r}]", item).items()}
 
 
 def _module(module: nn.Module) -> str:
@@ -105,7 +101,7 @@ def _add_optimizers(settings: Settings, state: TrainingState) -> None:
                 holders[option][describe(value)] += optimizers.names_in(group)
         for option, by_value in holders.items():
             parts = [
-                f"{value} for {len(names)} parameters ({digest(describe(set(names)))[:6]})"
+                f"{value} for {len(names)} parameters ({text_digest(describe(set(names)))[:6]})"
                 for value, names in sorted(by_value.items())
             ]
             text = next(iter(by_value)) if len(by_value) == 1 else " and ".join(parts)
@@ -119,15 +115,23 @@ def _phase(phase: Phase) -> dict[str, str]:
     return {f"{name} {f.name}": describe(getattr(phase, f.name)) for f in dataclasses.fields(phase)}
 
 
-def environment(model: nn.Module, device: Device, ranks: RankGroup) -> dict[str, str]:
-    found = {
-        "torch's version": torch.__version__,
-        "numpy's version": np.__version__,
-        **device.settings(),
-        "the number of ranks": ranks.size,
-        "the number of threads": torch.get_num_threads(),
-        "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
-        "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
-        "torch.compile": any(COMPILED in module._modules for module in model.modules()),
-    }
-    return {name: str(value) for name, value in found.items()}
+def check_plan(phases: tuple[Phase, ...], progress: Progress, path: str) -> None:
+    """Refuse a plan that does not contain what the run has done already."""
+    done = [phase.kind for phase in progress.phases]
+    planned = [phase.kind for phase in phases]
+    problem = None
+    if planned[: len(done)] != done:
+        problem = f"it has run the phases {done}, and this plan has {planned}"
+    elif progress.phases:
+        position = progress.before_ending or progress
+        plan, phase = phases[len(done) - 1], position.phase
+        begun = phase.epoch + (position.stage is not Stage.BETWEEN_EPOCHS)
+        if plan.epochs is not None and plan.epochs < begun:
+            problem = f"it has begun {begun} epochs, and this plan has {plan.epochs}"
+        elif plan.steps is not None and plan.steps < phase.step:
+            problem = f"it has trained for {phase.step} steps, and this plan has {plan.steps}"
+    if problem:
+        raise SettingsChanged(
+            f"{path} was made with another plan: {problem}. Go back to an earlier snapshot with "
+            "Snapshots(resume=path), or use another directory."
+        )

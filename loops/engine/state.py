@@ -1,165 +1,39 @@
-"""The arguments of `fit` with their checks, and all the state that a run makes of them."""
+"""All the state that a run makes of the arguments of `fit`."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
+from loops.engine.arguments import Arguments
 from loops.engine.batch_stream import BatchStream, TurnTakingStream
+from loops.engine.copies import Weights
 from loops.engine.evaluation import BatchNormPass, Inference, Validation
-from loops.engine.extras import Extras, Listeners
+from loops.engine.extras import Extras
 from loops.engine.in_order import InOrder, alike_on_all_ranks, refuse_layers
+from loops.engine.listeners import Listeners
 from loops.engine.logs import Logs
-from loops.engine.loss import Loss, LossWeights, Precision, Sums, autocast, autocast_dtype
-from loops.engine.optimizers import LearningRates, Optimizers
+from loops.engine.loss import LossWeights, Sums, autocast, autocast_dtype
+from loops.engine.optimizers import Optimizers
+from loops.engine.rates import LearningRates
 from loops.engine.skipping import SkippedSteps
-from loops.engine.step import Step, TrainingStep
-from loops.engine.weights import Weights
+from loops.engine.step import TrainingStep
 from loops.errors import notify
-from loops.events import Listener
-from loops.gradients import Transform
 from loops.listeners import default_listeners
-from loops.machine.plans import SWA, Plan, Recovery, Simple, StopCriteria
+from loops.machine.plans import SWA, Simple, StopCriteria
 from loops.machine.transitions import Rules
 from loops.metrics import Accumulators
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.device import place
 from loops.runtime.ranks import RankGroup, is_parallel, joined, launched_size
-from loops.runtime.settings_text import plain_config
 from loops.runtime.wrappers import Modes, Switches
-from loops.schedules import reduce_on_plateau
-from loops.snapshots.evidence import Subject
-from loops.snapshots.snapshotter import Snapshots, Snapshotter
-from tensorstore_fmt.internal import KINDS, LoopRecord, Progress
-
-
-@dataclass(eq=False, repr=False)
-class Arguments:
-    """What `fit` was called with. Its docstring describes each field."""
-
-    model: nn.Module
-    optimizer: Optimizer | Mapping[str, Optimizer]
-    train_loader: Iterable[Any]
-    _: KW_ONLY
-    plan: Plan
-    loss: Loss | None = None
-    step: Step | None = None
-    validation: Iterable[Any] | None = None
-    validation_loss: Loss | None = None
-    snapshots: str | os.PathLike[str] | Snapshots | None = None
-    seed: int = 0
-    accumulate: int = 1
-    config: Any = None
-    extras: Mapping[str, Any] | None = None
-    device: str | torch.device | None = None
-    precision: Precision = None
-    gradients: Sequence[Transform] = ()
-    metrics: Mapping[str, Any] | None = None
-    stop: StopCriteria | None = None
-    non_finite: Literal["stop", "skip"] = "stop"
-    init: Callable[[nn.Module], object] | None = None
-    recover: Recovery | None = None
-    listeners: Sequence[Listener] | None = None
-    skip_steps: Iterable[int | range] = ()
-    global_accumulate: int | None = None
-
-    def __post_init__(self) -> None:
-        self._check_types()
-        self._check_step()
-        self._check_plan()
-        autocast_dtype(self.precision)
-        if self.non_finite not in ("stop", "skip"):
-            raise ValueError(f"non_finite is {self.non_finite!r}; it must be 'stop' or 'skip'.")
-        if self.recover is not None and self.snapshots is None:
-            raise ValueError("recover= goes back to a snapshot, so it needs snapshots= too.")
-        if isinstance(self.validation, Iterator):
-            raise TypeError(
-                "validation= is an iterator, which can be read only once. Give a list, a "
-                "DataLoader or another object that can be iterated over again."
-            )
-
-    def _check_types(self) -> None:
-        expected: dict[str, tuple[Any, str]] = {
-            "model": (nn.Module, "a torch.nn.Module"),
-            "optimizer": (Optimizer | Mapping, "an optimizer or a dict of them"),
-            "plan": (Plan, "loops.Simple(...), loops.SWA(...) or loops.SimpleThenSWA(...)"),
-            "snapshots": (str | os.PathLike | Snapshots | None, "a directory or loops.Snapshots"),
-            "extras": (Mapping | None, "a dict"),
-            "gradients": (Sequence, "a list of transforms"),
-            "metrics": (Mapping | None, "a dict from names to metrics"),
-            "stop": (StopCriteria | None, "loops.StopCriteria"),
-            "recover": (Recovery | None, "loops.Recovery"),
-            "listeners": (Sequence | None, "a list of listeners"),
-        }
-        for name, (kind, words) in expected.items():
-            if not isinstance(value := getattr(self, name), kind):
-                raise TypeError(f"{name} must be {words}, not {type(value).__name__}.")
-        if isinstance(self.optimizer, Mapping) and not (
-            self.optimizer and all(isinstance(one, Optimizer) for one in self.optimizer.values())
-        ):
-            raise TypeError("A dict of optimizers must map at least one name to an optimizer.")
-        for listener in self.listeners or ():
-            if isinstance(listener, type) or not callable(listener):
-                raise TypeError(f"A listener is a callable that takes an event, not {listener!r}.")
-
-    def _check_step(self) -> None:
-        if (self.loss is None) == (self.step is None):
-            raise ValueError(
-                "Give either loss=, such as loops.supervised(F.cross_entropy), or a custom step=."
-            )
-        if isinstance(self.loss, nn.modules.loss._Loss) or (
-            getattr(self.loss, "__module__", None) == "torch.nn.functional"
-        ):
-            raise TypeError(
-                "loss= takes a function of (model, batch). For one of (predictions, targets), "
-                "write loss=loops.supervised(...)."
-            )
-        counts = {"accumulate": self.accumulate}
-        if self.global_accumulate is not None:
-            counts["global_accumulate"] = self.global_accumulate
-            if self.accumulate != 1:
-                raise ValueError(
-                    "accumulate= counts each rank's batches in a step, and global_accumulate= "
-                    "those of all ranks together. Give only one of them."
-                )
-            if self.step is not None:
-                raise ValueError(
-                    "A custom step makes its own updates. Give loss= with global_accumulate=."
-                )
-        for name, count in counts.items():
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} is {count!r}; it must be an integer from 1 up.")
-        if self.step is not None and self.accumulate != 1:
-            raise ValueError("A custom step makes its own updates, so accumulate= must stay 1.")
-        if self.validation is not None and self.loss is None and self.validation_loss is None:
-            raise ValueError("With a custom step, validation needs validation_loss=.")
-
-    def _check_plan(self) -> None:
-        for phase in self.plan._phases:
-            needs = {"patience": phase.patience, "validate_every_steps": phase.validate_every_steps}
-            needs["best"] = 1 if isinstance(phase, Simple) and phase.best else None
-            if isinstance(phase.schedule, reduce_on_plateau):
-                needs["reduce_on_plateau"] = 1
-            for name, value in needs.items():
-                if value and self.validation is None:
-                    raise ValueError(f"The plan has {name}, which needs validation=.")
-            metric = phase.patience and phase.patience.metric
-            if metric and not any(f"{metric}/".startswith(f"{n}/") for n in self.metrics or ()):
-                raise ValueError(f"Patience watches {metric!r}, which is not in metrics=.")
-        first = self.plan._phases[0]
-        has_best = isinstance(first, Simple) and (self.validation is not None or first.restore_best)
-        if isinstance(self.snapshots, Snapshots) and self.snapshots.keep_best and not has_best:
-            raise ValueError(
-                "keep_best needs a best model: a Simple phase with validation=, or with "
-                "restore_best=True."
-            )
+from loops.snapshots.options import as_options
+from loops.snapshots.settings import plain_config
+from loops.state.objects import UserObjects
+from tensorstore_fmt.internal import LoopRecord, Progress
 
 
 class TrainingState:
@@ -167,14 +41,15 @@ class TrainingState:
 
     def __init__(self, given: Arguments, stack: ExitStack) -> None:
         self.arguments = given
-        self.takes_turns = given.global_accumulate is not None
+        self.ranks_alike = given.global_accumulate is not None
+        """The ranks share out the micro-batches of one process, and differ in nothing else."""
         self.batches_a_step = given.global_accumulate or given.accumulate
-        kept_best = given.snapshots.keep_best if isinstance(given.snapshots, Snapshots) else 0
+        self.options = as_options(given.snapshots)
         self.rules = Rules(
             given.plan._phases,
             given.stop or StopCriteria(),
             given.validation is not None,
-            int(kept_best or 0),
+            int(self.options.keep_best or 0) if self.options else 0,
         )
         self.skips = SkippedSteps(given.skip_steps)
         self.progress = Progress()
@@ -182,18 +57,16 @@ class TrainingState:
         self.extras = Extras(given.extras)
         self._set_up_model(stack)
         self._set_up_data(stack)
-        self.subject = self._subject()
+        self.objects = self._objects()
         self._set_up_step()
         self.epoch_sums, self.sums_at_last_row = Sums(), Sums()
         self.epoch_logs, self.row_logs = Logs(), Logs()
         listeners = default_listeners() if given.listeners is None else given.listeners
-        self.listeners = Listeners(listeners, given.seed, self.ranks.rank, self.snapshotter)
+        self.listeners = Listeners(listeners, given.seed, self.ranks.rank)
         self._check_averaging()
 
     def record(self, left_out: Iterable[str] = ()) -> LoopRecord:
-        phases = tuple(phase.kind for phase in self.rules.phases)
-        kind = next(kind for kind, its_phases in KINDS.items() if its_phases == phases)
-        return LoopRecord(kind, self.progress, tuple(left_out))
+        return LoopRecord.of([phase.kind for phase in self.rules.phases], self.progress, left_out)
 
     def _set_up_model(self, stack: ExitStack) -> None:
         given = self.arguments
@@ -207,7 +80,7 @@ class TrainingState:
                 "DistributedDataParallel or fully_shard."
             )
         modules = {"model": given.model, **self.extras.nested_modules()}
-        if self.takes_turns:
+        if self.ranks_alike:
             refuse_layers(modules)
         self.device = place(
             given.model,
@@ -216,11 +89,11 @@ class TrainingState:
             companions=self.extras.modules(),
         )
         self.model, self.ranks = stack.enter_context(
-            joined(given.model, self.device.where, wrap=not self.takes_turns)
+            joined(given.model, self.device.where, wrap=not self.ranks_alike)
         )
-        self.distinct_ranks = RankGroup() if self.takes_turns else self.ranks
-        """The ranks with generators and totals of their own. Those that take turns count as one."""
-        if self.takes_turns:
+        self.distinct_ranks = RankGroup() if self.ranks_alike else self.ranks
+        """The ranks with generators and totals of their own. Ranks that are alike count as one."""
+        if self.ranks_alike:
             stack.enter_context(alike_on_all_ranks(modules, self.ranks, self.device))
         self._modules = modules
         self.modes = Modes(self.model)
@@ -234,7 +107,15 @@ class TrainingState:
         self.switches = Switches(modules, self.modes)
         self.running_states = RunningStates(modules)
         optimized = [p for o in by_name.values() for g in o.param_groups for p in g["params"]]
-        self.weights = Weights(self.model, optimized, self.ranks)
+        last = self.rules.phases[-1]
+        is_plain = isinstance(last, Simple) and not (last.restore_best or last.ema)
+        self.weights = Weights(
+            self.model,
+            optimized,
+            self.ranks,
+            keeps_copies=given.validation is not None or not is_plain,
+            leaves_out=self.options is not None and self.options.skip_frozen,
+        )
         names: dict[int, str] = {}
         for name, parameter in [
             *self.weights.parameters.items(),
@@ -256,10 +137,10 @@ class TrainingState:
                 "model, as with torch.optim.swa_utils.update_bn."
             )
 
-    def _subject(self) -> Subject:
+    def _objects(self) -> UserObjects:
         given, by_name = self.arguments, self.optimizers.by_name
         listeners = [one for one in given.listeners or () if not getattr(one, "observer", False)]
-        return Subject(
+        return UserObjects(
             modules=self._modules,
             optimizers=by_name
             if isinstance(given.optimizer, Mapping)
@@ -269,13 +150,13 @@ class TrainingState:
                 name: listeners if name == "listeners" else getattr(given, name)
                 for name in ("loss", "step", "gradients", "extras", "listeners", "plan")
             },
-            home="extras=",
+            where_to_save="extras=",
             half_precision=autocast_dtype(given.precision) is not None,
         )
 
     def _set_up_data(self, stack: ExitStack) -> None:
         given, ranks, where = self.arguments, self.distinct_ranks, self.device.where
-        stream = TurnTakingStream if self.takes_turns else BatchStream
+        stream = TurnTakingStream if self.ranks_alike else BatchStream
         self.batches = stream("training", given.train_loader, given.seed, where, self.ranks)
         stack.callback(self.batches.close)
         length = self.batches.length
@@ -287,7 +168,7 @@ class TrainingState:
             self.device, needs_weights=self.batches_a_step > 1 or ranks.size > 1
         )
         self.in_order: InOrder | None = None
-        if self.takes_turns:
+        if self.ranks_alike:
             self.in_order = InOrder(
                 self._modules, self.ranks, self.device, self.loss_weights, self.metrics, given.seed
             )
@@ -312,11 +193,6 @@ class TrainingState:
 
     def _set_up_step(self) -> None:
         given = self.arguments
-        self.snapshotter: Snapshotter | None = None
-        if (options := given.snapshots) is not None:
-            options = options if isinstance(options, Snapshots) else Snapshots(options)
-            self.snapshotter = Snapshotter(options, self.ranks, self.subject)
-            self.snapshotter.check.takes_turns = self.takes_turns
         self.step = TrainingStep(
             self.model,
             self.optimizers,
@@ -327,7 +203,6 @@ class TrainingState:
             transforms=given.gradients,
             skips=given.non_finite == "skip",
             metrics=self.metrics,
-            snapshotter=self.snapshotter,
             in_order=self.in_order,
         )
 

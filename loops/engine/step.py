@@ -1,4 +1,4 @@
-"""One training step: forward, backward, wait for a snapshot's copy, update."""
+"""One training step: forward, backward and update."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ from loops.errors import diverged
 from loops.metrics import Accumulators
 from loops.runtime.device import Device, Number
 from loops.runtime.ranks import GradientSync, RankGroup
-from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.internal import local_shard
 
 Closure = Callable[[], Any]
@@ -60,7 +59,6 @@ class TrainingStep:
         transforms: Sequence[gradients.Transform],
         skips: bool = False,
         metrics: Accumulators | None = None,
-        snapshotter: Snapshotter | None = None,
         in_order: InOrder | None = None,
     ) -> None:
         """With `in_order`, that sums over the ranks, and `ranks` is this process alone."""
@@ -83,7 +81,7 @@ class TrainingStep:
         self._transforms: dict[str | None, Sequence[gradients.Transform]] = {None: transforms}
         for key, named in optimizers.parameters.items():
             self._transforms[key] = gradients.restricted(transforms, named)
-        self._metrics, self._snapshotter, self._in_order = metrics, snapshotter, in_order
+        self._metrics, self._in_order = metrics, in_order
         self._renew = device.renew_dropout_state if device.hides_dropout_state(model) else None
         self._searching = [one for one in optimizers.by_name.values() if _needs_closure(one)]
         if self._searching and self.scaler.enabled:
@@ -182,8 +180,6 @@ class TrainingStep:
         """Step every optimizer, or one, on the gradients times `factor`. False if it could not."""
         everything = self.optimizers
         chosen = list(everything.by_name.values()) if only is None else [everything.by_name[only]]
-        if self._snapshotter is not None:
-            self._snapshotter.wait_for_copy()
         if self.scaler.enabled:
             self.scaler.unscale(chosen)
         elif self.check.skips and not _are_finite(self._parameters(only)):

@@ -1,6 +1,6 @@
 """Accelerate's prepared loaders with a position, for its own scripts and for Transformers.
 
-Their own code still moves, divides and marks the batches. It reads them from a `Feed`, and reads
+Their own code still moves, divides and marks the batches. It reads them from a `Passes`, and reads
 ahead to find the last one, so the position after each batch is noted as it is read.
 """
 
@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
-from loops.integrations.feed import Feed
+from loops.data.passes import Passes
 
 _SUPPORTED = "One device, DDP and FSDP2 are supported."
 
@@ -31,18 +31,18 @@ def refuse_unsupported(accelerator: Accelerator) -> None:
         )
 
 
-class _ReadAhead(Feed):
+class _ReadAhead(Passes):
     """Notes the position after each of the prepared loader's batches, which takes `reads` reads."""
 
     def __init__(self, data: Any, seed: int | None, number: int, reads: int) -> None:
         super().__init__(data, seed, number)
-        self._reads = reads
+        self.reads = reads
         self.positions: deque[dict[str, Any]] = deque()
 
     def _batches(self, token: object) -> Iterator[Any]:
         self.positions.clear()
         for count, batch in enumerate(super()._batches(token), 1):
-            if count % self._reads == 0:
+            if count % self.reads == 0:
                 self.positions.append(self.state_dict())
             yield batch
 
@@ -51,7 +51,7 @@ class PreparedLoader:
     """What `prepare` gives, with `state_dict` and `load_state_dict`. Make one with `resumable`."""
 
     stock: Any
-    feed: _ReadAhead
+    passes: _ReadAhead
     watcher: Any = None
     """Its `batches` takes the loader and each of its passes, and gives what the script gets."""
     given: int
@@ -75,49 +75,49 @@ class PreparedLoader:
         return self._pass() if self.watcher is None else self.watcher.batches(self, self._pass())
 
     def _pass(self) -> Iterator[Any]:
-        feed = self.feed
-        if not feed.goes_on:
+        passes = self.passes
+        if not passes.goes_on:
             self.end_pass()
-            # This comes before the feed takes its seed from the sampler's generator.
+            # This comes before the seed is taken from the sampler's generator.
             if rng_types := vars(self.stock).get("rng_types"):
                 synchronize_rng_states(rng_types, self.stock.synchronized_generator)
-        if not (feed.goes_on and self.end_of_dataloader):
-            self.iteration, self._cut_first = feed.epoch, False
+        if not (passes.goes_on and self.end_of_dataloader):
+            self.iteration, self._cut_first = passes.epoch, False
             for batch in super().__iter__():  # type: ignore[misc]
                 # Only rank 0 reads what it dispatches.
-                feed.under_way, feed.goes_on, self.given = True, False, self.given + 1
-                is_behind = feed.positions and not self.end_of_dataloader
-                self._position = feed.positions.popleft() if is_behind else None
+                passes.under_way, passes.goes_on, self.given = True, False, self.given + 1
+                is_behind = passes.positions and not self.end_of_dataloader
+                self._position = passes.positions.popleft() if is_behind else None
                 yield batch
         self.end_pass()
 
     def end_pass(self) -> None:
-        self.feed.end_pass()
+        self.passes.end_pass()
         self.given, self._position, self._first = 0, None, None
-        self.iteration = self.feed.epoch
+        self.iteration = self.passes.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.feed.next_epoch:
+        if epoch != self.passes.next_epoch:
             self.end_pass()
-            self.feed.set_epoch(epoch)
+            self.passes.set_epoch(epoch)
         super().set_epoch(epoch)  # type: ignore[misc]
 
     def skip(self, batches: int) -> None:
         """Make the next iterator begin after this many batches, unless it does already."""
-        if self.feed.goes_on and batches == self.given:
+        if self.passes.goes_on and batches == self.given:
             return
-        if not self.feed.goes_on or (self.end_of_dataloader and not batches):
+        if not self.passes.goes_on or (self.end_of_dataloader and not batches):
             self.end_pass()
-        if batches or self.feed.goes_on:
-            self.feed.skip(batches * self.feed._reads)
+        if batches or self.passes.goes_on:
+            self.passes.skip(batches * self.passes.reads)
             self.given, self._position = batches, None
-            self.end_of_dataloader = self.feed.loader.length is not None and batches >= len(
+            self.end_of_dataloader = self.passes.loader.length is not None and batches >= len(
                 self.stock
             )
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "feed": self._position or self.feed.state_dict(),
+            "feed": self._position or self.passes.state_dict(),
             "given": self.given,
             "ended": bool(self.given) and self.end_of_dataloader,
             "first": self._first,
@@ -127,13 +127,13 @@ class PreparedLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for sampler, seed in zip(self._seedable(), state["sampler_seeds"], strict=False):
             sampler.initial_seed = seed
-        self.feed.load_state_dict(state["feed"])
+        self.passes.load_state_dict(state["feed"])
         self.given, self.end_of_dataloader = state["given"], state["ended"]
-        self._position, self._first, self.iteration = None, state["first"], self.feed.epoch
+        self._position, self._first, self.iteration = None, state["first"], self.passes.epoch
 
     def _seedable(self) -> list[Any]:
         """Such a sampler takes torch's seed, which differs at each start unless it is set."""
-        return [one for one in self.feed.samplers() if isinstance(one, SeedableRandomSampler)]
+        return [one for one in self.passes.samplers() if isinstance(one, SeedableRandomSampler)]
 
     def _update_state_dict(self) -> None:
         """Accelerate would ask a stateful loader for its state after every batch."""
@@ -158,8 +158,8 @@ def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedL
     dispatches = isinstance(stock, DataLoaderDispatcher)
     reads = stock.state.num_processes if dispatches and not stock.split_batches else 1
     twin: PreparedLoader = object.__new__(_Dispatcher if dispatches else _Shard)
-    feed = _ReadAhead(stock.base_dataloader, seed, number, reads)
-    own = {"stock": stock, "feed": feed, "base_dataloader": feed, "rng_types": None}
+    passes = _ReadAhead(stock.base_dataloader, seed, number, reads)
+    own = {"stock": stock, "passes": passes, "base_dataloader": passes, "rng_types": None}
     vars(twin).update({name: value for name, value in vars(stock).items() if name != "slice_fn"})
     vars(twin).update(own)
     twin.end_pass()

@@ -11,7 +11,7 @@ import torch
 
 from loops import events, gradients
 from loops.listeners.scalars import scalars_of
-from tensorstore_fmt.internal import COMPILED, is_dtensor, missing_extra, without_wrappers
+from tensorstore_fmt.internal import is_dtensor, missing_extra
 
 
 class TensorBoard:
@@ -71,9 +71,11 @@ class TensorBoard:
         self._newest = state["step"], dict(state["values"])
 
     def _start(self, event: events.RunStarted) -> None:
+        from loops.runtime.wrappers import bare_name
+
         self._close()
         self._parameters = {
-            without_wrappers(name, [COMPILED]): parameter
+            bare_name(event.model, name): parameter
             for name, parameter in event.model.named_parameters()
             if not is_dtensor(parameter)
         }

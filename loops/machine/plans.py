@@ -271,7 +271,7 @@ class Best:
     """Chooses the best model by a validation's metric or logged value.
 
     Args:
-        metric: Its name, or "loss". An unknown one is a `ValueError` at the first validation.
+        metric: Its name, or "loss". An unknown one is a `ValueError` before the first step.
         mode: "max" if a higher value is better, and "min" if a lower is.
     """
 

@@ -10,13 +10,13 @@ guards and updates, the table, and `advance`.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum, auto
 from typing import Any, TypeVar
 
 from loops.machine.plans import SWA, Phase, Simple, StopCriteria
-from tensorstore_fmt.internal import Leader, PhaseProgress, Progress, Row, Score, Stage
+from tensorstore_fmt.internal import PhaseProgress, Progress, RankedStep, Row, Score, Stage
 
 
 @dataclass(frozen=True)
@@ -296,12 +296,8 @@ class Rules:
         record, leaders = (phase.best_loss, phase.leaders) if by == phase.best_by else (None, ())
         if self.kept_best > 1:
             if not leaders and record is not None and phase.best_step is not None:
-                leaders = (Leader(phase.best_step, record),)
-            ranked = sorted(
-                (*leaders, Leader(progress.step, value)), key=lambda one: sign * one.value
-            )
-            firsts = {one.step: one for one in reversed(ranked)}.values()
-            leaders = tuple(one for one in ranked if one in firsts)[: self.kept_best]
+                leaders = (RankedStep(phase.best_step, record),)
+            leaders = best_of((*leaders, RankedStep(progress.step, value)), sign, self.kept_best)
         progress = _with_phase(progress, leaders=leaders if self.kept_best > 1 else ())
         if record is not None and sign * value >= sign * record:
             return progress, False
@@ -450,3 +446,10 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
     if is_best:
         actions.insert(0, Action.KEEP_BEST)
     return progress, actions
+
+
+def best_of(steps: Iterable[RankedStep], sign: int, count: int) -> tuple[RankedStep, ...]:
+    """The best first, which has the lowest value times `sign`. A step counts by its best value."""
+    ranked = sorted(steps, key=lambda one: sign * one.value)
+    firsts = {one.step: one for one in reversed(ranked)}
+    return tuple(one for one in ranked if firsts[one.step] is one)[:count]

@@ -13,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loops.errors import notify
 from loops.runtime import wrappers
-from loops.runtime.digests import as_bytes
-from tensorstore_fmt.internal import is_dtensor, new_gloo_group
+from tensorstore_fmt.internal import as_bytes, is_dtensor, new_gloo_group
 
 T = TypeVar("T")
 
@@ -36,7 +35,7 @@ class RankGroup:
     """
 
     def __init__(self, group: Any = None) -> None:
-        self._group = group
+        self.group = group
         self.distributed = group is not None
         self.rank = dist.get_rank() if self.distributed else 0
         self.size = dist.get_world_size() if self.distributed else 1
@@ -55,21 +54,21 @@ class RankGroup:
 
     def _reduce(self, numbers: Sequence[float], operation: Any) -> list[float]:
         together = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-        dist.all_reduce(together, operation, group=self._group)
+        dist.all_reduce(together, operation, group=self.group)
         return together.tolist()
 
     def broadcast(self, value: T, source: int = 0) -> T:
         """The value that rank `source` gave."""
         box = [value]
         if self.size > 1:
-            dist.broadcast_object_list(box, source, group=self._group)
+            dist.broadcast_object_list(box, source, group=self.group)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in order."""
         found = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(found, value, group=self._group)
+            dist.all_gather_object(found, value, group=self.group)
         return found
 
     def add_up(self, tensor: torch.Tensor) -> None:

@@ -8,10 +8,17 @@ import time
 from types import FrameType, TracebackType
 from typing import Any, NoReturn, Self
 
+from torch.utils.data._utils import signal_handling
+
+_WATCH: Any = signal_handling
+
 STOP_SIGNALS = tuple(
-    signal.Signals[name] for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
+    signal.Signals[name]
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP")
+    if hasattr(signal, name)
 )
 STUCK_SECONDS = 2.0
+_LATE_SIGNAL_SECONDS = 0.5
 
 
 class _Reading:
@@ -47,16 +54,12 @@ class Interrupted(SystemExit):
         return type(self), (int(self.signal),)
 
 
-def stop_message(received: signal.Signals, step: int, directory: str | None) -> str:
-    """The last line of a run that a signal has stopped. `directory` has its snapshot, if any."""
-    outcome = "Nothing was saved, because the run has no snapshots= directory."
-    if directory is not None:
-        outcome = f"Saved in {directory}; run the same command to go on."
-    return f"Stopped by {received.name} at step {step}. {outcome}"
-
-
 class StopSignal:
-    """Inside `with`, SIGTERM, SIGINT and SIGUSR1 set `requested` instead of ending the process.
+    """Inside `with`, a stop signal sets `requested` instead of ending the process.
+
+    The signals are SIGTERM, SIGINT, SIGUSR1 and, unless it is ignored, SIGHUP. The handler that the
+    script had set for one runs when the block ends, and so after the save. Loader workers that die
+    of the same signal raise no error until they are asked for a batch.
 
     A second SIGINT raises `KeyboardInterrupt` at once. A scheduler and a launcher often each send
     SIGTERM, so a second of the other signals lets the step finish too. It raises `Interrupted` only
@@ -70,7 +73,8 @@ class StopSignal:
     def __init__(self) -> None:
         self._received: signal.Signals | None = None
         self._noticed = False
-        self._count = self._interrupts = 0
+        self._came: list[int] = []
+        self._terminals: list[int] = []
         self._stuck = False
         self._previous: dict[int, Any] = {}
         self._owner = os.getpid()
@@ -114,8 +118,12 @@ class StopSignal:
             raise RuntimeError("This StopSignal is already in use. Make another to nest them.")
         self._owner = os.getpid()
         if threading.current_thread() is threading.main_thread():
+            self._terminals = list(filter(os.isatty, (1, 2)))
             for number in STOP_SIGNALS:
-                self._previous[number] = signal.signal(number, self._handle)
+                if number.name != "SIGHUP" or signal.getsignal(number) is not signal.SIG_IGN:
+                    self._previous[number] = signal.signal(number, self._handle)
+            self._check_workers = _WATCH._error_if_any_worker_fails
+            _WATCH._error_if_any_worker_fails = self._check_workers_unless_stopping
         return self
 
     def __exit__(
@@ -124,11 +132,30 @@ class StopSignal:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        handlers = dict(self._previous)
         self._put_back()
+        for number in dict.fromkeys(filter(None, [self._received, *self._came])):
+            handler = handlers.get(number)
+            if callable(handler) and handler is not signal.default_int_handler:
+                handler(number, None)
         if kind is None and self._received is not None and not self._noticed:
             self.exit()
 
+    def _check_workers_unless_stopping(self) -> None:
+        """torch calls this on SIGCHLD, and would raise wherever the main thread happens to be."""
+        try:
+            self._check_workers()
+        except RuntimeError:
+            # A scheduler signals a job's processes one by one, so the workers may be first.
+            deadline = time.monotonic() + _LATE_SIGNAL_SECONDS
+            while self._received is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+            if self._received is None:
+                raise
+
     def _put_back(self) -> None:
+        if self._previous:
+            _WATCH._error_if_any_worker_fails = self._check_workers
         while self._previous:
             number, handler = self._previous.popitem()
             # None stands for a handler that was set from C, which Python cannot set again.
@@ -141,9 +168,12 @@ class StopSignal:
             signal.raise_signal(number)
             return
         self.request(number)
-        self._count += 1
-        self._interrupts += number == signal.SIGINT
-        if self._interrupts > 1 and number == signal.SIGINT:
+        self._came.append(number)
+        # After a hang-up, any line that is printed to the terminal would raise before the save.
+        for lost in (one for one in self._terminals if not os.isatty(one)):
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), lost)
+        if number == signal.SIGINT and self._came.count(number) > 1:
             raise KeyboardInterrupt
         if self._stuck and reading.since is not None:
             self._stuck = False
@@ -152,7 +182,7 @@ class StopSignal:
                 2, f"Stopped by {name} while waiting for data, with no new snapshot.\n".encode()
             )
             self.exit()
-        if self._count == 2:
+        if len(self._came) == 2:
             # A Thread takes locks that the interrupted code may hold.
             _thread.start_new_thread(self._watch_reads, (number, time.monotonic()))
 
@@ -167,3 +197,14 @@ class StopSignal:
                     _thread.interrupt_main(signal.Signals(number))
                 return
             time.sleep(0.05)
+
+
+class RunSignals(StopSignal):
+    """`StopSignal` for a checkpointer, which also asks from other threads."""
+
+    def peek(self) -> int:
+        """The signal's number or 0, without taking it as seen."""
+        return self._received or 0
+
+    def count(self) -> int:
+        return len(self._came)

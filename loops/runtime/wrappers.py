@@ -1,8 +1,10 @@
 """A model's layers and their modes, seen through torch.compile, DDP and their like."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -49,6 +51,13 @@ def replicas(model: nn.Module) -> list[DistributedDataParallel]:
 def shards(model: nn.Module) -> list[Any]:
     """The modules that `fully_shard` was applied to."""
     return [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward, FSDP2 keeps whole copies that would go stale."""
+    if "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized():
+        for module in shards(model):
+            module.reshard()
 
 
 class Modes:

@@ -1,1 +1,1 @@
-"""Saving and restoring a dict of named parts, whichever trainer they belong to."""
+"""The one checkpointer, which saves, stops and resumes the runs of every loop."""

@@ -6,34 +6,19 @@ from typing import Any, Literal, TypeVar
 
 import tensorstore_fmt as tsf
 from loops.machine.state import LoopState, loop_state
-from tensorstore_fmt.internal import (
-    LoopRecord,
-    file_of_step,
-    load_tree,
-    open_file,
-    read_loop,
-    resolve,
-    select_weights,
-)
+from tensorstore_fmt.internal import LoopRecord, load_tree, require_loop, resolve, select_weights
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 Framework = Literal["torch", "numpy"] | None
 
 
-def read_record(file: tsf.File) -> LoopRecord:
-    if (record := read_loop(file.lazy(), file.path)) is None:
-        raise tsf.Mismatch(
-            f"{file.path} is not a snapshot of a run: it has no loop record. "
-            "tensorstore_fmt.load reads it."
-        )
-    return record
+def _read(location: Location, function: Callable[[tsf.File, LoopRecord, bool], T]) -> T:
+    """`function` is also told whether the location is `RUN@STEP`."""
 
-
-def _read(location: Location, function: Callable[[tsf.File, LoopRecord], T]) -> T:
-    def attempt(store: Any, path: str) -> T:
-        with open_file(store, path) as file:
-            return function(file, read_record(file))
+    def attempt(found: Any) -> T:
+        with found.open() as file:
+            return function(file, require_loop(file.lazy(), file.path), found.is_step)
 
     return resolve(location, attempt)
 
@@ -52,7 +37,7 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
         Mismatch: If the file is not a snapshot.
     """
 
-    def read(file: tsf.File, record: LoopRecord) -> LoopState:
+    def read(file: tsf.File, record: LoopRecord, is_step: bool) -> LoopState:
         tree = file.lazy()
         select_weights(tree, "last", file.path)  # It refuses a snapshot without a model.
         wanted = {
@@ -78,7 +63,7 @@ def read_history(path: Location) -> list[dict[str, Any]]:
         Mismatch: If the file is not a snapshot.
     """
     rows = []
-    for phase in _read(path, lambda file, record: record.progress.phases):
+    for phase in _read(path, lambda file, record, is_step: record.progress.phases):
         for row in phase.curve:
             flat = {"step": row.step, "epoch": row.epoch, "phase": phase.kind} | vars(row)
             for group in ("training", "validation"):
@@ -111,12 +96,10 @@ def read_weights(
         Mismatch: If the run has no such model.
     """
 
-    step_file = file_of_step(path)
-    chosen = which or ("final" if step_file is None else "last")
-
-    def read(file: tsf.File, record: LoopRecord) -> dict[str, Any]:
+    def read(file: tsf.File, record: LoopRecord, is_step: bool) -> dict[str, Any]:
+        chosen = which or ("last" if is_step else "final")
         lazy = select_weights(file.lazy(), chosen, file.path).weights
         weights: dict[str, Any] = load_tree(lazy, file.path, framework=framework)
         return weights
 
-    return _read(step_file or path, read)
+    return _read(path, read)

@@ -1,19 +1,161 @@
-"""What a change to each of a run's settings means on resuming."""
+"""A run's settings as text that is the same in every process, and what a change to each means."""
 
+import argparse
 import dataclasses
+import enum
+import functools
+import os
 import re
-from collections.abc import Collection
+import types
+from collections.abc import Collection, Mapping, MutableSequence
 from typing import Any
 
+import numpy as np
+import torch
+import xxhash
+from torch import nn
+
+import tensorstore_fmt as tsf
 from loops.errors import SettingsChanged
-from loops.machine.plans import Phase
-from tensorstore_fmt.internal import Progress, Stage, some
+from loops.runtime.device import Device, device_at
+from loops.runtime.ranks import RankGroup
+from tensorstore_fmt.internal import (
+    COMPILED,
+    Progress,
+    Stage,
+    check_nesting,
+    items_of,
+    require_loop,
+    some,
+)
 
 Settings = dict[str, dict[str, str]]
 """Descriptions by name, in groups that are each treated in one way."""
 
 REFUSED_CHANGES = ("config", "model", "data", "seed", "vocabulary")
 _OPTION = re.compile(r"(?:, )?\b(\w+)=(?:\([^()]*\)|[^,()]*)")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_SIMPLE = (bool, int, float, str, type(None))
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, _SIMPLE):
+        return repr(float(value) if isinstance(value, float) else value)  # numpy's float64 is one.
+    if isinstance(value, Mapping):
+        items = sorted(f"{describe(key)}: {describe(item)}" for key, item in value.items())
+        return "{" + ", ".join(items) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(describe, value)) + "]"
+    if isinstance(value, set | frozenset):
+        return "{" + ", ".join(sorted(map(describe, value))) + "}"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (field.name for field in dataclasses.fields(value) if field.compare)
+        settings = ", ".join(f"{name}={describe(getattr(value, name))}" for name in fields)
+        return f"{type(value).__name__}({settings})"
+    if isinstance(value, functools.partial):
+        return f"partial({describe([value.func, value.args, value.keywords])})"
+    if isinstance(value, types.FunctionType):
+        return _function(value)
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return describe(value.tolist())
+    if type(value).__repr__.__qualname__ == "object.__repr__":
+        return type(value).__name__
+    return without_addresses(repr(value))
+
+
+def _function(function: types.FunctionType) -> str:
+    """By the names and the plain constants that it uses, which is where a changed number shows."""
+    code = function.__code__
+    used = [*code.co_consts, *(function.__defaults__ or ())]
+    used += [function.__globals__.get(name) for name in code.co_names]
+    for cell in function.__closure__ or ():
+        try:
+            used.append(cell.cell_contents)
+        except ValueError:  # a variable that has no value yet
+            continue
+    numbers = [value for value in used if isinstance(value, int | float)]
+    return f"a function of {', '.join([*code.co_names, *map(repr, numbers)]) or 'its arguments'}"
+
+
+def without_addresses(text: str) -> str:
+    return _ADDRESS.sub("", text)
+
+
+def text_digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
+
+
+def plain_config(config: Any) -> dict[Any, Any]:
+    """The user's settings as a dict, from a mapping, a dataclass or parsed arguments."""
+    check_nesting(config)
+    plain = {} if config is None else _plain(config)
+    if not isinstance(plain, dict):
+        raise TypeError(
+            "config must be a dict, a dataclass or an argparse.Namespace, "
+            f"not {type(config).__name__}."
+        )
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in items_of(value).items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, MutableSequence):
+        return list(map(_plain, items_of(value).values()))
+    if isinstance(value, enum.Enum):
+        return value.name
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def flat(name: str, value: Any) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        return {name: describe(value)}
+    return {k: v for key, item in value.items() for k, v in flat(f"{name}[{key!r}]", item).items()}
+
+
+def environment(model: nn.Module, device: Device, ranks: RankGroup) -> dict[str, str]:
+    found = {
+        "torch's version": torch.__version__,
+        "numpy's version": np.__version__,
+        **device.settings(),
+        "the number of ranks": ranks.size,
+        "the number of threads": torch.get_num_threads(),
+        "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
+        "torch.use_deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "torch.compile": any(COMPILED in module._modules for module in model.modules()),
+    }
+    return {name: str(value) for name, value in found.items()}
+
+
+def trainer_settings(
+    training: Mapping[str, Any],
+    limits: Mapping[str, Any] | None,
+    model: nn.Module,
+    device: torch.device,
+    ranks: RankGroup,
+) -> Settings:
+    """Rank 0's settings in another library's trainer. `limits` decide how long its run is."""
+    own = {
+        group: {
+            name: text for key, value in values.items() for name, text in flat(key, value).items()
+        }
+        for group, values in {"training": training, "limits": limits}.items()
+        if values is not None
+    }
+    return ranks.broadcast(own | {"environment": environment(model, device_at(device), ranks)})
+
+
+def trainer_notices(file: tsf.File, now: Settings) -> list[str]:
+    """What has changed since a trainer's snapshot. Raises if that could have no effect."""
+    old, progress = file.load("trainer", "settings"), require_loop(file.lazy(), file.path).progress
+    has_work = progress.stage is not Stage.FINISHED or old.get("limits") != now.get("limits")
+    return Comparison(old, now, {}, str(file.path), progress, has_work, (), True).notices()
 
 
 def _same_module(one: str, other: str) -> bool:
@@ -114,25 +256,3 @@ class Comparison:
 _CAUSES = {
     "data": "A random split changes with each start unless loops.seed_everything comes before it. "
 }
-
-
-def check_plan(phases: tuple[Phase, ...], progress: Progress, path: str) -> None:
-    """Refuse a plan that does not contain what the run has done already."""
-    done = [phase.kind for phase in progress.phases]
-    planned = [phase.kind for phase in phases]
-    problem = None
-    if planned[: len(done)] != done:
-        problem = f"it has run the phases {done}, and this plan has {planned}"
-    elif progress.phases:
-        position = progress.before_ending or progress
-        plan, phase = phases[len(done) - 1], position.phase
-        begun = phase.epoch + (position.stage is not Stage.BETWEEN_EPOCHS)
-        if plan.epochs is not None and plan.epochs < begun:
-            problem = f"it has begun {begun} epochs, and this plan has {plan.epochs}"
-        elif plan.steps is not None and plan.steps < phase.step:
-            problem = f"it has trained for {phase.step} steps, and this plan has {plan.steps}"
-    if problem:
-        raise SettingsChanged(
-            f"{path} was made with another plan: {problem}. Go back to an earlier snapshot with "
-            "Snapshots(resume=path), or use another directory."
-        )

@@ -1,349 +1,307 @@
-"""Where a run's snapshots go, when they are taken, and which one a start goes on from."""
+"""Saving a host's state in a directory and restoring it, with the guards that every run has."""
 
-import os
-import time
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import KW_ONLY, asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 import tensorstore_fmt as tsf
-from loops.errors import notify
-from loops.runtime.digests import digest
+from loops.errors import SettingsChanged, notify, say
+from loops.runtime import wrappers
+from loops.runtime.device import device_at
 from loops.runtime.ranks import RankGroup
-from loops.snapshots.branching import file_at, find_origin
-from loops.snapshots.evidence import Subject
-from loops.snapshots.parts import Part, Parts, state_of
-from loops.snapshots.self_check import SelfCheck
-from loops.snapshots.settings import REFUSED_CHANGES
+from loops.runtime.rng import RandomState, seed_from
+from loops.snapshots.host import Host
+from loops.snapshots.options import RESUMES, Snapshots
+from loops.state.finite import FiniteGuard, floats_in
+from loops.state.model import bare_state
+from loops.state.parts import Part, state_of
+from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
-    CheckFiles,
-    Compress,
-    Origin,
-    abandon_weights_after,
-    checked_compress,
-    holds,
-    is_dtensor,
-    keep_weights,
-    locate,
-    map_leaves,
-    pin_steps,
-    read_on_all,
-    read_origins,
-    wait_for_weights,
-    without_credentials,
+    RunDirectory,
+    check,
+    rank_coordinator,
+    require_loop,
+    some,
+    trainer_of,
 )
-
-_RESUMES = ("auto", "never", "must")
 
 
 @dataclass(frozen=True)
-class Snapshots:
-    """Where and when a run saves. It also saves at its end, and on SIGTERM, SIGINT and SIGUSR1.
+class Resumed:
+    """A snapshot that a host has loaded."""
 
-    Args:
-        directory: A path or an fsspec URL.
-        every_steps, every_seconds: The checkpoint interval. None turns either off.
-        keep_last: Retention: how many of the newest snapshots to keep. 0 keeps all.
-        keep_every_hours: Also keep the first snapshot of each such period, for good.
-        keep_best: Also save whenever the model is among the so many best, and keep those snapshots.
-            True is 1.
-        resume: "auto" resumes if it can. "never" refuses a used directory, and "must" an empty one.
-            The path of a snapshot goes back to it, at every start that is given it.
-        allow_changes: The settings that may differ on resume, although they are otherwise refused:
-            "config", "model", "data", "seed" or "vocabulary".
-        skip_frozen: Leave frozen parameters out, as for LoRA. Load them before `fit` at every
-            start, since a fingerprint checks them.
-        background: Write asynchronously, from a copy in host memory.
-        overlap: Make that copy during the next forward and backward pass.
-        compress: Lossless compression. True uses the fast codec, and "small" one that is about 1%
-            smaller and far slower.
-        incremental: Write a tensor's content once, for as long as it is unchanged.
-        check_after_signal: After a signal's snapshot, take two more steps, so that the resume has
-            some to compare.
-        start_from: A snapshot, such as "runs/a@2000", to branch off from or to roll back to. It
-            applies once.
-        keep_weights_every: Also keep the model alone after every so many steps, for good, mostly as
-            differences.
-    """
-
-    directory: str | os.PathLike[str]
-    _: KW_ONLY
-    every_steps: int | None = 1000
-    every_seconds: float | None = 600
-    keep_last: int = 5
-    keep_every_hours: float | None = None
-    keep_best: int = False
-    resume: str | os.PathLike[str] = "auto"
-    allow_changes: Collection[str] = ()
-    skip_frozen: bool = False
-    background: bool = True
-    overlap: bool = True
-    compress: Compress = False
-    incremental: bool = False
-    check_after_signal: bool = False
-    start_from: str | os.PathLike[str] | None = None
-    keep_weights_every: int | None = None
-
-    def __post_init__(self) -> None:
-        checked_compress(self.compress)
-        for name in ("every_steps", "keep_weights_every"):
-            steps = getattr(self, name)
-            if steps is not None and (not isinstance(steps, int) or steps < 1):
-                raise ValueError(f"Snapshots: {name} is {steps!r}; give 1 or more, or None.")
-        if not (isinstance(self.keep_best, int | None) and (self.keep_best or 0) >= 0):
-            raise ValueError(f"Snapshots: keep_best is {self.keep_best!r}; give a count, or True.")
-        if not isinstance(self.start_from, str | os.PathLike | None):
-            raise TypeError(f"Snapshots: start_from is {self.start_from!r}; give 'RUN@STEP'.")
-        if self.start_from is not None and self.resume not in _RESUMES:
-            raise ValueError("Snapshots takes start_from or a path as resume, and not both.")
-        seconds = self.every_seconds
-        if seconds is not None and not seconds >= 0:
-            raise ValueError(f"Snapshots: every_seconds is {seconds!r}; give 0 or more, or None.")
-        if not isinstance(self.resume, str | os.PathLike):
-            raise TypeError(
-                f"Snapshots: resume is {self.resume!r}; give 'auto', 'never', 'must' or a path."
-            )
-        if isinstance(self.allow_changes, str):
-            object.__setattr__(self, "allow_changes", (self.allow_changes,))
-        if unknown := set(self.allow_changes) - set(REFUSED_CHANGES):
-            raise ValueError(
-                f"Snapshots: allow_changes has {sorted(unknown)}; "
-                f"the choices are {', '.join(REFUSED_CHANGES)}."
-            )
+    path: str
+    step: int
+    notices: list[str]
+    label: str | None
+    set_generators: Callable[[], None]
+    """The host calls this last, once nothing of its start-up draws any more."""
 
 
 class Snapshotter:
-    """Takes a trainer's snapshots, and holds their directory between `open` and `close`."""
+    """Takes a host's snapshots, and holds their directory between `open` and `close`.
 
-    def __init__(self, options: Snapshots, ranks: RankGroup, subject: Subject) -> None:
-        self.options, self.ranks, self.subject = options, ranks, subject
-        self.directory = without_credentials(os.fspath(options.directory))
-        if ranks.max(self.directory != ranks.broadcast(self.directory))[0]:
-            raise ValueError(
-                "The ranks were given different snapshot directories. They train one model, and "
-                "need one directory that all of them can reach."
-            )
-        self.checkpoints: Any = None
-        files = CheckFiles(options.directory, background=options.background)
-        self.check = SelfCheck(files, ranks, subject)
-        self._trial: list[tuple[torch.Tensor, int]] = []
-        self.left_alone: dict[int, torch.Tensor] = {}
-        """By id, the parameters that a forward and backward pass has been seen not to change."""
-        self.overlaps = options.overlap
-        """Whether a copy may go on during the next forward and backward pass."""
-        self.dropped = False
-        """The latest snapshot was dropped, because a tensor changed while it was being copied."""
-        self.origins: tuple[Origin, ...] = ()
-        self.is_branching = False
+    It decides nothing about when to save. All ranks make every call.
+    """
+
+    options: Snapshots
+    ranks: RankGroup
+    directory: RunDirectory
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.check = SelfCheck(host.objects, ranks_alike=host.ranks_alike)
+        self.is_new_branch = False
         """The run was restored from `start_from`, and has no snapshot of its own yet."""
-        self._copying = False
-        self._saved_step = self._best_step = -1
-        self._saved_at = time.monotonic()
+        self._guard, self._keeps_guard = FiniteGuard(), False
+        self._renew_dropout: Callable[[], None] | None = None
+        self._finite_in: RunDirectory | None = None
+        """An earlier directory of this run, whose last snapshot was finite."""
+        self._overlaps = True
+        self._told: set[object] = set()
 
-    def open(self, **more: Any) -> None:
-        """`more` has further options for the directory."""
-        options = self.options
-        kind: Any = tsf.Checkpoints
-        if self.ranks.distributed:
-            from tensorstore_fmt.distributed import ShardedCheckpoints
-
-            kind = ShardedCheckpoints
-        self.checkpoints = kind(
+    def open(
+        self,
+        options: Snapshots,
+        ranks: RankGroup,
+        *,
+        readonly: bool = False,
+        counts_best: bool = False,
+        group: Any = None,
+    ) -> None:
+        """Take a directory, in place of any earlier one. `group` is one that nothing else uses."""
+        directory = RunDirectory(
             options.directory,
-            keep_last=options.keep_last,
-            keep_every_hours=options.keep_every_hours,
-            compress=options.compress,
-            incremental=options.incremental,
-            **more,
+            options.keep_last,
+            options.keep_every_hours,
+            options.compress,
+            options.incremental,
+            readonly,
+            background=options.background,
+            counts_best=counts_best,
+            coordinator=rank_coordinator(group) if ranks.distributed else None,
         )
+        if hasattr(self, "directory"):
+            directory.take_memory_of(self.directory)
+            self._finite_in = self._finite_in if self.directory.not_finite else self.directory
+        self.options, self.ranks, self.directory = options, ranks, directory
+        self.check.attach(directory, ranks)
 
-    def close(self, *error: Any) -> None:
-        """After an error, this does not wait long for ranks that know nothing of it."""
-        checkpoints, self.checkpoints, self._copying = self.checkpoints, None, False
-        try:
-            self.check.wait()
-        finally:
-            if checkpoints is not None:
-                checkpoints.__exit__(*error)
+    def close(self) -> None:
+        self.directory.close()
+        self.report()
 
-    def resume(self, restore: Callable[[tsf.File], int]) -> str | None:
-        """Call `restore` on the snapshot that the options ask for, and give its path."""
-        resume = self.options.resume
-        if resume == "never" and self.checkpoints.steps():
+    # Steps
+
+    def note_start(self) -> None:
+        """Look at the models before the first step. What is not finite now is so on purpose."""
+        modules = self.host.objects().modules
+        for model in modules.values():
+            device = device_at(next(model.parameters(), torch.zeros(())).device)
+            if device.hides_dropout_state(model):
+                self._renew_dropout = device.renew_dropout_state
+        if not self._keeps_guard:
+            self._guard = FiniteGuard(_weights(modules))
+
+    def after_forward(self, loss: Any) -> None:
+        """Another library's loop has made a forward pass."""
+        self.check.add_loss(loss)
+        if self._renew_dropout is not None:
+            self._renew_dropout()
+
+    # Restoring
+
+    def resume(self) -> Resumed | None:
+        """Load the snapshot that the options ask for, if there is one."""
+        resume, start, directory = self.options.resume, self.options.start_from, self.directory
+        if resume == "never" and directory.steps():
             raise FileExistsError(
-                f"{self.directory} holds snapshots of an earlier run, and resume is 'never'. "
+                f"{directory.name} holds snapshots of an earlier run, and resume is 'never'. "
                 "Use another directory."
             )
-        if (start := self.options.start_from) is not None:
-            origin = find_origin(start, self.checkpoints, self.directory, self.ranks)
-            if origin is not None:
-                return self._branch(start, origin, restore)
-        if resume not in _RESUMES:
-            self._go_back(resume)
-        path = self.restore_newest(restore)
-        if resume not in _RESUMES:
-            self.abandon_later_weights()
-        if path is None and resume == "must":
-            raise FileNotFoundError(f"{self.directory} holds no snapshot, and resume is 'must'.")
-        return path
+        if start is not None and not directory.has_started_from(start):
+            self.is_new_branch = True
+            return directory.start_from(start, self._load)
+        if resume not in RESUMES:
+            try:
+                directory.rewind(resume)
+            except tsf.Mismatch as error:
+                advice = "To branch off from another run, give start_from=."
+                raise tsf.Mismatch(f"{error} {advice}") from None
+            notify(
+                "Snapshots(resume=PATH) goes back to that snapshot at every start, also after a "
+                "preemption. To go back once, give start_from= in its place, or run `tsf rewind`."
+            )
+        resumed = self.restore(None if resume in RESUMES else resume)
+        if resumed is None and resume == "must":
+            raise FileNotFoundError(f"{directory.name} holds no snapshot, and resume is 'must'.")
+        return resumed
 
-    def _go_back(self, path: str | os.PathLike[str]) -> None:
-        try:
-            self.checkpoints.rewind(path)
-        except tsf.Mismatch as error:
-            raise tsf.Mismatch(
-                f"{error} To branch off from another run, give start_from=."
-            ) from None
-        notify(
-            "Snapshots(resume=PATH) goes back to that snapshot at every start, also after a "
-            "preemption. To go back once, give start_from= in its place, or run `tsf rewind`."
-        )
+    def restore(self, at: Any = None) -> Resumed | None:
+        """Load the newest intact snapshot, or go back to the one at a step or a path."""
+        return self.directory.restore_snapshot(self._load, at)
 
-    def _branch(
-        self, start: str | os.PathLike[str], origin: Origin, restore: Callable[[tsf.File], int]
-    ) -> str:
-        self.is_branching = True
-        location = file_at(start, origin)
-        read = partial(self._restored, restore)
-        self._saved_step, path = read_on_all(self.checkpoints, read, *locate(location))
-        self.origins, self._saved_at = (*self.origins, origin), time.monotonic()
-        if self.ranks.broadcast(holds(self.checkpoints, location)):
-            self.checkpoints.rewind(location)
-            self.abandon_later_weights()
-        return path
+    def restore_elsewhere(self, path: str) -> Resumed:
+        with tsf.open(path) as file:
+            return self._load(file)
 
-    def _restored(self, restore: Callable[[tsf.File], int], file: tsf.File) -> tuple[int, str]:
-        step = restore(file)
-        # A recovery may go back before the snapshot that first recorded them.
-        self.origins = self.origins or read_origins(file.lazy(), file.path)
-        return step, str(file.path)
+    def announce(self, resumed: Resumed, *, compares: bool = True) -> None:
+        """Say what has changed since the snapshot, and have the steps that follow compared."""
+        if self.host.trainer is not None:
+            say(f"Resuming from {resumed.path} at step {resumed.step}.")
+        for notice in resumed.notices:
+            notify(notice)
+        why_not = "it is a new branch." if self.is_new_branch else None
+        if resumed.notices:
+            why_not = "its settings or its environment have changed."
+            self.directory.abandon_after(resumed.step)
+        if compares:
+            self.check.resumed(resumed.step, resumed.label, why_not)
 
-    def restore_before(self, step: int, restore: Callable[[tsf.File], int]) -> str | None:
-        """Go back to the last snapshot before this step, or else to the oldest that there is."""
-        self.wait()
-        if steps := self.checkpoints.steps():
-            self.checkpoints.rewind(max((one for one in steps if one < step), default=steps[0]))
-        return self.restore_newest(restore)
+    def _load(self, file: tsf.File) -> Resumed:
+        host, tree = self.host, file.lazy()
+        if (found := trainer_of(tree)) != host.trainer:
+            raise SettingsChanged(
+                f"{file.path} is a snapshot of {found or 'another program'}, and this is a run of "
+                f"{host.trainer or 'fit'}. Use another directory. loops.read_weights reads a "
+                "snapshot's weights."
+            )
+        step = require_loop(tree, file.path).progress.step
+        if not RunDirectory.is_finite(file):
+            self.note_start()  # What is about to be loaded is not so on purpose.
+            self._keeps_guard = True
+        notices, record = host.load(file, self.is_new_branch), host.record
+        ranks = RankGroup() if host.ranks_alike else self.ranks
+        same_ranks = len(tree[record]["ranks"]) == ranks.size
+        own = ranks.rank * same_ranks
+        has_generators = "random" in tree[record]["ranks"][own] and not host.ranks_alike
+        random = file.load(record, "ranks", own, "random") if has_generators else None
 
-    def abandon_later_weights(self, step: int | None = None) -> None:
-        """The run will not repeat the steps after this one, or after the one just restored."""
-        abandon_weights_after(self.checkpoints, self._saved_step if step is None else step)
+        def set_generators() -> None:
+            if random is not None:
+                RandomState().load_state_dict(random)
+            if ranks.rank and not same_ranks:
+                seed = torch.initial_seed() if host.seed is None else host.seed
+                seed_from(seed, "training", ranks.rank, step)
 
-    def restore_newest(self, restore: Callable[[tsf.File], int]) -> str | None:
-        """`restore` gives the step that it restored. It is called again if it meets damage."""
-        self.wait()
-        found = self.checkpoints.read(partial(self._restored, restore))
-        self._saved_step, path = found or (0, None)
-        self._saved_at = time.monotonic()
-        return path
+        return Resumed(str(file.path), step, notices, tree[record].get("check"), set_generators)
 
-    def newest_path(self) -> str | None:
-        self.wait()
-        path: str | None = self.checkpoints.read(lambda file: str(file.path))
-        return path
-
-    def is_late(self) -> bool:
-        """Whether this rank's clock asks for a snapshot. The ranks must agree before they act."""
-        seconds = self.options.every_seconds
-        is_due = seconds is not None and time.monotonic() - self._saved_at >= seconds
-        return is_due or self.dropped or self.is_branching
-
-    def due(self, step: int, *, is_best: bool, late: bool) -> str | None:
-        """Why a snapshot is due at this step, if one is."""
-        if is_best and self.options.keep_best and step != self._best_step:
-            return "best"
-        every = self.options.every_steps
-        if every and step % every == 0 and step != self._saved_step:
-            return "steps"
-        return "seconds" if late else None
+    # Saving
 
     def save(
         self,
         step: int,
-        parts: Parts,
         *,
-        best: bool,
         background: bool,
-        overlap: Iterable[Any] = (),
-        metadata: dict[str, str] | None = None,
-    ) -> None:
-        """`overlap` has the tensors that will stay unchanged until `wait_for_copy`."""
-        self.wait_for_copy()
-        late = list(overlap) if background and self.overlaps else []
-        self.check.begin(step)
-        if self.origins:
-            parts = {**parts, "origins": Part(lambda: list(map(asdict, self.origins)))}
-        tree, tag = state_of(parts, self.ranks), "best" if best else None
-        self.checkpoints.save(
-            step, tree, background=background, tag=tag, overlap=late, metadata=metadata
+        overlaps: bool = False,
+        is_best: bool = False,
+        best_steps: Sequence[int] = (),
+        standby: Callable[[], int] | None = None,
+    ) -> bool:
+        """Take a snapshot, and give whether it is in the background.
+
+        With `standby`, it is only copied, and is written once that gives a signal's number.
+        """
+        self.directory.wait()
+        self.report()
+        objects, tree = self.host.objects(), self._tree()
+        tree[self.host.record]["check"] = self.check.label_for(step, records=standby is None)
+        watched = [
+            *_weights(objects.modules, tree["model"]),
+            *floats_in(tree["optimizer"], "optimizer"),
+        ]
+        addresses = [(name, tensor.data_ptr()) for name, tensor in watched]
+        overlaps &= self.options.overlap and self._overlaps
+        in_background = self.directory.snapshot(
+            step,
+            tree,
+            background=background,
+            best_steps=best_steps,
+            is_best=is_best,
+            not_finite=partial(_not_finite, self._guard, addresses),
+            metadata=self.host.metadata(),
+            overlap=objects.changed_only_by_updates() if overlaps else (),
+            standby=standby,
         )
-        self._copying, self.dropped, self.is_branching = bool(late), False, False
-        self._saved_step, self._saved_at = step, time.monotonic()
-        if best:
-            self._best_step = step
+        self.is_new_branch &= standby is not None
+        if background and not in_background and self._is_news("memory"):
+            say("A copy of the state does not fit in memory, so training waits for each snapshot.")
+        model = next(iter(objects.modules), "model")
+        differing = {
+            f"{model}.{path[1]}" for path in self.directory.differing_replicas if path[0] == "model"
+        }
+        self._report_replicas(objects.tensors() if differing - self._told else (), differing)
+        return in_background
 
-    def pin(self, steps: Iterable[int]) -> None:
-        """From the next snapshot on, those that were taken as best at these steps are kept."""
-        pin_steps(self.checkpoints, steps)
+    def keep_weights(self, step: int) -> None:
+        parts = self.host.parts()
+        tree = {name: parts[name].state_dict() for name in ("loop", "model")}
+        self.directory.keep_weights(step, tree, self.host.metadata())
 
-    def keep_weights(
-        self, steps: range, parts: Callable[[], Parts], metadata: dict[str, str] | None = None
-    ) -> None:
-        """Keep the model, if one of the steps that have just been taken asks for that."""
-        every = self.options.keep_weights_every
-        if every and any(step % every == 0 for step in steps):
-            found = parts()
-            tree = {name: found[name].state_dict() for name in ("loop", "model")}
-            if self.ranks.distributed:
-                tree["model"] = _gathered(tree["model"], keeps=self.ranks.rank == 0)
-            whole = Part(lambda: tree)
-            keep_weights(self.checkpoints, steps[-1], whole, metadata, self.options.background)
-
-    def try_overlap(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Find out which of these stay as they are until `wait_for_copy`, by their checksums."""
-        if self.options.background and self.overlaps:
-            self._trial = [(parameter, digest(parameter)) for parameter in parameters]
-
-    def differing_replicas(self) -> frozenset[tuple[Any, ...]]:
-        """The paths at which the ranks' tensors have differed in a snapshot."""
-        return self.checkpoints.differing_replicas if self.ranks.size > 1 else frozenset()
-
-    def wait_for_copy(self) -> None:
-        """Call this before anything changes a tensor that was given as `overlap`."""
-        if self._trial:
-            trial, self._trial = self._trial, []
-            self.left_alone = {id(one): one for one, before in trial if digest(one) == before}
-        if not self._copying:
-            return
-        self._copying = False
-        if not self.checkpoints.wait_for_copy():
-            self.overlaps, self.dropped = False, True
-            notify(
-                f"The forward pass changed a parameter while the snapshot of step "
-                f"{self._saved_step} was being copied, so that snapshot was dropped. Later ones "
-                "are copied before training goes on."
-            )
+    def rehearse(self) -> None:
+        """Raise what a snapshot would, without writing one."""
+        tree = self._tree()
+        check(Part(lambda: tree), compress=self.options.compress)
 
     def wait(self) -> None:
-        """Wait until the latest snapshot is on disk, and raise its error if it failed."""
-        self.wait_for_copy()
-        self.checkpoints.wait()
-        wait_for_weights(self.checkpoints)
+        """Wait until all that was saved is on disk, and raise its error if it failed."""
+        self.directory.flush()
+        self.directory.checks.wait()
+        self.report()
+
+    def report(self) -> None:
+        """Give notice of what the background has found."""
+        directory = self.directory
+        self.check.report_errors()
+        if directory.dropped and self._overlaps:
+            self._overlaps = False
+            notify(
+                "A parameter or its optimizer state changed while a snapshot was copying it, so "
+                "that snapshot is taken again. Later ones are copied before training goes on."
+            )
+        if (found := directory.not_finite) is not None and self._is_news("not finite"):
+            path = directory.last_finite() or (self._finite_in and self._finite_in.last_finite())
+            kept = f"The last one with finite state is kept: {path}."
+            notify(
+                f"The snapshot of step {found[0]} has NaN or an infinity in {some(found[1], 3)}. "
+                + (kept if path else "No earlier one is finite.")
+            )
+
+    def _tree(self) -> dict[str, Any]:
+        tree: dict[str, Any] = state_of(self.host.parts(), self.ranks)
+        origins = list(map(asdict, self.directory.origins))
+        return tree | {"origins": origins} if origins else tree
+
+    def _report_replicas(self, tensors: Any, differing: set[str]) -> None:
+        """Buffers may differ among the ranks. Parameters that are trained together should not."""
+        trained = [name for _, name, tensor, _ in tensors if tensor.requires_grad]
+        new, self._told = differing - self._told, self._told | differing
+        if names := [name.partition(".")[2] for name in trained if name in new]:
+            notify(
+                f"The ranks hold different values of trained parameters: {some(names)}. Each "
+                "rank's are saved, so a resume is exact. Unless the forward pass changes them on "
+                "purpose, their gradients are not exchanged, or a device is failing."
+            )
+
+    def _is_news(self, matter: str) -> bool:
+        is_new = matter not in self._told
+        self._told.add(matter)
+        return is_new
 
 
-def _gathered(model: Any, *, keeps: bool) -> Any:
-    """With each sharded tensor whole, in the host's memory. All ranks must call this together."""
-    whole: dict[int, Any] = {}
+def _weights(modules: Mapping[str, Any], first: Any = None) -> Iterator[tuple[str, torch.Tensor]]:
+    """The modules' parameters and buffers. `first` is the first module's, as it is being saved."""
+    for number, (root, module) in enumerate(modules.items()):
+        for name, value in (bare_state(module) if number or first is None else first).items():
+            yield from floats_in(value, f"{root}.{wrappers.bare_name(module, name)}")
 
-    def gather(value: Any) -> Any:
-        if not is_dtensor(value):
-            return value
-        if id(value) not in whole:
-            tensor = value.detach().full_tensor()
-            whole[id(value)] = tensor.cpu() if keeps else None
-        return whole[id(value)]
 
-    return map_leaves(model, gather)
+def _not_finite(
+    guard: FiniteGuard, addresses: list[tuple[str, int]], copies: Mapping[int, torch.Tensor]
+) -> list[str]:
+    return guard.offenders(
+        (name, copies[address]) for name, address in addresses if address in copies
+    )

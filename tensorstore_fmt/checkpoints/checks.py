@@ -23,7 +23,7 @@ _VERDICTS_KEPT = 1000
 _STEPS_FILE = re.compile(r"step-(\d+)-[\w-]+\.tsf")
 
 
-def steps_file(step: int, label: str, rank: int) -> str:
+def _steps_file(step: int, label: str, rank: int) -> str:
     return f"step-{step}-{label}-rank-{rank}.tsf"
 
 
@@ -43,14 +43,20 @@ class CheckFiles:
         self.error: Exception | None = None
         """Why a write has failed, if one has."""
 
-    def read(self, name: str) -> Any:
+    def read_steps(self, step: int, label: str, rank: int) -> Any:
         """Raises FileNotFoundError, another OSError or a `tsf.Error`."""
+        return self._read(_steps_file(step, label, rank))
+
+    def write_steps(self, step: int, label: str, rank: int, tree: Any, *, prunes: bool) -> None:
+        """With `prunes`, also remove the files of earlier steps that have no snapshot."""
+        self._write(_steps_file(step, label, rank), tree, step if prunes else None)
+
+    def _read(self, name: str) -> Any:
         self.wait()
         with open_file(self._store, self._store.join(self._folder, name)) as file:
             return file.load(framework="numpy")
 
-    def write(self, name: str, tree: Any, *, prune_below: int | None = None) -> None:
-        """With `prune_below`, also remove the files of earlier steps that have no snapshot."""
+    def _write(self, name: str, tree: Any, prune_below: int | None = None) -> None:
         with self._lock:
             self._waiting[name] = tree
             self._prune_below = self._prune_below if prune_below is None else prune_below
@@ -68,14 +74,14 @@ class CheckFiles:
     def verdicts(self) -> list[dict[str, Any]]:
         """What each resume found, oldest first."""
         with suppress(OSError, Error):
-            found = self.read(VERDICTS)
+            found = self._read(VERDICTS)
             return [one for one in found if isinstance(one, dict)] if type(found) is list else []
         return []
 
     def add_verdict(self, verdict: dict[str, Any], *, replaces_last: bool) -> None:
         before = self.verdicts()
         kept = before[:-1] if replaces_last else before
-        self.write(VERDICTS, [*kept, verdict][-_VERDICTS_KEPT:])
+        self._write(VERDICTS, [*kept, verdict][-_VERDICTS_KEPT:])
 
     def _write_all(self) -> None:
         while True:

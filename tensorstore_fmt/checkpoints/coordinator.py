@@ -1,12 +1,13 @@
 """What `Checkpoints` needs of the processes that share a directory, and the case of just one."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from .. import frameworks
 from ..format.encoding import EncodedTree, encode_tree
 from ..format.tensors import Reference, Source
+from ..format.tree import KeyPath
 from .history import Entry, checked_step
 from .incremental import DataFiles
 
@@ -25,14 +26,8 @@ class SavePlan(Protocol):
     def replicas(self) -> Mapping[int, Source]:
         """The tensors that other processes are thought to hold too, by a number of the plan's."""
 
-    def union(self, replicas: Callable[[], list[int]]) -> Collection[int]:
-        """The replicas that any of the processes names. They all call this."""
-
-    def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> Sequence[int] | None:
-        """Compare some replicas across the processes, which all call this.
-
-        Gives those that this process must store its own of, or None if no process must.
-        """
+    def differing(self, checksums: Callable[[], Mapping[int, bytes]]) -> Sequence[int]:
+        """Compare the replicas across the processes, and give those that this one must store."""
 
     def write_data(
         self, sources: Sources, replicas: Mapping[int, Source], data: DataFiles, entry: Entry
@@ -53,6 +48,10 @@ class Coordinator(Protocol):
     def rank(self) -> tuple[int, int] | None:
         """This process's rank and the number of ranks, or None for a process on its own."""
 
+    @property
+    def differing_replicas(self) -> frozenset[KeyPath]:
+        """The paths at which a save has found this process's tensor to differ from another's."""
+
     def begin(self, call: str) -> None:
         """Name the call that the next exchanges belong to. A process in another is an error."""
 
@@ -69,11 +68,8 @@ class Coordinator(Protocol):
     def gather(self, work: Callable[[], Any], then: Callable[[list[Any]], None]) -> None:
         """All do the work, and then the leader gets their results."""
 
-    def any(self, question: Callable[[], bool]) -> bool:
-        """Whether the answer is yes for any process."""
-
-    def abort_soon(self) -> None:
-        """This process is leaving on an error, so the next `any` does not wait long for others."""
+    def max(self, number: Callable[[], int]) -> int:
+        """The highest of the processes' numbers."""
 
     def close(self) -> None: ...
 
@@ -90,11 +86,8 @@ class _WholeTree:
     def replicas(self) -> Mapping[int, Source]:
         return {}
 
-    def union(self, replicas: Callable[[], list[int]]) -> Collection[int]:
+    def differing(self, checksums: Callable[[], Mapping[int, bytes]]) -> Sequence[int]:
         return ()
-
-    def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> None:
-        return None
 
     def write_data(
         self, sources: Sources, replicas: Mapping[int, Source], data: DataFiles, entry: Entry
@@ -109,6 +102,7 @@ class SingleProcess:
     """The coordinator of a process that has the directory to itself."""
 
     rank = None
+    differing_replicas: frozenset[KeyPath] = frozenset()
 
     def begin(self, call: str) -> None:
         pass
@@ -127,11 +121,8 @@ class SingleProcess:
     def gather(self, work: Callable[[], Any], then: Callable[[list[Any]], None]) -> None:
         then([work()])
 
-    def any(self, question: Callable[[], bool]) -> bool:
-        return question()
-
-    def abort_soon(self) -> None:
-        pass
+    def max(self, number: Callable[[], int]) -> int:
+        return number()
 
     def close(self) -> None:
         pass

@@ -1,6 +1,7 @@
 """The files of a checkpoint directory: listing, committing, pruning and setting aside."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Collection
 from contextlib import closing, suppress
@@ -19,7 +20,8 @@ from ..pipeline.writer import write_file
 from ..runtime.threads import check_cancelled, map_on_threads, shielded
 from . import history
 from .checks import CHECKS
-from .history import DATA, Clock, Entry, Retention
+from .history import DATA, Clock, Entry
+from .retention import Retention
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,14 @@ class Directory:
         """A file's path or URL as users can pass it on."""
         return self.store.public(self.path(name))
 
-    def holds(self, location: storage.Location, entry: Entry) -> bool:
-        """Whether the location, or a bare name, is this directory's file for the entry."""
+    def entry_at(self, location: storage.Location) -> Entry | None:
+        """The checkpoint of this directory that a location, or a bare name, is the file of."""
         path = storage.locate(location)[1]
-        same = path == entry.name or self.store.absolute(path) == self.store.absolute(
-            self.path(entry.name)
-        )
-        return same and entry in self.entries()
+        if (entry := history.parse(os.path.basename(path))) is None or entry.damaged:
+            return None
+        own = self.store.absolute(self.path(entry.name))
+        is_here = path == entry.name or self.store.absolute(path) == own
+        return entry if is_here and entry in self.entries() else None
 
     def commit(
         self,
@@ -94,6 +97,9 @@ class Directory:
 
     def entries(self) -> list[Entry]:
         return history.entries_in(self.store.names(self.root))
+
+    def lineage(self, head: int | None = None) -> list[Entry]:
+        return history.lineage(self.entries(), head)
 
     def data_files(self) -> dict[str, int]:
         """The sequence of each data file, by its location."""

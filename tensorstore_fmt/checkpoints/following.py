@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from . import history, kept
+from . import kept
 from .directory import Directory
 
 
@@ -21,7 +21,7 @@ class Follower:
     def look(self) -> list[tuple[int, str]]:
         """The new files with their steps, in order. The first look gives only the newest."""
         # Kept weights are committed before the snapshot that follows them, so list them second.
-        line = history.lineage(self.directory.entries())
+        line = self.directory.lineage()
         files = kept.list_kept(self.directory.store, self.directory.root) if self.with_kept else []
         went_back = [entry.step for entry in line if entry.after and entry.name not in self._seen]
         went_back += (one.step for one in files if one.is_cut and one.location not in self._seen)

@@ -1,14 +1,16 @@
-"""What the names in a directory say, and which checkpoints to keep. No I/O."""
+"""What the names in a directory say. No I/O."""
 
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
 DATA = "data"
 DAMAGED = ".damaged"
 TAG = re.compile(r"[a-z][a-z0-9_]{0,31}")
+NOT_FINITE = "nonfinite"
+"""How the tag ends of a snapshot whose weights or optimizer state hold NaN or an infinity."""
 
 _STEM = r"([0-9]{8,})-step-([0-9]+)"
 _CHECKPOINT = re.compile(rf"{_STEM}(?:-after-([0-9]+))?(?:\.({TAG.pattern}))?\.tsf(\.damaged)?")
@@ -35,6 +37,10 @@ class Entry:
         tag = "" if self.tag is None else f".{self.tag}"
         return f"{self._stem}{after}{tag}.tsf{DAMAGED if self.damaged else ''}"
 
+    @property
+    def is_finite(self) -> bool:
+        return not (self.tag or "").endswith(NOT_FINITE)
+
     def data_location(self, rank: int | None = None) -> str:
         return f"{DATA}/{self._stem}{'' if rank is None else f'-rank-{rank:05d}'}.tsf"
 
@@ -51,6 +57,13 @@ def parse(name: str) -> Entry | None:
     after = None if found[3] is None else int(found[3])
     entry = Entry(int(found[1]), int(found[2]), after, found[4], bool(found[5]))
     return entry if entry.name == name else None
+
+
+def named(name: str) -> Entry:
+    """The entry of a name that this package has made."""
+    entry = parse(name)
+    assert entry is not None
+    return entry
 
 
 def data_sequence(name: str) -> int | None:
@@ -112,64 +125,5 @@ def lineage(entries: list[Entry], head: int | None = None, *, by_step: bool = Tr
     return found[::-1]
 
 
-@dataclass(frozen=True)
-class Retention:
-    """Which checkpoints a directory keeps."""
-
-    keep_last: int
-    keep_every_hours: float | None
-    counts_tagged: bool = False
-    """Whether a checkpoint that is kept for its tag takes the place of one of the last."""
-    pinned: frozenset[int] = frozenset()
-    """Steps whose tagged checkpoints stay too."""
-
-    def __post_init__(self) -> None:
-        if type(self.keep_last) is not int or self.keep_last < 0:
-            raise ValueError(
-                f"keep_last must be a count, or 0 to keep all, not {self.keep_last!r}."
-            )
-        if self.keep_every_hours is not None and not self.keep_every_hours > 0:
-            raise ValueError(f"keep_every_hours must be above 0, not {self.keep_every_hours!r}.")
-
-    def expired(
-        self,
-        entries: list[Entry],
-        clock: Callable[[Entry], Clock | None],
-        is_whole: Callable[[Entry], bool],
-    ) -> list[Entry]:
-        """What to remove, oldest first. Damaged files are left for their owner to look at.
-
-        A checkpoint that lacks a data file takes no other's place as a tag's or an hour's.
-        """
-        if not self.keep_last:
-            return []
-        intact = [entry for entry in entries if not entry.damaged]
-        line = lineage(entries)
-        last, tagged = self.keep_last, _newest_of_each_tag(line, is_whole)
-        if self.counts_tagged:
-            last = max(1, last - len(tagged - set(line[-last:])))
-        kept = {*line[-last:], *intact[-last:], *tagged}
-        kept.update({e.step: e for e in line if e.tag and e.step in self.pinned}.values())
-        # A lower step may be a mistake, so only a rewind ends what is kept for good.
-        on_line = set(line)
-        passed = [entry for entry in lineage(entries, by_step=False) if entry not in on_line]
-        kept |= _newest_of_each_tag(passed, is_whole)
-        if self.keep_every_hours is not None:
-            for candidates in (line[: -self.keep_last], passed):
-                # Derived from the files alone, so that the deadlines outlast a restart.
-                reached = 0.0
-                for entry in candidates:
-                    started, saved = clock(entry) or (0.0, 0.0)
-                    period = (saved - started) // (self.keep_every_hours * 3600)
-                    if period > reached and is_whole(entry):
-                        kept.add(entry)
-                        reached = period
-        return [entry for entry in intact if entry not in kept]
-
-
-def _newest_of_each_tag(entries: list[Entry], is_whole: Callable[[Entry], bool]) -> set[Entry]:
-    newest: dict[str, Entry] = {}
-    for entry in entries:
-        if entry.tag and (entry.tag not in newest or is_whole(entry)):
-            newest[entry.tag] = entry
-    return set(newest.values())
+def steps_of(line: Iterable[Entry]) -> list[int]:
+    return list(dict.fromkeys(entry.step for entry in line))

@@ -89,10 +89,7 @@ class KeptWeights:
         def write(sources: Any, replicas: object) -> None:
             self._write(step, plan.assemble([sources]))
 
-        if background:
-            self.saves.in_background(plan, (), write)
-        else:
-            self.saves.in_foreground(plan, write)
+        self.saves.save(plan, write, background=background)
 
     def cut(self, step: int) -> None:
         """Abandon the steps after this one. Each stays readable until the run replaces it."""

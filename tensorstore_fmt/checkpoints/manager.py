@@ -1,32 +1,28 @@
-"""A directory of checkpoints: saving to it, and finding the one to read."""
+"""A directory of checkpoints: saving to it, restoring from it, and going back."""
 
-import errno
 import operator
 import os
-import re
-import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from .. import storage
-from ..errors import CorruptFile, Error, Locked, Mismatch, warn
+from ..errors import CorruptFile, Error, Locked, warn
 from ..file import File, open_file
 from ..format.descriptors import Compress, checked_compress
 from ..format.loop_record import Stage, read_loop
 from ..format.tensors import Source
-from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
 from .directory import Directory
 from .following import Follower
-from .history import Entry, Retention
+from .history import Entry
 from .incremental import DataFiles
-from .kept import KeptWeights, by_step, list_kept
+from .resolve import checkpoint_of, file_of, newest
+from .retention import Retention
 from .saves import Saves
 
 Result = TypeVar("Result")
@@ -79,7 +75,6 @@ class Checkpoints:
         """The sequence that `rewind` went back to."""
         self._last_step: int | None = None
         """The step that the next save follows: -1 for none, and None until that is looked up."""
-        self._kept: KeptWeights | None = None
         self._release: Callable[[], object] | None = None
         self._readonly = readonly
         self._closed = False
@@ -96,12 +91,12 @@ class Checkpoints:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, *exception: object) -> None:
-        self._close(after_error=kind is not None)
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def close(self) -> None:
         """Wait for a background save, raise its error if it failed, and free the directory."""
-        self._close(after_error=sys.exception() is not None)
+        self._saves.close(self._unlock)
 
     def save(
         self,
@@ -119,40 +114,24 @@ class Checkpoints:
             step: A whole number from 0 up.
             tree, metadata: As for `tsf.save`.
             background: Save asynchronously: only copy the tree now, and write it on other threads.
+                If the copy does not fit in memory, the save is done in the foreground.
             tag: A word such as "best". The newest checkpoint of each tag outlives retention.
-            overlap: Tensors whose copy, too, goes on after the return. Leave them unchanged until
-                `wait_for_copy`.
+            overlap: Tensors whose copy from a CUDA device, too, goes on after the return. Leave
+                them unchanged until `wait_for_copy`.
 
         Raises:
             UnsupportedValue: If a value cannot be stored.
             OSError: If this save fails, or the background save before it has failed.
         """
-        if self._readonly or self._closed:
-            state = "was opened with readonly=True" if self._readonly else "has been closed"
-            raise Error(f"Cannot save: {self._directory.root} {state}.")
-        self.wait()
-        self._coordinator.begin(f"save(background={bool(background)})")
-        plan = self._coordinator.plan(step, tag, tree, metadata)
-        step = history.checked_step(step, tag)
-        if self._last_step is None:
-            self._last_step = self._coordinator.lead(lambda: max(self.steps(), default=-1))
-        if self._head is None and step < self._last_step:
-            warn(
-                f"Step {step} is saved after step {self._last_step} in {self._directory.root}, so "
-                "the next restore takes the lower step. Tagged and hourly checkpoints are kept. "
-                "Restore before you save, or call rewind() to go back on purpose."
-            )
-        write = partial(self._write, plan, step, tag, self._retention)
-        if background:
-            self._saves.in_background(plan, overlap, write)
-        else:
-            self._saves.in_foreground(plan, write)
+        plan = self._plan(f"save(background={bool(background)})", step, tag, tree, metadata)
+        write = partial(self._write, plan, operator.index(step), tag, self._retention)
+        self._saves.save(plan, write, background=background, overlap=overlap)
 
     def wait_for_copy(self) -> bool:
         """Wait until the `overlap` tensors of the latest save may change.
 
         Returns:
-            False if one of them has changed already, so that the save was dropped.
+            False if one of them changed before it was copied, so that the save was dropped.
         """
         return self._saves.wait_for_copy()
 
@@ -166,7 +145,7 @@ class Checkpoints:
         Returns:
             The committed steps in rising order, without those of abandoned attempts.
         """
-        return list(dict.fromkeys(entry.step for entry in self._lineage()))
+        return history.steps_of(self._directory.lineage(self._head))
 
     def path(self, step: int | None = None) -> Any:
         """Find a checkpoint's file.
@@ -180,7 +159,7 @@ class Checkpoints:
         Raises:
             FileNotFoundError: If there is no such checkpoint.
         """
-        return self._directory.location(self._file_of(step))
+        return self._directory.location(file_of(self._directory, step, self._head))
 
     def load(
         self, step: int | None = None, *, device: Any = None, framework: str | None = None
@@ -207,7 +186,8 @@ class Checkpoints:
             found = self.read(load)
         else:
             self._coordinator.begin("load(step)")
-            found = self._read_file(load, self._coordinator.lead(lambda: self._file_of(step)))
+            name = self._coordinator.lead(partial(file_of, self._directory, step, self._head))
+            found = self._read_file(load, name)
         if found is None:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory.root}.")
         return found[0]
@@ -225,9 +205,7 @@ class Checkpoints:
             Mismatch: If the checkpoint does not fit the target.
             CorruptFile: If every checkpoint is damaged.
         """
-        found = self._newest(
-            partial(self._read, lambda file: file.load_into(target, strict=strict))
-        )
+        found = self._read_newest(lambda file: file.load_into(target, strict=strict))
         return None if found is None else found[0].step
 
     def read(self, function: Callable[[File], Result]) -> Result | None:
@@ -242,7 +220,7 @@ class Checkpoints:
         Raises:
             CorruptFile: If every checkpoint is damaged.
         """
-        found = self._newest(partial(self._read, function))
+        found = self._read_newest(function)
         return None if found is None else found[1]
 
     def rewind(self, to: int | Location) -> None:
@@ -256,15 +234,12 @@ class Checkpoints:
             Mismatch: If the path is another directory's, or the step has only kept weights.
         """
         self.wait()
-
-        def find() -> Entry:
-            if isinstance(to, str | os.PathLike):
-                return self._entry_at(file_of_step(to) or to)
+        if not isinstance(to, str | os.PathLike):
             if not hasattr(to, "__index__"):
                 raise TypeError(f"Rewind to a step or to a path, not to a {type(to).__name__}.")
-            return self._find(operator.index(to))
-
+            to = operator.index(to)
         self._coordinator.begin("rewind")
+        find = partial(checkpoint_of, self._directory, to, self._head)
         self._head = self._entry_from_leader(find).sequence
 
     def follow(
@@ -332,109 +307,51 @@ class Checkpoints:
         release.atexit = False  # A background save may still be writing then.
         self._release = release
         self._directory.clean()
-        self._kept = KeptWeights(store, root)
 
-    def _close(self, after_error: bool) -> None:
-        def release() -> None:
-            if self._kept is None:
-                unlock()
-            else:
-                self._kept.saves.close(after_error, unlock)
-
-        def unlock() -> None:
-            self._closed = True
-            free, self._release = self._release, None
-            if free is not None:
-                free()
-            self._coordinator.close()
-
-        self._saves.close(after_error, release)
-
-    def _entry_at(self, location: Location) -> Entry:
-        path = storage.locate(location)[1]
-        entry = history.parse(os.path.basename(path))
-        if entry is None or entry.damaged or not self._directory.holds(location, entry):
-            raise Mismatch(f"{path} is not one of the checkpoints in {self._directory.root}.")
-        return entry
-
-    def _lineage(self) -> list[Entry]:
-        return history.lineage(self._directory.entries(), self._head)
-
-    def _find(self, step: int | None) -> Entry:
-        line = self._lineage()
-        abandoned = [] if step is None else self._directory.entries()
-        for entry in reversed(abandoned + line):
-            if step in (None, entry.step) and not entry.damaged:
-                return entry
-        kept = by_step(list_kept(self._directory.store, self._directory.root), abandoned=True)
-        steps = f" Its last snapshots are of the steps {self.steps()[-10:]}." if line else ""
-        if step in kept:
-            raise Mismatch(
-                f"{self._directory.root} has only the weights of step {step}, and a run cannot go "
-                f"on from those.{steps}"
-            )
-        steps = f" Its last steps are {steps_with_weights(self)[-10:]}." if line or kept else ""
-        wanted = "checkpoint" if step is None else f"step {step}"
-        raise FileNotFoundError(f"There is no {wanted} in {self._directory.root}.{steps}")
-
-    def _file_of(self, step: int | None) -> str:
-        """The history comes before what was abandoned, and a snapshot before kept weights."""
-        if step is None or step in self.steps():
-            return self._find(step).name
-        files = list_kept(self._directory.store, self._directory.root)
-        is_abandoned_snapshot = any(entry.step == step for entry in self._directory.entries())
-        found = by_step(files, abandoned=not is_abandoned_snapshot).get(step)
-        return found.location if found else self._find(step).name
-
-    def _read(self, function: Callable[[File], Result], entry: Entry) -> Result:
-        return self._read_file(function, entry.name)
+    def _unlock(self) -> None:
+        self._closed = True
+        free, self._release = self._release, None
+        if free is not None:
+            free()
+        self._coordinator.close()
 
     def _read_file(self, function: Callable[[File], Result], name: str) -> Result:
-        return read_on_all(self, function, self._directory.store, self._directory.path(name))
+        return self._read_at(function, self._directory.store, self._directory.path(name))
 
-    def _newest(self, attempt: Callable[[Entry], Result]) -> tuple[Entry, Result] | None:
-        """Try the newest checkpoint, and older ones while the attempt meets damage."""
+    def _read_at(self, function: Callable[[File], Result], store: Store, path: str) -> Result:
+        """Call `function` on any file, in every process that shares the directory."""
+        with ExitStack() as stack:
+            opened = partial(open_file, store, path, rank=self._coordinator.rank)
+            file = self._coordinator.each(lambda: stack.enter_context(opened()))
+            return self._coordinator.each(lambda: function(file))
+
+    def _read_newest(self, function: Callable[[File], Result]) -> tuple[Entry, Result] | None:
         self.wait()
         self._coordinator.begin("restore, load or read")
-        damaged: dict[Entry, CorruptFile] = {}
+        attempt, owns = partial(self._read_file, function), self._release is not None
+        found = newest(self._directory, attempt, self._head, self._coordinator, sets_aside=owns)
+        self._last_step = -1 if found is None else found[0].step
+        return found
 
-        def untried() -> list[str]:
-            return [entry.name for entry in self._lineage() if entry not in damaged][-1:]
-
-        def present() -> list[str]:
-            return [entry.name for entry in self._directory.entries()]
-
-        while names := self._coordinator.lead(untried):
-            entry = _named(names[0])
-            try:
-                result = attempt(entry)
-            except (CorruptFile, FileNotFoundError) as error:
-                if entry.name not in self._coordinator.lead(present):
-                    continue  # The writer pruned it meanwhile, so there is a newer one.
-                if not isinstance(error, CorruptFile):
-                    raise
-                damaged[entry] = error
-                continue
-            if damaged:
-                self._coordinator.lead(partial(self._fall_back, damaged, entry))
-            self._last_step = entry.step
-            return entry, result
-        if not damaged and not self._coordinator.lead(present):
-            self._last_step = -1
-            return None
-        listed = "".join(f"\n  {error}" for error in damaged.values())
-        raise CorruptFile(
-            f"No checkpoint in {self._directory.root} is intact. To start from the beginning, "
-            f"move the directory away.{listed}"
-        )
-
-    def _fall_back(self, damaged: dict[Entry, CorruptFile], used: Entry) -> None:
-        # Only now that one is intact: with none, the next start must fail in the same way.
-        for entry, error in damaged.items():
-            reason = str(error).removesuffix(f" {PARTLY_FILLED}")
-            warn(f"{reason} Using step {used.step} ({used.name}) instead.")
-            if self._release is not None:
-                self._directory.set_aside(entry)
+    def _plan(
+        self, call: str, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
+    ) -> SavePlan:
+        """The first part of a save, which finds all that is wrong with it before any write."""
+        if self._readonly or self._closed:
+            state = "was opened with readonly=True" if self._readonly else "has been closed"
+            raise Error(f"Cannot save: {self._directory.root} {state}.")
+        self.wait()
+        self._coordinator.begin(call)
+        plan = self._coordinator.plan(step, tag, tree, metadata)
+        if self._last_step is None:
+            self._last_step = self._coordinator.lead(lambda: max(self.steps(), default=-1))
+        if self._head is None and operator.index(step) < self._last_step:
+            warn(
+                f"Step {step} is saved after step {self._last_step} in {self._directory.root}, so "
+                "the next restore takes the lower step. Tagged and hourly checkpoints are kept. "
+                "Restore before you save, or call rewind() to go back on purpose."
+            )
+        return plan
 
     def _write(
         self,
@@ -444,6 +361,7 @@ class Checkpoints:
         retention: Retention,
         sources: Sources,
         replicas: Mapping[int, Source],
+        before_commit: Callable[[], object] = lambda: None,
     ) -> None:
         """What follows planning and staging: write the data files, commit, and prune."""
         directory = self._directory
@@ -452,9 +370,7 @@ class Checkpoints:
 
         def commit(reports: list[Any]) -> None:
             nonlocal may_commit
-            # A resume from this checkpoint would not repeat the steps whose weights are under way.
-            if self._kept is not None and (keeping := self._kept.saves.last_write) is not None:
-                keeping.wait()
+            before_commit()
             clock = None if retention.keep_every_hours is None else directory.next_clock()
             encoded, may_commit = plan.assemble(reports), True
             directory.commit(encoded, entry.name, compress=self._compress, clock=clock)
@@ -475,7 +391,7 @@ class Checkpoints:
         self._head, self._last_step = None, step
 
     def _entry_from_leader(self, find: Callable[[], Entry]) -> Entry:
-        return _named(self._coordinator.lead(lambda: find().name))
+        return history.named(self._coordinator.lead(lambda: find().name))
 
     def _data(self) -> DataFiles:
         if self._data_files is None:
@@ -486,69 +402,3 @@ class Checkpoints:
                 data_files.learn(name for name in found if history.data_rank(name) in own)
             self._data_files = data_files
         return self._data_files
-
-
-def steps_with_weights(checkpoints: Checkpoints) -> list[int]:
-    """Those of the history that have a checkpoint or kept weights."""
-    directory = checkpoints._directory
-    return sorted({*checkpoints.steps(), *by_step(list_kept(directory.store, directory.root))})
-
-
-def read_on_all(
-    checkpoints: Checkpoints, function: Callable[[File], Result], store: Store, path: str
-) -> Result:
-    """Call `function` on any file, in every process that shares the directory."""
-    coordinator = checkpoints._coordinator
-    with ExitStack() as stack:
-        opened = partial(open_file, store, path, rank=coordinator.rank)
-        file = coordinator.each(lambda: stack.enter_context(opened()))
-        return coordinator.each(lambda: function(file))
-
-
-def file_of_step(location: Location) -> Location | None:
-    """The file that `RUN@STEP` stands for. None if the location is not of that form."""
-    run, at, step = os.fspath(location).rpartition("@")
-    if not (run and at and step.isascii() and step.isdigit()):
-        return None
-    store, path = storage.locate(location)
-    directory, name = os.path.split(store.absolute(path))
-    if name in store.names(directory) or not store.is_directory(storage.locate(run)[1]):
-        return None
-    with Checkpoints(run, readonly=True) as checkpoints:
-        return f"{run.rstrip('/')}/{checkpoints._file_of(int(step))}"
-
-
-def resolve(
-    location: Location, attempt: Callable[[Store, str], Result], main_files: Sequence[str] = ()
-) -> Result:
-    """Call `attempt(store, path)` on the file that a path, a URL or a directory stands for.
-
-    A directory of checkpoints stands for its newest one, and for older ones while the attempt meets
-    damage. Any other directory stands for its one file that matches the first of `main_files`.
-    `RUN@STEP` stands for one step of a run, if no such path exists.
-    """
-    store, path = storage.locate(file_of_step(location) or location)
-    if not store.is_directory(path):
-        return attempt(store, path)
-    if history.entries_in(names := store.names(path)):
-        with Checkpoints(location, readonly=True) as checkpoints:
-            found = checkpoints._newest(lambda entry: attempt(store, store.join(path, entry.name)))
-        if found is not None:
-            return found[1]
-    for pattern in main_files:
-        matches = sorted(name for name in names if re.fullmatch(pattern, name))
-        if len(matches) == 1:
-            return attempt(store, store.join(path, matches[0]))
-        if matches:
-            problem = f"Holds {len(matches)} files such as {matches[0]}. Name one of them"
-            raise IsADirectoryError(errno.EISDIR, problem, str(store.public(path)))
-    problem = (
-        "Holds no checkpoint and no model" if main_files else "Holds no snapshot or checkpoint"
-    )
-    raise FileNotFoundError(errno.ENOENT, problem, str(store.public(path)))
-
-
-def _named(name: str) -> Entry:
-    entry = history.parse(name)
-    assert entry is not None
-    return entry

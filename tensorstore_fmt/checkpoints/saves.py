@@ -9,8 +9,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from ..errors import warn
@@ -19,31 +18,12 @@ from ..runtime import memory
 from ..runtime.threads import Worker, shielded, sleep
 from . import staging
 from .coordinator import Coordinator, SavePlan, Sources
-from .incremental import content_hashes
 
 _HEAD_START_SECONDS = 0.001
 
 Result = TypeVar("Result")
 Write = Callable[[Sources, Mapping[int, Source]], None]
 """Takes the plan's sources and those of its replicas that must be stored, or copies of both."""
-
-
-@dataclass(frozen=True, eq=False)
-class _Overlap:
-    """A copy that goes on beside the caller, and the write that follows it."""
-
-    copying: Worker[dict[int, bytes]]
-    """It also gives the hashes of the replicas that are among the overlapped tensors."""
-    guard: staging.MutationGuard
-    plan: SavePlan
-    write: Callable[[Mapping[int, Source]], None]
-    replicas: Mapping[int, Source]
-
-    @cached_property
-    def is_whole(self) -> bool:
-        """Ask while the caller waits: torch moves a version after the change, not before it."""
-        self.copying.wait()
-        return self.guard.untouched()
 
 
 class Saves:
@@ -61,40 +41,56 @@ class Saves:
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self.buffer = staging.StagingBuffer()
-        self._overlap: _Overlap | None = None
+        self.dropped = False
+        """The latest save is known to have failed its proof, so nothing of it is written."""
+        self._copying: Worker[None] | None = None
+        self._proving: Worker[None] | None = None
+        """Stays until the caller has been told whether the save was dropped."""
         self._writes: list[Worker[None]] = []
         """Those whose outcome the caller has not had."""
-        self._last_write: Worker[None] | None = None
+        self.last_write: Worker[None] | None = None
+        """For another thread to wait for. Its error is left for `wait`."""
 
-    def in_foreground(self, plan: SavePlan, write: Write) -> None:
-        def save() -> None:
+    def save(
+        self, plan: SavePlan, write: Write, *, background: bool, overlap: Iterable[Any] = ()
+    ) -> bool:
+        """Gives whether it goes on in the background, which takes room for a copy."""
+
+        def in_foreground() -> None:
             self.wait()
-            differing = plan.differing(lambda: content_hashes(plan.replicas)) or ()
+            self.dropped = False
+            differing = plan.differing(lambda: staging.checksums(plan.replicas))
             write(plan.sources, {position: plan.replicas[position] for position in differing})
 
-        self._alone(save)
+        if background and self.start(plan, write, overlap):
+            return True
+        self._alone(in_foreground)
+        return False
 
-    def in_background(self, plan: SavePlan, overlap: Iterable[Any], write: Write) -> None:
-        try:
-            self._alone(lambda: self._stage(plan, staging.MutationGuard(overlap), write))
-        except BaseException:
-            # The caller takes this save for failed, and so will not leave its tensors alone.
-            if self._overlap is not None and self._overlap.plan is plan:
-                self._alone(self._drop_overlap)
-            raise
+    def start(self, plan: SavePlan, write: Write, overlap: Iterable[Any] = ()) -> bool:
+        """Copy the tensors, and call `write` on a worker. Without room for that, give False."""
+        return self._alone(lambda: self._stage(plan, write, overlap))
+
+    def afterwards(self, work: Callable[[bool], None]) -> None:
+        """Call `work` on a worker after the save in flight, with whether that went well."""
+        earlier = self.last_write
+        self._alone(lambda: self._launch(lambda: work(earlier is None or not earlier.wait())))
 
     def wait_for_copy(self) -> bool:
-        """False if the copy was dropped. An error is kept for `wait`."""
-        return self._overlap is None or self._alone(self._end_overlap)
-
-    @property
-    def last_write(self) -> Worker[None] | None:
-        """For another thread to wait for. Its error is left for `wait`."""
-        return self._last_write
+        """False if the save was dropped. An error is kept for `wait`."""
+        if (proving := self._proving) is None:
+            return True
+        proving.wait()
+        self._proving = None
+        return not self.dropped
 
     def wait(self) -> None:
         """An interrupt ends the waiting, and not the save."""
-        self._end_overlap_or_warn()
+        if not self.wait_for_copy():
+            warn(
+                "A checkpoint was dropped, because a tensor given as `overlap` changed before "
+                "it was copied. Call wait_for_copy() first."
+            )
         for writing in self._writes[:]:
             error = writing.wait()
             try:
@@ -107,25 +103,18 @@ class Saves:
                 with suppress(ValueError):
                     self._writes.remove(writing)
                     writing.error = None
-                if not self._writes and self._overlap is None:
+                if not self._writes:
                     _in_flight.discard(self)
 
-    def close(self, after_error: bool, release: Callable[[], object]) -> None:
+    def close(self, release: Callable[[], object]) -> None:
         """Wait for the save in flight, also after an interrupt, and only then call `release`."""
         began = []
 
         def finish() -> None:
             began.append(True)
-            try:
-                # If the write has begun, it has begun on all ranks and will end. But ranks that
-                # know nothing of this error may never come to agree that the copy is done.
-                if after_error and self._overlap is not None:
-                    self._coordinator.abort_soon()
-                self._end_overlap_or_warn()
-            finally:
-                self._join_last_write()
-                self.buffer.release()
-                release()
+            self._join_last_write()
+            self.buffer.release()
+            release()
 
         try:
             self._alone(finish)
@@ -141,97 +130,69 @@ class Saves:
 
         return shielded(locked)
 
-    def _stage(self, plan: SavePlan, guard: staging.MutationGuard, write: Write) -> None:
+    def _stage(self, plan: SavePlan, write: Write, overlap: Iterable[Any]) -> bool:
         self.wait()
-        # Replicas must be compared at one time, even where only some ranks overlap theirs.
-        early = plan.union(lambda: [n for n, one in plan.replicas.items() if not guard.watch(one)])
-        watched = {n: source for n, source in plan.replicas.items() if n not in early}
-        others = {n: source for n, source in plan.replicas.items() if n not in watched}
-        differing = plan.differing(lambda: content_hashes(others)) or ()
+        self._join_last_write()
+        if self._coordinator.max(lambda: not self.buffer.reserve(plan.sources)):
+            self.buffer.release()
+            return False
+        differing = plan.differing(lambda: staging.checksums(plan.replicas))
         staged: list[Any] = []
-        late: staging.Copies = []
         replicas: dict[int, Source] = {}
+        late: staging.Copies = []
+        expected: dict[int, bytes] = {}
 
         def copy_now() -> bool:
             staged[:], copies = self.buffer.assign(plan.sources)
-            now: staging.Copies = []
-            for one in copies:
-                (late if guard.watch(one[0]) else now).append(one)
-            staging.copy(now)
-            replicas.update({n: staging.private_copy(others[n]) for n in differing})
-            return bool(late or watched)
+            late[:] = staging.on_devices_among(overlap, copies)
+            expected.update(staging.checksums(dict(enumerate(source for source, _ in late))))
+            places = {id(place) for _, place in late}
+            staging.copy([one for one in copies if id(one[1]) not in places])
+            replicas.update({n: staging.private_copy(plan.replicas[n]) for n in differing})
+            return bool(late)
 
-        def copy_late() -> dict[int, bytes]:
-            staging.copy(late)
-            return content_hashes(watched)
+        self.dropped = False
+        proving = self._overlap(late, expected) if self._coordinator.max(copy_now) else None
 
-        if self._coordinator.any(copy_now):
-            _make_optimizers_wait()
-            copying = _behind_the_caller(copy_late)
-            self._overlap = _Overlap(copying, guard, plan, partial(write, staged), replicas)
-            _in_flight.add(self)
-            copying.start()
-        else:
-            self._start(partial(write, staged, replicas))
+        def write_unless_dropped() -> None:
+            if proving is not None:
+                proving.result()
+            if not self.dropped:
+                write(staged, replicas)
 
-    def _start(self, work: Callable[[], None]) -> None:
-        self._join_last_write()
-        self._last_write = _behind_the_caller(work)
-        self._writes.append(self._last_write)
+        self._launch(write_unless_dropped)
+        return True
+
+    def _launch(self, work: Callable[[], None]) -> None:
+        self.last_write = _behind_the_caller(work)
+        self._writes.append(self.last_write)
         _in_flight.add(self)
-        self._last_write.start()
+        self.last_write.start()
 
-    def _join_last_write(self) -> None:
-        if self._last_write is not None:
-            self._last_write.wait()
-            self._last_write = None
+    def _overlap(self, late: staging.Copies, expected: Mapping[int, bytes]) -> Worker[None]:
+        """Start the late copies, and the proof that they got the bytes of the caller's moment."""
+        _make_optimizers_wait()
+        copying = self._copying = _behind_the_caller(partial(staging.copy, late))
 
-    def _drop_overlap(self) -> None:
-        if self._overlap is not None:
-            self._overlap.copying.cancel()
-            self._overlap = None
-            _in_flight.discard(self)
-
-    def _end_overlap_or_warn(self) -> None:
-        if not self.wait_for_copy():
-            warn(
-                "A checkpoint was dropped, because a tensor given as `overlap` changed before "
-                "wait_for_copy() was called."
+        def has_changed() -> bool:
+            copying.result()
+            return any(
+                source.copies is None or source.copies.checksum_of_copy(place.memory) != expected[n]
+                for n, (source, place) in enumerate(late)
             )
 
-    def _end_overlap(self) -> bool:
-        if (overlap := self._overlap) is None:
-            return True
-        try:
-            write = self._after_copy(overlap)
-        except Exception as error:
-            write = partial(_raise, error)
-        finally:
-            self._drop_overlap()
-        if write is not None:
-            self._start(write)
-        return write is not None
+        def prove() -> None:
+            self.dropped = bool(self._coordinator.max(has_changed))
 
-    def _after_copy(self, overlap: _Overlap) -> Callable[[], None] | None:
-        """The write to start, or None if a tensor has changed on any rank."""
-        hashes: dict[int, bytes] = {}
-        copies: dict[int, Source] = {}
+        proving = self._proving = Worker(prove, detached=True)
+        copying.start()
+        proving.start()
+        return proving
 
-        def touched() -> bool:
-            hashes.update(overlap.copying.result())
-            return not overlap.is_whole
-
-        def replicas_changed() -> bool:
-            live = overlap.plan.replicas
-            copies.update({n: staging.private_copy(live[n]) for n in differing or ()})
-            return not content_hashes(copies).items() <= hashes.items()
-
-        if self._coordinator.any(touched):
-            return None
-        differing = overlap.plan.differing(lambda: hashes)
-        if differing is not None and self._coordinator.any(replicas_changed):
-            return None
-        return partial(overlap.write, {**overlap.replicas, **copies})
+    def _join_last_write(self) -> None:
+        if self.last_write is not None:
+            self.last_write.wait()
+            self.last_write = self._copying = None
 
 
 def _behind_the_caller(work: Callable[[], Result]) -> Worker[Result]:
@@ -248,23 +209,22 @@ def _behind_the_caller(work: Callable[[], Result]) -> Worker[Result]:
     return Worker(later, detached=True)
 
 
-def _raise(error: BaseException) -> None:
-    raise error
-
-
 _instances: weakref.WeakSet[Saves] = weakref.WeakSet()
 _in_flight: set[Saves] = set()
 
 
 @cache
 def _make_optimizers_wait() -> None:
-    """From now on, any optimizer's step first waits for the copies that are under way."""
+    """From now on, any optimizer's step first waits for the copies that are under way.
+
+    Nothing else needs to wait: any other change that comes too early fails the proof.
+    """
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     def wait() -> None:
         for saves in list(_in_flight):
-            if (overlap := saves._overlap) is not None:
-                shielded(lambda: overlap.is_whole)
+            if (copying := saves._copying) is not None:
+                copying.wait()
 
     def before_step(optimizer: Any, arguments: Any, options: dict[str, Any]) -> Any:
         closure = options.get("closure")
@@ -298,15 +258,15 @@ def _finish_at_exit() -> None:
     errors = []
     for saves in list(_in_flight):
         try:
-            saves.close(after_error=True, release=lambda: None)
+            saves.close(lambda: None)
         except Exception as error:
             errors.append(error)
     if errors:
         several = ExceptionGroup("Background saves failed", errors)
-        fail_at_exit(errors[0] if len(errors) == 1 else several)
+        _fail_at_exit(errors[0] if len(errors) == 1 else several)
 
 
-def fail_at_exit(failure: BaseException) -> None:
+def _fail_at_exit(failure: BaseException) -> None:
     """Make the status 1, so that no scheduler takes a lost checkpoint for a success."""
     # Python ignores errors at exit, and `os._exit` skips other libraries' exit handlers. So where
     # it can, the C library sets the status, once Python has done all that.

@@ -1,18 +1,29 @@
-"""Copying a state aside for a background save, and noticing a change while that goes on."""
+"""Copying a state aside for a background save, and the checksums that prove a late copy."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..format.descriptors import CHUNK_BYTES, OWNS_ITS_CHUNKS, aligned
 from ..format.header import HEADER_BYTES
-from ..format.tensors import Contiguous, Reference, Source, Staged, in_batches, read_and_hash
-from ..frameworks import is_dtensor, local_shard
+from ..format.tensors import (
+    Contiguous,
+    DeviceCopies,
+    Reference,
+    Source,
+    Staged,
+    in_batches,
+    read_and_hash,
+)
+from ..frameworks import local_shard
 from ..runtime import memory
+from ..runtime.headroom import has_room_for
 from ..runtime.threads import OrderedPool, cores
 from .coordinator import Sources
+from .incremental import content_hashes
 
 _BATCH_BYTES = 4 << 20
-_SAMPLES = 8
 
 Copies = list[tuple[Source, Contiguous]]
 
@@ -20,23 +31,26 @@ Copies = list[tuple[Source, Contiguous]]
 class StagingBuffer:
     """Memory that is kept from save to save, because page faults cost more than the copy."""
 
-    def __init__(self, *, shared: bool = False) -> None:
-        """A shared buffer serves one directory after another, and outlives each."""
-        self._shared = shared
-        self._memory = memoryview(b"")
-        self._pinned = False
+    _memory, _pinned = memoryview(b""), False
+
+    def reserve(self, sources: Sources) -> bool:
+        """Make room for these tensors. False if that would come too near a limit on memory."""
+        live = (source for source in sources if not isinstance(source, Reference))
+        size = HEADER_BYTES + sum(aligned(source.nbytes) for source in live)
+        if size > len(self._memory):
+            self.release()
+            # The margin is never touched, and saves a new start when the state grows a little.
+            if has_room_for(size + size // 16):
+                with suppress(OSError, MemoryError):
+                    self._memory = memory.allocate(size + size // 16)
+        return size <= len(self._memory)
 
     def assign(self, sources: Sources) -> tuple[Sources, Copies]:
-        """The same tensors in this buffer, and the copies that will put their bytes there.
+        """The same tensors in the reserved memory, and the copies that will put their bytes there.
 
         They lie as they will in a file, so that a disk can take them from here.
         """
         live = {n: source for n, source in enumerate(sources) if not isinstance(source, Reference)}
-        size = HEADER_BYTES + sum(aligned(source.nbytes) for source in live.values())
-        if size > len(self._memory):
-            self._memory, self._pinned = memoryview(b""), False
-            # The margin is never touched, and saves a new start when the state grows a little.
-            self._memory = memory.allocate(size + size // 16)
         staged, copies, at = list(sources), [], HEADER_BYTES
         for position, source in live.items():
             if not self._pinned and source.copies is not None:
@@ -50,8 +64,7 @@ class StagingBuffer:
         return staged, copies
 
     def release(self) -> None:
-        if not self._shared:
-            self._memory, self._pinned = memoryview(b""), False
+        self._memory, self._pinned = memoryview(b""), False
 
 
 def copy(copies: Copies) -> None:
@@ -92,32 +105,31 @@ def private_copy(source: Source) -> Source:
     return Contiguous(source.dims, source.data_type, place)
 
 
-class MutationGuard:
-    """Notices a change to tensors that their owner has promised to leave alone for a while.
+def checksums(sources: Mapping[int, Source]) -> dict[int, bytes]:
+    """What tells whether a tensor has changed, or equals another. Each is read where it lies."""
+    by_device: defaultdict[DeviceCopies | None, dict[int, Source]] = defaultdict(dict)
+    for number, source in sources.items():
+        by_device[source.copies][number] = source
+    found = content_hashes(by_device.pop(None, {}))
+    for device, own in by_device.items():
+        assert device is not None
+        found |= zip(own, device.checksums(list(own.values())), strict=True)
+    return found
 
-    Fused kernels and `.data` bypass torch's version counter. So for a tensor on the host, a few of
-    its bytes are compared too.
+
+def tensor_checksums(tensors: Iterable[Any]) -> list[bytes]:
+    """`checksums` for torch's dense tensors."""
+    from ..frameworks.torch import as_live
+
+    return [one for _, one in sorted(checksums(dict(enumerate(map(as_live, tensors)))).items())]
+
+
+def on_devices_among(tensors: Iterable[Any], copies: Copies) -> Copies:
+    """The copies of these tensors that may go on beside the caller.
+
+    On the host, the checksum that such a copy needs takes nearly as long as the copy itself.
     """
-
-    def __init__(self, tensors: Iterable[Any]) -> None:
-        # Other devices cannot be read from one thread while another computes on them.
-        tensors = [tensor for tensor in tensors if tensor.is_cpu or tensor.is_cuda]
-        tensors += [local_shard(tensor) for tensor in tensors if is_dtensor(tensor)]
-        # An alias keeps the memory alive even if the tensor's `.data` is replaced.
-        self._watched = [(t.detach(), t._version) for t in tensors if not t.is_sparse]
-        self._addresses = {t.data_ptr() for t in tensors if not (t.is_sparse or t.is_sparse_csr)}
-        self._samples: list[tuple[memoryview, bytes]] = []
-
-    def watch(self, source: Source) -> bool:
-        """Whether the source is one of the tensors. If so, its present bytes are noted."""
-        if not hasattr(source.owner, "data_ptr") or source.owner.data_ptr() not in self._addresses:
-            return False
-        if type(source) is Contiguous:
-            sample = source.memory[:: source.nbytes // _SAMPLES | 1]
-            self._samples.append((sample, sample.tobytes()))
-        return True
-
-    def untouched(self) -> bool:
-        return all(tensor._version == version for tensor, version in self._watched) and all(
-            sample.tobytes() == before for sample, before in self._samples
-        )
+    on_devices = [one for one in copies if one[0].copies is not None]
+    shards = map(local_shard, tensors) if on_devices else ()
+    addresses = {one.data_ptr() for one in shards if not (one.is_sparse or one.is_sparse_csr)}
+    return [one for one in on_devices if one[0].owner.data_ptr() in addresses]

@@ -15,7 +15,7 @@ from ..checkpoints.checks import CheckFiles
 from ..errors import some, span
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
-from ..format.loop_record import LoopRecord, Progress, Stage, read_loop, read_origins
+from ..format.loop_record import LoopRecord, Progress, Stage, read_loop, read_origins, trainer_of
 from ..format.manifest import is_size
 from ..format.tree import (
     KeyPath,
@@ -67,7 +67,7 @@ def inspect(
         summary["origins"] = list(map(asdict, read_origins(document.tree, document.path)))
         summary["skipped_steps"] = _skipped_steps(document.tree) if loop else []
         resumes = CheckFiles(path).verdicts() if document.steps else []
-        trainer = _trainer_of(document.tree) if loop else None
+        trainer = trainer_of(document.tree) if loop else None
         if as_json:
             report = {"loop": loop and _loop_report(loop), "trainer": trainer, "resumes": resumes}
             terminal.print_json({**summary, **report, "tensors": entries})
@@ -215,13 +215,6 @@ def _loop_report(record: LoopRecord) -> dict[str, Any]:
             {"phase": p.kind, **asdict(row)} for p in loop.phases for row in p.curve
         ],
     }
-
-
-def _trainer_of(snapshot: Any) -> str | None:
-    """The library whose trainer took the snapshot, if it is not `loops` itself."""
-    record = snapshot.get("trainer")
-    name = record.get("name") if isinstance(record, dict) else None
-    return name[:60] if isinstance(name, str) else None
 
 
 def _loop_rows(record: LoopRecord, trainer: str | None) -> list[tuple[str, str]]:

@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from ..checkpoints import Checkpoints
-from ..checkpoints.runs import rewind_for_good
-from ..storage.urls import without_credentials
+from ..checkpoints.run import RunDirectory
 from . import options, terminal
 
 
@@ -20,7 +19,7 @@ def rewind(
     """
     with Checkpoints(run, readonly=True) as reader:  # A writer would make a mistyped directory.
         reader.path(step)
-    with Checkpoints(run, keep_last=0) as checkpoints:
-        left = rewind_for_good(checkpoints, step)
+    with RunDirectory(run) as directory:
+        left = directory.rewind_for_good(step)
     behind = f" It leaves {terminal.counted(len(left), 'later step')} behind." if left else ""
-    terminal.line(f"{without_credentials(run)} now goes on from step {step}.{behind}")
+    terminal.line(f"{directory.name} now goes on from step {step}.{behind}")

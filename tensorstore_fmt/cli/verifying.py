@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from .. import storage
-from ..checkpoints import file_of_step, history, resolve
+from ..checkpoints import history
 from ..checkpoints.kept import list_kept
+from ..checkpoints.resolve import file_at
 from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
@@ -69,9 +70,9 @@ def _results(location: str, base: str | None) -> Iterator[tuple[str, str | None]
 
 def _files(location: str) -> tuple[list[str], bool]:
     """The files to check, and whether they are a run's."""
-    store, path = storage.locate(file_of_step(location) or location)
+    store, path = storage.locate(location)
     if not store.is_directory(path):
-        return [path], False
+        return [file_at(location).path], False
     names = store.names(path)
     kept = [one.location for one in list_kept(store, path) if not one.is_cut]
     if entries := history.entries_in(names):
@@ -84,7 +85,7 @@ def _files(location: str) -> tuple[list[str], bool]:
     if kept:
         return [store.join(path, name) for name in kept], True
     found = [store.join(path, name) for name in sorted(names) if name.endswith(".tsf")]
-    return found or [resolve(location, lambda _, file: file, MAIN_FILES)], False
+    return found or [file_at(location, MAIN_FILES).path], False
 
 
 def _verify(store: Store, path: str, base: str | None) -> None:

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..checkpoints import Checkpoints
-from ..checkpoints.manager import steps_with_weights
+from ..checkpoints.directory import Directory
+from ..checkpoints.resolve import steps_with_weights
 from ..errors import Mismatch, some
 from ..foreign.document import Document, by_dotted_name
 from ..foreign.formats import open_document
@@ -27,8 +27,7 @@ def last_steps(run: Location, count: int) -> list[str]:
     store, path = locate(run)
     if not store.is_directory(path):
         raise ValueError(f"--last takes a run's directory, and {store.public(path)} is none.")
-    with Checkpoints(run, readonly=True) as checkpoints:
-        steps = steps_with_weights(checkpoints)
+    steps = steps_with_weights(Directory(run))
     if len(steps) < count:
         raise Mismatch(f"{store.public(path)} has only {len(steps)} steps, not {count}: {steps}.")
     return [f"{os.fspath(run).rstrip('/')}@{step}" for step in steps[-count:]]

@@ -22,7 +22,8 @@ from torch.futures import Future
 from xxhash import xxh3_128_digest
 
 from .. import storage
-from ..checkpoints import history, resolve
+from ..checkpoints import history
+from ..checkpoints.resolve import Resolved, resolve
 from ..errors import Mismatch, warn
 from ..file import File, open_file
 from ..format import boxes
@@ -160,7 +161,7 @@ def _open(location: Location) -> File:
     if ".metadata" in names and not history.entries_in(names):
         problem = "Holds DCP's own format. Load it with FileSystemReader, and save it again"
         raise FileNotFoundError(errno.ENOENT, problem, path)
-    return resolve(location, open_file)
+    return resolve(location, Resolved.open)
 
 
 def _describe(stored: Any) -> Any:

@@ -4,14 +4,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import msgpack
 import torch.distributed as dist
 
 from ..checkpoints import Checkpoints
-from ..checkpoints.history import Retention
+from ..checkpoints.retention import Retention
 from ..errors import CorruptFile, Error, Mismatch
 from ..format.descriptors import Compress
 from ..format.tree import KeyPath
@@ -22,7 +21,6 @@ from .planning import Planner, ShardedSave
 
 Result = TypeVar("Result")
 
-_WAIT_AFTER_AN_ERROR = timedelta(seconds=10)
 _left_to_the_parent: list[Any] = []
 
 
@@ -51,13 +49,12 @@ class ShardedCheckpoints(Checkpoints):
         group: Any = None,
     ) -> None:
         retention = Retention(keep_last, keep_every_hours)
-        self._ranks = RankCoordinator(group)
-        self._open(directory, retention, compress, incremental, readonly, self._ranks)
+        self._open(directory, retention, compress, incremental, readonly, RankCoordinator(group))
 
     @property
     def differing_replicas(self) -> frozenset[KeyPath]:
         """The paths at which a save has found this rank's tensor to differ from another rank's."""
-        return frozenset(self._ranks.planner.differing)
+        return self._coordinator.differing_replicas
 
 
 class RankCoordinator:
@@ -77,11 +74,14 @@ class RankCoordinator:
             dist.get_rank(self._group),
             dist.get_world_size(self._group),
         )
-        self.planner = Planner(self._index)
-        self._aborting = False
+        self._planner = Planner(self._index)
         self._unusable: str | None = None
         self._process = os.getpid()
         self._call, self._exchanges = "", 0
+
+    @property
+    def differing_replicas(self) -> frozenset[KeyPath]:
+        return frozenset(self._planner.differing)
 
     def begin(self, call: str) -> None:
         self._call, self._exchanges = call, 0
@@ -89,7 +89,7 @@ class RankCoordinator:
     def plan(
         self, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
     ) -> ShardedSave:
-        return self.planner.plan(self.gather_decide_scatter, step, tag, tree, metadata)
+        return self._planner.plan(self.gather_decide_scatter, step, tag, tree, metadata)
 
     def gather_decide_scatter(
         self, work: Callable[[], Any], decide: Callable[[list[Any]], Sequence[Any]]
@@ -147,17 +147,8 @@ class RankCoordinator:
 
         self.gather_decide_scatter(work, decide)
 
-    def any(self, question: Callable[[], bool]) -> bool:
-        # Only the meeting has a time limit. After it, work takes as long as it needs.
-        options = dist.BarrierOptions()
-        if self._aborting:
-            options.timeout, self._aborting = _WAIT_AFTER_AN_ERROR, False
-        with self._talking():
-            self._group.barrier(options).wait()
-        return bool(self.gather_decide_scatter(question, lambda found: [any(found)] * self._size))
-
-    def abort_soon(self) -> None:
-        self._aborting = True
+    def max(self, number: Callable[[], int]) -> int:
+        return int(self.gather_decide_scatter(number, lambda found: [max(found)] * self._size))
 
     def close(self) -> None:
         group, self._group = self._group, None

@@ -1,7 +1,7 @@
 """Planning a sharded save: what each rank holds, whether all hold one tree, and who writes what."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -192,20 +192,15 @@ class ShardedSave:
         self.sources = (*(local.tensors[at].source for at in share.written), *local.own.sources)
         self.replicas = {at: local.tensors[at].source for at in share.replicated or ()}
 
-    def union(self, replicas: Callable[[], list[int]]) -> Collection[int]:
+    def differing(self, checksums: Callable[[], Mapping[int, bytes]]) -> Sequence[int]:
         if self._share.replicated is None:
             return ()
-        return set(self._exchange(replicas, lambda each: [[*set().union(*each)]] * len(each)))
-
-    def differing(self, hashes: Callable[[], Mapping[int, bytes]]) -> Sequence[int] | None:
-        if self._share.replicated is None:
-            return None
         tensors = self._local.tensors
-        found: Sequence[int] | None = self._exchange(
-            lambda: [((at, tensors[at].cell), content) for at, content in hashes().items()],
+        found: Sequence[int] = self._exchange(
+            lambda: [((at, tensors[at].cell), content) for at, content in checksums().items()],
             _replicas_to_store,
         )
-        self._seen.update(tensors[at].path for at in found or ())
+        self._seen.update(tensors[at].path for at in found)
         return found
 
     def write_data(
@@ -258,7 +253,7 @@ class ShardedSave:
         return _with_replicas(encoded, others, len(reports)) if others else encoded
 
 
-def _replicas_to_store(hashes: list[Any]) -> list[list[int] | None]:
+def _replicas_to_store(hashes: list[Any]) -> list[list[int]]:
     """Of each cell that differs, the lowest holder stores its own, and all that differ from it."""
     firsts: dict[Any, tuple[int, bytes]] = {}
     stored: list[set[int]] = [set() for _ in hashes]
@@ -268,7 +263,7 @@ def _replicas_to_store(hashes: list[Any]) -> list[list[int] | None]:
             if content != expected:
                 stored[first].add(cell[0])
                 stored[rank].add(cell[0])
-    return list(map(sorted, stored)) if any(stored) else [None] * len(hashes)
+    return list(map(sorted, stored))
 
 
 def _with_replicas(

@@ -12,8 +12,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from .. import frameworks, storage
-from ..checkpoints import file_of_step, history, resolve
+from .. import frameworks
+from ..checkpoints import history
+from ..checkpoints.resolve import Resolved, file_at, resolve
 from ..errors import CorruptFile, UnsupportedValue
 from ..file import File
 from ..format import header
@@ -85,39 +86,36 @@ def open_document(
     source: Location, *, pattern: str = "", base: Location | None = None
 ) -> Iterator[Document]:
     """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree."""
-    source = file_of_step(source) or source
     with ExitStack() as opened:
-        read = partial(read_at, source, opened, pattern=pattern, open_base=opener_of(base))
+        read = partial(read_at, opened, pattern=pattern, open_base=opener_of(base))
         yield resolve(source, read, MAIN_FILES)
 
 
 def base_at(location: Location | None) -> tuple[Store, str] | None:
     """The file that a user's `base` stands for."""
-    return None if location is None else resolve(location, lambda store, path: (store, path))
+    return None if location is None else file_at(location)[:2]
 
 
 def opener_of(base: Location | None) -> Callable[[], Reader] | None:
-    return None if base is None else lambda: resolve(base, lambda at, path: at.open_reader(path))
+    return None if base is None else lambda: resolve(base, lambda at: at.store.open_reader(at.path))
 
 
-def read_at(
-    source: Location, opened: ExitStack, store: Store, path: str, **options: Any
-) -> Document:
-    """The file at `path`, which `source` stands for. `opened` takes all that must be closed."""
-    given = storage.locate(source)[1]
+def read_at(opened: ExitStack, found: Resolved, **options: Any) -> Document:
+    """The file that a source stands for. `opened` takes all that must be closed."""
+    store, path, names, _ = found
     reader = opened.enter_context(closing(store.open_reader(path)))
     file = Input(
         reader, lambda name: store.open_reader(store.beside(path, name)), opened, **options
     )
-    document, names = read_whole(file), [] if path == given else store.names(given)
+    document = read_whole(file)
     if document.file is not None:
-        steps = (entry.step for entry in history.lineage(history.entries_in(names)))
-        return replace(document, steps=list(dict.fromkeys(steps)))
-    if path == given:
+        line = history.lineage(history.entries_in(names or ()))
+        return replace(document, steps=history.steps_of(line))
+    if names is None:
         return document
     from .safetensors import with_settings
 
-    return with_settings(document, file, names)
+    return with_settings(document, file, list(names))
 
 
 def read_whole(source: Input) -> Document:

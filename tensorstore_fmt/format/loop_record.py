@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
@@ -28,10 +28,6 @@ KINDS: dict[str, tuple[Literal["simple", "swa"], ...]] = {
     "SimpleThenSWALoopState": ("simple", "swa"),
 }
 """Each kind of record, with the kinds of its plan's phases."""
-
-
-class InvalidRecord(CorruptFile, Mismatch):
-    """A loop record breaks a rule. Callers catch it under either name."""
 
 
 class Stage(StrEnum):
@@ -74,7 +70,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class Leader:
+class RankedStep:
     """A step that is among the best so far."""
 
     step: int
@@ -111,7 +107,7 @@ class PhaseProgress:
     """What the best model was chosen by: a training loss where there is no validation."""
     best_by: str | None = None
     """If `best_loss` is a metric's value: "min" or "max", a space, and the metric's name."""
-    leaders: tuple[Leader, ...] = ()
+    leaders: tuple[RankedStep, ...] = ()
     """The best first, where several best snapshots are kept."""
     patience_mark: float | None = None
     patience_waited: int = 0
@@ -176,6 +172,12 @@ class LoopRecord:
     left_out: tuple[str, ...] = ()
     """The frozen parameters that the snapshot does not hold."""
 
+    @classmethod
+    def of(cls, phases: Sequence[str], progress: Progress, left_out: Iterable[str]) -> LoopRecord:
+        """The record of a run whose plan has phases of these kinds."""
+        kind = next(kind for kind, its_phases in KINDS.items() if its_phases == tuple(phases))
+        return cls(kind, progress, tuple(left_out))
+
     @property
     def current_phase(self) -> PhaseProgress:
         """Before the run has started, this is its first phase with nothing done."""
@@ -187,7 +189,7 @@ class LoopRecord:
         return {"kind": self.kind, "version": VERSION, **position, "left_out": list(self.left_out)}
 
 
-def _plain_rows(rows: Sequence[Row | Leader]) -> list[dict[str, Any]]:
+def _plain_rows(rows: Sequence[Row | RankedStep]) -> list[dict[str, Any]]:
     return [dict(vars(row)) for row in rows]
 
 
@@ -227,8 +229,24 @@ def read_loop(tree: Any, source: str) -> LoopRecord | None:
             raise ValueError("it has no phase")
         left_out = _checked(record.get("left_out") or (), tuple[str, ...], "left_out")
     except ValueError as error:
-        raise InvalidRecord(f"In {source}, the loop record is invalid: {error}.") from None
+        raise CorruptFile(f"In {source}, the loop record is invalid: {error}.") from None
     return LoopRecord(record["kind"], progress, left_out)
+
+
+def require_loop(tree: Any, source: str) -> LoopRecord:
+    if (record := read_loop(tree, source)) is None:
+        raise Mismatch(
+            f"{source} is not a snapshot of a run: it has no loop record. "
+            "tensorstore_fmt.load reads it."
+        )
+    return record
+
+
+def trainer_of(tree: Any) -> str | None:
+    """The library whose trainer took a snapshot, if that is not `loops` itself."""
+    record = tree.get("trainer") if isinstance(tree, Mapping) else None
+    name = record.get("name") if isinstance(record, Mapping) else None
+    return name[:60] if isinstance(name, str) else None
 
 
 def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
@@ -237,7 +255,7 @@ def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
         found = tree.get("origins") if is_snapshot(tree) else None
         origins: tuple[Origin, ...] = _checked(found or (), tuple[Origin, ...], "origins")
     except ValueError as error:
-        raise InvalidRecord(f"In {source}, the run's origins are invalid: {error}.") from None
+        raise CorruptFile(f"In {source}, the run's origins are invalid: {error}.") from None
     return origins
 
 
@@ -323,7 +341,7 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
             f"{source} has no {which} weights: {_WHY_ABSENT[which]}. It has: {', '.join(others)}."
         )
     if not isinstance(model, dict) or not isinstance(overlay, dict):
-        raise InvalidRecord(f"{source} is malformed: its model or {which} weights are not a dict.")
+        raise CorruptFile(f"{source} is malformed: its model or {which} weights are not a dict.")
 
     weights = map_tensors(model, lambda tensor: tensor)
     # By identity, so that a tensor which the overlay has under one name changes under all.
@@ -333,7 +351,7 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
         old = model.get(name)
         if name not in model or _sort(old) != _sort(new):
             misfit = f"{key}/{name!s:.200} does not fit the model"
-            raise InvalidRecord(f"{source} is malformed: {misfit}.")
+            raise CorruptFile(f"{source} is malformed: {misfit}.")
         if isinstance(old, LazyTensor):
             if new.data_type != old.data_type:
                 casts.add(f"{new.data_type.name} to {old.data_type.name}")

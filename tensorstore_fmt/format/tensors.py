@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
@@ -40,6 +40,12 @@ class DeviceCopies(Protocol):
 
     def finish(self) -> None:
         """Wait for the copies that have begun."""
+
+    def checksums(self, sources: Sequence[Any]) -> list[bytes]:
+        """Of this device's sources, computed on the device."""
+
+    def checksum_of_copy(self, copy: memoryview) -> bytes:
+        """What `checksums` gives for a source that has these bytes."""
 
 
 class Source(Protocol):

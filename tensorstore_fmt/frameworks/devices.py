@@ -1,7 +1,7 @@
 """Copies between a CUDA device and the host, on a side stream and through pinned memory."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -9,10 +9,12 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
+from xxhash import xxh3_128_digest
 
 from ..errors import warn
 from ..format.descriptors import CHUNK_BYTES
 from ..runtime import memory
+from .folding import fold
 
 _SLOTS = 8
 _PORTABLE = 1  # Pinned for every device, not only the current one.
@@ -48,9 +50,14 @@ class CopyStream:
         """Make later copies wait for what the calling thread has launched so far."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
-    def begin_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+    @contextmanager
+    def _on_the_stream(self) -> Iterator[None]:
         # On a new thread, the stream's context alone would end by making a context on device 0.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+
+    def begin_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        with self._on_the_stream():
             # torch would resolve these on the host's side, before the copy has arrived there.
             target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
 
@@ -90,6 +97,14 @@ class CopyStream:
 
     def finish(self) -> None:
         self.record_event().synchronize()
+
+    def checksums(self, sources: Sequence[Any]) -> list[bytes]:
+        with self._on_the_stream(), torch.inference_mode():
+            folded = torch.stack([fold(source.elements) for source in sources]).cpu()
+        return [xxh3_128_digest(row) for row in folded.numpy()]
+
+    def checksum_of_copy(self, copy: memoryview) -> bytes:
+        return xxh3_128_digest(fold(torch.frombuffer(copy, dtype=torch.uint8)).numpy().data)
 
     def download(self, host: torch.Tensor, tensor: torch.Tensor) -> None:
         with self._pinned_like(host) as pinned:

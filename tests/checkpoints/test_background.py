@@ -3,14 +3,12 @@ import os
 import subprocess
 import sys
 import threading
-import time
 import tracemalloc
 
 import pytest
 import torch
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.checkpoints import staging
 from tensorstore_fmt.runtime import core, memory
 from tests.compare import assert_same
 
@@ -98,60 +96,6 @@ def test_exit_waits_for_the_save_and_reports_its_failure(tmp_path, disk, steps):
     assert tsf.Checkpoints(tmp_path, readonly=True).steps() == steps
     assert (b"Bad file descriptor" in done.stderr) == (disk == "fails")
     assert (done.returncode != 0) == (disk == "fails")
-
-
-def test_overlapped_tensors_are_saved_and_the_others_are_copied_at_once(tmp_path, monkeypatch):
-    passed, copy = threading.Event(), staging.copy
-
-    def after_the_forward_pass(copies):
-        assert threading.current_thread().name == "tsf-call" or passed.wait(60)
-        copy(copies)
-
-    monkeypatch.setattr(staging, "copy", after_the_forward_pass)
-    model = torch.nn.BatchNorm1d(1000)
-    expected = tsf.loads(tsf.dumps(model))
-    with tsf.Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, model, background=True, overlap=model.parameters())
-        model(torch.randn(4, 1000)).square().sum().backward()
-        passed.set()
-        assert checkpoints.wait_for_copy()
-        torch.optim.SGD(model.parameters(), 1.0).step()
-        assert_same(checkpoints.load(), expected)
-
-
-def test_a_change_to_an_overlapped_tensor_drops_that_checkpoint(tmp_path):
-    embedding = torch.nn.Embedding(10, 50, max_norm=0.1)
-    with tsf.Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, embedding, background=True, overlap=embedding.parameters())
-        embedding(torch.tensor([1]))
-        assert not checkpoints.wait_for_copy()
-        checkpoints.save(2, embedding, background=True, overlap=embedding.parameters())
-        embedding(torch.tensor([2]))
-        with pytest.warns(UserWarning, match="dropped"):
-            checkpoints.wait()
-        assert checkpoints.steps() == []
-
-
-def test_a_closure_runs_beside_an_overlapped_copy_and_the_update_waits_for_it(
-    tmp_path, monkeypatch
-):
-    weight, copy, in_closure = torch.nn.Parameter(torch.ones(1000)), staging.copy, threading.Event()
-
-    def copy_after_the_closure(copies):
-        assert not copies or in_closure.wait(10)
-        time.sleep(0.05)
-        copy(copies)
-
-    def closure():
-        weight.sum().backward()
-        in_closure.set()
-
-    monkeypatch.setattr(staging, "copy", copy_after_the_closure)
-    with tsf.Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, {"weight": weight}, background=True, overlap=[weight])
-        torch.optim.SGD([weight], 1.0).step(closure=closure)
-        assert checkpoints.wait_for_copy()
-    assert tsf.load(tmp_path)["weight"].eq(1).all() and not weight.any()
 
 
 @pytest.mark.parametrize("incremental", [False, True])

@@ -12,7 +12,6 @@ import pytest
 import torch
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.checkpoints import incremental, staging
 from tests import processes
 
 
@@ -45,43 +44,19 @@ def test_a_tensor_that_changes_during_a_save_gives_a_file_that_verifies(tmp_path
 
 
 def test_content_that_changed_after_its_hashing_is_never_reused_as_the_old(tmp_path, monkeypatch):
-    array, digests = np.zeros(1000), incremental._chunk_digests
+    array, open_file = np.zeros(1000), os.open
 
-    def hash_and_change(sources):
-        found = digests(sources)
-        array[:] = 1
-        return found
+    def change_and_open(path, *arguments, **options):
+        array[:] = 1 if "partial" in str(path) else array
+        return open_file(path, *arguments, **options)
 
     with tsf.Checkpoints(tmp_path, incremental=True) as checkpoints, monkeypatch.context() as patch:
-        patch.setattr(incremental, "_chunk_digests", hash_and_change)
+        patch.setattr(os, "open", change_and_open)
         checkpoints.save(1, array)
     with tsf.Checkpoints(tmp_path, incremental=True) as checkpoints:
+        assert checkpoints.load().all()
         checkpoints.save(2, np.zeros(1000))
         assert not checkpoints.load().any()
-
-
-@pytest.fixture
-def slow_copy(monkeypatch):
-    copy = staging.copy
-    monkeypatch.setattr(staging, "copy", lambda copies: (time.sleep(0.05), copy(copies)))
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_an_optimizers_step_waits_for_an_overlapped_copy(tmp_path, slow_copy, fused):
-    weight = torch.nn.Parameter(torch.zeros(1000))
-    weight.grad = torch.ones(1000)
-    with tsf.Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, [weight], background=True, overlap=[weight])
-        torch.optim.SGD([weight], 1.0, fused=fused).step()
-        assert checkpoints.wait_for_copy() and not checkpoints.load()[0].any()
-
-
-def test_a_change_that_no_version_counter_sees_drops_an_overlapped_save(tmp_path, slow_copy):
-    weight = torch.randn(1000)
-    with tsf.Checkpoints(tmp_path) as checkpoints:
-        checkpoints.save(1, [weight], background=True, overlap=[weight])
-        weight.data.mul_(0.999)
-        assert not checkpoints.wait_for_copy()
 
 
 def fork_at_awkward_moments(directory):

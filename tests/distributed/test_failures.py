@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 
 import pytest
@@ -17,8 +17,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.checkpoints import staging
-from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints, manager
+from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints
 from tensorstore_fmt.storage import local
+from tests.devices import late_stream
 
 from .jobs import flip_a_bit, mesh
 from .ranks import Group
@@ -91,7 +92,8 @@ def fail_on_one_rank(rank, directory):
                 for mode in ("foreground", "background", "overlap")[owner is staging :]:
                     tree = state(2)
                     overlap = [tree["shards"]] if mode == "overlap" else []
-                    with pytest.MonkeyPatch.context() as patch:
+                    device = late_stream() if overlap else nullcontext()
+                    with pytest.MonkeyPatch.context() as patch, device:
                         if rank == victim:
                             patch.setattr(owner, name, fail)
                         with pytest.raises(OSError, match="No space") as caught:
@@ -156,7 +158,7 @@ def test_damage_on_one_rank_does_not_hide_another_ranks_error(on, tmp_path):
 
 
 def overlap_copies(rank, directory):
-    with ShardedCheckpoints(directory) as checkpoints:
+    with late_stream(lambda: time.sleep(0.2)), ShardedCheckpoints(directory) as checkpoints:
         tree = state(1)
         checkpoints.save(1, tree, background=True, overlap=[tree["shards"]])
         tree["replica"] += 5
@@ -196,17 +198,15 @@ def test_ranks_train_and_talk_during_a_background_save(on, tmp_path):
 
 
 def leave_alone(rank, directory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(manager, "_WAIT_AFTER_AN_ERROR", timedelta(seconds=0.2))
-        checkpoints, tree = ShardedCheckpoints(directory), state(1)
-        with pytest.raises(tsf.Error, match="lost contact"), checkpoints:
-            checkpoints.save(1, tree, background=True, overlap=[tree["shards"]])
-            if rank:
-                raise MemoryError
-            dist.barrier()  # As in a backward pass, until the other rank has left.
+    checkpoints, tree = ShardedCheckpoints(directory), state(1)
+    with suppress(MemoryError), late_stream(), checkpoints:
+        checkpoints.save(1, tree, background=True, overlap=[tree["shards"]])
         if rank:
-            dist.barrier()
-    assert checkpoints.steps() == []
+            raise MemoryError
+        dist.barrier()  # As in a backward pass, until the other rank has left.
+    if rank:
+        dist.barrier()
+    assert checkpoints.steps() == [1]
 
 
 def test_a_rank_that_leaves_on_an_error_does_not_wait_for_those_that_wait_for_it(on, tmp_path):

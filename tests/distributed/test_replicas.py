@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints
+from tests.devices import late_stream
 from tools import second_reader
 
 from .jobs import mesh
@@ -25,7 +27,8 @@ def listed(tree):
 
 def save_and_restore(rank, directory, mode):
     tree = state(rank)
-    with ShardedCheckpoints(directory, incremental=mode == "incremental") as checkpoints:
+    device = late_stream() if "overlap" in mode else nullcontext()
+    with device, ShardedCheckpoints(directory, incremental=mode == "incremental") as checkpoints:
         overlap = [tree["large"], tree["same"]] if "overlap" in mode else []
         overlap = [] if mode == "overlap on one" and rank else overlap
         checkpoints.save(1, tree, mode != "foreground", overlap=overlap)

@@ -8,7 +8,7 @@ import pytest
 
 import loops
 import tensorstore_fmt as tsf
-from loops.snapshots import self_check
+from loops.verdict import compare
 from tensorstore_fmt.checkpoints.directory import Directory
 from tensorstore_fmt.runtime import threads
 from tensorstore_fmt.storage import local, remote
@@ -137,7 +137,7 @@ def test_a_killed_script_resumes_exactly_or_names_the_cause(only, count, tmp_pat
 
 
 def _credulous_resumes(root):
-    self_check._Comparison.difference = lambda comparison: None
+    compare.Comparison.difference = lambda comparison: None
     with pytest.raises(Broken, match="no notice"):
         resumes.drill(root, kills=1, seed=1, only="hidden in the loss")
 

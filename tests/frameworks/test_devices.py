@@ -1,53 +1,12 @@
 """The device path: on a stand-in stream that runs copies late, and on CUDA where there is one."""
 
-import threading
-
 import pytest
 import torch
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.frameworks import devices
-from tensorstore_fmt.frameworks.devices import CopyStream
 from tests.compare import assert_same
-
-
-class LateStream(CopyStream):
-    """Copies happen only when waited for, so a missing wait gives wrong values.
-
-    The caller's own stream is late too: work in `launched` runs only once the copies follow it.
-    """
-
-    def __init__(self):
-        super().__init__(torch.device("cpu"))
-        self.queue, self.done, self.pinned, self.lock = [], 0, [], threading.Lock()
-        self.launched = []
-
-    def _new_stream(self):
-        return None
-
-    def follow_caller(self):
-        while self.launched:
-            self.launched.pop(0)()
-
-    def register(self, buffer):
-        self.pinned.append(len(buffer))
-        return True
-
-    def begin_copy(self, target, source):
-        with self.lock:
-            self.queue.append((target, source))
-
-    def record_event(self):
-        stream, end = self, len(self.queue)
-
-        class Event:
-            def synchronize(self):
-                with stream.lock, torch.inference_mode():
-                    for target, source in stream.queue[stream.done : end]:
-                        target.copy_(source)
-                    stream.done = max(stream.done, end)
-
-        return Event()
+from tests.devices import LateStream
 
 
 @pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,7 +1,7 @@
 import pytest
 
+from tests.devices import standing_in
 from tests.distributed.ranks import Group
-from tests.loops.devices import standing_in
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 import loops
 from loops.demo import train
 from loops.demo.__main__ import main
-from tensorstore_fmt.internal import CheckFiles
+from tensorstore_fmt.checkpoints.checks import CheckFiles
 from tests import processes
 
 

@@ -33,6 +33,21 @@ def remembering_flags(flags):
     return call
 
 
+def test_a_mount_without_direct_io_gets_ordinary_writes(path, large, monkeypatch):
+    call, refused = fcntl.fcntl, []
+
+    def refusing(descriptor, command, value=0):
+        if command == fcntl.F_SETFL and value & os.O_DIRECT:
+            refused.append(descriptor)
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return call(descriptor, command, value)
+
+    monkeypatch.setattr(os, "major", lambda device: 1)
+    monkeypatch.setattr(fcntl, "fcntl", refusing)
+    tsf.save(large, path)
+    assert refused and path.read_bytes() == tsf.dumps(large)
+
+
 @pytest.mark.parametrize("fault", ["refuses direct writes", "writes short"])
 def test_a_mount_that_does_not_take_whole_direct_writes_gets_ordinary_ones(
     path, large, monkeypatch, fault

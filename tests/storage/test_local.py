@@ -119,7 +119,7 @@ def test_a_pipe_is_written_to_and_not_replaced(path):
 def test_wrong_paths_say_what_is_wrong(tmp_path):
     with pytest.raises(FileNotFoundError, match="no directory"):
         tsf.save(1, tmp_path / "absent" / "a.tsf")
-    with pytest.raises(IsADirectoryError, match="Checkpoints"):
+    with pytest.raises(FileNotFoundError, match="Holds no checkpoint"):
         tsf.load(tmp_path)
     with pytest.raises(IsADirectoryError):
         tsf.save(1, tmp_path)
@@ -147,16 +147,12 @@ def test_a_file_cut_short_while_it_is_open_is_an_error_and_not_a_crash(path):
             file.load(1)
 
 
-@pytest.mark.parametrize("lacking", ["mmap", "direct I/O", "locks", "directory fsync", "preadv"])
+@pytest.mark.parametrize("lacking", ["mmap", "locks", "directory fsync", "preadv"])
 def test_a_mount_or_system_that_lacks_a_call_still_works(tmp_path, monkeypatch, lacking):
-    real_open, real_fsync, real_mmap = os.open, os.fsync, mmap.mmap
+    real_fsync, real_mmap = os.fsync, mmap.mmap
     refuse = failing(errno.EINVAL)
     replacements = {
         "mmap": ("mmap.mmap", lambda fd, *a, **k: (real_mmap if fd < 0 else refuse)(fd, *a, **k)),
-        "direct I/O": (
-            "os.open",
-            lambda name, flags, *a: (refuse if flags & os.O_DIRECT else real_open)(name, flags, *a),
-        ),
         "locks": ("fcntl.flock", failing(errno.ENOLCK)),
         "directory fsync": (
             "os.fsync",

@@ -17,12 +17,12 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from loops.snapshots.self_check import SelfCheck
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import loops
 from loops import events
-from loops.snapshots.self_check import SelfCheck
 from tensorstore_fmt.internal import CheckFiles
 
 BATCH_SIZE = 32

@@ -29,14 +29,14 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
+from loops.integrations.accelerate_run import _InFlight
+from loops.integrations.hosted import HostedRun
 from torch.utils.data import DataLoader, Dataset
 
 import loops
 from loops.integrations import accelerate as our_accelerate
 from loops.integrations import lightning as our_lightning
 from loops.integrations import transformers as our_transformers
-from loops.integrations.accelerate_run import _InFlight
-from loops.integrations.hosted import HostedRun
 from loops.runtime.digests import digest
 from loops.snapshots.snapshotter import Snapshotter
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import loops
 import tensorstore_fmt as tsf
 from loops import events
-from tests.loops.devices import standing_in
+from tests.devices import standing_in
 from tests.loops.runs import interrupt, on
 from tools.drills.rank_changes import PLANS, Sentences, Tagger, job, outcome, token_loss
 
@@ -149,7 +149,7 @@ def test_a_run_goes_on_from_any_stage_on_other_ranks_and_its_snapshots_hold_no_r
 ):
     stages = set()
     for size in itertools.cycle([3, 0, 2, 5]):
-        found = ranks(size, go_on, tmp_path, 11)[0] if size else go_on(0, tmp_path, 11)
+        found = ranks(size, go_on, tmp_path, 9)[0] if size else go_on(0, tmp_path, 9)
         with tsf.Checkpoints(tmp_path, readonly=True) as checkpoints:
             snapshot = checkpoints.load()
         (record,) = snapshot["resume"]["ranks"]

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import loops
 import tensorstore_fmt as tsf
 from loops import events, gradients, metrics
-from tests.loops.devices import standing_in
+from tests.devices import standing_in
 from tests.loops.engine.test_data_in_runs import Logged
 from tests.loops.engine.test_divergence import BAD, failure, poisoned
 from tests.loops.parallel_job import parallel, wrapped
@@ -221,7 +221,7 @@ def one_clock_runs_out(rank, directory):
     ) as run:
         for event in run:
             if rank == 1 and event.step == 1:
-                run._trainer._clock_origin -= 1000
+                run._trainer._stages._clock_origin -= 1000
     return run.result.stop_reason, run.result.step, saved
 
 

@@ -269,7 +269,7 @@ def test_lightnings_own_checkpoints_go_both_ways_and_a_snapshot_comes_first(job,
     _, path = fit(job(stock=True, epochs=1))
     os.rename(path, first := tmp_path / "first.ckpt")
     steps, path = fit(ours := job(epochs=2), first)
-    assert steps == 14 and steps_in(ours) == [8, 9, 12, 14]
+    assert steps == 14 and steps_in(ours) == [9, 12, 14]
     assert fit(job(stock=True, epochs=4, options={"max_steps": 18}), path)[0] == 18
     first.unlink()
     assert fit(ours, first)[0] == 14

@@ -1,7 +1,7 @@
 """A snapshot is copied beside the next forward and backward pass, and still holds its step."""
 
 import itertools
-import threading
+from threading import Semaphore
 
 import pytest
 import torch
@@ -11,30 +11,14 @@ import loops
 import tensorstore_fmt as tsf
 from loops import Snapshots
 from loops.events import StepStarted
-from tensorstore_fmt.checkpoints import staging
+from tests.devices import late_stream
 from tests.loops.runs import bits, job, on, regression
 
 
 @pytest.fixture
-def late_copies(monkeypatch):
-    """Hold each overlapped copy until the run waits for it, and log the order of things."""
-    log, asked, copy = [], threading.Event(), staging.copy
-    wait = tsf.Checkpoints.wait_for_copy
-
-    def held(copies):
-        if threading.current_thread().name == "tsf-save":
-            assert asked.wait(60)
-            asked.clear()
-            log.append("copy")
-        copy(copies)
-
-    def asking(self):
-        asked.set()
-        return wait(self)
-
-    monkeypatch.setattr(staging, "copy", held)
-    monkeypatch.setattr("tensorstore_fmt.Checkpoints.wait_for_copy", asking)
-    return log
+def stream():
+    with late_stream() as stream:
+        yield stream
 
 
 def states(arguments, directory, **options):
@@ -43,23 +27,24 @@ def states(arguments, directory, **options):
     return [bits(loops.read_state(path)) for path in sorted(directory.glob("*.tsf"))]
 
 
-def test_only_the_update_waits_for_the_copy(late_copies, tmp_path):
-    arguments = regression(loops.Simple(1), sizes=[1, 1, 1])
-    arguments["model"].bias.register_hook(lambda _: late_copies.append("backward"))
-    arguments["optimizer"].register_step_pre_hook(lambda *_: late_copies.append("update"))
-    states(arguments, tmp_path)
-    # The second step is the trial, which shows that the forward pass leaves the weights alone.
-    assert late_copies == ["backward", "update"] * 2 + ["backward", "copy", "update", "copy"]
+def test_the_copy_goes_on_beside_the_backward_pass_and_the_update_waits_for_it(tmp_path):
+    arguments, in_backward, copied = regression(loops.Simple(1), sizes=[1] * 4), Semaphore(0), []
+    arguments["model"].bias.register_hook(lambda _: copied and in_backward.release())
+    arguments["optimizer"].register_step_pre_hook(lambda *_: copied.append(stream.overlapped))
+    # The last snapshot in the epoch has no backward pass after it.
+    with late_stream(lambda: len(copied) == 4 or in_backward.acquire(timeout=60)) as stream:
+        states(arguments, tmp_path)
+    assert copied == [0, 1, 2, 3]
 
 
-def test_overlapped_snapshots_equal_those_in_the_foreground(late_copies, tmp_path):
+def test_overlapped_snapshots_equal_those_in_the_foreground(stream, tmp_path):
     plan = loops.SimpleThenSWA(loops.Simple(2, ema=0.5), loops.SWA(2))
     found = states(job(plan), tmp_path / "a")
-    assert "copy" in late_copies
+    assert stream.overlapped
     assert found == states(job(plan), tmp_path / "b", background=False)
 
 
-def test_the_copy_is_finished_before_a_listener_may_change_the_weights(late_copies, tmp_path):
+def test_the_copy_is_finished_before_a_listener_may_change_the_weights(stream, tmp_path):
     def arguments():
         made = regression(loops.Simple(1))
         return made | {"listeners": [on(StepStarted, lambda _: made["model"].bias.data.add_(1))]}
@@ -68,7 +53,7 @@ def test_the_copy_is_finished_before_a_listener_may_change_the_weights(late_copi
 
 
 @pytest.mark.filterwarnings("error::loops.Notice")
-def test_an_embedding_that_its_forward_pass_renorms_is_copied_first(late_copies, tmp_path):
+def test_an_embedding_that_its_forward_pass_renorms_is_copied_first(stream, tmp_path):
     def arguments():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Embedding(4, 8, max_norm=0.5), nn.Linear(8, 1))
@@ -77,7 +62,7 @@ def test_an_embedding_that_its_forward_pass_renorms_is_copied_first(late_copies,
         return regression(loops.Simple(1), model=model, optimizer=optimizer, train_loader=batches)
 
     found = states(arguments(), tmp_path / "a")
-    assert "copy" in late_copies
+    assert stream.overlapped
     assert found == states(arguments(), tmp_path / "b", background=False)
 
 
@@ -92,33 +77,33 @@ def shrinking(change, from_step=1):
     return made
 
 
-@pytest.mark.filterwarnings("error::loops.Notice")
-def test_a_parameter_that_the_forward_pass_changes_through_data_is_copied_first(
-    late_copies, tmp_path
+@pytest.mark.parametrize("from_step", [2, 3])
+@pytest.mark.parametrize(
+    "change", [torch.no_grad()(lambda one: one.mul_(0.9)), lambda one: one.data[0, 1].add_(1e-4)]
+)
+def test_a_change_in_the_forward_pass_drops_that_snapshot_and_ends_overlapping(
+    stream, tmp_path, change, from_step
 ):
-    def shrink(weight):
-        weight.data.mul_(0.9)
-
-    found = states(shrinking(shrink), tmp_path / "a")
-    assert "copy" in late_copies
-    assert found == states(shrinking(shrink), tmp_path / "b", background=False)
-
-
-def test_a_parameter_that_starts_to_move_later_drops_that_snapshot_and_ends_overlapping(
-    late_copies, tmp_path
-):
-    shrink = torch.no_grad()(lambda weight: weight.mul_(0.9))
-    with pytest.warns(loops.Notice, match="snapshot of step 2 was being copied"):
-        found = states(shrinking(shrink, from_step=3), tmp_path / "a")
-    assert late_copies == ["copy"]
-    expected = states(shrinking(shrink, from_step=3), tmp_path / "b", background=False)
-    assert found == expected[:1] + expected[2:]
+    with pytest.warns(loops.Notice, match="changed while a snapshot was copying it"):
+        found = states(shrinking(change, from_step), tmp_path / "a")
+    assert stream.overlapped == from_step - 1
+    expected = states(shrinking(change, from_step), tmp_path / "b", background=False)
+    assert found == expected[: from_step - 2] + expected[from_step - 1 :]
 
 
-def test_a_custom_step_never_overlaps(late_copies, tmp_path):
+def test_a_dropped_snapshot_is_taken_again_without_waiting_for_the_interval(stream, tmp_path):
+    arguments = shrinking(lambda weight: weight.data.mul_(0.9), from_step=5)
+    arguments |= {"plan": loops.Simple(3), "snapshots": Snapshots(tmp_path, every_steps=4)}
+    with pytest.warns(loops.Notice, match="taken again"):
+        loops.fit(**arguments)
+    first, *later = tsf.Checkpoints(tmp_path).steps()
+    assert 4 < first < 8 and later == [8, 9]
+
+
+def test_a_custom_step_never_overlaps(stream, tmp_path):
     def step(context, batch):
         context.backward(context.model(batch[0]).mean())
         context.update()
 
     assert len(states(regression(loops.Simple(1), loss=None, step=step), tmp_path)) == 4
-    assert late_copies == []
+    assert not stream.overlapped

@@ -8,14 +8,9 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import loops
 import tensorstore_fmt as tsf
-from loops.runtime.ranks import RankGroup
-from loops.snapshots import parts
-from loops.snapshots.evidence import Subject
-from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.convert import convert
 from tests.loops.runs import bits, interrupt, job, outcome, regression
 from tests.restore import test_against_torch as oracle
@@ -129,24 +124,3 @@ def test_an_option_that_an_older_snapshot_lacks_means_its_default(tmp_path):
     changed = job(dataclasses.replace(loops.Simple(3), smoothing=0.5), snapshots=tmp_path)
     with pytest.warns(loops.Notice, match="smoothing was 1.0 and is 0.5"), loops.Run(**changed):
         pass
-
-
-def test_a_snapshotter_takes_any_dict_of_parts_and_restores_the_generators_last(tmp_path):
-    def job_of_another_trainer():
-        model = nn.Linear(2, 2)
-        optimizer = torch.optim.Adam(model.parameters())
-        draws = parts.Part(lambda: None, lambda _: torch.rand(1))
-        own = parts.OfEachRank({"random": loops.RandomState(), "draws": draws})
-        return {"own": own, "model": model, "optimizers": {"a": oracle.trained(optimizer)}}
-
-    source, target, ranks = job_of_another_trainer(), job_of_another_trainer(), RankGroup()
-    snapshotter = Snapshotter(loops.Snapshots(tmp_path), ranks, Subject({}, {}, None, {}, ""))
-    snapshotter.open()
-    snapshotter.save(5, source, best=False, background=True)
-    expected = torch.rand(1)
-    assert snapshotter.resume(lambda file: parts.restore(target, file, ranks) or 5)
-    snapshotter.close(None, None, None)
-    assert torch.rand(1) == expected
-    assert tsf.dumps([target["model"], target["optimizers"]]) == tsf.dumps(
-        [source["model"], source["optimizers"]]
-    )

@@ -21,8 +21,8 @@ from loops.runtime import digests
 from tensorstore_fmt.storage import local
 from tests import processes
 from tests.cli.conftest import cli  # noqa: F401
+from tests.devices import standing_in
 from tests.distributed.ranks import Group
-from tests.loops.devices import standing_in
 from tests.loops.runs import bits, everything, interrupt, job, on, outcome, regression
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")

@@ -37,7 +37,7 @@ def test_snapshots_come_by_steps_and_at_the_end_and_the_last_five_stay(tmp_path)
 def test_snapshots_come_by_the_clock(tmp_path, monkeypatch):
     now = [0.0]
     monkeypatch.setattr(
-        "loops.snapshots.snapshotter.time", type("Clock", (), {"monotonic": lambda: now[0]})
+        "loops.snapshots.checkpointer.time", type("Clock", (), {"monotonic": lambda: now[0]})
     )
     tick = on(StepEnded, lambda _: now.__setitem__(0, now[0] + 250))
     loops.fit(**regression(loops.Simple(3), sizes=[1] * 4, snapshots=tmp_path, listeners=[tick]))
@@ -229,7 +229,7 @@ def test_what_is_not_a_snapshot_is_named(tmp_path):
 def test_weights_that_do_not_fit_the_model_record_are_refused(best, tmp_path):
     loops.fit(**regression(loops.Simple(1), snapshots=tmp_path))
     tsf.save(tsf.load(max(tmp_path.glob("*.tsf"))) | {"best": best}, tmp_path / "odd")
-    with pytest.raises(tsf.Mismatch, match="malformed"):
+    with pytest.raises(tsf.CorruptFile, match="malformed"):
         loops.read_weights(tmp_path / "odd", "best")
 
 

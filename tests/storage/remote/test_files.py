@@ -170,7 +170,7 @@ def test_what_is_not_a_checkpoint_is_named(bucket, monkeypatch):
     for url, kind, message in [
         (bucket / "absent", FileNotFoundError, "NoSuchKey"),
         ("s3://no-such-bucket/a", FileNotFoundError, "NoSuchBucket"),
-        (bucket / "dir", IsADirectoryError, "Is a directory"),
+        (bucket / "dir", FileNotFoundError, "Holds no checkpoint"),
         (bucket / "dir/empty", tsf.CorruptFile, "empty"),
         (bucket / "a.tsf?region=x", ValueError, "AWS_ENDPOINT_URL"),
         ("nosuch://a", ValueError, "knows no protocol 'nosuch'"),

@@ -1,21 +1,21 @@
 """Accelerate's `Accelerator` with exact resume, through `save_state` and `load_state`."""
 
-import os
 import re
-import weakref
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tensorstore_fmt as tsf
 from loops.errors import notify
-from loops.integrations.hosted import require_version
-from tensorstore_fmt.internal import entries_in, file_of_step, missing_extra
+from loops.integrations.patching import require_version
+from tensorstore_fmt.internal import RunDirectory, missing_extra
 
 try:
     require_version("accelerate", "1.16")
     import accelerate
 
-    from loops.integrations.accelerate_run import AccelerateRun, in_flight
+    from loops.integrations.accelerate.host import AccelerateHost, wait_for_save
     from loops.integrations.prepared import (
         PreparedLoader,
         is_prepared,
@@ -48,12 +48,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise NotImplementedError(
                 "Exact resume does not support save_on_each_node. All ranks need one directory."
             )
-        self._run = AccelerateRun(self)
+        self._run = AccelerateHost(self)
 
     @property
     def resume_verified(self) -> bool | None:
         """Whether the steps after `load_state` had the same bits. None if none was compared."""
-        return self._run.steps.verified
+        return self._run.snapshotter.check.verified
 
     def prepare_data_loader(self, data_loader: Any, *arguments: Any, **options: Any) -> Any:
         """As Accelerate does, but the loader has a position that `save_state` holds."""
@@ -67,7 +67,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
         prepared = super().prepare_model(model, *arguments, **options)
-        self._run.wrapped[model] = weakref.ref(prepared)
+        self._run.add_model(model, prepared)
         return prepared
 
     def prepare_optimizer(self, optimizer: Any, *arguments: Any, **options: Any) -> Any:
@@ -104,10 +104,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """
         if options:
             raise TypeError(f"save_state has no use for {', '.join(options)}.")
-        config, expired = self.project_configuration, []
+        config, expired = self.project_configuration, list[Path]()
         with self._run.together("save_state") as ranks:
             if config.automatic_checkpoint_naming:
-                earlier = ranks.broadcast(self._numbered_folders())
+                earlier = ranks.broadcast(_numbered_folders(Path(self.project_dir, "checkpoints")))
                 folder = Path(self.project_dir, "checkpoints", f"checkpoint_{config.iteration}")
                 if folder in earlier and ranks.broadcast(_holds_checkpoint(folder)):
                     raise ValueError(
@@ -123,7 +123,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 raise ValueError("No output_dir provided and automatic checkpoint naming is off.")
             else:
                 folder = Path(output_dir).expanduser()
-        in_flight.start(self._run.save(folder), expired)
+        self._run.save(folder, lambda: _remove(expired, folder.parent))
         config.iteration += 1
         return folder
 
@@ -149,12 +149,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         config = self.project_configuration
         with self._run.together("load_state") as ranks:
             automatic = config.automatic_checkpoint_naming
-            numbered = ranks.broadcast(self._numbered_folders()) if automatic else []
+            numbered = (
+                ranks.broadcast(_numbered_folders(Path(self.project_dir, "checkpoints")))
+                if automatic
+                else []
+            )
             if input_dir is None and not automatic:
                 raise ValueError(
                     "No input_dir provided and automatic checkpoint naming is disabled."
                 )
-            named = [Path(file_of_step(input_dir) or input_dir).expanduser()] if input_dir else []
+            named = [_folder_or_file(input_dir)] if input_dir else []
             found = ranks.broadcast([one for one in named or numbered if _holds_checkpoint(one)])
         if not found:
             where = input_dir or Path(self.project_dir, "checkpoints")
@@ -177,12 +181,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def wait_for_everyone(self) -> None:
         """As Accelerate does, and also until the latest `save_state` is on disk."""
-        in_flight.wait()
+        wait_for_save()
         super().wait_for_everyone()
 
     def end_training(self) -> None:
         """As Accelerate does, once the latest `save_state` is on disk."""
-        in_flight.wait()
+        wait_for_save()
         self._run.close()
         super().end_training()
 
@@ -198,9 +202,31 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             "skip_first_batches to go on inside an epoch."
         )
 
-    def _numbered_folders(self) -> list[Path]:
-        folders = Path(self.project_dir, "checkpoints").glob("checkpoint_*")
-        return sorted((one for one in folders if _number(one) >= 0), key=_number)
+
+def _numbered_folders(parent: Path) -> list[Path]:
+    return sorted((one for one in parent.glob("checkpoint_*") if _number(one) >= 0), key=_number)
+
+
+def _remove(expired: list[Path], parent: Path) -> None:
+    """The folder with the last finite state stays, whatever the limit."""
+    folders = reversed(_numbered_folders(parent) if expired else [])
+    for folder in set(expired) - {next(filter(_is_finite, folders), None)}:
+        shutil.rmtree(folder)
+
+
+def _is_finite(folder: Path) -> bool:
+    if not _has_snapshots(folder):
+        return _is_stock(folder)
+    return RunDirectory(folder, readonly=True).last_finite() is not None
+
+
+def _folder_or_file(location: str) -> Path:
+    """A folder stays as it is, and `RUN@STEP` stands for a file."""
+    path = Path(location).expanduser()
+    if not path.exists():
+        with suppress(FileNotFoundError), tsf.open(path) as file:
+            return Path(file.path)
+    return path
 
 
 def _number(folder: Path) -> int:
@@ -209,7 +235,7 @@ def _number(folder: Path) -> int:
 
 
 def _has_snapshots(folder: Path) -> bool:
-    return folder.is_dir() and bool(entries_in(os.listdir(folder)))
+    return folder.is_dir() and bool(tsf.Checkpoints(folder, readonly=True).steps())
 
 
 def _is_stock(folder: Path) -> bool:

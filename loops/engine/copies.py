@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
-from loops.errors import SettingsChanged, notify
+from loops.errors import notify
 from loops.runtime import wrappers
-from loops.runtime.digests import as_bytes, digest, sampled_digest
 from loops.runtime.ranks import RankGroup
-from loops.snapshots.parts import Stored
+from loops.state.finite import floats_in
+from loops.state.model import FrozenParameters, bare_state
+from loops.state.parts import Stored
 from tensorstore_fmt.internal import ShapedLike, is_dtensor, local_shard, some
 
 Overlay = dict[str, Any]
@@ -44,78 +44,36 @@ class Weights:
     """The model's tensors by name, the overlays in `copies`, and swapping one into the model."""
 
     def __init__(
-        self, model: nn.Module, optimized: Iterable[torch.Tensor], ranks: RankGroup
+        self,
+        model: nn.Module,
+        optimized: Iterable[torch.Tensor],
+        ranks: RankGroup,
+        *,
+        keeps_copies: bool,
+        leaves_out: bool,
     ) -> None:
         self._model, self._ranks = model, ranks
-        self._shards = wrappers.shards(model)
-        self._bare: dict[str, str] = {}
         self.parameters = {
             name: value for name, value in self.live().items() if isinstance(value, nn.Parameter)
         }
         self._shapes = {name: parameter.shape for name, parameter in self.parameters.items()}
         ids = {id(parameter) for parameter in optimized}
-        self._not_yet_trained = {name: p for name, p in self.parameters.items() if id(p) in ids}
-        self.trained: dict[str, nn.Parameter] = {}
+        optimizable = {name: p for name, p in self.parameters.items() if id(p) in ids}
+        self.trained = {name: p for name, p in optimizable.items() if p.requires_grad}
+        self._not_yet_trained = {n: p for n, p in optimizable.items() if n not in self.trained}
         self.copies: dict[str, Overlay | None] = dict.fromkeys(COPIES)
         self._training: Overlay | None = None
         self._has_buffers = bool(self.buffers())
-        self.moving: set[str] = set()
-        """Parameters that no optimizer trains, and that have changed all the same."""
-        self._at_rest: dict[str, tuple[int, int, int]] = {}
-        self.track_trainable()
+        # Otherwise every snapshot holds them anyway, and their checksums would be wasted.
+        watched = self.parameters.keys() - self.trained.keys() if keeps_copies or leaves_out else ()
+        self.frozen = FrozenParameters(model, watched, ranks, leaves_out=leaves_out)
 
     def live(self) -> OrderedDict[str, Any]:
-        """The model's own tensors, under the names that they have without wrappers."""
-        state = self._state_dict()
-        result = OrderedDict((self._bare_name(name), value) for name, value in state.items())
-        versions = getattr(state, "_metadata", {})
-        result._metadata = OrderedDict(  # type: ignore[attr-defined]
-            (self._bare_name(name), version) for name, version in versions.items()
-        )
-        return result
-
-    def _state_dict(self) -> dict[str, Any]:
-        self.reshard()
-        return self._model.state_dict(keep_vars=True)
-
-    def _bare_name(self, name: str) -> str:
-        if name not in self._bare:
-            self._bare[name] = wrappers.bare_name(self._model, name)
-        return self._bare[name]
-
-    def reshard(self) -> None:
-        """After a forward pass with no backward, FSDP2 keeps whole copies that would go stale."""
-        for module in self._shards:
-            module.reshard()
-
-    def frozen(self) -> dict[str, nn.Parameter]:
-        changing = self.trained.keys() | self.moving
-        return {name: p for name, p in self.parameters.items() if name not in changing}
-
-    def note_frozen(self) -> None:
-        """Take the frozen parameters' present values for those that they should keep."""
-        self._at_rest = {
-            name: (p._version, sampled_digest(p), digest(p)) for name, p in self.frozen().items()
-        }
+        return bare_state(self._model)
 
     def track_moving(self) -> None:
-        """Find the frozen parameters that have moved. All ranks must call this together.
-
-        A write through `.data` leaves the version alone, so some elements are compared as well.
-        """
-        if not (frozen := self.frozen()):
-            return
-        self.reshard()
-        moved = []
-        for name, parameter in frozen.items():
-            version, sampled, whole = self._at_rest[name]
-            written = parameter._version != version
-            if digest(parameter) != whole if written else sampled_digest(parameter) != sampled:
-                moved.append(name)
-            self._at_rest[name] = parameter._version, sampled, whole
-        moved = sorted({name for found in self._ranks.gather(moved) for name in found})
-        self.moving.update(moved)
-        if moved and self.copies["best"]:
+        """Find the frozen parameters that have moved. All ranks must call this together."""
+        if (moved := self.frozen.find_moved()) and self.copies["best"]:
             notify(
                 f"Frozen parameters have begun to move since the best model was copied, so it "
                 f"lacks their earlier values: {some(moved)}."
@@ -160,6 +118,7 @@ class Weights:
         self.trained.update(
             {n: self._not_yet_trained.pop(n) for n in names if n in self._not_yet_trained}
         )
+        self.frozen.forget(self.trained)
         for which, overlay in self.copies.items():
             if overlay and which != "final":
                 convert = _widen if which in ("average", "ema") else _clone
@@ -174,14 +133,15 @@ class Weights:
 
     def clone(self) -> Overlay:
         """A copy of what is in the model now."""
-        frozen = self.frozen()
+        frozen = self.parameters.keys() - self.trained.keys() - self.frozen.moved
         return _map_tied(_clone, (item for item in self.live().items() if item[0] not in frozen))
 
     def load(self, overlay: Mapping[str, Any]) -> None:
-        state = self._state_dict()
+        wrappers.reshard(self._model)
+        state = self._model.state_dict(keep_vars=True)
         for name in list(state):
-            if self._bare_name(name) in overlay:
-                state[name] = overlay[self._bare_name(name)]
+            if (bare := wrappers.bare_name(self._model, name)) in overlay:
+                state[name] = overlay[bare]
             else:
                 del state[name]
         self._model.load_state_dict(state, strict=False)
@@ -225,73 +185,5 @@ class Weights:
         stored.load_into(overlay := ShapedLike(self.live()))
         self.copies[which] = overlay.value
 
-    def updated(self) -> list[nn.Parameter]:
-        """The parameters that get gradients, but for embeddings that renorm a row now and then."""
-        renormed = {
-            id(module.weight)
-            for module in self._model.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
-        }
-        return [p for p in self.trained.values() if p.requires_grad and id(p) not in renormed]
-
-    def not_finite(self) -> list[str]:
-        """The trained parameters that hold NaN or an infinity."""
-        by_device: dict[torch.device, dict[str, torch.Tensor]] = {}
-        for name, parameter in self.trained.items():
-            values = local_shard(parameter).detach()
-            if values.numel() and values.layout is torch.strided:
-                by_device.setdefault(values.device, {})[name] = values
-        bad = []
-        for group in by_device.values():
-            # A sum is the quickest pass over a tensor. Only one that overflows needs a closer look.
-            sums = torch.stack([values.sum().isfinite() for values in group.values()]).tolist()
-            suspects = [name for name, finite in zip(group, sums, strict=True) if not finite]
-            bad += [name for name in suspects if not group[name].isfinite().all()]
-        return bad
-
-
-def _fingerprint(tensor: torch.Tensor) -> str:
-    whole = tensor.detach()
-    if is_dtensor(whole):
-        whole = whole.full_tensor()  # type: ignore[attr-defined]
-    data: Any
-    if hasattr(whole, "__tensor_flatten__"):
-        data = " ".join(
-            _fingerprint(getattr(whole, name)) for name in whole.__tensor_flatten__()[0]
-        ).encode()
-    else:
-        data = as_bytes(whole).cpu().numpy().data
-    return f"{tensor.dtype}{list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data)}"
-
-
-class Fingerprints:
-    """What stands in a snapshot for the frozen parameters that it leaves out.
-
-    Each tensor is read once, and again only if something has written to it since.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[int, str]] = {}
-
-    def of(self, frozen: Mapping[str, torch.Tensor], *, afresh: bool = False) -> dict[str, str]:
-        for name, tensor in frozen.items():
-            version, before = self._known.get(name, (None, None))
-            if afresh or version != tensor._version:
-                self._known[name] = tensor._version, _fingerprint(tensor)
-                if before not in (None, self._known[name][1]):
-                    raise ValueError(
-                        f"The frozen parameter {name} has changed during the run, so a snapshot "
-                        "cannot leave it out. Set it before calling fit rather than in init=, "
-                        "or turn skip_frozen off."
-                    )
-        return {name: self._known[name][1] for name in frozen}
-
-    def check(self, stored: Mapping[str, str], live: Mapping[str, torch.Tensor], path: str) -> None:
-        found = self.of({name: live[name] for name in stored if name in live})
-        if changed := [name for name in stored if found.get(name) != stored[name]]:
-            raise SettingsChanged(
-                f"{path} leaves out {len(stored)} frozen parameters, and {len(changed)} of them "
-                f"differ in this model, the first being {changed[0]}. Load the same base weights "
-                "before training begins, and seed any that are random. fit's init= does not run on "
-                "resuming."
-            )
+    def trained_floats(self) -> list[tuple[str, torch.Tensor]]:
+        return [pair for name, one in self.trained.items() for pair in floats_in(one, name)]

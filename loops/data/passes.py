@@ -1,12 +1,12 @@
-"""A `ResumableLoader` that behaves as the plain loader for which it stands in another trainer."""
+"""Passes over data that behave as a plain loader's, down to its draws from torch's generator."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from loops.data import ResumableLoader
+from loops.data.loader import ResumableLoader
 from loops.data.order import nested_samplers
 from loops.runtime.rng import seeds
 
@@ -17,7 +17,7 @@ class _AsDivided(ResumableLoader[Any]):
     _divides_anew = False
 
 
-class Feed:
+class Passes:
     """Each iterator starts a new pass over `data`, but for the first after a restore in mid-pass.
 
     A trainer takes as many batches as it likes, so it says with `end_pass` that it wants no more.
@@ -77,6 +77,15 @@ class Feed:
         """The number of the pass that a new iterator would give."""
         return self.epoch + (self.under_way and not self.goes_on)
 
+    @property
+    def given(self) -> int:
+        """How many batches of this pass it has given."""
+        return self.loader.position if self.loader.epoch == self.epoch else 0
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        return self.given == self.loader.length
+
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.next_epoch:
             self.end_pass()
@@ -94,7 +103,7 @@ class Feed:
         loader = self.loader
         if loader.epoch == self.epoch and loader.position == loader.length:
             # Its end may change a sampler or a stream, and lets persistent workers stay.
-            next(self._rest(), None)
+            next(self.loader._rest_of_epoch(), None)
         self.epoch, self.under_way, self.goes_on = self.epoch + 1, False, False
         self._newest = None
         loader.seek(self.epoch)
@@ -109,17 +118,13 @@ class Feed:
 
     def _batches(self, token: object) -> Iterator[Any]:
         self.under_way, self.goes_on = True, False
-        for batch in self._rest() if self.loader.epoch == self.epoch else ():
+        for batch in self.loader._rest_of_epoch() if self.loader.epoch == self.epoch else ():
             yield batch
             if self._newest is not token:
                 raise RuntimeError(
                     "This iterator's loader has been restored or iterated over again since its "
                     "last batch. It has one position, so give each use a loader of its own."
                 )
-
-    def _rest(self) -> Iterator[Any]:
-        self.loader._iterated_from, self.loader._stops_early = None, False
-        return iter(self.loader)
 
     def _draw_as_torch_does(self) -> None:
         """A `DataLoader` draws its workers' seed, and every later dropout mask depends on that."""
@@ -152,6 +157,10 @@ class Feed:
     def close(self) -> None:
         if self._loader is not None:
             self._loader.close()
+
+
+def difference_in(all_passes: Iterable[Passes]) -> str | None:
+    return next(filter(None, (one.difference for one in all_passes)), None)
 
 
 def has_started_workers(loader: Any) -> bool:

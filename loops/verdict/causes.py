@@ -1,16 +1,11 @@
-"""What two attempts at the same steps are compared by, and what a difference suggests.
+"""What two attempts at the same steps are compared by, and what a difference suggests."""
 
-The self-check of a resumed run and `check_resume` both judge by this.
-"""
-
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from loops.data import ResumableLoader
@@ -18,7 +13,7 @@ from loops.data.source import owned_generators
 from loops.runtime.digests import dense_parts, digest, sample, sampled_digest
 from loops.runtime.reachable import reachable
 from loops.runtime.rng import GLOBAL_GENERATORS, RandomState
-from loops.runtime.wrappers import bare_modules
+from loops.state.objects import UserObjects
 from tensorstore_fmt.internal import some
 
 Digests = dict[tuple[str, str], int]
@@ -29,50 +24,13 @@ _ELEMENTS_COMPARED = 32
 _ONLY_FOR_WARNINGS = "._opt_called"
 
 
-@dataclass
-class Subject:
-    """The user's objects that take part in a step."""
-
-    modules: Mapping[str, nn.Module]
-    optimizers: Mapping[str, Optimizer]
-    data: Any
-    code: Mapping[str, Any]
-    """Whatever else may have state, such as the loss function."""
-    home: str
-    """Where the user puts an object to have it saved."""
-    half_precision: bool = False
-    """Whether the step runs under autocast."""
-    ignored: Sequence[Any] = ()
-    """What those objects refer to, and is not the user's, such as another library's trainer."""
-
-    def tensors(self) -> Iterator[tuple[str, str, torch.Tensor, bool]]:
-        """Each buffer and parameter: its part, its name, itself, and whether it is saved."""
-        seen: set[int] = set()
-        for root, model in self.modules.items():
-            for path, module in bare_modules(model, root):
-                for part, named in (("buffer", module._buffers), ("parameter", module._parameters)):
-                    for name, tensor in named.items():
-                        if tensor is not None and id(tensor) not in seen:
-                            seen.add(id(tensor))
-                            saved = name not in module._non_persistent_buffers_set
-                            yield part, f"{path}.{name}", tensor, saved
-        for root, optimizer in self.optimizers.items():
-            held = (one for group in optimizer.param_groups for one in group["params"])
-            for number, parameter in enumerate(one for one in held if id(one) not in seen):
-                yield "parameter", f"{root}'s parameter {number}", parameter, True
-
-    def trained(self) -> list[torch.Tensor]:
-        tensors = self.tensors()
-        return [one for part, _, one, _ in tensors if part == "parameter" and one.requires_grad]
-
-
-def of_state(subject: Subject, digest: Callable[[Any], int] = digest) -> Digests:
+def of_state(objects: UserObjects, digest: Callable[[Any], int] = digest) -> Digests:
     """The generators, the buffers, the optimizers and the parameters."""
     found = {("generator", name): state for name, state in RandomState().state_dict().items()}
-    tensors = {(part, name): tensor for part, name, tensor, _ in subject.tensors()}
+    tensors = {(part, name): tensor for part, name, tensor, _ in objects.tensors()}
     names = {id(tensor): name for (_, name), tensor in tensors.items()}
     found |= {key: tensor for key, tensor in tensors.items() if key[0] == "buffer"}
-    for root, optimizer in subject.optimizers.items():
+    for root, optimizer in objects.optimizers.items():
         for index, group in enumerate(optimizer.param_groups):
             for key in sorted(group.keys() - {"params", "param_names"}):
                 found["optimizer", f"{root}.param_groups[{index}][{key!r}]"] = group[key]
@@ -82,19 +40,19 @@ def of_state(subject: Subject, digest: Callable[[Any], int] = digest) -> Digests
     return {key: digest(value) for key, value in (found | tensors).items()}
 
 
-def of_attributes(subject: Subject) -> Digests:
+def of_attributes(objects: UserObjects) -> Digests:
     """Everything else that the user's objects hold, whether or not it is saved.
 
     The parts are "loading", "training", and "owned" for the paths of the data's own generators.
     """
-    data = subject.data.data if isinstance(subject.data, ResumableLoader) else subject.data
+    data = objects.data.data if isinstance(objects.data, ResumableLoader) else objects.data
     loading = {"data": data}
     if isinstance(data, DataLoader):
         loading = {"dataset": data.dataset, "collate_fn": data.collate_fn}
-    training = {**subject.modules, **subject.optimizers, **subject.code}
-    skip = [*GLOBAL_GENERATORS, subject.data, *subject.modules.values(), *subject.ignored]
-    skip += [tensor for _, _, tensor, _ in subject.tensors()]
-    for optimizer in subject.optimizers.values():
+    training = {**objects.modules, **objects.optimizers, **objects.code}
+    skip = [*GLOBAL_GENERATORS, objects.data, *objects.modules.values(), *objects.ignored]
+    skip += [tensor for _, _, tensor, _ in objects.tensors()]
+    for optimizer in objects.optimizers.values():
         skip += [optimizer.state, optimizer.param_groups]
     found: Digests = {}
     for part, roots in (("loading", loading), ("training", training)):
@@ -127,14 +85,14 @@ class Baseline:
     state: Digests
     attributes: Digests
 
-    def lost_state(self, resumed: "Baseline", home: str) -> tuple[str, str, str] | None:
+    def lost_state(self, resumed: "Baseline", where_to_save: str) -> tuple[str, str, str] | None:
         """The part and name of the first thing that the restore got wrong, and why it may have."""
         if not (lost := differing(self.state, resumed.state)):
             return None
         part, name = lost[0]
         advice = {
-            "generator": f"Put loops.RandomState() in {home}."
-            if home == "the job"
+            "generator": f"Put loops.RandomState() in {where_to_save}."
+            if where_to_save == "the job"
             else "Something draws from it after a restart only, such as a listener at RunStarted.",
             "buffer": "It is probably registered with persistent=False, and so not in the state "
             "dict.",
@@ -155,12 +113,12 @@ class Baseline:
             "each batch. A stream's state_dict must hold all that decides its next sample."
         )
 
-    def cause_in_training(self, resumed: "Baseline", home: str) -> str | None:
+    def cause_in_training(self, resumed: "Baseline", where_to_save: str) -> str | None:
         if not (paths := self._changed(resumed, "training")):
             return None
         return (
             f"This was not restored: {some(paths, 4)}. The likely cause is an object missing from "
-            f"{home}. Put it there; an object of your own class needs state_dict and "
+            f"{where_to_save}. Put it there; an object of your own class needs state_dict and "
             "load_state_dict."
         )
 
@@ -188,10 +146,10 @@ class Rounding:
     gradients: float
 
     @classmethod
-    def of(cls, subject: Subject, parameters: Sequence[torch.Tensor]) -> "Rounding":
+    def of(cls, objects: UserObjects, parameters: Sequence[torch.Tensor]) -> "Rounding":
         narrow = any(parameter.element_size() < 4 for parameter in parameters)
         # CUDA's convolutions round float32 inputs to 11 bits by default.
-        if narrow or subject.half_precision or any(parameter.is_cuda for parameter in parameters):
+        if narrow or objects.half_precision or any(parameter.is_cuda for parameter in parameters):
             return cls(1e-3, 3e-2)
         return cls(3e-6, 1e-4)
 

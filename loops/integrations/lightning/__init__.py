@@ -1,19 +1,17 @@
 """Lightning's `Trainer` with exact resume: `Trainer(snapshots="runs/a")`.
 
-A snapshot is taken where Lightning's loops are at rest: after a batch with any validation that it
-sets off, or after an epoch's hooks. So a resume sets their counters, and needs none of Lightning's
-own rules for guessing where a checkpoint was taken.
+A snapshot is taken where Lightning's loops are at rest: before or after a validation or an epoch's
+hooks, or after a batch. So a resume sets their counters, and needs none of Lightning's own rules
+for guessing where a checkpoint was taken.
 """
 
 import os
-import signal
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from loops.integrations.hosted import replaced, require_version
+from loops.integrations.patching import replaced, require_version
 from loops.runtime import rng
-from loops.runtime.signals import Interrupted
-from loops.snapshots.snapshotter import Snapshots
+from loops.snapshots.options import Snapshots, as_options
 from tensorstore_fmt.internal import missing_extra
 
 try:
@@ -25,7 +23,7 @@ try:
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from lightning.pytorch.utilities.argparse import _parse_env_variables
 
-    from loops.integrations.lightning_run import LightningRun
+    from loops.integrations.lightning.host import LightningHost
 except ImportError as error:
     raise missing_extra("This Trainer", "'lightning>=2.6'") from error
 
@@ -42,7 +40,7 @@ _UNSUPPORTED = {
 class Trainer(pl.Trainer):
     """`lightning.Trainer`, whose `fit` goes on from the newest snapshot and ends on the same bits.
 
-    On SIGTERM, SIGINT or SIGUSR1, `fit` saves after the step and raises `loops.Interrupted`.
+    On a stop signal, `fit` saves after the step and raises `loops.Interrupted`.
 
     Args:
         snapshots: A directory, or `loops.Snapshots`. Without it, this is Lightning's own trainer.
@@ -56,18 +54,13 @@ class Trainer(pl.Trainer):
     """Whether the steps that `fit` repeated had the same bits. None if none was compared."""
 
     fast_dev_run: int
-    _start: "LightningRun | None" = None
+    _start: "LightningHost | None" = None
 
     def __init__(
         self, *, snapshots: str | os.PathLike[str] | Snapshots | None = None, **options: Any
     ) -> None:
-        if not isinstance(snapshots, str | os.PathLike | Snapshots | None):
-            kind = type(snapshots).__name__
-            raise TypeError(f"snapshots must be a directory or loops.Snapshots, not {kind}.")
+        self.snapshots = as_options(snapshots)
         super().__init__(**vars(_parse_env_variables(pl.Trainer)) | options)
-        self.snapshots = (
-            snapshots if isinstance(snapshots, Snapshots | None) else Snapshots(snapshots)
-        )
         if self.snapshots is not None:
             self._refuse_unsupported()
             self.fit_loop.__class__ = _ResumableFitLoop
@@ -90,31 +83,25 @@ class Trainer(pl.Trainer):
         if self.snapshots is None or self.state.fn != "fit" or self.fast_dev_run:
             return super()._run(model, ckpt_path, weights_only)
         with ExitStack() as stack:
-            stack.enter_context(replaced(self, _start=LightningRun(self, self.snapshots, stack)))
+            stack.enter_context(replaced(self, _start=LightningHost(self, self.snapshots, stack)))
             return super()._run(model, ckpt_path, weights_only)
 
     def _run_stage(self) -> Any:
         if (run := self._start) is None:
             return super()._run_stage()
-        requeue = signal.getsignal(signal.SIGUSR1) if hasattr(signal, "SIGUSR1") else None
         try:
             with ExitStack() as stack:
                 run.begin(stack)
                 super()._run_stage()
                 run.finish()
-        except Interrupted as interruption:
-            # Under Slurm, Lightning's own handler puts the job back in the queue.
-            if interruption.signal.name == "SIGUSR1" and callable(requeue):
-                requeue(interruption.signal, None)
-            raise
         finally:
-            self.resume_verified = run.hosted.steps.verified
+            self.resume_verified = run.snapshotter.check.verified
         return None
 
 
-def _run_of(trainer: Any) -> "LightningRun | None":
+def _run_of(trainer: Any) -> "LightningHost | None":
     """None outside `fit`'s own training, as in the trials of Lightning's tuner."""
-    run: LightningRun | None = trainer._start
+    run: LightningHost | None = trainer._start
     return run if run is not None and run.is_training else None
 
 
@@ -126,11 +113,13 @@ class _SnapshotConnector(_CheckpointConnector):
         run = self.trainer._start  # type: ignore[attr-defined]
         if run is None or (checkpoint := run.open()) is None:
             super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
-            return
-        self._loaded_checkpoint = checkpoint
-        self.restore_model()
-        self.restore_datamodule()
-        self.restore_callbacks()
+        else:
+            self._loaded_checkpoint = checkpoint
+            self.restore_model()
+            self.restore_datamodule()
+            self.restore_callbacks()
+        if run is not None:
+            run.modules_restored()
 
 
 class _ResumableFitLoop(_FitLoop):
@@ -155,7 +144,7 @@ class _ResumableFitLoop(_FitLoop):
         """This is called on each new set of loaders, just before their first iterator is made."""
         super()._load_combined_loader_states()
         if (run := self.trainer._start) is not None:  # type: ignore[attr-defined]
-            run.feed(self._combined_loader)
+            run.stand_in_for(self._combined_loader)
 
     def on_save_checkpoint(self) -> dict[str, Any]:
         """Lightning's own checkpoints stay readable by its own trainer, whose loaders are plain."""
@@ -171,7 +160,7 @@ class _ResumableFitLoop(_FitLoop):
         if (run := _run_of(self.trainer)) is None:
             super().on_advance_end()
             return
-        run.hosted.snapshotter.wait_for_copy()
+        run.before_epoch_hooks()
         super().on_advance_end()
         run.after_epoch()
 
@@ -183,14 +172,18 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
 
     def on_run_start(self, data_fetcher: Any) -> None:
         run = _run_of(self.trainer)
-        resumes = run is not None and run.resumes_mid_epoch
-        # Reading ahead may start a loader's next cycle, whose draw came before the snapshot.
-        with rng.preserved() if resumes else nullcontext():
-            if resumes and self.trainer.current_epoch == 0:
-                iter(data_fetcher)  # Lightning does so in the later epochs.
+        if run is None or not run.resumes_mid_epoch:
             super().on_run_start(data_fetcher)
-        if run is not None:
-            run.begin_epoch(data_fetcher)
+        else:
+            # Reading ahead may start a loader's next cycle, whose draw came before the snapshot.
+            with rng.preserved(), run.unread_if_past_the_last_batch():
+                if self.trainer.current_epoch == 0:
+                    iter(data_fetcher)  # Lightning does so in the later epochs.
+                super().on_run_start(data_fetcher)
+        if run is not None and (validates := run.begin_epoch(data_fetcher)) is not None:
+            # The snapshot was taken between a batch and the validation that it set off.
+            with replaced(self, _should_check_val_fx=lambda fetcher: validates):
+                self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: Any) -> None:
         if (run := _run_of(self.trainer)) is None:
@@ -208,8 +201,8 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
         trainer, was_stopping = self.trainer, self.trainer.should_stop
         with replaced(trainer, should_stop=False):
             is_planned = self._should_check_val_fx(data_fetcher)
-        if is_planned or was_stopping:
-            run.hosted.snapshotter.wait_for_copy()
+        if is_planned or (was_stopping and trainer.enable_validation):
+            run.before_validation(is_planned)
         # A run that is paused gets a validation that an unbroken one does not have.
         with rng.preserved() if was_stopping and not is_planned else nullcontext():
             super().on_advance_end(data_fetcher)

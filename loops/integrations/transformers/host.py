@@ -1,9 +1,9 @@
-"""One call of a Transformers trainer's `train`: where it starts, and what its snapshots hold."""
+"""A Transformers trainer as a host: where `train` starts, its parts and its boundaries."""
 
 import os
 import re
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,21 +13,27 @@ import transformers
 from transformers.trainer_callback import ExportableState
 
 import tensorstore_fmt as tsf
-from loops.engine.extras import by_class
-from loops.engine.weights import Weights
+from loops.data.passes import Passes, has_started_workers, start_workers
 from loops.errors import notify
-from loops.integrations.feed import Feed, has_started_workers, start_workers
-from loops.integrations.hosted import Buckets, HostedRun, RunSettings, loop_part
+from loops.integrations.patching import replaced
 from loops.integrations.prepared import is_prepared, resumable
 from loops.metrics.accumulators import RunningStates
-from loops.runtime.rng import RandomState, seed_from
+from loops.runtime.ranks import all_ranks
 from loops.runtime.wrappers import Modes, Switches
-from loops.snapshots import parts
-from loops.snapshots.evidence import Subject
-from loops.snapshots.parts import InPlace, OfEachRank, Part, Parts, Stored, Total
-from loops.snapshots.snapshotter import Snapshots
-from tensorstore_fmt.internal import PartialModule, Row, count_tagged, file_of_step
+from loops.snapshots.checkpointer import Checkpointer
+from loops.snapshots.host import Host, loop_part, trainer_record
+from loops.snapshots.options import Snapshots
+from loops.snapshots.policy import Boundary
+from loops.snapshots.settings import trainer_notices, trainer_settings
+from loops.snapshots.snapshotter import Resumed, Snapshotter
+from loops.state import parts
+from loops.state.model import FrozenParameters, bare_state
+from loops.state.objects import UserObjects
+from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Total, by_class
+from loops.state.replicas import Buckets
+from tensorstore_fmt.internal import Row
 
+_NAME = "Transformers"
 _TRAINING_ARGUMENTS = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last"),
     *("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -43,7 +49,7 @@ _STOCK_NAME = re.compile(r"checkpoint-([0-9]+)")
 _RUNNING = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 
 
-class TransformersRun(transformers.TrainerCallback):
+class TransformersHost(transformers.TrainerCallback):
     """One call of `train`: its parts, and its place in Transformers' loop."""
 
     stock_loader: Any
@@ -60,10 +66,18 @@ class TransformersRun(transformers.TrainerCallback):
             keep_last=max(trainer.args.save_total_limit or 0, 0),
             check_after_signal=trainer.check_after_signal,
         )
-        subject = Subject({}, {}, None, {}, "the trainer's callbacks")
-        self.hosted = HostedRun("Transformers", options, subject, stack)
-        count_tagged(self.hosted.snapshotter.checkpoints)
-        stack.enter_context(self.hosted.signals)
+        host = Host(
+            _NAME,
+            self._objects,
+            self._parts_to_save,
+            self._load,
+            trainer.args.seed,
+            lambda: self._metadata,
+        )
+        self._ranks, self.snapshotter = stack.enter_context(all_ranks()), Snapshotter(host)
+        self.snapshotter.open(options, self._ranks, counts_best=True)
+        stack.callback(self.snapshotter.close)
+        self._checkpointer = stack.enter_context(Checkpointer(self.snapshotter, self._ranks))
         self.epoch, self.seconds, self._began = 0, 0.0, time.time()
         self.stopped_early = self.wants_snapshot = self.has_no_steps_left = False
         self.taken_over: str | None = None
@@ -71,7 +85,9 @@ class TransformersRun(transformers.TrainerCallback):
         self._origin: str | None = None
         """The checkpoint outside the directory's snapshots that the run first went on from."""
         self._elsewhere: str | None = None
-        self._epoch_ended = False
+        self._back_to: str | None = None
+        self._resumed: Resumed | None = None
+        self._epoch_ended = self._evaluates = False
         self._saved: dict[str, Any] = {}
         """Those of a snapshot's values that Transformers or a callback would reset at the start."""
 
@@ -79,8 +95,8 @@ class TransformersRun(transformers.TrainerCallback):
 
     def choose_start(self, resume: str | bool | None) -> str | None:
         """Gives the stock checkpoint to take over from, if that is where to start."""
-        checkpoints, ranks = self.hosted.snapshotter.checkpoints, self.hosted.ranks
-        steps = ranks.broadcast(checkpoints.steps())
+        ranks = self._ranks
+        steps = ranks.broadcast(self.snapshotter.directory.steps())
         stock = ranks.broadcast(_newest_stock_checkpoint(self._directory, max(steps, default=-1)))
         if resume is False and (steps or stock):
             raise FileExistsError(
@@ -99,11 +115,15 @@ class TransformersRun(transformers.TrainerCallback):
         """A path outside the run's own snapshots applies once, so the same script can restart."""
         if not os.path.exists(path) and (named := _STOCK_NAME.fullmatch(os.path.basename(path))):
             path = f"{os.path.dirname(path) or '.'}@{named[1]}"
-        checkpoints, file = self.hosted.snapshotter.checkpoints, file_of_step(path) or path
+        file = path
+        if not os.path.exists(path):
+            with suppress(FileNotFoundError), tsf.open(path) as opened:
+                file = str(opened.path)
         if os.path.isfile(file) and _is_same(os.path.dirname(file) or ".", self._directory):
-            checkpoints.rewind(os.path.basename(file))
+            self._back_to = os.path.basename(file)
         elif steps:
-            origin = checkpoints.read(lambda one: one.lazy().get("trainer", {}).get("origin"))
+            directory = self.snapshotter.directory
+            origin = directory.read(lambda one: one.lazy().get("trainer", {}).get("origin"))
             if origin is None or not _is_same(origin, path):
                 raise FileExistsError(
                     f"{self._directory} holds snapshots of a run that did not start from {path}. "
@@ -115,106 +135,96 @@ class TransformersRun(transformers.TrainerCallback):
             self._elsewhere = self._origin = path
 
     def prepare(self, model: Any, loader: Any) -> None:
-        trainer, args, hosted = self._trainer, self._trainer.args, self.hosted
+        trainer, args, ranks = self._trainer, self._trainer.args, self._ranks
         seed = args.seed if args.data_seed is None else args.data_seed
         self.model = model
-        self.loader = resumable(loader, seed) if is_prepared(loader) else _Counted(loader, seed)
-        self._feed: Feed = self.loader.feed if is_prepared(loader) else self.loader
-        self._stack.callback(self._feed.close)
+        self.loader = resumable(loader, seed) if is_prepared(loader) else Passes(loader, seed)
+        self._passes: Passes = self.loader.passes if is_prepared(loader) else self.loader
+        self._stack.callback(self._passes.close)
         self._optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        optimized = (p for group in self._optimizer.param_groups for p in group["params"])
-        self._weights = Weights(model, optimized, hosted.ranks)
-        self._frozen = self._base_weights()
-        hosted.fingerprints.of(self._frozen)
-        self._buckets = Buckets([model], hosted.ranks)
+        self.frozen = FrozenParameters(model, base := self._base_weights(), ranks, leaves_out=True)
+        self._buckets = Buckets([model], ranks)
         self._switches = Switches({"model": trainer.model}, Modes(trainer.model))
         self._metrics = RunningStates({"model": trainer.model})
-        subject, callbacks = hosted.subject, trainer.callback_handler.callbacks
-        subject.modules, subject.optimizers = (
-            {"model": trainer.model},
-            {"optimizer": self._optimizer},
-        )
-        subject.data, subject.half_precision = (
-            getattr(loader, "base_dataloader", loader),
-            args.bf16 or args.fp16,
-        )
-        subject.code = {
-            "compute_loss_func": trainer.compute_loss_func,
-            **{type(one).__name__: one for one in callbacks if not _is_built_in(one)},
-        }
-        subject.ignored = [trainer, trainer.accelerator, trainer.state, args]
-        groups = {
-            "training": {name: getattr(args, name, None) for name in _TRAINING_ARGUMENTS},
-            "limits": {"the number of steps": trainer.state.max_steps},
-        }
-        hosted.settings = RunSettings(groups, model, args.device, hosted.ranks)
-        if isinstance(trainer.model, transformers.PreTrainedModel) and not self._frozen:
-            hosted.metadata = {"config.json": trainer.model.config.to_json_string()}
-        callbacks.insert(0, self)
+        training = {name: getattr(args, name, None) for name in _TRAINING_ARGUMENTS}
+        limits = {"the number of steps": trainer.state.max_steps}
+        self._settings = trainer_settings(training, limits, model, args.device, ranks)
+        is_whole = isinstance(trainer.model, transformers.PreTrainedModel) and not base
+        self._metadata = {"config.json": trainer.model.config.to_json_string()} if is_whole else {}
+        trainer.callback_handler.callbacks.insert(0, self)
         self._stack.callback(trainer.callback_handler.remove_callback, self)
 
-    def _base_weights(self) -> dict[str, Any]:
+    def _objects(self) -> UserObjects:
+        trainer, args = self._trainer, self._trainer.args
+        callbacks = (one for one in trainer.callback_handler.callbacks if not _is_built_in(one))
+        return UserObjects(
+            {"model": trainer.model},
+            {"optimizer": self._optimizer},
+            self._passes.data,
+            {"compute_loss_func": trainer.compute_loss_func}
+            | {type(c).__name__: c for c in callbacks},
+            "the trainer's callbacks",
+            half_precision=args.bf16 or args.fp16,
+            ignored=[trainer, trainer.accelerator, trainer.state, args],
+        )
+
+    def _base_weights(self) -> set[str]:
         """The frozen parameters of a PEFT model that it gets from its base model at each start."""
         model = self._trainer.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         if not getattr(model, "peft_config", None):
-            return {}
+            return set()
         import peft
 
         # PEFT itself saves embeddings that were resized, whose new rows are random.
-        live = self._weights.live()
-        kept = set(map(id, peft.get_peft_model_state_dict(model, live, _adapter(model)).values()))
-        frozen = self._weights.frozen().items()
+        live, adapter = bare_state(self.model), next(iter(model.peft_config))
+        kept = set(map(id, peft.get_peft_model_state_dict(model, live, adapter).values()))
         return {
-            name: one
-            for name, one in frozen
-            if id(one) not in kept and ".original_module." not in name
+            name
+            for name, one in live.items()
+            if isinstance(one, torch.nn.Parameter)
+            and not (one.requires_grad or id(one) in kept or ".original_module." in name)
         }
 
     def restore(self) -> tuple[int, int] | None:
         """Gives the epoch to start with and its batches that are done, if there is a snapshot."""
-        hosted, trainer = self.hosted, self._trainer
+        trainer = self._trainer
         if self._elsewhere is not None:
-            with tsf.open(self._elsewhere) as file:
-                self._restore(file)
-            path: str | None = self._elsewhere
-            self._origin, trainer.state.best_model_checkpoint = path, None
+            self._resumed = self.snapshotter.restore_elsewhere(self._elsewhere)
+            self._origin, trainer.state.best_model_checkpoint = self._elsewhere, None
         elif self.taken_over is None:
-            path = hosted.snapshotter.restore_newest(self._restore)
-        if self.taken_over is not None or path is None:
+            self._resumed = self.snapshotter.restore(self._back_to)
+        self._checkpointer.start(trainer.state.global_step)
+        if self._resumed is None:
             return None
         self._buckets.regroup(self._saved["buckets"])
         if trainer.args.restore_callback_states_from_checkpoint:
             trainer._load_callback_state()
         for name in self._saved["started_workers"]:
             start_workers(trainer.get_eval_dataloader(None if name == "eval" else name))
-        hosted.resumed(path)
+        self.snapshotter.announce(self._resumed)
         self.epoch = self._saved["place"]["epoch"]
         return self.epoch, self.loader.given
 
-    def _restore(self, file: tsf.File) -> int:
-        step = self.hosted.admit(file)
-        self.hosted.fingerprints.check(
-            file.load("trainer", "frozen"), self._weights.parameters, str(file.path)
-        )
-        self._frozen = {
-            name: self._weights.parameters[name] for name in file.keys("trainer", "frozen")
-        }
-        self._saved = {"same_ranks": len(file.keys("trainer", "ranks")) == self.hosted.ranks.size}
-        parts.restore(self._parts(), file, self.hosted.ranks)
-        return step
+    def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
+        notices = trainer_notices(file, self._settings)
+        self.frozen.check(file.load("trainer", "frozen"), str(file.path))
+        parts.restore(self._parts(), file, self._ranks)
+        return notices
 
     @property
     def is_restoring(self) -> bool:
-        return bool(self._saved)
+        return self._resumed is not None
 
     # Transformers' loop
 
-    def begin_epoch(self, epoch: int) -> dict[str, Any] | None:
+    def begin_epoch(self, given: dict[str, Any]) -> dict[str, Any] | None:
         """The arguments of `_run_epoch` to change, or None if nothing is left of this epoch."""
-        self.epoch, self._epoch_ended, self.has_no_steps_left = epoch, False, False
-        if not self._saved:
+        self.epoch, self._epoch_ended, self.has_no_steps_left = given["epoch"], False, False
+        if not self.is_restoring:
             return {}
         trainer, place = self._trainer, self._end_restore()
+        if "evaluates" in place:
+            place |= self._repeat_evaluation(place, given)
         control, ended = trainer.control, place["data_ended"]
         # Any other stop was a pause, as for a time limit.
         control.should_training_stop = self._stop_reason() is not None
@@ -227,9 +237,9 @@ class TransformersRun(transformers.TrainerCallback):
         if trainer.args.ignore_data_skip and not self.has_no_steps_left:
             notify("With ignore_data_skip, the epoch starts again, so the resume is not exact.")
             self.loader.skip(0)
-        given, accumulate = self.loader.given, trainer.args.gradient_accumulation_steps
+        taken, accumulate = self.loader.given, trainer.args.gradient_accumulation_steps
         # Transformers takes an epoch without a single batch for the end of the data.
-        done = 1 if self.has_no_steps_left else given - given % accumulate
+        done = 1 if self.has_no_steps_left else taken - taken % accumulate
         changes = {
             "resume_from_checkpoint": self._directory,
             "steps_trained_in_current_epoch": done,
@@ -237,7 +247,9 @@ class TransformersRun(transformers.TrainerCallback):
         return changes | ({"num_update_steps_per_epoch": 0} if self.has_no_steps_left else {})
 
     def _end_restore(self) -> dict[str, Any]:
-        trainer, saved, self._saved = self._trainer, self._saved, {}
+        trainer, saved, resumed = self._trainer, self._saved, self._resumed
+        assert resumed is not None
+        self._saved, self._resumed = {}, None
         for name, callback in self._stateful_callbacks().items():
             if name in saved["callbacks"] and isinstance(callback, ExportableState):
                 for attribute, value in saved["callbacks"][name].get("attributes", {}).items():
@@ -249,24 +261,41 @@ class TransformersRun(transformers.TrainerCallback):
         vars(trainer).update(running)
         trainer._initial_num_input_tokens_seen = 0
         self._switches.load_state_dict(saved["switches"])
-        RandomState().load_state_dict(saved["random"])
+        resumed.set_generators()
         place: dict[str, Any] = saved["place"]
-        if not saved["same_ranks"] and self.hosted.ranks.rank:
-            seed_from(
-                trainer.args.seed, "training", self.hosted.ranks.rank, trainer.state.global_step
-            )
         self.stopped_early, self.seconds = place["stopped_early"], place["seconds"]
         return place
 
-    def on_pre_optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        self.hosted.snapshotter.wait_for_copy()
+    def _repeat_evaluation(self, place: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+        """Do what followed the snapshot in its step. Gives the place after that."""
+        trainer, self._epoch_ended = self._trainer, place["epoch_ended"]
+        vars(trainer.control).update(
+            should_log=False,
+            should_evaluate=True,
+            should_save=place["evaluates"]["then_saves"],
+            should_epoch_stop=place["epoch_stops"],
+            should_training_stop=place["training_stops"],
+        )
+        names = ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")
+        trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *map(given.get, names))
+        after, self._epoch_ended = self._place(), False
+        return after
 
     def on_optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        self.hosted.steps.end(self._feed.difference)
+        self.snapshotter.check.after_step(self._passes.difference)
 
     def on_epoch_end(self, *arguments: Any, **options: Any) -> None:
-        self.hosted.snapshotter.wait_for_copy()
+        self._checkpointer.between_steps(self._boundary(next="hooks", provisional=True))
         self._epoch_ended = True
+
+    def before_evaluation(self) -> None:
+        has_workers = self._trainer.args.dataloader_num_workers > 0
+        at = self._boundary(next="evaluation", provisional=True, has_workers=has_workers)
+        with replaced(self, _evaluates=True):
+            self._checkpointer.between_steps(at)
+
+    def on_prediction_step(self, *arguments: Any, **options: Any) -> None:
+        self._checkpointer.poll()
 
     def want_snapshot(self) -> None:
         state, self.wants_snapshot = self._trainer.state, True
@@ -274,21 +303,20 @@ class TransformersRun(transformers.TrainerCallback):
             state.best_model_checkpoint = f"{self._directory}@{state.global_step}"
 
     def between_steps(self) -> None:
-        state, wanted, self.wants_snapshot = self._trainer.state, self.wants_snapshot, False
-        is_best = state.best_model_checkpoint == f"{self._directory}@{state.global_step}"
+        requested, self.wants_snapshot = self.wants_snapshot, False
+        ends = requested and self._trainer.control.should_training_stop
+        self._checkpointer.between_steps(self._boundary(requested=requested, ends=ends))
+
+    def _boundary(self, **more: Any) -> Boundary:
+        state = self._trainer.state
         # Every snapshot of the best step has the tag, since `RUN@STEP` stands for the newest.
-        self.hosted.between_steps(
-            state.global_step,
-            self._parts,
-            wanted=wanted,
-            best=is_best,
-            last=wanted and self._trainer.control.should_training_stop,
-        )
+        is_best = state.best_model_checkpoint == f"{self._directory}@{state.global_step}"
+        return Boundary(state.global_step, is_best=is_best, **more)
 
     def finish(self) -> None:
-        if self._saved:
+        if self.is_restoring:
             self._end_restore()  # This start has fewer epochs than the snapshot has begun.
-        self.hosted.finish()
+        self._checkpointer.finish()
 
     def _stop_reason(self) -> str | None:
         state = self._trainer.state
@@ -298,8 +326,13 @@ class TransformersRun(transformers.TrainerCallback):
 
     # The parts of a snapshot
 
+    def _parts_to_save(self) -> Parts:
+        self.frozen.find_moved()
+        return self._parts()
+
     def _parts(self) -> Parts:
-        trainer, state, reason = self._trainer, self._trainer.state, self._stop_reason()
+        trainer, state, frozen = self._trainer, self._trainer.state, self.frozen
+        reason = None if self._evaluates else self._stop_reason()
         is_final = reason is not None and not trainer.args.load_best_model_at_end
 
         def later(name: str, state_dict: Any) -> Part:
@@ -309,15 +342,21 @@ class TransformersRun(transformers.TrainerCallback):
         scaler = trainer.accelerator.scaler
         return {
             "loop": loop_part(
-                state.global_step, epoch, stop_reason=reason, curve=curve, left_out=self._frozen
+                state.global_step,
+                epoch,
+                stop_reason=reason,
+                curve=curve,
+                left_out=frozen.left_out(),
             ),
-            "model": InPlace(self._model_state, self.load_model),
+            "model": InPlace(
+                lambda: frozen.without_left_out(bare_state(self.model)), frozen.load_model
+            ),
             "optimizer": {"main": self._optimizer},
             "final": Part(lambda: {} if is_final else None),
             "trainer": {
-                **self.hosted.own_parts(),
+                **trainer_record(_NAME, self._settings),
                 "origin": Part(lambda: self._origin, partial(setattr, self, "_origin")),
-                "frozen": Part(lambda: self.hosted.fingerprints.of(self._frozen)),
+                "frozen": Part(frozen.left_out),
                 "state": Part(self._trainer_state, lambda saved: vars(state).update(saved)),
                 "scheduler": trainer.lr_scheduler,
                 **({} if scaler is None else {"scaler": scaler}),
@@ -328,7 +367,7 @@ class TransformersRun(transformers.TrainerCallback):
                     {
                         "place": later("place", self._place),
                         "data": Part(self.loader.state_dict, self.loader.load_state_dict),
-                        "random": later("random", RandomState().state_dict),
+                        "random": RANDOM,
                         "running": later("running", self._running_values),
                         "callbacks": later("callbacks", self._callback_states),
                         "torchmetrics": Total(self._metrics.state_dict, self._metrics.load_sum),
@@ -336,16 +375,6 @@ class TransformersRun(transformers.TrainerCallback):
                 ),
             },
         }
-
-    def _model_state(self) -> dict[str, Any]:
-        model = self._weights.live()
-        for name in self._frozen:
-            del model[name]
-        return model
-
-    def load_model(self, stored: Stored) -> None:
-        self._weights.reshard()
-        stored.load_into(PartialModule(self.model, list(self._frozen.values())))
 
     def _trainer_state(self) -> dict[str, Any]:
         """Rank 0's, since the logs hold times."""
@@ -357,19 +386,20 @@ class TransformersRun(transformers.TrainerCallback):
         exportable: Any = [one for one in callbacks if isinstance(one, ExportableState)]
         exported = transformers.TrainerState(stateful_callbacks=exportable)
         state["stateful_callbacks"] = exported.stateful_callbacks
-        shared: dict[str, Any] = self.hosted.ranks.broadcast(state)
+        shared: dict[str, Any] = self._ranks.broadcast(state)
         return shared
 
     def _place(self) -> dict[str, Any]:
         control = self._trainer.control
         return {
             "epoch": self.epoch,
-            "data_ended": self.loader.end_of_dataloader or self._feed.epoch > self.epoch,
+            "data_ended": self.loader.end_of_dataloader or self._passes.epoch > self.epoch,
             "epoch_ended": self._epoch_ended,
             "epoch_stops": bool(control.should_epoch_stop),
             "training_stops": bool(control.should_training_stop),
             "stopped_early": bool(self.stopped_early),
             "seconds": self.seconds + time.time() - self._began,
+            **({"evaluates": {"then_saves": bool(control.should_save)}} if self._evaluates else {}),
         }
 
     def _running_values(self) -> dict[str, Any]:
@@ -393,24 +423,8 @@ class TransformersRun(transformers.TrainerCallback):
         }
 
 
-class _Counted(Feed):
-    """For a loader of the user's own, which Accelerate has not prepared."""
-
-    @property
-    def given(self) -> int:
-        return self.loader.position if self.loader.epoch == self.epoch else 0
-
-    @property
-    def end_of_dataloader(self) -> bool:
-        return self.given == self.loader.length
-
-
-def _adapter(model: Any) -> str:
-    return str(next(iter(model.peft_config)))
-
-
 def _is_built_in(callback: object) -> bool:
-    return type(callback).__module__.partition(".")[0] in ("transformers", "trl")
+    return type(callback).__module__.partition(".")[0] in ("transformers", "trl", "loops")
 
 
 def _is_same(one: Any, other: Any) -> bool:

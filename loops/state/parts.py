@@ -1,19 +1,20 @@
 """A dict of named parts as a snapshot's tree, and back.
 
-A part is any object with `state_dict` and `load_state_dict`, such as a module, an optimizer or a
-`RandomState`, or else a dict of parts. The classes here make a part of state that has no object of
-its own, and say which parts each rank has its own of.
+A part is any object with `state_dict` and `load_state_dict`, such as a module or an optimizer, or
+else a dict of parts. The classes here make a part of state that has no object of its own, and say
+which parts each rank has its own of.
 """
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tensorstore_fmt as tsf
 from loops.runtime.ranks import RankGroup
 from loops.runtime.rng import RandomState
-from tensorstore_fmt.internal import PerRank
+from tensorstore_fmt import distributed
 
 Parts = Mapping[str, Any]
 
@@ -66,8 +67,23 @@ class OfEachRank:
     """The ranks' parts are the same, so rank 0's are saved as those of a single process."""
 
 
+RANDOM = Part(RandomState().state_dict)
+"""The global generators, as `random` in a rank's record. `Resumed` sets them, after all else."""
+
+
+def by_class(objects: Iterable[Any]) -> dict[str, Any]:
+    """Named by class and count, so that adding or removing one leaves the others' names alone."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for one in objects:
+        kind = type(one).__name__
+        found[f"{kind} {seen[kind]}"] = one
+        seen[kind] += 1
+    return found
+
+
 def of_rank0(tree: dict[str, Any], ranks: RankGroup) -> dict[str, Any]:
-    """All ranks must call this together."""
+    """Give every rank the tree that rank 0 has. All ranks must call this together."""
     if ranks.size == 1:
         return tree
     # As the format's bytes, because a pickled tensor would land on rank 0's GPU.
@@ -77,28 +93,21 @@ def of_rank0(tree: dict[str, Any], ranks: RankGroup) -> dict[str, Any]:
 
 
 def state_of(parts: Any, ranks: RankGroup) -> Any:
-    """The tree to save. As an object's state, it gets no warning of its tensors' attributes."""
-    tree = _tree(parts, ranks)
-    return Part(lambda: tree)
-
-
-def _tree(parts: Any, ranks: RankGroup) -> Any:
+    """The tree to save. All ranks must call this together."""
     if isinstance(parts, OfEachRank):
-        own = _tree(parts.parts, ranks)
+        own = state_of(parts.parts, ranks)
         if parts.alike:
             return [of_rank0(own, ranks)]
-        return PerRank(own) if ranks.distributed else [own]
+        return distributed.PerRank(own) if ranks.distributed else [own]
     if type(parts) is dict:
-        return {name: _tree(part, ranks) for name, part in parts.items()}
+        return {name: state_of(part, ranks) for name, part in parts.items()}
     return parts.state_dict()
 
 
 def restore(parts: Parts, file: tsf.File, ranks: RankGroup) -> None:
     """Load each part in turn. One that an older snapshot lacks keeps the state that it has."""
     root = Stored(file, ())
-    found = list(_with_states(parts, root, [root], ranks))
-    # Generators come last, because loading anything else may draw from them.
-    for part, own, shares in sorted(found, key=lambda item: isinstance(item[0], RandomState)):
+    for part, own, shares in _with_states(parts, root, [root], ranks):
         if isinstance(part, InPlace):
             part.load_state_dict(own)
         elif isinstance(part, Total):

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import tensorstore_fmt as tsf
-from loops.integrations.hosted import replaced, require_version
-from loops.snapshots.parts import Stored
+from loops.integrations.patching import replaced, require_version
+from loops.state.parts import Stored
 from tensorstore_fmt.internal import missing_extra
 
 try:
@@ -17,7 +17,7 @@ try:
     import transformers
 
     from loops.integrations.prepared import refuse_unsupported
-    from loops.integrations.transformers_run import TransformersRun
+    from loops.integrations.transformers.host import TransformersHost
 except ImportError as error:
     raise missing_extra("This Trainer", "'tensorstore-fmt[transformers]'") from error
 
@@ -39,7 +39,7 @@ class ExactResume(transformers.Trainer):
     resume_verified: bool | None = None
     """Whether the steps that `train` repeated had the same bits. None if none was compared."""
 
-    _run: "TransformersRun | None" = None
+    _run: "TransformersHost | None" = None
     _resume: str | bool | None = None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -66,7 +66,7 @@ class ExactResume(transformers.Trainer):
             Transformers' `TrainOutput`.
 
         Raises:
-            Interrupted: On SIGTERM, SIGINT or SIGUSR1, after the step is finished and saved.
+            Interrupted: On a stop signal, after the step is finished and saved.
             NotImplementedError: Before the first step, for a set-up that cannot resume exactly.
         """
         self._refuse_unsupported()
@@ -96,10 +96,10 @@ class ExactResume(transformers.Trainer):
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         if self._run is not None:
-            self._run.hosted.steps.begin(inputs)
+            self._run.snapshotter.check.before_batch(inputs)
         loss = super().training_step(model, inputs, *arguments, **options)
         if self._run is not None:
-            self._run.hosted.steps.add_loss(loss)
+            self._run.snapshotter.after_forward(loss)
         return loss
 
     # Transformers' private methods. tests/loops/integrations/ pins their signatures.
@@ -113,9 +113,9 @@ class ExactResume(transformers.Trainer):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> Any:
         with ExitStack() as stack:
-            run = TransformersRun(self, self._get_output_dir(trial), stack)
+            run = TransformersHost(self, self._get_output_dir(trial), stack)
             stack.enter_context(replaced(self, _run=run))
-            stack.callback(lambda: setattr(self, "resume_verified", run.hosted.steps.verified))
+            stack.callback(lambda: setattr(self, "resume_verified", run.snapshotter.check.verified))
             stock = run.choose_start(self._resume)
             if stock is not None and not self.is_fsdp_enabled:
                 self._load_from_checkpoint(stock)
@@ -146,7 +146,7 @@ class ExactResume(transformers.Trainer):
 
     def _run_epoch(self, *arguments: Any, **options: Any) -> None:
         run = self._running()
-        if (changes := run.begin_epoch(options["epoch"])) is not None:
+        if (changes := run.begin_epoch(options)) is not None:
             super()._run_epoch(*arguments, **options | changes)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
@@ -159,7 +159,7 @@ class ExactResume(transformers.Trainer):
         run = self._running()
         if run.is_restoring:
             return {}  # The first attempt did what eval_on_start asks for.
-        run.hosted.snapshotter.wait_for_copy()
+        run.before_evaluation()
         was_stopping = self.control.should_training_stop
         metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
         run.stopped_early |= self.control.should_training_stop and not was_stopping
@@ -202,11 +202,11 @@ class ExactResume(transformers.Trainer):
             super()._load_best_model()
             return
         with tsf.open(best) as file:
-            self._run.load_model(Stored(file, ("model",)))
+            self._run.frozen.load_model(Stored(file, ("model",)))
 
     # Helpers
 
-    def _running(self) -> "TransformersRun":
+    def _running(self) -> "TransformersHost":
         assert self._run is not None
         return self._run
 

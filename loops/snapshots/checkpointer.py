@@ -1,0 +1,193 @@
+"""Carrying out the policy: the facts, the ranks' agreement on them, the snapshots and the stop."""
+
+import signal
+import time
+from collections.abc import Sequence
+from typing import NoReturn, Self
+
+from loops.errors import say
+from loops.runtime.ranks import RankGroup
+from loops.runtime.signals import Interrupted, RunSignals
+from loops.snapshots.policy import Boundary, Facts, Work, decide
+from loops.snapshots.snapshotter import Snapshotter
+
+
+class Checkpointer:
+    """Saves and stops a run where its host says that it may. All ranks make every call but `poll`.
+
+    Inside `with`, it handles the stop signals. Without a snapshotter it only stops.
+    """
+
+    def __init__(self, snapshotter: Snapshotter | None, ranks: RankGroup) -> None:
+        self._snapshotter, self._ranks = snapshotter, ranks
+        self.signals = RunSignals()
+        self._saved_as_best: int | None = None
+        self._is_rehearsed = self._stands_by = False
+        self._stopping: tuple[int, float] | None = None
+        self._took: dict[Work, float] = {}
+        self._copy_seconds = 0.0
+        self._note_start(0, None)
+
+    def __enter__(self) -> Self:
+        self.signals.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: object
+    ) -> None:
+        try:
+            if isinstance(error, Exception):
+                self.stop_if_saved()
+        finally:
+            self.signals.__exit__(kind, error, None)
+
+    @property
+    def is_stopping(self) -> bool:
+        """A signal's snapshot is on disk, and the steps that follow are only for the self-check."""
+        return self._stopping is not None
+
+    def start(self, step: int, position: object = None) -> None:
+        """The run is about to go on from this step, afresh or from a checkpoint."""
+        self._note_start(step, position)
+        if self._snapshotter is not None:
+            self._snapshotter.note_start()
+
+    def _note_start(self, step: int, position: object) -> None:
+        self._last_step = self._seen_step = self._saved_step = step
+        self._position, self._saved_at = position, time.monotonic()
+        self._work: tuple[Work, float] | None = None
+
+    def agree(self, next: Work, *more: float) -> Sequence[float]:
+        """The first part of `between_steps`. The highest of each of `more` is at its end."""
+        now, snapshotter = time.monotonic(), self._snapshotter
+        if self._work is not None:
+            self._took[self._work[0]] = now - self._work[1]
+        return self._ranks.max(
+            self.signals.received or 0,
+            self.signals.count(),
+            snapshotter is not None and snapshotter.directory.dropped,
+            now - self._saved_at,
+            self._took.get(next, -1.0),
+            self._copy_seconds,
+            *more,
+        )
+
+    def between_steps(self, at: Boundary, agreed: Sequence[float] | None = None) -> None:
+        """Do what the policy asks for here. Raises `Interrupted` to stop the run."""
+        snapshotter = self._snapshotter
+        agreed = agreed or self.agree(at.next)
+        number, count, dropped, since_save, next_seconds, copy_seconds, *_ = agreed
+        facts = Facts(
+            number,
+            count,
+            dropped,
+            since_save,
+            next_seconds,
+            copy_seconds,
+            self._last_step,
+            self._seen_step,
+            self._saved_step,
+            self._saved_as_best,
+            at.position is not None and at.position is self._position,
+            snapshotter is not None and snapshotter.is_new_branch,
+            self._is_rehearsed,
+            self._stopping,
+        )
+        decision = decide(snapshotter.options if snapshotter else None, at, facts)
+        if number:
+            self.signals.request(int(number))
+        if snapshotter is not None:
+            self._stands_by = False
+            snapshotter.directory.release_standby()
+            snapshotter.report()
+            if decision.keeps_weights:
+                snapshotter.keep_weights(at.step)
+            if decision.saves:
+                self.save(at, decision.saves, waits=decision.waits)
+            if decision.rehearses:
+                self._is_rehearsed = True
+                snapshotter.rehearse()
+            if decision.waits:
+                snapshotter.wait()
+                if snapshotter.directory.dropped:
+                    self.save(at, "signal" if number else "end", waits=True)
+            if decision.standby:
+                self._stand_by(snapshotter, at, or_write=decision.standby == "copy or write")
+        self._last_step, self._seen_step = self._last_step if at.provisional else at.step, at.step
+        if decision.stops:
+            self._stop()
+        if number and self._stopping is None:
+            self._stopping = at.step, count
+        self._work = at.next, time.monotonic()
+
+    def save(self, at: Boundary, reason: str, *, waits: bool) -> None:
+        """Take a snapshot now."""
+        snapshotter, began = self._snapshotter, time.monotonic()
+        if snapshotter is None:
+            raise ValueError("This run has no snapshots= directory to save in.")
+        snapshotter.host.before_save(reason)
+        in_background = snapshotter.save(
+            at.step,
+            background=snapshotter.options.background and not waits,
+            # The best weights would be lost with a snapshot that is dropped.
+            overlaps=at.may_overlap and at.next == "step" and not at.is_best,
+            is_best=at.is_best,
+            best_steps=at.best_steps,
+        )
+        self._saved_step, self._position, self._saved_at = at.step, at.position, time.monotonic()
+        self._saved_as_best = at.step if at.is_best else self._saved_as_best
+        self._is_rehearsed |= at.step > self._last_step
+        snapshotter.host.after_save(reason, in_background, self._saved_at - began)
+
+    def poll(self) -> None:
+        """Call this inside an evaluation. It stops the run if a signal has its snapshot already."""
+        snapshotter = self._snapshotter if self._stands_by else None
+        if snapshotter is not None and (number := snapshotter.directory.standby_outcome()):
+            self.signals.request(number)
+            self._stop()
+
+    def stop_if_saved(self) -> None:
+        """Call this on an error, which may only mean that a signal has ended another process."""
+        if self._stopping is not None:
+            self._stop()
+        self.poll()
+
+    def finish(self) -> None:
+        """The run takes no more steps. This waits until its snapshots are on disk."""
+        if self._snapshotter is not None:
+            self._snapshotter.check.conclude()
+            self._snapshotter.wait()
+        # A signal that came during the last save must not end one rank alone.
+        if number := self._ranks.max(self.signals.received or 0)[0]:
+            self.signals.request(int(number))
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        snapshotter, received = self._snapshotter, self.signals.received or signal.SIGTERM
+        outcome = "Nothing was saved, because the run has no snapshots= directory."
+        if snapshotter is not None:
+            snapshotter.check.conclude()
+            snapshotter.wait()
+            outcome = f"Saved in {snapshotter.directory.name}; run the same command to go on."
+            if not snapshotter.directory.steps():
+                outcome = "It had taken no step, so nothing was saved."
+        step = self._seen_step if self._stopping is None else self._stopping[0]
+        self._stopping, self._stands_by = None, False
+        say(f"Stopped by {received.name} at step {step}. {outcome}")
+        raise Interrupted(received)
+
+    def _stand_by(self, snapshotter: Snapshotter, at: Boundary, *, or_write: bool) -> None:
+        self._stands_by = True
+        if at.step != self._saved_step and snapshotter.options.background:
+            began = time.monotonic()
+            snapshotter.host.before_save(None)
+            is_copied = snapshotter.save(
+                at.step, background=True, best_steps=at.best_steps, standby=self.signals.peek
+            )
+            self._copy_seconds = time.monotonic() - began
+            if is_copied:
+                return
+        if at.step != self._saved_step and or_write:
+            self.save(at, "seconds", waits=True)
+        if at.step == self._saved_step and at.next == "evaluation":
+            snapshotter.directory.stand_by_last(self.signals.peek)

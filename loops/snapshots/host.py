@@ -1,0 +1,64 @@
+"""What a training loop tells the checkpointer about itself."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import tensorstore_fmt as tsf
+from loops.state.objects import UserObjects
+from loops.state.parts import Part, Parts
+from tensorstore_fmt.internal import LoopRecord, PhaseProgress, Progress, Row, Stage
+
+
+@dataclass(frozen=True)
+class Host:
+    """A loop's parts and objects. It has no say in when they are saved."""
+
+    trainer: str | None
+    """The library whose loop it is, or None for `fit`."""
+    objects: Callable[[], UserObjects]
+    parts: Callable[[], Parts]
+    """What a snapshot holds, in the layout of spec/loop-state.md. All ranks call this together."""
+    load: Callable[[tsf.File, bool], list[str]]
+    """Sets the run from a snapshot, or a new branch from one, and gives notices of any changes.
+
+    It is called again on an older snapshot if any rank meets damage, so it waits for no rank.
+    """
+    seed: int | None = None
+    """What ranks that a snapshot lacks derive their generators from. The default is torch's."""
+    metadata: Callable[[], Mapping[str, str] | None] = lambda: None
+    ranks_alike: bool = False
+    """The ranks differ in nothing but their batches, and a snapshot has one record for all."""
+    before_save: Callable[[str | None], None] = lambda reason: None
+    """It may raise. A snapshot that is only put on standby has no reason."""
+    after_save: Callable[[str, bool, float], None] = lambda reason, background, seconds: None
+
+    @property
+    def record(self) -> str:
+        """The entry of a snapshot that has what only a resume needs."""
+        return "resume" if self.trainer is None else "trainer"
+
+
+LABEL = Part(lambda: None)
+"""The place of `check` in that record, which the snapshotter fills in."""
+
+
+def trainer_record(name: str, settings: object) -> dict[str, Part]:
+    """What the record of another library's snapshot starts with."""
+    return {"name": Part(lambda: name), "settings": Part(lambda: settings), "check": LABEL}
+
+
+def loop_part(
+    step: int,
+    epoch: int,
+    *,
+    stop_reason: str | None = None,
+    curve: Sequence[Row] = (),
+    left_out: Iterable[str] = (),
+) -> Part:
+    """The record by which `tsf inspect`, `tsf plot` and `read_weights` know a run."""
+    losses = [row.validation_loss for row in curve if row.validation_loss is not None]
+    last, least = (losses[-1], min(losses)) if losses else (None, None)
+    phase = PhaseProgress("simple", epoch, step, last, least, curve=tuple(curve))
+    stage = Stage.TRAINING if stop_reason is None else Stage.FINISHED
+    progress = Progress(stage, step, (phase,), stop_reason)
+    return Part(LoopRecord("SimpleLoopState", progress, tuple(left_out)).to_plain)

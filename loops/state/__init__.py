@@ -1,0 +1,1 @@
+"""What a snapshot holds, whichever loop it belongs to."""

@@ -1,0 +1,262 @@
+"""A resume that checks itself, whichever trainer takes the steps.
+
+After each snapshot, the run records its next steps beside it. A run that was killed repeats those
+steps anyway, so it compares them with the record and gives a verdict. Every step's loss is
+recorded, and stays on its device until the next probe. Only a probe waits for the device: it also
+takes the batch's digest and a checksum of each weight.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+
+import tensorstore_fmt as tsf
+from loops.errors import notify, say
+from loops.runtime.digests import digest, sampled_digest
+from loops.runtime.ranks import RankGroup
+from loops.state.objects import UserObjects
+from loops.verdict import causes
+from loops.verdict.compare import Comparison, Verdict
+from loops.verdict.record import FIRST_STEPS, PROBES, Attempt, probe
+from tensorstore_fmt.internal import RunDirectory
+
+
+class SelfCheck:
+    """Records the steps after each snapshot, and compares those that a resume repeats.
+
+    All ranks make every call, and get the same verdicts. With `ranks_alike`, they differ in nothing
+    but their batches, so rank 0's record stands for any of them.
+    """
+
+    _directory: RunDirectory
+
+    def __init__(self, objects: Callable[[], UserObjects], *, ranks_alike: bool) -> None:
+        self._objects, self._ranks_alike = objects, ranks_alike
+        self._ranks, self._prefix, self._labels = RankGroup(), "", 0
+        self._probes, self._thorough = PROBES, False
+        self._recording: Attempt | None = None
+        self._repeating: Attempt | None = None
+        self._first: dict[str, Any] = {}
+        """The first attempt's record of the steps that are being repeated."""
+        self._last = 0
+        """How many of those steps every rank has a record of."""
+        self._why_not = ""
+        """The reason why they cannot be compared."""
+        self._loss: Any = None
+        """The sum of this step's losses so far, or None before it has begun."""
+        self._before: dict[str, Any] = {}
+        self._failure: str | None = None
+        self._warned = False
+        self.verdict: Verdict | None = None
+        """That of the latest resume."""
+        self.verified: bool | None = None
+        """That of all this process's resumes together."""
+
+    def attach(self, directory: RunDirectory, ranks: RankGroup) -> None:
+        """From now on, the records are those of this directory."""
+        self._directory, self._ranks, self._recording = directory, ranks, None
+        self._prefix = self._prefix or ranks.broadcast(os.urandom(6).hex())
+
+    def be_thorough(self, steps: int) -> None:
+        """Probe all the state after each of so many steps, and print no verdict."""
+        self._probes, self._thorough = frozenset(range(1, steps + 1)), True
+
+    def label_for(self, step: int, *, records: bool = True) -> str:
+        """What a snapshot of this step stores, to find the record of the steps that follow it."""
+        attempt = self._recording
+        if attempt is None or attempt.snapshot != step or attempt.losses:
+            self._labels += 1
+            attempt = Attempt(step, f"{self._prefix}-{self._labels}")
+        if records:
+            self._recording, self._loss = attempt, None
+        return attempt.label
+
+    def leave_out_listeners(self) -> None:
+        """The steps that are recorded next lack listeners which might have changed them."""
+        if self._recording is not None:
+            self._recording.without_listeners = True
+
+    def resumed(self, step: int, label: str | None, why_not: str | None) -> None:
+        """The snapshot of this step has been restored. `why_not` rules a comparison out.
+
+        Its steps are never recorded again, since a later resume would then be compared with this
+        one and not with the first attempt.
+        """
+        self._recording, self._repeating, self.verdict = None, Attempt(step, label or ""), None
+        self._first, self._loss = {}, None
+        if label is None:
+            why_not = "the snapshot is from a release that recorded no steps."
+        elif why_not is None:
+            why_not = self._read_first_attempt(step, label)
+        self._why_not = next(filter(None, self._ranks.gather(why_not)), "")
+        probed = 0 if self._why_not else max(self._first["probes"])
+        self._last = -int(self._ranks.max(-probed)[0])
+
+    def _read_first_attempt(self, step: int, label: str) -> str | None:
+        try:
+            rank = 0 if self._ranks_alike else self._ranks.rank
+            self._first = self._directory.checks.read_steps(step, label, rank)
+        except FileNotFoundError:
+            return (
+                "the first attempt recorded no step after this snapshot. A run that a signal "
+                "stops records two with check_after_signal=True."
+            )
+        except (OSError, tsf.Error) as error:
+            return f"the record of the first attempt cannot be read. {error}"
+        return None
+
+    def before_batch(self, batches: Any = None, numbers: Sequence[int] = ()) -> None:
+        """Call this before a forward pass. Ranks that are alike give the batches' `numbers`."""
+        if self._loss is not None:
+            return  # The first call of a step counts.
+        self._loss = 0.0
+        if not (attempts := self._at_a_probe()):
+            return
+        own: list[tuple[int, int]] = []
+        with self._guarded():
+            objects = self._objects()
+            if self._ranks_alike:
+                own = list(zip(numbers, map(digest, batches), strict=True))
+            self._before = {"batch": None if self._ranks_alike else digest(batches)}
+            if self._repeating in attempts:
+                self._before["weights"] = causes.elements(objects.trained())
+            if new := [one for one in attempts if not one.losses]:
+                state = causes.of_state(objects, sampled_digest)
+                baseline = causes.Baseline(state, causes.of_attributes(objects))
+                for attempt in new:
+                    attempt.baseline = baseline
+        if self._ranks_alike:
+            self._before["batch"] = digest(sorted(chain.from_iterable(self._ranks.gather(own))))
+
+    def add_loss(self, loss: Any) -> None:
+        self.before_batch()
+        if torch.is_tensor(loss):
+            self._loss = self._loss + loss.detach().float().mean()
+
+    def after_step(
+        self, in_data: str | None, loss: Callable[[], float] | None = None
+    ) -> Verdict | None:
+        """Call this after the update, while the gradients are still there. Gives any new verdict.
+
+        `in_data` is the loader's reason why it does not go on as it was saved. The loss is the sum
+        of those that were added, unless it is given.
+        """
+        self.before_batch()
+        loss, self._loss = loss or partial(float, self._loss), None
+        recording, repeating = self._recording, self._repeating
+        if recording is None and repeating is None:
+            return None
+        probed = self._at_a_probe()
+        for attempt in self._under_way():
+            attempt.losses.append(loss)
+        if probed and not self._failure:
+            with self._guarded():
+                found = probe(self._objects(), self._before["batch"], thorough=self._thorough)
+                for attempt in probed:
+                    attempt.losses = [one() if callable(one) else one for one in attempt.losses]
+                    attempt.probes[len(attempt.losses)] = found
+            if recording in probed and not (
+                self._failure or (self._ranks_alike and self._ranks.rank)
+            ):
+                self._write(recording)
+        if recording in probed and len(recording.losses) == max(self._probes):
+            self._recording = None
+        if repeating is None or (self._last and repeating not in probed):
+            return None
+        return self._judge(repeating, in_data)
+
+    def conclude(self) -> Verdict | None:
+        """The run takes no more steps. Gives its verdict, if it has had none."""
+        attempt, self._repeating = self._repeating, None
+        if attempt is None or self.verdict is not None:
+            return None
+        if attempt.probes:
+            return self._settle(
+                Verdict(True, attempt.snapshot, attempt.snapshot + len(attempt.losses))
+            )
+        return self._settle(Verdict(None, attempt.snapshot, cause="the run took no further step."))
+
+    def _under_way(self) -> list[Attempt]:
+        return [one for one in (self._recording, self._last and self._repeating) if one]
+
+    def _at_a_probe(self) -> list[Attempt]:
+        return [one for one in self._under_way() if len(one.losses) + 1 in self._probes]
+
+    def _write(self, attempt: Attempt) -> None:
+        rank = self._ranks.rank
+        prunes = len(attempt.losses) == 1 and rank == 0
+        record = attempt.to_plain()
+        self._directory.checks.write_steps(
+            attempt.snapshot, attempt.label, rank, record, prunes=prunes
+        )
+        self.report_errors()
+
+    def report_errors(self) -> None:
+        problem = self._failure or self._directory.checks.error
+        if problem is not None and not self._warned:
+            self._warned = True
+            notify(
+                f"The steps after a snapshot could not be recorded, so a resume from it will not "
+                f"be compared: {problem}",
+                of_this_rank=True,
+            )
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Looking at the user's objects must never end the run."""
+        try:
+            yield
+        except Exception as error:
+            self._failure = f"looking at a step raised {error!r}."
+            self.report_errors()
+
+    def _judge(self, attempt: Attempt, in_data: str | None) -> Verdict | None:
+        found, start, steps = None, attempt.snapshot, len(attempt.losses)
+        if self._last and not self._failure:
+            with self._guarded():
+                given = self._objects(), self._first, attempt, self._before["weights"]
+                found = Comparison(*given, self._thorough).difference()
+        if in_data and (not self._last or (found and found.part == "batch")):
+            found = Verdict(
+                False, start, found.step if found else start + 1, "batch", None, in_data
+            )
+        elif self._failure:
+            found = Verdict(None, start, cause=self._failure)
+        elif not self._last:
+            found = Verdict(None, start, cause=self._why_not)
+        elif found and self._first["without_listeners"]:
+            cause = (
+                "the first attempt took its steps without the listeners, which may be why "
+                f"{found.difference} Give `observer = True` to those that change nothing."
+            )
+            found = Verdict(None, start, cause=cause)
+        findings = [(rank, one) for rank, one in enumerate(self._ranks.gather(found)) if one]
+        if findings or steps >= self._last:
+            self._repeating = None
+        if findings:
+            rank, found = min(findings, key=lambda finding: finding[1].precedence)
+            alike = [one for _, one in findings if one.evidence == found.evidence]
+            if len(alike) < self._ranks.size or (found.part == "batch" and not self._ranks_alike):
+                where = f" That is on rank {rank}." * (self._ranks.size > 1)
+                found = replace(found, cause=found.cause + where)
+            return self._settle(found) if found.verified is False or not self.verdict else None
+        if steps == min(self._last, FIRST_STEPS):
+            return self._settle(Verdict(True, start, start + steps))
+        return None
+
+    def _settle(self, verdict: Verdict) -> Verdict:
+        overturns, self.verdict = self.verdict is not None, verdict
+        if self._ranks.rank == 0:
+            record = {**asdict(verdict), "message": str(verdict)}
+            self._directory.checks.add_verdict(record, replaces_last=overturns)
+        self.verified = self.verified is not False and verdict.verified
+        if not self._thorough:
+            # A difference is a warning, so that a script can make it an error.
+            (notify if verdict.verified is False else say)(str(verdict))
+        return verdict

@@ -1,0 +1,182 @@
+"""Which file a path, a directory, a step or `RUN@STEP` stands for."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from .. import storage
+from ..errors import CorruptFile, Mismatch, warn
+from ..file import File, open_file
+from ..restore.matching import PARTLY_FILLED
+from ..storage import Location, Store
+from . import history
+from .coordinator import Coordinator, SingleProcess
+from .directory import Directory
+from .history import Entry
+from .kept import by_step, list_kept
+
+Result = TypeVar("Result")
+
+
+class Resolved(NamedTuple):
+    """A file that a location stands for."""
+
+    store: Store
+    path: str
+    names: Sequence[str] | None = None
+    """The directory's listing, if the location is a directory."""
+    is_step: bool = False
+    """The location is `RUN@STEP`."""
+
+    def open(self) -> File:
+        return open_file(self.store, self.path)
+
+
+def resolve(
+    location: Location, attempt: Callable[[Resolved], Result], main_files: Sequence[str] = ()
+) -> Result:
+    """Call `attempt`, which opens it, on the file that a path, a URL or a directory stands for.
+
+    A directory of checkpoints stands for its newest one, and for older ones while the attempt meets
+    damage. Any other directory stands for its one file that matches the first of `main_files`.
+    `RUN@STEP` stands for one step of a run, if no such path exists.
+    """
+    step = _file_of_step(location)
+    store, path = storage.locate(step or location)
+    try:
+        # A file comes first, which spares an object store the question whether it is a directory.
+        return attempt(Resolved(store, path, is_step=step is not None))
+    except IsADirectoryError:
+        if not store.is_directory(path):
+            raise
+    names = store.names(path)
+
+    def attempt_at(name: str) -> Result:
+        return attempt(Resolved(store, store.join(path, name), names))
+
+    if history.entries_in(names) and (found := newest(Directory(location), attempt_at)):
+        return found[1]
+    for pattern in main_files:
+        matches = sorted(name for name in names if re.fullmatch(pattern, name))
+        if len(matches) == 1:
+            return attempt_at(matches[0])
+        if matches:
+            problem = f"Holds {len(matches)} files such as {matches[0]}. Name one of them"
+            raise IsADirectoryError(errno.EISDIR, problem, str(store.public(path)))
+    problem = (
+        "Holds no checkpoint and no model" if main_files else "Holds no snapshot or checkpoint"
+    )
+    raise FileNotFoundError(errno.ENOENT, problem, str(store.public(path)))
+
+
+def file_at(location: Location, main_files: Sequence[str] = ()) -> Resolved:
+    """What `resolve` would try first."""
+
+    def exists(found: Resolved) -> Resolved:
+        found.store.open_reader(found.path).close()
+        return found
+
+    return resolve(location, exists, main_files)
+
+
+def newest(
+    directory: Directory,
+    attempt: Callable[[str], Result],
+    head: int | None = None,
+    coordinator: Coordinator = SingleProcess(),  # noqa: B008 (it has no state)
+    *,
+    sets_aside: bool = False,
+) -> tuple[Entry, Result] | None:
+    """Try the name of the newest checkpoint, and older ones while the attempt meets damage."""
+    damaged: dict[Entry, CorruptFile] = {}
+
+    def untried() -> list[str]:
+        return [entry.name for entry in directory.lineage(head) if entry not in damaged][-1:]
+
+    def present() -> list[str]:
+        return [entry.name for entry in directory.entries()]
+
+    def fall_back(used: Entry) -> None:
+        # Only now that one is intact: with none, the next start must fail in the same way.
+        for entry, error in damaged.items():
+            reason = str(error).removesuffix(f" {PARTLY_FILLED}")
+            warn(f"{reason} Using step {used.step} ({used.name}) instead.")
+            if sets_aside:
+                directory.set_aside(entry)
+
+    while names := coordinator.lead(untried):
+        entry = history.named(names[0])
+        try:
+            result = attempt(entry.name)
+        except (CorruptFile, FileNotFoundError) as error:
+            if entry.name not in coordinator.lead(present):
+                continue  # The writer pruned it meanwhile, so there is a newer one.
+            if not isinstance(error, CorruptFile):
+                raise
+            damaged[entry] = error
+            continue
+        if damaged:
+            coordinator.lead(partial(fall_back, entry))
+        return entry, result
+    if not damaged and not coordinator.lead(present):
+        return None
+    listed = "".join(f"\n  {error}" for error in damaged.values())
+    raise CorruptFile(
+        f"No checkpoint in {directory.root} is intact. To start from the beginning, "
+        f"move the directory away.{listed}"
+    )
+
+
+def checkpoint_of(directory: Directory, step: int | Location | None, head: int | None) -> Entry:
+    """The checkpoint of a step, even an abandoned one, or at a path. None is the newest."""
+    if isinstance(step, str | os.PathLike):
+        if (entry := directory.entry_at(file := _file_of_step(step) or step)) is None:
+            path = storage.locate(file)[1]
+            raise Mismatch(f"{path} is not one of the checkpoints in {directory.root}.")
+        return entry
+    line = directory.lineage(head)
+    abandoned = [] if step is None else directory.entries()
+    for entry in reversed(abandoned + line):
+        if step in (None, entry.step) and not entry.damaged:
+            return entry
+    kept = by_step(list_kept(directory.store, directory.root), abandoned=True)
+    if step in kept:
+        steps = f" Its last snapshots are of the steps {history.steps_of(line)[-10:]}."
+        raise Mismatch(
+            f"{directory.root} has only the weights of step {step}, and a run cannot go on from "
+            f"those.{steps * bool(line)}"
+        )
+    steps = f" Its last steps are {steps_with_weights(directory)[-10:]}." if line or kept else ""
+    wanted = "checkpoint" if step is None else f"step {step}"
+    raise FileNotFoundError(f"There is no {wanted} in {directory.root}.{steps}")
+
+
+def file_of(directory: Directory, step: int | None, head: int | None = None) -> str:
+    """A step's file. The history comes before what was abandoned, and snapshots before weights."""
+    if step is not None and step not in history.steps_of(directory.lineage(head)):
+        files = list_kept(directory.store, directory.root)
+        is_abandoned_snapshot = any(entry.step == step for entry in directory.entries())
+        if found := by_step(files, abandoned=not is_abandoned_snapshot).get(step):
+            return found.location
+    return checkpoint_of(directory, step, head).name
+
+
+def steps_with_weights(directory: Directory) -> list[int]:
+    """The steps of the history that have a checkpoint or kept weights."""
+    kept = by_step(list_kept(directory.store, directory.root))
+    return sorted({*history.steps_of(directory.lineage()), *kept})
+
+
+def _file_of_step(location: Location) -> Location | None:
+    """The file that `RUN@STEP` stands for. None if the location is not of that form."""
+    run, at, step = os.fspath(location).rpartition("@")
+    if not (run and at and step.isascii() and step.isdigit()):
+        return None
+    store, path = storage.locate(location)
+    folder, name = os.path.split(store.absolute(path))
+    if name in store.names(folder) or not store.is_directory(storage.locate(run)[1]):
+        return None
+    return f"{run.rstrip('/')}/{file_of(Directory(run), int(step))}"

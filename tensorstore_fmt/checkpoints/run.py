@@ -1,0 +1,349 @@
+"""A run's directory: its snapshots, kept weights, self-check records and origins."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+from .. import frameworks, storage
+from ..errors import Mismatch
+from ..file import File
+from ..format.descriptors import Compress
+from ..format.loop_record import Origin, read_origins, require_loop
+from ..format.tensors import Contiguous, Source
+from ..format.tree import KeyPath, map_leaves
+from ..runtime.threads import shielded
+from ..storage import Location
+from . import history
+from .checks import CheckFiles
+from .coordinator import Coordinator, SingleProcess, Sources
+from .history import NOT_FINITE
+from .kept import KeptWeights
+from .manager import Checkpoints
+from .resolve import Resolved, checkpoint_of, resolve, steps_with_weights
+from .retention import Retention
+
+Result = TypeVar("Result")
+NotFinite = Callable[[Mapping[int, Any]], list[str]]
+"""Takes torch's tensors as they will be stored, by the live ones' addresses, and names any bad."""
+
+_STANDBY_POLL_SECONDS = 0.2
+
+
+class _State:
+    """A tree as an object's state, which gets no warning of its tensors' attributes."""
+
+    def __init__(self, tree: Any) -> None:
+        self.state_dict = lambda: tree
+
+
+@dataclass
+class _Standby:
+    """A snapshot that has been copied, and is written only if it is asked for."""
+
+    is_wanted: Callable[[], int]
+    reason: int = 0
+    """What `is_wanted` gave on some rank, once that was not 0."""
+    released: bool = False
+    woken: threading.Event = field(default_factory=threading.Event)
+
+    def wait(self, coordinator: Coordinator) -> bool:
+        """Whether it is wanted. This runs beside the caller, who may be stuck in any work."""
+        while not self.reason:
+            self.woken.wait(_STANDBY_POLL_SECONDS)
+            self.woken.clear()
+            self.reason = coordinator.max(self.is_wanted)
+            if not self.reason and coordinator.max(lambda: self.released):
+                return False
+        return True
+
+
+class RunDirectory(Checkpoints):
+    """The checkpoints of a training run, with what only a run keeps. All ranks make every call.
+
+    `counts_best` makes `keep_last` include the best snapshot, as far as the newest still stays.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        keep_last: int = 0,
+        keep_every_hours: float | None = None,
+        compress: Compress = False,
+        incremental: bool = False,
+        readonly: bool = False,
+        *,
+        background: bool = False,
+        counts_best: bool = False,
+        coordinator: Coordinator | None = None,
+    ) -> None:
+        self.name = storage.without_credentials(os.fspath(location))
+        self.checks = CheckFiles(location, background=background)
+        self.origins: tuple[Origin, ...] = ()
+        """Where the run branched off or was taken back, oldest first."""
+        self.not_finite: tuple[int, list[str]] | None = None
+        """On the leader: the step and the bad tensors of the last snapshot, if it had any."""
+        self._background = background
+        self._kept: KeptWeights | None = None
+        self._standby: _Standby | None = None
+        ranks = coordinator or SingleProcess()
+        leaders = ranks.lead(lambda: self.name)
+        if ranks.max(lambda: self.name != leaders):
+            ranks.close()
+            raise ValueError(
+                "The ranks were given different snapshot directories. They train one model, and "
+                "need one directory that all of them can reach."
+            )
+        retention = Retention(keep_last, keep_every_hours, counts_best)
+        self._open(location, retention, compress, incremental, readonly, ranks)
+        if self._release is not None:
+            self._kept = KeptWeights(self._directory.store, self._directory.root)
+
+    @property
+    def differing_replicas(self) -> frozenset[KeyPath]:
+        return self._coordinator.differing_replicas
+
+    @property
+    def dropped(self) -> bool:
+        """Whether the latest snapshot is known to have failed the proof of its overlapped copy."""
+        return self._saves.dropped
+
+    def last_finite(self) -> str | None:
+        """The newest snapshot of the history whose state is finite. Any one rank may ask."""
+        found = [entry for entry in self._directory.lineage(self._head) if entry.is_finite]
+        return str(self._directory.location(found[-1].name)) if found else None
+
+    def wait(self) -> None:
+        """Wait for the snapshot in flight, and raise its error. One on standby is given up."""
+        self.release_standby()
+        self.wait_for_copy()
+        super().wait()
+
+    def flush(self) -> None:
+        """Wait until the snapshots and the kept weights are on disk."""
+        self.wait()
+        if self._kept is not None:
+            self._kept.saves.wait()
+
+    def close(self) -> None:
+        self.release_standby()
+        kept = self._kept
+        try:
+            self.checks.wait()
+            self.wait_for_copy()
+        finally:
+            self._saves.close(
+                self._unlock if kept is None else partial(kept.saves.close, self._unlock)
+            )
+
+    # Writing
+
+    def snapshot(
+        self,
+        step: int,
+        tree: Any,
+        *,
+        background: bool,
+        best_steps: Iterable[int],
+        is_best: bool,
+        not_finite: NotFinite,
+        metadata: Mapping[str, str] | None,
+        overlap: Iterable[Any] = (),
+        standby: Callable[[], int] | None = None,
+    ) -> bool:
+        """Save, and give whether the write goes on in the background.
+
+        Args:
+            best_steps: Retention keeps the snapshots that were saved as best at these steps.
+            not_finite: It is called before the write, and what it finds decides the tag.
+            standby: Only copy, if there is room. The copy is written if this gives any rank a
+                number other than 0 before `release_standby`.
+        """
+        plan = self._plan("a snapshot", step, None, _State(tree), metadata)
+        retention = replace(self._retention, pinned=frozenset(best_steps))
+        addresses = list(map(_address, (*plan.sources, *plan.replicas.values())))
+
+        def write(sources: Sources, replicas: Mapping[int, Source]) -> None:
+            copies = (*sources, *map(replicas.get, plan.replicas))
+            if waiting is None or waiting.wait(self._coordinator):
+                tag = self._tag(step, is_best, lambda: not_finite(_as_tensors(addresses, copies)))
+                self._write(plan, step, tag, retention, sources, replicas, self._weights_first)
+
+        waiting = self._standby = None if standby is None else _Standby(standby)
+        if waiting is None:
+            return self._saves.save(plan, write, background=background, overlap=overlap)
+        if not (has_room := self._saves.start(plan, write)):
+            self._standby = None
+        return has_room
+
+    def stand_by_last(self, is_wanted: Callable[[], int]) -> None:
+        """Let the snapshot that was taken last serve as the one on standby."""
+        waiting = self._standby = _Standby(is_wanted)
+
+        def watch(committed: bool) -> None:
+            if committed:
+                waiting.wait(self._coordinator)
+
+        self._saves.afterwards(watch)
+
+    def unlock_behind(self, after_commit: Callable[[], None]) -> None:
+        """Free the directory once the snapshot in flight is written. `wait` raises its error."""
+
+        def unlock(committed: bool) -> None:
+            self._unlock()
+            if committed:
+                after_commit()
+
+        self._saves.afterwards(unlock)
+
+    def release_standby(self) -> None:
+        if (standby := self._standby) is not None:
+            self._standby, standby.released = None, True
+            shielded(standby.woken.set)
+
+    def standby_outcome(self) -> int:
+        """The number for which the snapshot on standby has been written, or else 0.
+
+        It waits only if that is wanted, and any one rank may ask.
+        """
+        if (standby := self._standby) is None or not (standby.reason or standby.is_wanted()):
+            return 0
+        shielded(standby.woken.set)
+        self.wait_for_copy()
+        self._saves.wait()
+        return standby.reason
+
+    def take_memory_of(self, earlier: "RunDirectory") -> None:
+        """Copy snapshots to where an earlier directory did, which spares the page faults."""
+        earlier.wait()
+        self._saves.buffer, earlier._saves.buffer = earlier._saves.buffer, self._saves.buffer
+
+    def keep_weights(self, step: int, tree: Any, metadata: Mapping[str, str] | None) -> None:
+        """Store the leader's tree, with sharded tensors whole. No other rank waits for that."""
+        whole: dict[int, Any] = {}
+
+        def gathered(value: Any) -> Any:
+            if frameworks.is_dtensor(value) and id(value) not in whole:
+                tensor = value.detach().full_tensor()
+                whole[id(value)] = None if self._kept is None else tensor.cpu()
+            return whole.get(id(value), value)
+
+        tree = tree if self._coordinator.rank is None else map_leaves(tree, gathered)
+        if self._kept is not None:
+            self._kept.save(step, _State(tree), metadata, self._background)
+
+    def _tag(self, step: int, is_best: bool, not_finite: Callable[[], list[str]]) -> str | None:
+        def note(found: list[list[str]]) -> None:
+            names = list(dict.fromkeys(name for own in found for name in own))
+            self.not_finite = (step, names) if names else None
+
+        self._coordinator.gather(not_finite, note)
+        return "_".join(["best"] * is_best + [NOT_FINITE] * bool(self.not_finite)) or None
+
+    def _weights_first(self) -> None:
+        """A resume from a snapshot would not repeat the steps whose weights are under way."""
+        if self._kept is not None and (keeping := self._kept.saves.last_write) is not None:
+            keeping.wait()
+
+    # Restoring, and going back
+
+    def restore_snapshot(
+        self, load: Callable[[File], Result], at: int | Location | None = None
+    ) -> Result | None:
+        """Call `load` on the newest intact snapshot, or go back to the one `at` a step or a path.
+
+        Going back abandons all that is later, both snapshots and kept weights.
+        """
+        self.flush()
+        if at is not None:
+            self.rewind(at)
+        if (found := self._read_newest(partial(self._with_origins, load))) is None:
+            return None
+        if at is not None:
+            self.abandon_after(found[0].step)
+        return found[1]
+
+    def abandon_after(self, step: int) -> None:
+        """The run will not repeat the steps after this one, so their kept weights are not its."""
+        if self._kept is not None:
+            self._kept.cut(step)
+
+    def rewind_for_good(self, step: int) -> list[int]:
+        """Commit a copy of a step's snapshot as the newest. Gives the steps left behind."""
+        directory, before = self._directory, steps_with_weights(self._directory)
+        entry = checkpoint_of(directory, step, None)
+        self._read_file(File.verify, entry.name)
+        self.abandon_after(step)
+        if directory.lineage()[-1:] != [entry]:
+            tag = None if entry.is_finite else NOT_FINITE
+            directory.copy(entry, directory.next_entry(step, tag, entry.sequence))
+        return sorted(set(before) - set(steps_with_weights(directory)))
+
+    def has_started_from(self, start: Location) -> bool:
+        """Whether the run has applied this `start_from`, whatever has become of that since."""
+        recorded = self.read(lambda file: read_origins(file.lazy(), file.path))
+        return any(origin.given == _last_name(start) for origin in recorded or ())
+
+    def start_from(self, start: Location, load: Callable[[File], Result]) -> Result:
+        """Call `load` on a snapshot of this run or of another, and record it as an origin."""
+        given = _last_name(start)
+
+        def describe(found: Resolved) -> list[Any]:
+            with found.open() as file:
+                step, keys = require_loop(file.lazy(), file.path).progress.step, file.keys()
+            if keys == ["loop", "model"]:
+                raise Mismatch(
+                    f"{storage.without_credentials(os.fspath(start))} has only weights, and a run "
+                    "cannot go on from those. Give the step of a snapshot, which `tsf inspect` "
+                    "lists, or load the weights in init=."
+                )
+            folder, name = os.path.split(path := found.store.absolute(found.path))
+            is_own = self._directory.entry_at(str(found.store.public(path))) is not None
+            if not is_own and self.steps():
+                raise FileExistsError(
+                    f"{self.name} holds a run that did not start from {given}. Give the branch a "
+                    "directory of its own, or leave start_from out to go on with that run."
+                )
+            return [os.path.basename(folder) if history.parse(name) else name, step, path, is_own]
+
+        # A parent that is running may save again while the ranks look.
+        run, step, path, is_own = self._coordinator.lead(lambda: resolve(start, describe))
+        result = self._read_at(partial(self._with_origins, load), storage.locate(start)[0], path)
+        self.origins = (*self.origins, Origin(run, step, given, path))
+        if is_own:
+            self.rewind(os.path.basename(path))
+            self.abandon_after(step)
+        return result
+
+    def _with_origins(self, load: Callable[[File], Result], file: File) -> Result:
+        result = load(file)
+        # A recovery may go back before the snapshot that first recorded them.
+        self.origins = self.origins or read_origins(file.lazy(), file.path)
+        return result
+
+    @staticmethod
+    def is_finite(file: File) -> bool:
+        """Whether a snapshot's state was found to be finite when it was saved."""
+        entry = history.parse(os.path.basename(file.path))
+        return entry is None or entry.is_finite
+
+
+def _last_name(start: Location) -> str:
+    """It stays the same when the runs are moved, or mounted elsewhere."""
+    return os.path.basename(storage.without_credentials(os.fspath(start)).rstrip("/" + os.sep))
+
+
+def _address(source: Any) -> int:
+    address = getattr(getattr(source, "owner", None), "data_ptr", None)
+    return 0 if address is None else int(address())
+
+
+def _as_tensors(addresses: list[int], sources: Iterable[Any]) -> dict[int, Any]:
+    wrap = frameworks.named("torch").wrap
+    return {
+        address: wrap(one.memory, one.dims, one.data_type) if type(one) is Contiguous else one.owner
+        for address, one in zip(addresses, sources, strict=True)
+        if address and one is not None
+    }
