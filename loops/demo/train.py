@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 import textwrap
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,6 +101,7 @@ class Preemption:
         if isinstance(event, events.StepEnded) and event.step == self.step and self.preempt:
             message = f"Preempted at step {self.step}: the process ends without saving."
             print(f"{message} The same command starts again.\n", file=sys.stderr, flush=True)
+            time.sleep(0.5)  # With a short epoch, the writers in the background lag behind.
             self.preempt()
 
 

@@ -39,10 +39,9 @@ class FitHost:
         self._extras_given: dict[str, str] = {}
         self._own_buffers: dict[str, torch.Tensor] = {}
         """Those of a snapshot in which this rank differs from the stored model."""
-        self.only_observers = not state.ranks.max(not state.listeners.only_observe)[0]
-        is_plain = state.arguments.step is None and not state.optimizers.with_modes
-        self.has_plain_steps = self.only_observers and is_plain
-        """Only a step's update changes the weights."""
+        listeners = state.listeners
+        acts, self.has_hooks = state.ranks.max(not listeners.only_observe, listeners.run_users_code)
+        self.only_observers = not acts
 
     def host(self) -> Host:
         return Host(
@@ -76,6 +75,14 @@ class FitHost:
                 "off."
             )
         frozen.note()
+
+    def a_plain_step_follows(self) -> bool:
+        """Whether the next change to the weights will be an optimizer's update."""
+        state, progress = self._state, self._state.progress
+        if state.arguments.step or state.optimizers.with_modes or not self.only_observers:
+            return False
+        is_training = progress.stage is Stage.TRAINING and not state.rules.ending(progress)
+        return is_training and not state.batches.at_end()
 
     def note_start(self) -> None:
         if self._state.options is not None:

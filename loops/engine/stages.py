@@ -41,6 +41,8 @@ class Stages:
         self.is_muted = self.has_stepped = False
         self.before = state.progress
         """The progress before the latest report."""
+        self.position = object()
+        """It is another object after each report."""
         self.rewind: Callable[[], None] | None = None
         """While a step is under way, what puts torch's generators back to its start."""
         self.saw_bad_loss = False
@@ -89,7 +91,7 @@ class Stages:
 
     def advance(self, report: Report) -> None:
         state = self.state
-        self._report, self.before = report, state.progress
+        self._report, self.before, self.position = report, state.progress, object()
         state.progress, actions = advance(state.rules, state.progress, report)
         for action in actions:
             _ACTIONS[action](self)

@@ -125,7 +125,7 @@ class Trainer:
 
     def _between_turns(self, *, alone: bool = False, leaves: bool = False) -> None:
         state, stages, checkpointer = self.state, self._stages, self._checkpointer
-        reviews = state.progress.stage is Stage.REVIEWING and state.listeners.run_users_code
+        reviews = state.progress.stage is Stage.REVIEWING and self._host.has_hooks
         work: Work = "hooks" if reviews else "step"
         agreed = checkpointer.agree(work, stages.seconds(), stages.saw_bad_loss)
         stages.agreed_seconds, suspicious = agreed[-2:]
@@ -156,8 +156,8 @@ class Trainer:
             is_best=self._stages.before.stage is Stage.REVIEWING and progress.step in best,
             best_steps=best,
             ends=ends,
-            may_overlap=alone and progress.stage is Stage.TRAINING and self._host.has_plain_steps,
-            position=progress,
+            may_overlap=self._host.a_plain_step_follows if alone else lambda: False,
+            position=self._stages.position,
         )
 
     def _take_steps_for_the_resume(self) -> None:
@@ -209,7 +209,7 @@ class Trainer:
 
     def _announce(self, resumed: Resumed | None, *, compares: bool) -> None:
         state, snapshotter = self.state, self.snapshotter
-        self._checkpointer.start(state.progress.step, resumed and state.progress)
+        self._checkpointer.start(state.progress.step, resumed and self._stages.position)
         if snapshotter is not None and resumed is not None:
             compares &= not self.finished
             snapshotter.announce(resumed, compares=compares)

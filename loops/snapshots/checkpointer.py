@@ -62,11 +62,12 @@ class Checkpointer:
         now, snapshotter = time.monotonic(), self._snapshotter
         if self._work is not None:
             self._took[self._work[0]] = now - self._work[1]
+        interval = snapshotter.options.every_seconds if snapshotter else None
         return self._ranks.max(
             self.signals.received or 0,
             self.signals.count(),
             snapshotter is not None and snapshotter.directory.dropped,
-            now - self._saved_at,
+            -1.0 if interval is None else now - self._saved_at - interval,
             self._took.get(next, -1.0),
             self._copy_seconds,
             *more,
@@ -76,12 +77,12 @@ class Checkpointer:
         """Do what the policy asks for here. Raises `Interrupted` to stop the run."""
         snapshotter = self._snapshotter
         agreed = agreed or self.agree(at.next)
-        number, count, dropped, since_save, next_seconds, copy_seconds, *_ = agreed
+        number, count, dropped, overdue, next_seconds, copy_seconds, *_ = agreed
         facts = Facts(
             number,
             count,
             dropped,
-            since_save,
+            overdue,
             next_seconds,
             copy_seconds,
             self._last_step,
@@ -130,7 +131,7 @@ class Checkpointer:
             at.step,
             background=snapshotter.options.background and not waits,
             # The best weights would be lost with a snapshot that is dropped.
-            overlaps=at.may_overlap and at.next == "step" and not at.is_best,
+            overlaps=at.next == "step" and not (waits or at.is_best) and at.may_overlap(),
             is_best=at.is_best,
             best_steps=at.best_steps,
         )

@@ -1,6 +1,6 @@
 """Every reason to save a run or to stop it, as one function without I/O, clock or state."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from loops.snapshots.options import Snapshots
@@ -27,8 +27,8 @@ class Boundary(NamedTuple):
     best_steps: Sequence[int] = ()
     ends: bool = False
     """This start takes no further step."""
-    may_overlap: bool = True
-    """Nothing but a forward and backward pass comes before the next update."""
+    may_overlap: Callable[[], bool] = lambda: True
+    """Whether nothing but a forward and backward pass comes before the next update."""
     has_workers: bool = False
     """The next work needs processes that a signal to the whole job would end."""
     position: object = None
@@ -43,7 +43,8 @@ class Facts(NamedTuple):
     """How many have come."""
     dropped: float
     """The latest snapshot has failed the proof of its overlapped copy."""
-    seconds_since_save: float
+    seconds_overdue: float
+    """How long ago `every_seconds` ran out. It is negative until then."""
     next_seconds: float
     """How long the next kind of work took last time, or -1."""
     copy_seconds: float
@@ -110,9 +111,7 @@ def _reason_to_save(options: Snapshots, at: Boundary, facts: Facts) -> str | Non
         return "request"
     if facts.dropped or _reaches(options.every_steps, facts.last_step, at.step):
         return "steps"
-    if options.every_seconds is not None and facts.seconds_since_save >= options.every_seconds:
-        return "seconds"
-    return None
+    return "seconds" if facts.seconds_overdue >= 0 else None
 
 
 def _reaches(every: int | None, before: int, now: int) -> bool:

@@ -149,7 +149,7 @@ def test_a_run_goes_on_from_any_stage_on_other_ranks_and_its_snapshots_hold_no_r
 ):
     stages = set()
     for size in itertools.cycle([3, 0, 2, 5]):
-        found = ranks(size, go_on, tmp_path, 9)[0] if size else go_on(0, tmp_path, 9)
+        found = ranks(size, go_on, tmp_path, 11)[0] if size else go_on(0, tmp_path, 11)
         with tsf.Checkpoints(tmp_path, readonly=True) as checkpoints:
             snapshot = checkpoints.load()
         (record,) = snapshot["resume"]["ranks"]

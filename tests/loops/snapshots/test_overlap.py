@@ -29,14 +29,14 @@ def states(arguments, directory, **options):
 
 def test_the_copy_goes_on_beside_the_backward_pass_and_the_update_waits_for_it(tmp_path):
     arguments, in_backward, copied = regression(loops.Simple(1), sizes=[1] * 4), Semaphore(0), []
-    arguments["model"].bias.register_hook(lambda _: copied and in_backward.release())
+    arguments["model"].bias.register_hook(lambda _: in_backward.release() if copied else None)
     arguments["optimizer"].register_step_pre_hook(lambda *_: copied.append(stream.overlapped))
-    # The last snapshot in the epoch has no backward pass after it.
-    with late_stream(lambda: len(copied) == 4 or in_backward.acquire(timeout=60)) as stream:
+    with late_stream(lambda: in_backward.acquire(timeout=60)) as stream:
         states(arguments, tmp_path)
     assert copied == [0, 1, 2, 3]
 
 
+@pytest.mark.filterwarnings("error::loops.Notice")
 def test_overlapped_snapshots_equal_those_in_the_foreground(stream, tmp_path):
     plan = loops.SimpleThenSWA(loops.Simple(2, ema=0.5), loops.SWA(2))
     found = states(job(plan), tmp_path / "a")
