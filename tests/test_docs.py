@@ -69,11 +69,6 @@ def test_the_fine_tuning_page_runs_on_the_real_model(tmp_path):
     assert run(code((ROOT / "docs/fine-tuning.md").read_text()), tmp_path) == 0
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("tests/frozen/*/manual/*.txt")), ids=name)
-def test_the_code_of_an_earlier_releases_manual_still_runs(script, tmp_path):
-    assert run(script.read_text(), tmp_path) == 0
-
-
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}

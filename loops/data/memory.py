@@ -5,13 +5,12 @@ import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from loops.runtime.reachable import ITEMS_SEARCHED, OBJECTS_SEARCHED
+from loops.runtime.reachable import OBJECTS_SEARCHED, children
 from loops.runtime.rng import GLOBAL_GENERATORS
 from tensorstore_fmt.internal import generator_state, is_generator, set_generator_state
 
@@ -43,7 +42,7 @@ class Memory:
             value = queue.popleft()
             if id(value) not in seen and not isinstance(value, _SCALARS):
                 seen.add(id(value))
-                queue.extend(self._copy(value))
+                queue.extend(part for _, part in (children(value) if self._copy(value) else ()))
 
     def changes(self) -> Changes:
         found: Changes = {}
@@ -65,29 +64,29 @@ class Memory:
     def put_back(self) -> None:
         undo(self.changes())
 
-    def _copy(self, value: Any) -> Iterable[Any]:
-        """Gives what the value holds in turn."""
+    def _copy(self, value: Any) -> bool:
+        """Gives whether to go on to what the value holds."""
         if isinstance(value, (dict, *_CONTAINERS)):
             if len(value) <= self._largest:
                 self._copies.append((value, dict(value) if isinstance(value, dict) else [*value]))
-            return islice(value.values() if isinstance(value, dict) else value, ITEMS_SEARCHED)
-        if isinstance(value, tuple):
-            return value[:ITEMS_SEARCHED]
+            return True
         if type(value) is torch.Tensor:
             is_order = value.is_cpu and value.layout is torch.strided and not value.is_shared()
-            return self._copy(value.numpy()) if is_order and value.dtype in _INDEX_TYPES else ()
+            return is_order and value.dtype in _INDEX_TYPES and self._copy(value.numpy())
         if type(value) is np.ndarray:
             if value.size <= self._largest and value.flags.writeable:
                 self._copies.append((value, value.copy()))
         elif is_generator(value):
             if type(value).__name__ != "SystemRandom":
                 self._copies.append((value, generator_state(value)))
+        elif isinstance(value, tuple):
+            return True
         elif _is_foreign(value):
             self.holds_iterator |= isinstance(value, Iterator) and not hasattr(value, "seek")
         elif hasattr(value, "__dict__"):
             self._copies.append((vars(value), dict(vars(value))))
-            return list(vars(value).values())
-        return ()
+            return True
+        return False
 
 
 _INDEX_TYPES = (torch.int64, torch.int32)

@@ -65,4 +65,5 @@ def main(arguments: list[str] | None = None, preempt: Callable[[], None] | None 
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     sys.exit(main(preempt=start_again))

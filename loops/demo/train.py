@@ -144,7 +144,7 @@ def train_and_report(
     prompt = ids[: SHAPE["context"] // 8].tolist()
     sample = vocabulary.decode(model.continuation(prompt, 120))
     print(f"\nLearning curve\n{curve(result.state)}")
-    print(f"\nSample\n{quoted(sample, sys.stdout.encoding)}")
+    print(f"\nSample\n{quoted(sample)}")
     print(f"\nDigest of the weights: {digest(model.state_dict())}")
     if result.resume_verified:
         print("The resume was verified, so a run that never stopped has this digest too.")
@@ -223,10 +223,9 @@ def curve(state: LoopState) -> str:
     )
 
 
-def quoted(sample: bytes, encoding: str) -> str:
+def quoted(sample: bytes) -> str:
     """A model can produce any bytes, and a terminal would act on some of them."""
-    text = sample.decode(errors="replace").encode(encoding, "replace").decode(encoding)
-    text = "".join(c for c in text if c.isprintable() or c == "\n")
+    text = "".join(c for c in sample.decode(errors="replace") if c.isprintable() or c == "\n")
     lines = [part for line in text.splitlines() for part in textwrap.wrap(line, 76)]
     return textwrap.indent("\n".join(lines), "  ")
 

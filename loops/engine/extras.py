@@ -11,6 +11,7 @@ import tensorstore_fmt as tsf
 from loops.errors import notify
 from loops.runtime.digests import digest
 from loops.runtime.ranks import RankGroup, is_parallel
+from loops.runtime.reachable import children
 from loops.snapshots.settings import describe
 from loops.state.parts import Stored
 from tensorstore_fmt.internal import (
@@ -39,9 +40,8 @@ def _state(value: Any) -> Any:
 
 
 def _is_replicated(value: object) -> bool:
-    return isinstance(value, nn.Module | nn.Parameter | tsf.ByteSegmentEncoding) or is_dtensor(
-        value
-    )
+    kinds = nn.Module | nn.Parameter | tsf.ByteSegmentEncoding
+    return isinstance(value, kinds) or is_dtensor(value)
 
 
 class Extras:
@@ -70,7 +70,7 @@ class Extras:
             if isinstance(value, nn.Module):
                 found[path] = value
             elif type(value) in (dict, list, tuple):
-                items = value.items() if type(value) is dict else enumerate(value)
+                items = children(value, None)
                 left += [(f"{path}[{k!r}]", v) for k, v in items if isinstance(v, _HOLDS_MODULES)]
         return found
 

@@ -6,8 +6,9 @@ Those that only watch have `observer = True`, so that a run calls them on rank 0
 import sys
 
 from loops.events import Listener
-from loops.listeners.console import LogLines, ProgressBar, is_terminal
+from loops.listeners.console import LogLines
 from loops.listeners.divergence import DivergenceCheck
+from loops.listeners.progress import ProgressBar, is_terminal
 from loops.listeners.scalars import CSV, Scalars
 from loops.listeners.tensorboard import TensorBoard
 from loops.listeners.timing import Memory, Profiler, Timing

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from tensorstore_fmt.internal import is_generator
 
 # A dataset may hold millions of objects. State sits near the top, in transforms and wrappers.
 OBJECTS_SEARCHED = 5000
-ITEMS_SEARCHED = 64
+_ITEMS_SEARCHED = 64
 
 _PLAIN = (str, bytes, int, float, torch.Tensor, np.ndarray, np.generic)
 _SHARED = (type, types.ModuleType, types.NoneType, logging.Logger)
@@ -50,13 +51,17 @@ def reachable(root: object, name: str, skip: Iterable[object] = ()) -> Iterator[
                 queue.extend((path + step, part) for step, part in _parts(value))
 
 
+def children(value: object, most: int | None = _ITEMS_SEARCHED) -> Iterable[tuple[Any, Any]]:
+    """A container's first items with their keys or numbers, or any other object's attributes."""
+    if isinstance(value, dict | list | tuple | deque | set):
+        return islice(value.items() if isinstance(value, dict) else enumerate(value), most)
+    return list(getattr(value, "__dict__", {}).items())
+
+
 def _parts(value: object) -> Iterator[tuple[str, object]]:
-    if isinstance(value, dict):
-        for index, (key, part) in enumerate(islice(value.items(), ITEMS_SEARCHED)):
+    if isinstance(value, dict | list | tuple | deque):
+        for index, (key, part) in enumerate(children(value)):
             yield f"[{key!r}]" if isinstance(key, str | int) else f"[item {index}]", part
-    elif isinstance(value, list | tuple | deque):
-        for index, part in enumerate(islice(value, ITEMS_SEARCHED)):
-            yield f"[{index}]", part
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, functools.partial):

@@ -12,6 +12,7 @@ LONG_SECONDS = 5.0
 """Work of this length could use up too much of the 30 seconds that a launcher allows."""
 _COPIES_IN_THE_TIME = 20
 """A copy is cheap beside work that takes so many times as long."""
+_SHORT_SECONDS = 0.05
 
 
 class Boundary(NamedTuple):
@@ -123,6 +124,9 @@ def _standby(at: Boundary, facts: Facts) -> Literal["copy", "copy or write"] | N
     is_cheap = facts.next_seconds > _COPIES_IN_THE_TIME * facts.copy_seconds
     if at.next == "step":
         return "copy" if is_long and is_cheap else None
-    if is_long or (is_new and at.next == "evaluation"):
+    if at.next == "hooks":
+        return "copy or write" if is_long else "copy" if is_new or is_cheap else None
+    if is_long or is_new:
         return "copy or write"
-    return "copy" if is_new or is_cheap or at.has_workers else None
+    # An evaluation may take longer than the one before it did.
+    return "copy" if is_cheap or at.has_workers or facts.copy_seconds < _SHORT_SECONDS else None

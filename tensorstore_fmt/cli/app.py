@@ -52,6 +52,7 @@ def _options(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         try:
             with warnings.catch_warnings():

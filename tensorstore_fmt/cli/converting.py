@@ -121,7 +121,7 @@ def average(
 
     Of a run's snapshot it takes the training weights, unless --weights or --key says otherwise.
     """
-    to, output = conversion.target_at(target, to and str(to), overwrite, shard=5_000_000_000)
+    to, output = conversion.target_at(target, to and str(to), overwrite)
     if last is not None:
         sources = [step for run in sources for step in averaging.last_steps(run, last)]
     elif len(sources) < 2:

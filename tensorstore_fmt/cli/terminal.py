@@ -16,7 +16,6 @@ from typing import TextIO
 from ..format.tree import unwrapped
 
 _STYLES = {"bold": "1", "dim": "2", "red": "31", "green": "32", "yellow": "33", "cyan": "36"}
-_ASCII = str.maketrans("├└│─→…▁▂▃▄▅▆▇█", "|`|->~_.-:=+*#")
 _BARS = "▁▂▃▄▅▆▇█"
 _GAP = "  "
 _NARROWEST_NAME = 20
@@ -50,7 +49,7 @@ def line(*cells: Cell | str, stream: TextIO | None = None) -> None:
     coloured, text = _is_coloured(stream), ""
     for cell in cells:
         part, style = (cell, "") if isinstance(cell, str) else (cell.text, cell.style)
-        part = _encodable(part, stream)
+        part = visible(part)
         text += f"\x1b[{_STYLES[style]}m{part}\x1b[0m" if coloured and style and part else part
     stream.write(text.rstrip(" ") + "\n")
 
@@ -102,7 +101,7 @@ def table(rows: Sequence[Sequence[Cell]], *, headed: bool = False) -> None:
     from rich.text import Text
 
     def text(cell: Cell) -> Text:
-        return Text(_encodable(cell.text, sys.stdout), cell.style, overflow="fold")
+        return Text(visible(cell.text), cell.style, overflow="fold")
 
     if sum(widths[1:]) + len(_GAP) * len(widths) + _NARROWEST_NAME <= width():
         columns = [
@@ -158,11 +157,9 @@ def progress(description: str, *, in_bytes: bool = True) -> Iterator[Callable[[i
 
 
 def size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if count < 999.5 or unit == "TB":
-            break
-        count /= 1000
-    return f"{count:.3g} {unit}"
+    from rich.filesize import decimal
+
+    return decimal(round(count))
 
 
 def number(value: float | None) -> str:
@@ -196,17 +193,9 @@ def _is_coloured(stream: TextIO) -> bool:
     return _is_interactive(stream) and not os.environ.get("NO_COLOR")
 
 
-def _encodable(text: str, stream: TextIO) -> str:
-    """The visible text in characters that the stream has."""
-    text, encoding = visible(text), stream.encoding
-    if text.isascii() or encoding.lower().startswith("utf"):
-        return text
-    return text.translate(_ASCII).encode(encoding, "backslashreplace").decode(encoding)
-
-
 def _length(text: str) -> int:
     text = visible(text)
-    if text.translate(_ASCII).isascii():
+    if text.lstrip("├└│─ ").isascii():
         return len(text)
     from rich.cells import cell_len
 

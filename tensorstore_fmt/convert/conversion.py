@@ -45,6 +45,7 @@ from ..vocabulary import ByteSegmentEncoding
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 _DTYPE_SETTING = re.compile(r'("(?:torch_)?dtype":\s*)"b?float\d\d"')
 _VOCABULARY_FORMATS = ("tiktoken", "tokenizers")
+SHARD_BYTES = 5_000_000_000
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def convert(
     compress: Compress = False,
     skip_unsupported: bool = False,
     untie: bool = False,
-    shard_bytes: int = 5_000_000_000,
+    shard_bytes: int = SHARD_BYTES,
     pattern: str = "",
     progress: Callable[[int, int], object] | None = None,
     dtype: str | None = None,
@@ -203,7 +204,11 @@ def pick(document: Document, keys: tuple[Any, ...], weights: str | None) -> Any:
 
 
 def target_at(
-    location: Location, to: str | None, overwrite: bool, compress: Compress = False, shard: int = 0
+    location: Location,
+    to: str | None,
+    overwrite: bool,
+    compress: Compress = False,
+    shard: int = SHARD_BYTES,
 ) -> tuple[str, Target]:
     store, path = storage.locate(location)
     is_directory = store.is_directory(path)

@@ -19,7 +19,7 @@ from ..format.tensors import LazyTensor, blocks
 from ..format.tree import distinct_tensors
 from ..storage import Location
 from ..vocabulary import ByteSegmentEncoding
-from ..vocabulary.encoding import Corpus
+from ..vocabulary.corpus import Corpus
 from .conversion import check_target
 
 _PRINTED = re.compile(rb"(\xef\xbb\xbf)?[\s\d,\[\]]*")

@@ -36,8 +36,6 @@ Exchange = Callable[[Callable[[], Any], Callable[[list[Any]], Sequence[Any]]], A
 # Generator states and the like lie beside the manifest, so that reading those of all ranks does
 # not open every rank's file.
 _OWN_BYTES_BESIDE_THE_MANIFEST = 32 << 10
-MANY_RANKS = 16
-"""From so many on, a manifest has grids. With fewer it lists each shard, as in 1.0."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -396,7 +394,7 @@ def assign_to_ranks(
         for rank, held in enumerate(cells):
             if (cell := held[tensor]) is not None:
                 holders[cell].append(rank)
-        if len(holders) > 1 and len(cells) >= MANY_RANKS:
+        if len(holders) > 1:
             is_cut.add(tensor)
         for (_, dims), ranks in holders.items():
             size = prod(dims) * itemsize

@@ -4,8 +4,10 @@ To add a format, write a module with a `Converter`, add its line to `FORMATS`, a
 know its content.
 """
 
+import json
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +26,7 @@ from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
 from ..storage import Location, Reader, Store
 from .document import Converter, Document, Input, Target
-from .streams import decode_text, open_archive, parse_json, read_text
+from .streams import open_archive, parse_json, read_all
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,12 @@ FORMATS = {
     "tokenizers": Format("tokenizers.TOKENIZER_JSON", (".json",)),
 }
 _HEAD_BYTES = 512
-_RANK_LINE = re.compile(r"\s*(?:[A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*(?:[\r\n]|$)")
+# Text may begin with a byte-order mark, and the characters of UTF-16 JSON have zero bytes.
+_STARTS = {
+    "JSON": rb"[\xef\xbb\xbf\xfe\xff]{0,3}[\s\0]*\{",
+    "tiktoken": rb"(\xef\xbb\xbf)?\s*([A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*([\r\n]|$)",
+    "safetensors": rb'(?s)(?![ -~\r\n]{8}).{8}\{"',
+}
 _JSON_FORMATS = {
     "weight_map": "huggingface",
     "pre_tokenizer": "tokenizers",
@@ -67,6 +74,8 @@ MAIN_FILES = (
     r"pytorch_model\.bin(\.index\.json)?",
     r".*\.tsf",
 )
+# These travel in the metadata under their own names, so that an export can write them again.
+SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 
 def converter(name: str) -> Converter:
@@ -111,11 +120,20 @@ def read_at(opened: ExitStack, found: Resolved, **options: Any) -> Document:
     if document.file is not None:
         line = history.lineage(history.entries_in(names or ()))
         return replace(document, steps=history.steps_of(line))
-    if names is None:
-        return document
-    from .safetensors import with_settings
+    return document if names is None else _with_settings(document, file, names)
 
-    return with_settings(document, file, list(names))
+
+def _with_settings(document: Document, source: Input, names: Sequence[str]) -> Document:
+    settings = {}
+    for name in (name for name in SETTINGS if name in names):
+        try:
+            content = parse_json(read_all(source.beside(name).reader), name)
+        except FormatViolation as broken:
+            raise CorruptFile(f"{name}, beside {document.path}, is not valid: {broken}.") from None
+        settings[name] = json.dumps(content, indent=2) + "\n"
+    used = {os.path.basename(reader.name) for reader in (source.reader, *source.opened)}
+    ignored = sorted(name for name in names if name not in used and not name.startswith("."))
+    return replace(document, metadata={**document.metadata, **settings}, ignored=ignored)
 
 
 def read_whole(source: Input) -> Document:
@@ -135,7 +153,7 @@ def read(source: Input, allowed: tuple[str, ...] | None = None) -> Document:
         if allowed is not None and kind not in allowed:
             raise CorruptFile(f"{reader.name} is a {kind} file, not {' or '.join(allowed)}.")
         if kind == "JSON":
-            content = parse_json(read_text(reader), reader.name)
+            content = parse_json(read_all(reader), reader.name)
             kind = next((name for key, name in _JSON_FORMATS.items() if key in content), "")
         if not kind:
             raise UnsupportedValue(
@@ -158,13 +176,7 @@ def _recognise(source: Input) -> str:
         return "torch" if any(name.endswith("/data.pkl") for name in names) else "npz"
     if signature is not None:
         return "torch" if signature == "pickle" else signature
-    text = decode_text(head, errors="replace")
-    if text.lstrip().startswith("{"):
-        return "JSON"
-    if _RANK_LINE.match(text):
-        return "tiktoken"
-    is_text = text[:8].replace("\r", "").replace("\n", "").isprintable() and head[:8].isascii()
-    return "safetensors" if head[8:10] == b'{"' and not is_text else "tsf"
+    return next((kind for kind, start in _STARTS.items() if re.match(start, head)), "tsf")
 
 
 def _read_tsf(source: Input) -> Document:

@@ -5,13 +5,11 @@ A file has a length, a JSON header, and the tensors' bytes without gaps.
 
 import errno
 import json
-import os
 import re
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from typing import Any
 
-from ..errors import CorruptFile, UnsupportedValue, some
+from ..errors import UnsupportedValue, some
 from ..format import limits
 from ..format.descriptors import ScalarType
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
@@ -30,7 +28,8 @@ from .document import (
     notify,
     pieces,
 )
-from .streams import parse_json, read_text
+from .formats import SETTINGS
+from .streams import parse_json
 
 _NAMES = {
     ScalarType.bool: "BOOL",
@@ -199,8 +198,6 @@ def _as_text(value: object) -> str:
 FILE = Converter(read, write, lacks)
 
 
-# These travel in the metadata under their own names, so that an export can write them again.
-SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
 _ADAPTER, _ADAPTER_SETTINGS = "adapter_model.safetensors", SETTINGS[2]
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
@@ -232,19 +229,6 @@ def _read_index(source: Input) -> Document:
             check_shard()
 
     return Document("huggingface", tensors, metadata, check if len(checks) == len(shards) else None)
-
-
-def with_settings(document: Document, source: Input, names: list[str]) -> Document:
-    settings = {}
-    for name in (name for name in SETTINGS if name in names):
-        try:
-            content = parse_json(read_text(source.beside(name).reader), name)
-        except FormatViolation as broken:
-            raise CorruptFile(f"{name}, beside {document.path}, is not valid: {broken}.") from None
-        settings[name] = json.dumps(content, indent=2) + "\n"
-    used = {os.path.basename(reader.name) for reader in (source.reader, *source.opened)}
-    ignored = sorted(name for name in names if name not in used and not name.startswith("."))
-    return replace(document, metadata={**document.metadata, **settings}, ignored=ignored)
 
 
 def _write_directory(document: Document, target: Target) -> None:

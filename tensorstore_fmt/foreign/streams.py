@@ -56,18 +56,10 @@ def as_file(reader: Reader) -> io.BufferedReader:
     return io.BufferedReader(_RawFile(reader), 1 << 16)
 
 
-def decode_text(data: bytes, errors: str = "strict") -> str:
-    """Text in UTF-8, 16 or 32, with or without a byte-order mark."""
-    encoding = json.detect_encoding(data)
-    return data.decode(encoding, errors)
-
-
-def read_text(reader: Reader) -> str:
+def read_all(reader: Reader) -> bytes:
+    """The whole of a text file."""
     limits.check("manifest_bytes", reader.size, f"The size of {reader.name}")
-    try:
-        return decode_text(reader.read(0, reader.size))
-    except UnicodeDecodeError as error:
-        raise FormatViolation(f"byte {error.start} is not valid {error.encoding}") from None
+    return bytes(reader.read(0, reader.size))
 
 
 def parse_json(text: str | bytes, name: str) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..errors import CorruptFile, MissingExtra, UnsupportedValue, some
 from ..format.manifest import FormatViolation
 from ..vocabulary import ByteSegmentEncoding
 from .document import Converter, Document, Input, Target, kind_of, notify
-from .streams import read_text
+from .streams import read_all
 
 # A byte-level vocabulary spells each byte as a visible character: itself where Latin-1 has one,
 # and otherwise the next free one from U+0100.
@@ -256,7 +256,8 @@ PUBLISHED = {
 
 
 def _read_ranks(source: Input) -> Document:
-    vocabulary = _from_ranks(_parse(read_text(source.reader)), source.pattern)
+    text = read_all(source.reader).decode("utf-8-sig", "replace")
+    vocabulary = _from_ranks(_parse(text), source.pattern)
     return document_of("tiktoken", vocabulary)
 
 

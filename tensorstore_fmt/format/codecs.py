@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..runtime import core
+from ..runtime import coding, core
 from ..runtime.memory import Scratch
 from . import planes
 from .descriptors import EXPONENTS, PLANES, RAW, ZEROS, Compress, ScalarType
@@ -28,10 +28,10 @@ _ZSTD_BLOCK = 128 << 10
 
 # What a symbol that a sample holds so many times adds to its entropy, in 65,536ths of a byte, with
 # Miller and Madow's correction for the sample's size. Integers add up alike on every machine.
-_shares = np.arange(1, core.SAMPLES + 1) / core.SAMPLES
-_nats = -_shares * np.log(_shares) + 0.5 / core.SAMPLES
-_ENTROPY = np.append(0, np.rint(_nats / np.log(256) * core.BLOCK)).astype(np.int32)
-_WHOLE = core.BLOCK
+_shares = np.arange(1, coding.SAMPLES + 1) / coding.SAMPLES
+_nats = -_shares * np.log(_shares) + 0.5 / coding.SAMPLES
+_ENTROPY = np.append(0, np.rint(_nats / np.log(256) * coding.BLOCK)).astype(np.int32)
+_WHOLE = coding.BLOCK
 _REPETITIVE, _WORTHWHILE = int(planes.REPETITIVE * _WHOLE), int(planes.WORTHWHILE * _WHOLE)
 
 Parts = list[bytes | memoryview]

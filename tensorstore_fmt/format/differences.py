@@ -9,7 +9,7 @@ import struct
 
 import numpy as np
 
-from ..runtime import core
+from ..runtime import coding, core
 from ..runtime.memory import Scratch
 
 _SHORTEST = 64
@@ -29,17 +29,17 @@ def _write(plane: memoryview, depth: int, scratch: Scratch) -> bytes:
     mask = scratch.get(f"mask {depth}", (len(plane) + 7) // 8)
     packed = scratch.get(f"packed {depth}", len(plane))
     if not (kept := core.in_use().squeeze(plane, mask, packed)):
-        return bytes([core.ZEROS])
+        return bytes([coding.ZEROS])
     forms = []
-    if len(plane) >= _SHORTEST and 4 * kept < 3 * len(plane) and depth < core.DEPTH:
+    if len(plane) >= _SHORTEST and 4 * kept < 3 * len(plane) and depth < coding.DEPTH:
         inner = _write(mask, depth + 1, scratch) + _write(packed[:kept], depth + 1, scratch)
-        forms.append(_HEAD.pack(core.SPARSE, kept) + inner)
+        forms.append(_HEAD.pack(coding.SPARSE, kept) + inner)
     if len(plane) >= _SHORTEST and (8 * kept > len(plane) or not forms):
         # The lowest bits of a number are noise, which the codec is told to store as it is.
         typical = int(np.median(np.frombuffer(plane, np.uint8)[:: len(plane) // 255 | 1]))
         for noise in {0, max(typical.bit_length() - 3, 0), max(typical.bit_length() - 2, 0)}:
             if coded := core.in_use().encode(plane, 1, 0xFF << noise & 0xFF, scratch):
-                forms.append(_HEAD.pack(core.LEVELS, len(coded[0])) + coded[0])
+                forms.append(_HEAD.pack(coding.LEVELS, len(coded[0])) + coded[0])
     if forms and len(shortest := min(forms, key=len)) < 0.97 * len(plane):
         return shortest
-    return bytes([core.RAW]) + plane
+    return bytes([coding.RAW]) + plane

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from ..errors import Error, warn
 from . import memory
+from .coding import BLOCK
 from .memory import Scratch
 
 try:
@@ -21,16 +22,8 @@ except ImportError as error:
 else:
     _missing = None
 
-BLOCK = 1 << 16
-"""The elements that the fast codec takes at a time."""
-SAMPLES = 512
-"""How many of a block's elements it counts."""
 SHORTEST = 256
 """From this length on, the low half of a digest is the checksum, XXH3-64, of the same bytes."""
-ZEROS, RAW, LEVELS, SPARSE = range(4)
-"""The forms of a plane of differences."""
-DEPTH = 3
-"""How deeply sparse planes may nest."""
 TWIN = "numpy"
 
 

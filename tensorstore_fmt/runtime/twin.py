@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_intdigest
 
 from . import memory
-from .core import BLOCK, DEPTH, LEVELS, RAW, SAMPLES, SPARSE, ZEROS
+from .coding import BLOCK, DEPTH, LEVELS, RAW, SAMPLES, SPARSE, ZEROS
 from .memory import Scratch
 
 Array = NDArray[Any]

@@ -3,74 +3,15 @@
 from __future__ import annotations
 
 import operator
-import random
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from types import MappingProxyType
-from typing import IO, TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ..errors import CorruptFile, UnsupportedVersion
-
-Text = bytes | bytearray | memoryview | str
-Corpus = Text | IO[bytes] | Iterable[Text]
-
-_SAMPLE_BLOCK = 4096
-
-
-def as_bytes(text: Text) -> bytes:
-    if isinstance(text, str):
-        # The inverse of how Python reads undecodable bytes from file names and standard input.
-        return text.encode("utf-8", "surrogateescape")
-    if isinstance(text, bytes | bytearray | memoryview):
-        return bytes(text)
-    raise TypeError(f"expected bytes or str, not {type(text).__name__}")
-
-
-def blocks_of(corpus: Corpus, size: int) -> Iterator[bytes]:
-    """The corpus's bytes in blocks of `size`, and a shorter last one."""
-    pending = bytearray()
-    for piece in _pieces(corpus):
-        for start in range(0, len(piece), size):
-            pending += as_bytes(piece[start : start + size])
-            while len(pending) >= size:
-                yield bytes(pending[:size])
-                del pending[:size]
-    if pending:
-        yield bytes(pending)
-
-
-def sample_of(corpus: Corpus, limit: int) -> bytes:
-    """The corpus, or at most `limit` bytes drawn evenly from it in one pass."""
-    size = min(_SAMPLE_BLOCK, limit)
-    room = limit // size
-    generator = random.Random(0)
-    kept: list[bytes] = []
-    for seen, block in enumerate(blocks_of(corpus, size)):
-        if seen < room:
-            kept.append(block)
-        # random() is the one method whose sequence Python keeps from version to version.
-        elif (slot := int(generator.random() * (seen + 1))) < room:
-            kept[slot] = block
-    return b"".join(kept)
-
-
-def _pieces(corpus: Corpus) -> Iterator[Text]:
-    if isinstance(corpus, Text):
-        yield corpus
-    elif hasattr(corpus, "read"):
-        while piece := corpus.read(1 << 20):
-            yield piece
-    elif isinstance(corpus, Iterable):
-        for text in corpus:
-            yield text if isinstance(text, Text) else as_bytes(text)
-    else:
-        raise TypeError(
-            "a corpus is bytes, a string, an open file or an iterable of texts, not "
-            f"{type(corpus).__name__}. For a path, pass open(path, 'rb')."
-        )
-
+from .corpus import Corpus, Text, as_bytes, blocks_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -187,8 +128,18 @@ class ByteSegmentEncoding:
         """
         from . import training
 
-        return training.train(
+        if not 1 <= max_length <= MAX_SEGMENT_BYTES:
+            raise ValueError(f"max_length must be in 1..{MAX_SEGMENT_BYTES}, not {max_length}")
+        segments = training.train(
             corpus, size, max_length, special_tokens, rule, sample_bytes, progress
+        )
+        special = {name: len(segments) + n for n, name in enumerate(special_tokens)}
+        return ByteSegmentEncoding(
+            zip(segments, range(len(segments)), strict=True),
+            # With all 256 bytes nothing is unknown, and no id needs to be spent on it.
+            unknown_token=ord("?") if rule == "longest" else len(segments) + len(special),
+            special_tokens=special,
+            rule=rule,
         )
 
     @property

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .corpus import Corpus, sample_of
 from .encoders import Matcher
-from .encoding import MAX_SEGMENT_BYTES, ByteSegmentEncoding, Corpus, sample_of
 
 if TYPE_CHECKING:
     from .encoding import Ids
@@ -32,13 +32,11 @@ def train(
     rule: str,
     sample_bytes: int,
     progress: Callable[[int, int], object] | None,
-) -> ByteSegmentEncoding:
+) -> list[bytes]:
     if rule not in ("longest", "first"):
         raise ValueError(f"the rules that can be trained are longest and first, not {rule!r}")
     if isinstance(special_tokens, str) or len(set(special_tokens)) != len(special_tokens):
         raise ValueError("special_tokens must be a list of distinct strings")
-    if not 1 <= max_length <= MAX_SEGMENT_BYTES:
-        raise ValueError(f"max_length must be in 1..{MAX_SEGMENT_BYTES}, not {max_length}")
     if sample_bytes < 1:
         raise ValueError(f"sample_bytes must be positive, not {sample_bytes}")
     room = size - len(special_tokens)
@@ -55,17 +53,8 @@ def train(
         sample = sample.replace(name.encode(), b"")
 
     if rule == "first":
-        segments = _frequent_ngrams(sample, room - 1, min(max_length, _LAMP_MAX_LENGTH))
-    else:
-        segments = _BYTES + _best_savers(sample, room - len(_BYTES), max_length, progress)
-    special = {name: len(segments) + n for n, name in enumerate(special_tokens)}
-    return ByteSegmentEncoding(
-        zip(segments, range(len(segments)), strict=True),
-        # With all 256 bytes nothing is unknown, and no id needs to be spent on it.
-        unknown_token=ord("?") if rule == "longest" else len(segments) + len(special),
-        special_tokens=special,
-        rule=rule,
-    )
+        return _frequent_ngrams(sample, room - 1, min(max_length, _LAMP_MAX_LENGTH))
+    return _BYTES + _best_savers(sample, room - len(_BYTES), max_length, progress)
 
 
 def _best_savers(

@@ -21,7 +21,7 @@ def test_a_run_shows_its_phase_position_best_loss_and_curve(cli, finished_run):
         f"best loss {best:.4g} in epoch {result.state.simple.min_validation_loss_model[0] + 1}",
         "training █",
         "extras/vocabulary: 2 ids",
-        "0.weight float32 [16, 8] 512 B",
+        "0.weight float32 [16, 8] 512 bytes",
         "width 16",
     ):
         assert part in shown.words
@@ -46,7 +46,7 @@ def test_repeated_layers_share_a_line_and_long_lists_are_folded(cli):
     others = {"x" * n: np.zeros(1) for n in range(1, 101)}
     tsf.save({"layers": layers, "others": others}, "a.tsf")
     shown = cli("inspect", "a.tsf")
-    assert "h.{0..11}.weight float32 [2, 3] 12 x 24 B" in shown.words
+    assert "h.{0..11}.weight float32 [2, 3] 12 x 24 bytes" in shown.words
     assert "… 77 more" in shown.words and len(shown.out.splitlines()) < 40
     listed = cli("inspect", "a.tsf", "--tensors").out
     assert listed.count("float") == 112 and "layers/h.11.weight" in listed

@@ -81,10 +81,10 @@ def test_a_narrow_terminal_loses_nothing(cli, finished_run, monkeypatch, columns
     assert numbers[0] == numbers[1]
 
 
-def test_an_ascii_stream_gets_ascii(cli, finished_run):
+def test_an_ascii_stream_gets_escapes_for_what_it_cannot_show(cli, finished_run):
     environment = {**os.environ, "PYTHONIOENCODING": "ascii"}
     output = subprocess.check_output([*COMMAND, "inspect", finished_run[0]], env=environment)
-    assert b"training    #" in output and b"|- model" in output
+    assert b"training    \\u2588" in output and b" model" in output
 
 
 @pytest.mark.parametrize("flags", [["--tensors"], ["--filter", "1"]])
@@ -102,7 +102,7 @@ def test_a_closed_pipe_ends_the_command_quietly(cli, flags):
 
 @pytest.mark.parametrize(
     ("command", "unwanted"),
-    [("inspect", {"torch", "numpy", "rich"}), ("verify", {"torch", "numpy"})],
+    [("inspect", {"torch", "numpy", "rich.console"}), ("verify", {"torch", "numpy"})],
 )
 def test_inspect_and_verify_import_no_torch(finished_run, command, unwanted):
     ended = subprocess.run(

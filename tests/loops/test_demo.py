@@ -84,4 +84,4 @@ def test_a_missing_text_is_a_wrong_call(tmp_path, capsys):
 
 
 def test_a_sample_cannot_send_codes_to_the_terminal():
-    assert train.quoted(b"a\x1b[2Jb\r\n\xffc", "ascii") == "  a[2Jb\n  ?c"
+    assert train.quoted(b"a\x1b[2Jb\r\n\xffc") == "  a[2Jb\n  \ufffdc"

@@ -132,14 +132,14 @@ def test_on_a_terminal_a_bar_is_drawn_below_the_lines(tmp_path, monkeypatch):
         def isatty(self):
             return True
 
-    monkeypatch.setattr("loops.listeners.console.REDRAW_SECONDS", 0)
+    monkeypatch.setattr("loops.listeners.progress.REDRAW_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "100")
     train(tmp_path)
     assert sys.stderr is terminal
     text = re.sub(r"\x1b\[[?0-9;]*[A-Za-z]", "", terminal.getvalue())
-    assert re.search(r"━.* step 7/15  \S+ (steps/s|s/step)  \S+ left  loss ", text)
+    assert re.search(r"━.* \d:\d\d:\d\d step 7/15  \S+ (steps/s|s/step)  loss ", text)
     assert len(re.findall(r"epoch \d/3  step", text)) == 3
 
 

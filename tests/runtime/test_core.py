@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from tensorstore_fmt.format import differences
-from tensorstore_fmt.runtime import core, memory
+from tensorstore_fmt.runtime import coding, core, memory
 from tools import second_reader
 from tools.fuzz import core as native
 
@@ -82,8 +82,8 @@ def test_a_digest_is_xxh3_and_its_low_half_is_the_checksum(tested, seed, length,
 
 
 @given(seeds, st.integers(1, 100) | st.integers(1000, 3000), widths, exponents, offsets)
-@example(1, 2 * core.BLOCK // 64, 2, 0xFF, 0)
-@example(2, 4 * core.BLOCK // 64 + 7, 4, 0xFF, 0)
+@example(1, 2 * coding.BLOCK // 64, 2, 0xFF, 0)
+@example(2, 4 * coding.BLOCK // 64 + 7, 4, 0xFF, 0)
 def test_the_codec_gives_the_twins_bytes(tested, seed, groups, width, exponent, offset):
     data = numbers(seed, 64 * groups, width)
     found, expected = (by.encode(data, width, exponent, SCRATCH) for by in (tested, TWIN))

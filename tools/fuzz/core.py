@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tensorstore_fmt.runtime.core import BLOCK
+from tensorstore_fmt.runtime.coding import BLOCK
 
 SOURCE = Path(__file__).parents[2] / "tensorstore_fmt" / "runtime" / "c"
 WARNINGS = ("-Wall", "-Wextra", "-Wconversion", "-Werror")
