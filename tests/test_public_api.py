@@ -1,8 +1,9 @@
-"""Programs depend on every line of public_api.txt. Add lines to it; never change or remove one.
+"""Programs depend on every line of public_api.txt. A change to one needs an upgrade step.
 
 `python -m tests.test_public_api` prints the present state.
 """
 
+import ast
 import dataclasses
 import enum
 import importlib
@@ -153,3 +154,10 @@ def test_every_public_name_says_what_it_does_takes_and_returns():
 
 if __name__ == "__main__":
     print(*describe(), sep="\n")
+
+
+def test_at_most_forty_private_names_cross_from_the_format_to_the_loop():
+    sources = (Path(__file__).parent.parent / "loops").rglob("*.py")
+    nodes = (node for source in sources for node in ast.walk(ast.parse(source.read_bytes())))
+    imports = (one for one in nodes if getattr(one, "module", "") == "tensorstore_fmt.internal")
+    assert 0 < len({alias.name for one in imports for alias in one.names}) <= 40

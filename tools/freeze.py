@@ -3,14 +3,14 @@
     python -m tools.freeze tests/frozen/VERSION
 
 Files that a release has written are never made again: a new version gets a new directory. The tests
-build their expectations from the trees and the job below, so those may not change either.
+build their expectations from the trees and the jobs here, in `freeze_runs` and in
+`freeze_features`, so those may not change either.
 """
 
 import hashlib
 import json
-import multiprocessing
+import shutil
 import sys
-import tempfile
 from collections import Counter, OrderedDict
 from pathlib import Path
 
@@ -24,6 +24,7 @@ import tensorstore_fmt as tsf
 from loops import schedules
 from tools import second_reader
 from tools.conformance import json_form
+from tools.starts import on_ranks
 
 # Each run's plan, and the step in mid-epoch at which it is stopped.
 RUNS = {
@@ -84,18 +85,16 @@ def sharded():
     return {"rows": pattern(5, 8), "columns": pattern(3, 6, start=1), "copied": pattern(40)}
 
 
-def _save_shards(rank, meeting, directory):
+def _save_shards(rank, directory):
     from torch.distributed import device_mesh, tensor
 
     from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints
 
-    torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     mesh, tree = device_mesh.init_device_mesh("cpu", (2,)), sharded()
     for axis, name in enumerate(("rows", "columns")):
         tree[name] = tensor.distribute_tensor(tree[name], mesh, [tensor.Shard(axis)])
     with ShardedCheckpoints(directory) as checkpoints:
         checkpoints.save(1, tree | {"position": PerRank(10 + rank)})
-    torch.distributed.destroy_process_group()
 
 
 def job(name, directory):
@@ -138,10 +137,7 @@ def content_hash(form):
 
 def freeze(root):
     root.mkdir(parents=True)
-    with tempfile.TemporaryDirectory() as meeting:
-        arguments = [(rank, f"{meeting}/store", root / "sharded") for rank in range(2)]
-        with multiprocessing.get_context("spawn").Pool(2) as pool:
-            pool.starmap(_save_shards, arguments, 1)
+    on_ranks(2, _save_shards, root / "sharded", method="spawn")
     tsf.save(plain(), root / "plain.tsf", metadata=METADATA)
     for name, tree in compressed().items():
         tsf.save(tree, root / f"compressed-{name}.tsf", compress=True)
@@ -158,10 +154,16 @@ def freeze(root):
         content = content_hash(second_reader.read(path))
         expected[name] = {"content": content, "unbroken": ending(job(name, None))[1]}
     (root / "runs.json").write_text(json.dumps(expected) + "\n")
-    for lock in root.rglob(".lock"):
-        lock.unlink()
 
 
 if __name__ == "__main__":
+    from tools import freeze_features, freeze_runs
+
     torch.set_num_threads(1)
-    freeze(Path(sys.argv[1]).resolve())
+    freeze(root := Path(sys.argv[1]).resolve())
+    freeze_runs.freeze(root / "stages")
+    freeze_features.freeze(root / "features")
+    for lock in list(root.rglob(".lock")):
+        lock.unlink()
+    for checks in list(root.rglob("checks")):
+        shutil.rmtree(checks)  # They hold the bits of this processor.

@@ -1,6 +1,4 @@
-"""Writes files and half-finished runs with what release 1.1 added, for later releases to open.
-
-    python -m tools.freeze_features tests/frozen/VERSION/features
+"""For `freeze`: files and half-finished runs with what release 1.1 added.
 
 The tests build their expectations from the trees and the jobs below, so those may not change.
 """
@@ -8,15 +6,11 @@ The tests build their expectations from the trees and the jobs below, so those m
 import argparse
 import hashlib
 import json
-import multiprocessing
-import shutil
 import signal
-import sys
 import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch import nn
@@ -26,6 +20,7 @@ import loops
 import tensorstore_fmt as tsf
 from tools import freeze_runs
 from tools.freeze import pattern, sharded
+from tools.starts import on_ranks
 
 STOP = 6
 """The step, in mid-epoch, after which each trainer is stopped."""
@@ -43,21 +38,18 @@ def weights(step):
     return {"weights": values.bfloat16(), "step": step}
 
 
-def _on_rank(rank, meeting, root):
+def _on_rank(rank, root):
     from torch.distributed import device_mesh, tensor
 
-    from tensorstore_fmt.distributed import ShardedCheckpoints, planning
+    from tensorstore_fmt.distributed import ShardedCheckpoints
 
-    torch.set_num_threads(1)
-    torch.distributed.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=3)
     mesh, tree = device_mesh.init_device_mesh("cpu", (3,)), sharded()
     for axis, name in enumerate(("rows", "columns")):
         tree[name] = tensor.distribute_tensor(tree[name], mesh, [tensor.Shard(axis)])
-    with mock.patch.object(planning, "MANY_RANKS", 2), ShardedCheckpoints(root / "grids") as saves:
+    with ShardedCheckpoints(root / "grids") as saves:
         saves.save(1, tree | {"differs": pattern(4, start=rank)})
     with loops.Run(**any_ranks(root / "any-ranks")) as run:
         next(e for e in run if isinstance(e, loops.events.StepEnded) and e.step == 5)
-    torch.distributed.destroy_process_group()
 
 
 def any_ranks(directory):
@@ -163,20 +155,10 @@ def freeze(root):
     tsf.save(weights(0), root / "base.tsf", compress=True)
     tsf.save(weights(9), root / "differences.tsf", base=root / "base.tsf")
     endings = {"any-ranks": freeze_runs.ending(any_ranks(None))}
+    on_ranks(3, _on_rank, root, method="spawn")
     with tempfile.TemporaryDirectory() as scratch:
-        with multiprocessing.get_context("spawn").Pool(3) as pool:
-            pool.starmap(_on_rank, [(rank, f"{scratch}/store", root) for rank in range(3)], 1)
         for name, train in TRAINERS.items():
             with suppress(loops.Interrupted):
                 train(root / name, STOP)
             endings[name] = numbers(train(Path(scratch, name), None))
     (root / "endings.json").write_text(json.dumps(endings) + "\n")
-    for lock in root.rglob(".lock"):
-        lock.unlink()
-    for checks in list(root.rglob("checks")):
-        shutil.rmtree(checks)  # They hold the bits of this processor.
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    freeze(Path(sys.argv[1]).resolve())

@@ -1,6 +1,4 @@
-"""Writes a run's snapshot in each stage, which all later releases must resume to the same bits.
-
-    python -m tools.freeze_runs tests/frozen/VERSION/stages
+"""For `freeze`: a run's snapshot in each stage, which later releases must resume to the same bits.
 
 The job has the same bits on any processor: each sum has two terms, and each product that a kernel
 might fuse with a sum is by a power of two. The tests use the job too, so it may not change.
@@ -8,9 +6,7 @@ might fuse with a sum is by a power of two. The tests use the job too, so it may
 
 import hashlib
 import json
-import multiprocessing
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -21,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import loops
 import tensorstore_fmt as tsf
 from loops import schedules
+from tools.starts import on_ranks
 
 SIMPLE = loops.Simple(2, schedules.decrement(1, 0.5), ema=0.5)
 SWA = loops.SWA(2, schedules.constant(0.25))
@@ -79,11 +76,8 @@ def ending(arguments):
     return hashlib.sha256(repr(numbers).encode()).hexdigest()[:32]
 
 
-def _run(name, rank, scratch):
+def _run(rank, name, scratch):
     torch.set_num_threads(1)
-    if (size := RUNS[name][1]) > 1:
-        meeting = f"file://{scratch}/store"
-        torch.distributed.init_process_group("gloo", meeting, rank=rank, world_size=size)
     every_turn = loops.Snapshots(f"{scratch}/run", every_seconds=0, keep_last=0, compress=True)
     return ending(job(name, every_turn))
 
@@ -102,16 +96,10 @@ def freeze(root):
     endings = {}
     for name, (_, size) in RUNS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            with multiprocessing.get_context("spawn").Pool(size) as pool:
-                ranks = [(name, rank, scratch) for rank in range(size)]
-                endings[name] = pool.starmap(_run, ranks, 1)
+            endings[name] = on_ranks(size, _run, name, scratch, method="spawn")
             for stage, path in _one_for_each_stage(Path(scratch, "run")).items():
                 whole = name == "simple-then-swa"
                 if whole or stage.endswith(("training", "norms", "finished")):
                     (root / name / stage).mkdir(parents=True)
                     shutil.copy(path, root / name / stage)
     (root / "endings.json").write_text(json.dumps(endings, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    freeze(Path(sys.argv[1]).resolve())

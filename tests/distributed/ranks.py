@@ -1,39 +1,22 @@
 """Groups of real gloo processes on loopback, which stay up to run one function after another."""
 
-import os
-import tempfile
 import traceback
 import warnings
+from functools import partial
 from multiprocessing.connection import wait
 
-import torch
 import torch.distributed as dist
 
 from tests import processes
+from tools.starts import Start
 
 
-class Group:
+class Group(Start):
     def __init__(self, size):
-        self._meeting = tempfile.TemporaryDirectory()
-        self._pipes, self.members = [], []
-        for rank in range(size):
-            ours, theirs = processes.context.Pipe()
-            self.members.append(processes.start(_serve, theirs, self._meeting.name, rank, size))
-            theirs.close()
-            self._pipes.append(ours)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        for member in self.members:
-            member.kill()
-            member.join()
-        self._meeting.cleanup()
-
-    @property
-    def usable(self):
-        return all(member.is_alive() for member in self.members)
+        self._pipes, theirs = zip(*(processes.context.Pipe() for _ in range(size)), strict=True)
+        super().__init__([partial(_serve, pipe) for pipe in theirs], method="forkserver")
+        for pipe in theirs:
+            pipe.close()
 
     def run(self, function, *args):
         """Each rank's result of `function(rank, *args)`; "died" for one that did."""
@@ -56,10 +39,9 @@ class Group:
         return [results[pipe] for pipe in self._pipes]
 
 
-def _serve(pipe, meeting, rank, size):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{meeting}/store", rank=rank, world_size=size)
+def _serve(pipe, rank):
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     warnings.filterwarnings("error", module="tensorstore_fmt|tests")
     while True:
         try:
@@ -70,3 +52,17 @@ def _serve(pipe, meeting, rank, size):
             pipe.send((None, function(rank, *args)))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
+
+
+def groups():
+    """A fixture's body. `run(size, function, *args)` gives each rank's `function(rank, *args)`."""
+    by_size = {}
+
+    def run(size, function, *args):
+        if size not in by_size or not by_size[size].is_alive():
+            by_size[size] = Group(size)
+        return by_size[size].run(function, *args)
+
+    yield run
+    for group in by_size.values():
+        group.__exit__()

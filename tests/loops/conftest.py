@@ -1,22 +1,9 @@
 import pytest
 
 from tests.devices import standing_in
-from tests.distributed.ranks import Group
+from tests.distributed.ranks import groups
 
-
-@pytest.fixture(scope="module")
-def ranks():
-    """`ranks(size, function, *arguments)` gives each rank's result."""
-    groups = {}
-
-    def run(size, function, *arguments):
-        if size not in groups or not groups[size].usable:
-            groups[size] = Group(size)
-        return groups[size].run(function, *arguments)
-
-    yield run
-    for group in groups.values():
-        group.__exit__()
+ranks = pytest.fixture(groups, scope="module", name="ranks")
 
 
 @pytest.fixture

@@ -8,8 +8,6 @@ It trains the first two blocks of distilgpt2, on two gloo ranks with a thread ea
 import argparse
 import copy
 import itertools
-import os
-import tempfile
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import loops
 
+from ..starts import on_ranks
 from .checkpoints.timing import Samples, interleaved
 
 RANKS = 2
@@ -62,12 +61,9 @@ def compare(start: Any, tokens: int, count: int, rounds: int) -> None:
         print(f"{tokens:7}{count:15}{times[PEER]:10.0f}{times[OWN]:19.0f}{ratio:8.2f}", flush=True)
 
 
-def on_rank(rank: int, meeting: str, options: argparse.Namespace) -> None:
+def on_rank(rank: int, options: argparse.Namespace) -> None:
     from transformers import AutoModel
 
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{meeting}/store", rank=rank, world_size=RANKS)
     model = AutoModel.from_pretrained("distilbert/distilgpt2").train()
     model.h = model.h[:2]
     model.wte.requires_grad_(False)
@@ -77,7 +73,6 @@ def on_rank(rank: int, meeting: str, options: argparse.Namespace) -> None:
         print(f"{'Tokens':>7}{'Micro-batches':>15}{PEER:>10}{OWN:>19}{'Ratio':>8}")
     for tokens, count in itertools.product(options.tokens, options.micro_batches):
         compare(model, tokens, count, options.rounds)
-    dist.destroy_process_group()
 
 
 def main() -> None:
@@ -85,8 +80,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, nargs="+", default=[32, 128, 512], help="in each")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 8], help="even")
-    with tempfile.TemporaryDirectory() as meeting:
-        torch.multiprocessing.spawn(on_rank, (meeting, parser.parse_args()), RANKS)  # type: ignore[attr-defined]
+    on_ranks(RANKS, on_rank, parser.parse_args(), method="spawn")
 
 
 if __name__ == "__main__":

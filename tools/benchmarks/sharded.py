@@ -28,6 +28,7 @@ from tensorstore_fmt.format.tensors import Reference
 from tensorstore_fmt.pipeline.writer import write_file
 from tensorstore_fmt.runtime import gc_pause
 
+from ..starts import on_ranks
 from .checkpoints.timing import Samples, evict, interleaved, remove, warm
 
 RANKS, SIMULATED_RANKS = 2, 1024
@@ -35,9 +36,6 @@ PEER, THROUGH_DCP, OWN = "DCP, FileSystemWriter", "DCP, StorageWriter", "Sharded
 
 
 def measure_on_rank(rank: int, directory: Path, rounds: int) -> None:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{directory}/meeting", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (RANKS,))
     state = {
         name: distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None).clone()
@@ -92,12 +90,12 @@ def _local(tensor: Any) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[no-any-return]
 
 
-def on_ranks(directory: Path, rounds: int) -> None:
+def on_two_ranks(directory: Path, rounds: int) -> None:
     from .checkpoints import states
 
     tsf.save(states.distilgpt2("cpu").tensors(), directory / "state.tsf")
     states.distilgpt2.cache_clear()
-    torch.multiprocessing.spawn(measure_on_rank, (directory, rounds), RANKS)  # type: ignore[attr-defined]
+    on_ranks(RANKS, measure_on_rank, directory, rounds, method="spawn")
 
 
 def large_model() -> dict[str, tuple[int, ...]]:
@@ -192,7 +190,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.directory) as directory:
         if options.only != "simulated":
-            on_ranks(Path(directory), options.rounds)
+            on_two_ranks(Path(directory), options.rounds)
         if options.only != "ranks":
             print(f"A model of 8 billion parameters with AdamW state, on {SIMULATED_RANKS:,} ranks")
             simulated(Path(directory))

@@ -6,15 +6,11 @@ A job is started, killed and started again until it finishes. After each kill, e
 its directory must be intact, and the last one that the job was told of must be there.
 """
 
-import multiprocessing
-import os
 import random
 import shutil
-import signal
-import time
 from collections import Counter
-from contextlib import suppress
 
+from ..starts import Start
 from . import command
 from .jobs import (
     EVERY_OPTION,
@@ -30,6 +26,7 @@ from .jobs import (
     no_complaints,
 )
 from .places import OnS3, OnTwoRanks, s3
+from .restarts import kill_after, restarts
 
 
 def jobs(chance):
@@ -64,7 +61,14 @@ def drill(root, rounds, seed, each=6, only=""):
 
 def _kill_and_finish(job, directory, expected, most, chance):
     counts, receipts = Counter(), Receipts()
-    while counts["kills"] < most and _killed(job, directory, receipts, expected, chance):
+
+    def work(rank):
+        with no_complaints():
+            return job.run(directory, receipts)
+
+    # With no new receipt, the kill comes in the job's start-up.
+    kill = kill_after(receipts, [0, 1, 1, 1, 2, 3], 0.04, chance)
+    for _ in restarts(lambda: Start([work]), [kill] * most, expected):
         job.check(directory, *receipts.read())
         counts.update(["kills", f"kills of {job.name}", f"kills with {job.options}"])
         counts["kills that left an unfinished file"] += any(directory.rglob("*.tsf-partial"))
@@ -72,52 +76,10 @@ def _kill_and_finish(job, directory, expected, most, chance):
         counts["kills while weights were being kept"] += bool(unfinished)
         counts["kills in a change of base"] += any("-from-" not in name for name in unfinished)
         counts["kills that left checkpoints to prune"] += len(list(directory.glob("*.tsf"))) > KEEP
-    _finish(job, directory, receipts, expected)
     expect(not leftovers(directory), f"{job} left {leftovers(directory)}")
     counts["jobs that ended with the bits of an unbroken one"] += 1
     shutil.rmtree(directory.parent)
     return counts
-
-
-def _finish(job, directory, receipts, expected):
-    with no_complaints():
-        expect(job.run(directory, receipts) == expected, f"{job} ended with other bits")
-
-
-def _killed(job, directory, receipts, expected, chance):
-    """Kill it in its start-up, or at a random time after it has committed a few steps."""
-    child = multiprocessing.get_context("fork").Process(
-        target=_finish, args=(job, directory, receipts, expected)
-    )
-    wanted = receipts.read()[1] + chance.choice([0, 1, 1, 1, 2, 3])
-    child.start()
-    os.setpgid(child.pid, child.pid)
-    while receipts.read()[1] < wanted and child.is_alive():
-        time.sleep(0.001)
-    time.sleep(chance.uniform(0, 0.04))
-    if isinstance(job, OnTwoRanks):
-        kill_group(child)
-    child.kill()
-    child.join()
-    expect(child.exitcode in (0, -signal.SIGKILL), f"{job} failed with status {child.exitcode}")
-    return child.exitcode != 0
-
-
-def kill_group(leader):
-    """Kill a job's ranks, and wait until none can write or holds a lock."""
-    with suppress(ProcessLookupError):
-        os.killpg(leader.pid, signal.SIGKILL)
-    leader.join()
-    while any(_runs_in_group(name, leader.pid) for name in os.listdir("/proc") if name.isdigit()):
-        time.sleep(0.005)
-
-
-def _runs_in_group(process, group):
-    with suppress(OSError), open(f"/proc/{process}/stat") as status:
-        state, _, its_group, *rest = status.read().rpartition(")")[2].split()
-        threads = int(rest[14])
-        return int(its_group) == group and (state != "Z" or threads > 1)
-    return False
 
 
 if __name__ == "__main__":

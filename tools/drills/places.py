@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import shutil
-import tempfile
 import uuid
 import warnings
 from contextlib import contextmanager, nullcontext
@@ -11,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import torch.distributed as dist
-
 from tensorstore_fmt.distributed import ShardedCheckpoints
 
+from ..starts import on_ranks
 from .disk import Disk
 from .jobs import Receipts, Saves, expect
 
@@ -39,13 +37,9 @@ class OnTwoRanks:
 
     def outcomes(self, directory, receipts, victim=None, fault=None, at=None):
         """For each rank: its result or "raised", its storage calls, and whether a fault struck."""
-        context = multiprocessing.get_context("fork")
-        results = context.SimpleQueue()
         directory.parent.mkdir(parents=True, exist_ok=True)
 
-        def run(rank, meeting):
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-            dist.init_process_group("gloo", f"file://{meeting}/store", rank=rank, world_size=2)
+        def run(rank):
             disk = Disk(directory, None, fault if rank == victim else None, at, modelled=False)
             with disk.mounted(), warnings.catch_warnings():
                 warnings.simplefilter("ignore" if fault else "error", UserWarning)
@@ -55,18 +49,9 @@ class OnTwoRanks:
                     )
                 except OSError:
                     found = "raised"
-            results.put((rank, found, disk.calls, disk.struck))
+            return found, disk.calls, disk.struck
 
-        meeting = tempfile.mkdtemp(dir=directory.parent)
-        ranks = [context.Process(target=run, args=(rank, meeting)) for rank in range(2)]
-        for process in ranks:
-            process.start()
-        for process in ranks:
-            process.join(120)
-            process.kill()
-        shutil.rmtree(meeting)
-        expect([p.exitcode for p in ranks] == [0, 0], "a rank hung or failed with another error")
-        return [found[1:] for found in sorted(results.get() for _ in ranks)]
+        return on_ranks(2, run, nested=True)
 
     def check(self, directory, last, count):
         self.job.check(directory, last, count)

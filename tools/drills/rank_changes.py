@@ -10,18 +10,16 @@ import itertools
 import multiprocessing
 import os
 import random
-import signal
 import socket
 import sys
-import tempfile
 import time
 from collections import Counter
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -31,7 +29,8 @@ import tensorstore_fmt as tsf
 from loops import events, gradients, metrics, schedules
 from tools.drills import command
 from tools.drills.jobs import Receipts, digest, expect, no_complaints
-from tools.drills.kills import kill_group
+from tools.drills.restarts import kill_after, restarts
+from tools.starts import Start, kill_group
 
 SIZES = (1, 2, 3, 5)
 PLANS = {
@@ -112,13 +111,11 @@ def drill(root, rounds, seed, elastic=0):
     for number, plan in enumerate(itertools.cycle(PLANS)):
         if counts["kills"] >= rounds:
             break
-        directory, size, receipts = root / str(number), 0, Receipts()
-        for kills in range(5):
-            size = chance.choice([one for one in SIZES if one != size])
-            is_last = kills == 4 or counts["kills"] >= rounds
-            if _start(directory, plan, size, expected[plan], receipts, None if is_last else chance):
-                break
-            counts.update(["kills", f"kills on {size} ranks"])
+        directory, receipts, sizes = root / str(number), Receipts(), [0]
+        start = partial(_start, directory, plan, sizes, receipts, chance)
+        kills = [kill_after(receipts, range(1, 5), 0.05, chance)] * min(4, rounds - counts["kills"])
+        for _ in restarts(start, kills, expected[plan]):
+            counts.update(["kills", f"kills on {sizes[-1]} ranks"])
         counts["jobs that ended with the bits of an unbroken one"] += 1
         counts += _verdicts(directory)
     for number in range(elastic):
@@ -134,45 +131,22 @@ def _verdicts(directory):
     return Counter({"resumes that verified themselves on other ranks": verified})
 
 
-def _start(directory, plan, size, expected, receipts, chance):
-    """Run to the end or, with a `chance`, until a random moment. True if it ended."""
+def _start(directory, plan, sizes, receipts, chance):
+    """On another number of ranks than the last of `sizes`, to which it is added."""
+    sizes.append(size := chance.choice([one for one in SIZES if one != sizes[-1]]))
 
-    def on_rank(rank, meeting):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        if size > 1:
-            dist.init_process_group("gloo", f"file://{meeting}/store", rank=rank, world_size=size)
-
+    def work(rank):
         def note(event):
             if rank == 0 and isinstance(event, events.StepEnded):
                 receipts.add(event.step)
 
         snapshots = loops.Snapshots(directory, every_steps=2, every_seconds=0.1)
         with no_complaints(), open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-            found = outcome(
+            return outcome(
                 job(plan, workers=size % 2 * (size > 1), snapshots=snapshots, listeners=[note])
             )
-        expect(found == expected, f"{plan} ended with other bits on {size} ranks")
 
-    def lead(meeting):
-        os.setsid()
-        ranks = [_FORK.Process(target=on_rank, args=(rank, meeting)) for rank in range(size)]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join()
-        sys.exit(any(rank.exitcode for rank in ranks))
-
-    with tempfile.TemporaryDirectory(dir=directory.parent) as meeting:
-        (leader := _FORK.Process(target=lead, args=(meeting,))).start()
-        if chance is not None:
-            wanted = receipts.read()[1] + chance.randint(1, 4)
-            while receipts.read()[1] < wanted and leader.is_alive():
-                time.sleep(0.001)
-            time.sleep(chance.uniform(0, 0.05))
-            kill_group(leader)
-        leader.join()
-    expect(leader.exitcode in (0, -signal.SIGKILL), f"{plan} failed on {size} ranks")
-    return leader.exitcode == 0
+    return Start([work] * size)
 
 
 _ELASTIC_PLAN = loops.SimpleThenSWA(loops.Simple(12), loops.SWA(2))

@@ -9,7 +9,6 @@ name the set-up's cause if it does not.
 
 import importlib
 import io
-import multiprocessing
 import os
 import random
 import re
@@ -21,10 +20,11 @@ from contextlib import redirect_stderr
 
 import loops
 import tensorstore_fmt as tsf
-from loops.runtime.digests import digest
 
+from ..starts import Start, on_ranks
 from . import command
-from .jobs import expect
+from .jobs import digest, expect
+from .restarts import by_itself, restarts
 from .set_ups import SET_UPS, arguments
 
 EVERY = 3
@@ -40,7 +40,7 @@ def drill(root, kills, seed, only):
         for library in set(SET_UPS[name].needs) - {"timm"}:
             importlib.import_module(library)  # Once, rather than in each process.
         snapshots = random.Random(f"{seed} {name}").sample(range(EVERY, 25, EVERY), kills)
-        unbroken = _in_a_process(name, root / f"{number}")
+        (unbroken,) = on_ranks(1, _train, name, root / f"{number}", None)
         for at in snapshots:
             message = _kill_and_resume(name, root / f"{number}-{at}", at, unbroken)
             counts.update(["kills", "resumes with a notice" if SET_UPS[name].cause else "verified"])
@@ -51,39 +51,34 @@ def drill(root, kills, seed, only):
 
 
 def _kill_and_resume(name, directory, at, unbroken):
-    expect(_in_a_process(name, directory, kill_at=at + EVERY) is None, f"{name} was not killed")
-    resumed, cause = _in_a_process(name, directory), SET_UPS[name].cause
+    kill_at, resumed, cause = [None, at + EVERY], {}, SET_UPS[name].cause
+
+    def start():
+        step = kill_at.pop()
+        return Start([lambda rank: _train(rank, name, directory, step)])
+
+    def has_the_right_bits(found):
+        """A set-up with a cause must end on other bits."""
+        resumed.update(*found)
+        return (resumed["weights"] == unbroken["weights"]) == (cause is None)
+
+    expect(list(restarts(start, [by_itself], has_the_right_bits)), f"{name} was not killed")
     (message,) = resumed["messages"]
     said = f"{name}, killed after the snapshot of step {at}: {message}"
     expect(f"from step {at} " in message, said)
     if cause is None:
-        expect(resumed["weights"] == unbroken["weights"], f"other bits in {said}")
         expect(resumed["verified"] is True, f"a false alarm in {said}")
         expect(set(resumed["notices"]) <= set(unbroken["notices"]), f"{name}: {resumed['notices']}")
     else:
-        expect(resumed["weights"] != unbroken["weights"], f"the same bits after all in {said}")
         expect(resumed["verified"] is False, f"no notice in {said}")
         expect(message in resumed["notices"], f"no warning in {said}")
         expect(re.search(cause.format(next=at + 1), message), f"another cause in {said}")
     return message
 
 
-def _in_a_process(name, directory, kill_at=None):
-    """What a start found, or None if it was killed."""
+def _train(rank, name, directory, kill_at):
     directory.mkdir(exist_ok=True)
-    child = multiprocessing.get_context("fork").Process(
-        target=_train, args=(name, directory, kill_at)
-    )
-    child.start()
-    child.join()
-    expect(child.exitcode in (0, -signal.SIGKILL), f"{name} failed with status {child.exitcode}")
-    return None if child.exitcode else tsf.load(directory / "outcome.tsf")
-
-
-def _train(name, directory, kill_at):
-    os.setsid()
     os.chdir(directory)
-    multiprocessing.current_process().name = "MainProcess"  # Some libraries ask.
     messages = []
 
     def watch(event):
@@ -102,13 +97,12 @@ def _train(name, directory, kill_at):
         snapshots = loops.Snapshots("run", every_steps=EVERY, **given.get("snapshots", {}))
         listeners = [*given["listeners"], watch]
         result = loops.fit(**given | {"snapshots": snapshots, "listeners": listeners})
-    outcome = {
+    return {
         "weights": digest(given["model"].state_dict()),
         "verified": result.resume_verified,
         "messages": messages,
         "notices": [str(one.message) for one in caught if one.category is loops.Notice],
     }
-    tsf.save(outcome, "outcome.tsf")
 
 
 def _is_recorded(run, step):

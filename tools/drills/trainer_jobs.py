@@ -1,4 +1,4 @@
-"""One small training script for each of Transformers, Lightning and Accelerate.
+"""One small training script for each host: `fit`, Transformers, Lightning and Accelerate.
 
 Each takes a `Job`, runs with our class or with the stock one, and gives what the run ended with.
 """
@@ -25,7 +25,8 @@ import loops
 from loops.integrations import accelerate as our_accelerate
 from loops.integrations import lightning as our_lightning
 from loops.integrations import transformers as our_transformers
-from loops.runtime.digests import digest
+
+from .jobs import digest
 
 BATCH = 4
 
@@ -51,6 +52,12 @@ class Job:
     ballast: int = 0
     """Elements of a buffer that makes a snapshot take longer."""
     after_step: Callable[[int], object] = lambda step: None
+    in_forward: Callable[[nn.Module], object] = lambda model: None
+    """It is called with the model before each batch. Gradients are off in an evaluation."""
+    evaluation_workers: int = 0
+    """They are persistent."""
+    callbacks: tuple = ()
+    """Further ones for Transformers, whose arguments have none."""
     options: dict = field(default_factory=dict)
     """Further arguments for the trainer."""
 
@@ -93,8 +100,10 @@ class Model(nn.Module):
             nn.Linear(8, 16), nn.Dropout(0.3), nn.ReLU(), nn.Linear(16, 16), nn.Linear(16, 2)
         )
         self.register_buffer("ballast", torch.ones(job.ballast))
+        self.in_forward = job.in_forward
 
     def forward(self, x, labels):
+        self.in_forward(self)
         logits = self.layers(x)
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
@@ -133,6 +142,11 @@ def loader(job):
     return DataLoader(dataset(job), BATCH, shuffle=shuffle, num_workers=job.workers)
 
 
+def evaluation_loader(job, samples=10):
+    workers = {"num_workers": job.evaluation_workers, "persistent_workers": job.evaluation_workers}
+    return DataLoader(Samples(samples, augments=False), BATCH, **workers)
+
+
 def outcome(model, optimizer, steps, trainer, **more):
     return {
         "bits": digest([model.state_dict(), optimizer.state_dict()["state"]]),
@@ -140,6 +154,27 @@ def outcome(model, optimizer, steps, trainer, **more):
         "verified": getattr(trainer, "resume_verified", None),
         **more,
     }
+
+
+def with_fit(job):
+    def watch(event):
+        if isinstance(event, loops.events.StepEnded):
+            job.after_step(event.step)
+
+    watch.observer = True
+    loops.seed_everything(0)
+    model = Model(job)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    options = {
+        "loss": lambda model, batch: model(**batch)["loss"],
+        "plan": loops.Simple(job.epochs),
+        "validation": evaluation_loader(job),
+        "accumulate": job.accumulate,
+        "snapshots": loops.Snapshots(job.directory, every_steps=job.every),
+        "listeners": [watch],
+    }
+    result = loops.fit(model, optimizer, loader(job), **options | job.options)
+    return outcome(model, optimizer, result.step, result, log=digest(result.history))
 
 
 def transformers_trainer(job, kind=None, callbacks=(), model=None):
@@ -160,7 +195,9 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         "save_steps": job.every,
         "logging_steps": 4,
         "eval_strategy": "epoch",
-        "dataloader_num_workers": job.workers,
+        "dataloader_num_workers": job.workers or job.evaluation_workers,
+        "dataloader_persistent_workers": bool(job.evaluation_workers),
+        "per_device_eval_batch_size": BATCH,
         "train_sampling_strategy": "sequential" if job.fixed else "random",
         "ddp_find_unused_parameters": False,
         "use_cpu": True,
@@ -182,7 +219,7 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         arguments,
         train_dataset=dataset(job),
         eval_dataset=Samples(10, augments=False),
-        callbacks=[Watch(), *callbacks],
+        callbacks=[Watch(), *callbacks, *job.callbacks],
     )
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -273,7 +310,7 @@ def lightning_trainer(job):
 def with_lightning(job):
     loops.seed_everything(0)
     module, trainer = Module(job), lightning_trainer(job)
-    trainer.fit(module, loader(job), DataLoader(Samples(10, augments=False), BATCH))
+    trainer.fit(module, loader(job), evaluation_loader(job))
     return outcome(module, trainer.optimizers[0], trainer.global_step, trainer, log=module.history)
 
 
@@ -306,32 +343,44 @@ def with_accelerate(job):
         optimizer = accelerator.prepare(optimizer)
     else:
         model, optimizer = accelerator.prepare(model, optimizer)
-    validation = DataLoader(Samples(30, augments=False), BATCH)
+    validation = evaluation_loader(job, 30)
     batches, validation, scheduler = accelerator.prepare(loader(job), validation, scheduler)
     accelerator.register_for_checkpointing(done)
     if not job.stock:
         with suppress(FileNotFoundError):
             accelerator.load_state(job.directory)
-    while done.epoch < job.epochs:
-        for batch in batches:
-            with accelerator.accumulate(model):
-                accelerator.backward(model(**batch)["loss"])
-                optimizer.step()
-                scheduler.step()
-                optimizer.zero_grad()
-            done.batches += 1
-            done.steps += accelerator.sync_gradients
-            can_save = accelerator.sync_gradients or not (job.sharded or job.plugin)
-            if done.batches % job.every == 0 and can_save:
+    with loops.StopSignal() as stop:
+
+        def save_if(is_due):
+            """A signal may come to one rank alone."""
+            stops = accelerator.reduce(torch.tensor(int(stop.requested))) > 0
+            if is_due or stops:
                 accelerator.save_state(job.directory)
-            if accelerator.sync_gradients:
-                job.after_step(done.steps)
-        with torch.no_grad():
-            for number, batch in enumerate(validation):
-                model(**batch)
-                if number == 1:
-                    break
-        done.epoch += 1
+            if stops:
+                accelerator.wait_for_everyone()
+                stop.request()
+                stop.exit()
+
+        while done.epoch < job.epochs:
+            for batch in batches:
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(**batch)["loss"])
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+                done.batches += 1
+                done.steps += accelerator.sync_gradients
+                if accelerator.sync_gradients or not (job.sharded or job.plugin):
+                    save_if(done.batches % job.every == 0)
+                if accelerator.sync_gradients:
+                    job.after_step(done.steps)
+                    save_if(False)
+            with torch.no_grad():
+                for number, batch in enumerate(validation):
+                    model(**batch)
+                    if number == 1:
+                        break
+            done.epoch += 1
     accelerator.wait_for_everyone()
     getattr(model, "reshard", lambda: None)()
     return outcome(model, optimizer, done.steps, accelerator)
@@ -342,3 +391,4 @@ SCRIPTS = {
     "lightning": with_lightning,
     "accelerate": with_accelerate,
 }
+HOSTS = {"fit": with_fit, **SCRIPTS}

@@ -14,20 +14,22 @@ import os
 import random
 import re
 import signal
-import socket
 import sys
 import time
 import warnings
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
 import tensorstore_fmt as tsf
 
+from ..starts import Start
 from . import command
 from .jobs import expect
+from .restarts import restarts
 from .trainer_jobs import SCRIPTS, Job
 
 CASES = {
@@ -40,8 +42,6 @@ CASES = {
     "FSDP2's plugin on 2 ranks": (2, {"plugin": True}),
 }
 _STOPS_IN_A_ROUND = 3
-_LONGEST_SECONDS = 120
-_fork = multiprocessing.get_context("fork")
 
 
 def drill(root, rounds, seed, only):
@@ -55,7 +55,7 @@ def drill(root, rounds, seed, only):
             continue
         job = Job(str(root / f"{number}"), ballast=1 << 20, **options)
         _compare_with_stock(script, job, ranks)
-        unbroken = Start(script, job, ranks).outcomes()
+        unbroken = _outcomes(script, job, ranks)
         for round in range(rounds):
             broken = replace(job, directory=f"{job.directory}-{round}")
             _stop_and_resume(
@@ -68,44 +68,57 @@ def drill(root, rounds, seed, only):
     return counts
 
 
+def _outcomes(script, job, ranks):
+    with _start(script, job, ranks) as start:
+        return start.results()
+
+
 def _compare_with_stock(script, job, ranks):
+    """Both save as they go, where the stock class can: it needs a GPU to gather FSDP2's shards."""
     job = replace(job, fixed=True, ballast=0)
-    options = {"save_strategy": "no"} if script == "transformers" else {}
-    ours = Start(script, replace(job, directory=f"{job.directory}-fixed"), ranks).outcomes()
-    stock = replace(
-        job, directory=f"{job.directory}-stock", stock=True, every=10**6, options=options
-    )
-    theirs = Start(script, stock, ranks).outcomes()
+    stock = replace(job, directory=f"{job.directory}-stock", stock=True)
+    if job.sharded or job.plugin:
+        options = {"save_strategy": "no"} if script == "transformers" else {}
+        stock = replace(stock, every=10**6, options=options)
+    ours = _outcomes(script, replace(job, directory=f"{job.directory}-fixed"), ranks)
+    theirs = _outcomes(script, stock, ranks)
     expect(ours == theirs, f"{script} differs from the stock class: {ours} and {theirs}")
 
 
 def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
     steps = sorted(rng.sample(range(2, unbroken[0]["steps"] - 2), _STOPS_IN_A_ROUND))
-    ways = ["inside a save", "at random", "at random" if script == "accelerate" else "SIGTERM"]
-    for step, way in zip(steps, rng.sample(ways, len(ways)), strict=True):
-        start = Start(script, job, ranks, tells_at=step)
-        start.wait_for_its_step()
+    pipe, theirs = multiprocessing.Pipe()
+
+    def stop(way, start):
+        if pipe not in wait([pipe, start.members[0].sentinel]):
+            return
+        pipe.recv()  # Rank 0 has come to its step, and waits there.
         if way == "SIGTERM":
             os.kill(rng.choice(start.members).pid, signal.SIGTERM)
-            start.go_on()
-            codes = start.join()
-            expect(set(codes) in ({143}, {0}), f"after SIGTERM, {script} ended with {codes}")
-            counts["SIGTERMs"] += codes[0] == 143
-            continue
-        start.go_on()
+        pipe.send(None)
         while way == "inside a save" and start.is_alive() and not _is_in_a_save(job.directory):
             pass
         time.sleep(rng.uniform(0, 0.02) * (way == "at random"))
-        counts["kills"] += start.is_alive()
-        start.kill()
+        if way != "SIGTERM":
+            start.kill()
+            while theirs.poll():
+                theirs.recv()
+
+    def start():
+        return _start(script, job, ranks, steps.pop(0) if steps else None, theirs)
+
+    def is_unbroken(found):
+        return [one | {"verified": None} for one in found] == unbroken
+
+    ways = rng.sample(["inside a save", "at random", "SIGTERM"], _STOPS_IN_A_ROUND)
+    for statuses in restarts(start, [partial(stop, way) for way in ways], is_unbroken):
+        counts["SIGTERMs" if statuses[0] == 128 + signal.SIGTERM else "kills"] += 1
         counts["kills inside a save"] += _is_in_a_save(job.directory)
-    resumed = Start(script, job, ranks).outcomes()
     verdicts = Path(job.directory, "checks", "resumes.tsf")
-    for verdict in tsf.load(verdicts) if verdicts.exists() else ():
+    expect(verdicts.exists(), f"{script} gave no verdict on its resumes")
+    for verdict in tsf.load(verdicts):
         expect(verdict["verified"] is not False, f"{script}: {verdict['message']}")
         counts["resumes that said verified"] += verdict["verified"] is True
-    for one, other in zip(resumed, unbroken, strict=True):
-        expect(one | {"verified": None} == other, f"{script} ended on {one}, not {other}")
     counts["runs"] += 1
 
 
@@ -115,62 +128,11 @@ def _is_in_a_save(directory):
     return False
 
 
-class Start:
-    """One start of a script, with a process for each rank, as torchrun would make them."""
-
-    def __init__(self, script, job, ranks, tells_at=None):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            port = free.getsockname()[1]
-        self._job, (self._pipe, theirs) = job, _fork.Pipe()
-        self.members = [
-            _fork.Process(target=_rank, args=(script, job, rank, ranks, port, tells_at, theirs))
-            for rank in range(ranks)
-        ]
-        for member in self.members:
-            member.start()
-        theirs.close()
-
-    def wait_for_its_step(self):
-        """Rank 0 waits there for `go_on`, unless it has ended."""
-        expect(wait([self._pipe, self.members[0].sentinel], _LONGEST_SECONDS), "a start hangs")
-
-    def go_on(self):
-        with suppress(OSError):
-            self._pipe.send(None)
-
-    def is_alive(self):
-        return all(member.is_alive() for member in self.members)
-
-    def kill(self):
-        for member in self.members:
-            with suppress(ProcessLookupError):
-                os.killpg(member.pid, signal.SIGKILL)
-        codes = self.join()
-        # A rank may notice another's death before its own.
-        expect(-signal.SIGKILL in codes or not any(codes), f"a start failed with {codes}")
-
-    def join(self):
-        for member in self.members:
-            member.join(_LONGEST_SECONDS)
-            if member.is_alive():
-                self.kill()
-                expect(False, "a rank hangs")
-        return [member.exitcode for member in self.members]
-
-    def outcomes(self):
-        codes = self.join()
-        expect(not any(codes), f"a start failed with {codes}")
-        return [tsf.load(f"{self._job.directory}-{rank}.tsf") for rank in range(len(codes))]
+def _start(script, job, ranks, tells_at=None, pipe=None):
+    return Start([partial(_rank, script, job, tells_at, pipe)] * ranks, as_torchrun=True)
 
 
-def _rank(script, job, rank, ranks, port, tells_at, pipe):
-    os.setsid()
-    if ranks > 1:
-        places = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GROUP_RANK": 0}
-        os.environ.update({name: str(value) for name, value in (places | meeting).items()})
-        os.environ.update(TORCHELASTIC_RUN_ID="drill", OMP_NUM_THREADS="1")
+def _rank(script, job, tells_at, pipe, rank):
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", module="loops|tensorstore_fmt")
@@ -185,10 +147,9 @@ def _rank(script, job, rank, ranks, port, tells_at, pipe):
 
     with open(os.devnull, "w") as sys.stderr:
         try:
-            found = SCRIPTS[script](replace(job, after_step=after_step))
+            return SCRIPTS[script](replace(job, after_step=after_step))
         finally:
             sys.stderr = sys.__stderr__
-    tsf.save(found, f"{job.directory}-{rank}.tsf")
 
 
 if __name__ == "__main__":

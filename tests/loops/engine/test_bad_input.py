@@ -42,6 +42,13 @@ class Nothing:
         ({"gradients": [gradients.Multiply({"wieght": 2})]}, "matches no trained parameter"),
         ({"metrics": {"m": F.l1_loss}, "loss": lambda m, b: m(b[0]).mean()}, "need predictions"),
         ({"listeners": [loops.listeners.Timing]}, "A listener is a callable"),
+        (
+            {
+                "plan": loops.Simple(1, best=loops.Best("acuracy", "max")),
+                "validation": [(torch.ones(2, 3), torch.ones(2, 1))],
+            },
+            "acuracy",
+        ),
         ({"config": [1]}, "config must be a dict"),
     ],
 )

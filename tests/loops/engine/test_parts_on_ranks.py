@@ -1,8 +1,6 @@
 """Gradient transforms, metrics and loaders in two real gloo processes."""
 
 import copy
-import os
-import sys
 
 import pytest
 import torch
@@ -12,10 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from loops import gradients
 from loops.data import ResumableLoader
 from loops.metrics import Accumulators, Accuracy
-from tests import processes
 
 
-def compare_sharded_with_whole_gradients():
+def compare_sharded_with_whole_gradients(rank):
     from torch.distributed.fsdp import fully_shard
 
     torch.manual_seed(0)
@@ -38,7 +35,7 @@ def compare_sharded_with_whole_gradients():
             torch.testing.assert_close(other.grad.full_tensor(), one.grad)
 
 
-def compare_summed_with_whole_metrics():
+def compare_summed_with_whole_metrics(rank):
     from torchmetrics.classification import MulticlassAccuracy
 
     def sum_over_ranks(numbers):
@@ -51,26 +48,15 @@ def compare_summed_with_whole_metrics():
     for batch in ResumableLoader(DataLoader(TensorDataset(scores, labels), 5), even=False):
         totals.update("validation", *batch)
     right = (scores.argmax(1) == labels).float()
-    if dist.get_rank() == 0:  # Alone, which would hang if it communicated.
+    if rank == 0:  # Alone, which would hang if it communicated.
         own = pytest.approx(right[::2].mean().item())
         assert totals.compute("validation") == {"ours": own, "theirs": own}
     expected = pytest.approx(right.mean().item())
     assert totals.compute("validation", sum_over_ranks) == {"ours": expected, "theirs": expected}
 
 
-def on_rank(rank, store, check):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
-    check()
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 @pytest.mark.parametrize(
     "check", [compare_sharded_with_whole_gradients, compare_summed_with_whole_metrics]
 )
-def test_two_ranks_agree_with_one_process(check, tmp_path):
-    ranks = [processes.start(on_rank, rank, tmp_path / "store", check) for rank in range(2)]
-    for process in ranks:
-        process.join()
-    assert [process.exitcode for process in ranks] == [0, 0]
+def test_two_ranks_agree_with_one_process(check, ranks):
+    assert ranks(2, check) == [None, None]

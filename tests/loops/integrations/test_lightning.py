@@ -154,7 +154,6 @@ def persistent(job):
 
 
 SET_UPS = {
-    "usual": with_lightning,
     "validation at the end of an epoch": script_with(more=lambda: {"val_check_interval": 1.0}),
     "validation across epochs": script_with(
         more=lambda: {"val_check_interval": 5, "check_val_every_n_epoch": None, "max_steps": 11}
@@ -197,26 +196,11 @@ def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script, monkeypat
     assert same(script(broken), unbroken)
 
 
-def test_early_stopping_counts_on_across_a_crash_and_stays_stopped(job):
-    script = script_with(
-        more=lambda: {"callbacks": [callbacks.EarlyStopping("val_loss", mode="max", patience=4)]}
-    )
-    stock = script(job(stock=True, fixed=True))
-    crash(script, broken := job(fixed=True), 8)
-    assert 8 < stock["steps"] < 21
-    assert same(script(broken), stock) and same(script(broken), stock)
-
-
-def test_a_higher_limit_or_a_pause_goes_on_inside_the_epoch(job):
-    class Pause(lightning.Callback):
-        def on_train_batch_end(self, trainer, *arguments):
-            trainer.should_stop = trainer.fit_loop.total_batch_idx == 16
-
+def test_a_higher_limit_goes_on_inside_the_epoch(job):
     broken = job()
     assert with_lightning(replace(broken, options={"max_steps": 5}))["steps"] == 5
     with pytest.warns(loops.Notice, match="max_steps was 5 and is -1"):
-        assert with_lightning(replace(broken, options={"callbacks": [Pause()]}))["steps"] == 9
-    assert with_lightning(broken)["bits"] == with_lightning(job())["bits"]
+        assert with_lightning(broken)["bits"] == with_lightning(job())["bits"]
 
 
 def with_snapshots(job, **options):
@@ -255,6 +239,17 @@ def test_keep_best_follows_the_checkpoint_callback(job):
     with_lightning(kept := with_snapshots(job(options=options), keep_best=True, keep_last=1))
     assert best.best_model_path.endswith(f"step={steps_in(kept)[0]}.ckpt")
     assert len(steps_in(kept)) == 2
+
+
+def test_keep_best_keeps_as_many_as_it_says_also_across_a_crash(job):
+    def script(job):
+        best = callbacks.ModelCheckpoint(monitor="val_loss", mode="max", save_top_k=2)
+        options = {"callbacks": [best], "enable_checkpointing": True}
+        with_lightning(with_snapshots(replace(job, options=options), keep_best=2, keep_last=1))
+        return sorted(int(path.split("step=")[1][:-5]) for path in best.best_k_models)
+
+    crash(script, kept := job(), 11)
+    assert [*script(kept), 21] == steps_in(kept) and len(steps_in(kept)) == 3
 
 
 @pytest.mark.parametrize("plugins", [[], [TsfCheckpointIO()]], ids=["torch.save", "the plugin"])

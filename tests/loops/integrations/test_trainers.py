@@ -1,11 +1,10 @@
-"""What holds for each of the three trainers."""
+"""What holds for each of the three libraries' trainers, beyond what holds for every host."""
 
 import importlib
 import inspect
 import json
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
@@ -15,9 +14,9 @@ import loops
 import tensorstore_fmt as tsf
 from tensorstore_fmt.cli.app import app
 from tools.drills import trainer_jobs
-from tools.drills.trainer_jobs import SCRIPTS, Model
+from tools.drills.trainer_jobs import SCRIPTS
 
-from .stops import crash, damage_newest, reads, same
+from .stops import crash, same
 
 each = pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
@@ -44,55 +43,6 @@ def test_real_kills_on_one_rank_and_on_several(only, count):
 
 
 @each
-@pytest.mark.parametrize("stream", [False, True], ids=["indexed", "stream"])
-def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
-    options = {"every": 1, "samples": 26, "epochs": 2, "stream": stream}
-    unbroken, broken = script(job(**options)), job(**options)
-    for step in range(2, unbroken["steps"] + 1):
-        crash(script, broken, step)
-    assert same(script(broken), unbroken)
-    assert same(script(broken), unbroken)  # A finished run stays as it is.
-
-
-@each
-def test_a_resume_says_that_it_is_verified(script, job, capsys):
-    crash(script, broken := job(every=4), 7)
-    assert script(broken)["verified"] is True
-    assert "is verified" in capsys.readouterr().err
-
-
-@each
-def test_hidden_state_is_named(script, job, monkeypatch):
-    def forward(self, x, labels):
-        self.calls = getattr(self, "calls", 0) + self.training
-        return plain(self, x * (1 + self.calls / 100), labels)
-
-    plain = Model.forward
-    monkeypatch.setattr(Model, "forward", forward)
-    crash(script, broken := job(every=4), 7)
-    with pytest.warns(loops.Notice, match=r"not exact: the loss differs.*model.*\.calls"):
-        assert script(broken)["verified"] is False
-
-
-@each
-def test_a_damaged_newest_snapshot_falls_back(script, job):
-    unbroken = script(job())
-    crash(script, broken := job(), 11)
-    damage_newest(broken.directory)
-    with pytest.warns(UserWarning, match="Using step"):
-        assert same(script(broken), unbroken)
-
-
-@each
-def test_a_resume_does_not_read_the_epochs_earlier_samples(script, job):
-    broken = job(samples=400, epochs=1, fixed=True, accumulate=1, every=40)
-    crash(script, broken, 85)
-    with reads() as read:
-        script(broken)
-    assert sorted({index for index in read if index >= 30}) == list(range(320, 400))
-
-
-@each
 def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(script, job, monkeypatch):
     unbroken = script(job())
     crash(script, broken := job(), 5)
@@ -110,22 +60,6 @@ def test_the_command_and_read_weights_know_the_run(name, job):
     assert any("layers.0.weight" in key for key in loops.read_weights(done.directory, "last"))
     assert loops.read_state(done.directory).optimizer["state"]
     tsf.verify(f"{done.directory}@{steps}")
-
-
-@each
-def test_another_trainers_directory_is_refused(script, job):
-    used = job()
-    with tsf.Checkpoints(used.directory) as checkpoints:
-        checkpoints.save(1, {"weights": torch.ones(2)})
-    with pytest.raises(loops.SettingsChanged, match="snapshot of another program"):
-        script(used)
-
-
-@each
-def test_a_changed_setting_gets_a_notice_and_no_verdict(script, job):
-    crash(script, broken := job(), 5)
-    with pytest.warns(loops.Notice, match="changed settings: .* was 2 and is 3"):
-        assert script(replace(broken, accumulate=3))["verified"] is None
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -37,20 +37,14 @@ def steps_in(job):
     return tsf.Checkpoints(job.directory, readonly=True).steps()
 
 
-@pytest.mark.parametrize("options", [{}, {"save_strategy": "epoch", "eval_on_start": True}])
-def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, options):
+@pytest.mark.parametrize("strategy", ["epoch", "no"])
+def test_sigterm_saves_whatever_the_save_strategy(job, strategy):
+    options = {"save_strategy": strategy, "eval_on_start": True}
     options = {"samples": 26, "epochs": 2, "options": options}
     unbroken, broken = with_transformers(job(**options)), job(**options)
     for step in range(1, unbroken["steps"] + 1):
         terminate(with_transformers, broken, step)
     assert same(with_transformers(broken), unbroken)
-
-
-def test_steps_after_a_signal_give_the_resume_something_to_compare(job, monkeypatch):
-    monkeypatch.setattr(Trainer, "check_after_signal", True)
-    terminate(with_transformers, broken := job(), 4)
-    assert steps_in(broken) == [3, 4]
-    assert with_transformers(broken)["verified"] is True
 
 
 def test_shuffled_data_comes_in_the_stock_order(job):
@@ -119,16 +113,6 @@ def test_a_finished_run_can_be_made_longer_but_not_changed(job):
     assert same(longer, with_transformers(with_steps(job(), 12, eval_strategy="no")))
 
 
-def test_a_callback_that_pauses_the_run_does_not_finish_it(job):
-    class Pause(transformers.TrainerCallback):
-        def on_step_end(self, args, state, control, **options):
-            control.should_save = control.should_training_stop = state.global_step == 5
-
-    options = {"eval_strategy": "no"}
-    assert train(paused := job(options=options), callbacks=[Pause()]).state.global_step == 5
-    assert same(with_transformers(paused), with_transformers(job(options=options)))
-
-
 def test_a_callback_that_exits_after_a_save_keeps_that_snapshot(job):
     class Exit(transformers.TrainerCallback):
         def on_save(self, *arguments, **options):
@@ -151,19 +135,6 @@ def test_the_best_model_and_the_limit_mean_what_they_do_in_the_stock_class(job, 
     assert digest(ours.model.state_dict()) == digest(stock.model.state_dict())
     kept = sorted(int(name.partition("-")[2]) for name in os.listdir(theirs.directory))
     assert steps_in(broken) == (kept if limit > 1 else [best, 21])
-
-
-@pytest.mark.parametrize("restores", [False, True])
-def test_early_stopping_counts_on_across_a_crash_and_stays_stopped(job, restores):
-    def script(job):
-        return transformers_outcome(train(job, callbacks=[transformers.EarlyStoppingCallback(3)]))
-
-    flag = {"restore_callback_states_from_checkpoint": restores}
-    options = {"fixed": True, "options": BEST | {"greater_is_better": True} | flag}
-    stock = script(job(stock=True, **options))
-    crash(script, broken := job(**options), 10)
-    assert stock["steps"] == 12
-    assert same(script(broken), stock) and same(script(broken), stock)
 
 
 def test_a_callback_with_a_state_dict_is_restored(job):

@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import loops
 import tensorstore_fmt as tsf
 from tests import processes
 from tests.loops.runs import PLANS, everything, job, network, on, outcome
+from tools.drills.restarts import by_itself, restarts
+from tools.starts import Start
 
 
 def channels_last_fused(**options):
@@ -29,7 +32,7 @@ def arguments_of(name, **options):
     return channels_last_fused(**options) if name == "fused" else job(name, **options)
 
 
-def train(name, directory, workers, number, events, delay):
+def train(name, directory, workers, number, events, delay, rank):
     """Send the signal to the whole process group, some time after that many events."""
     heard = 0
 
@@ -44,37 +47,31 @@ def train(name, directory, workers, number, events, delay):
     listener.observer = True
     snapshots = loops.Snapshots(directory / "run", every_steps=1, every_seconds=0.002, keep_last=2)
     options = {"workers": workers, "snapshots": snapshots, "listeners": [listener]}
-    tsf.save(outcome(arguments_of(name, **options)), directory / "outcome.tsf")
-
-
-def run(*arguments):
-    process = processes.start(train, *arguments)
-    process.join()
-    return process.exitcode
+    return outcome(arguments_of(name, **options))
 
 
 def run_until_done(name, directory, number, delays):
-    chance, statuses = random.Random(name), []
-    for start in range(4):
-        events = chance.randrange(8, 30)
-        statuses.append(run(name, directory, start % 2 * 2, number, events, chance.choice(delays)))
-    assert run(name, directory, 0, number, 0, 0) == 0
-    (directory / "unbroken").mkdir()
-    assert run(name, directory / "unbroken", 0, number, 0, 0) == 0
-    assert tsf.load(directory / "outcome.tsf") == tsf.load(directory / "unbroken" / "outcome.tsf")
-    return statuses
+    chance = random.Random(name)
+    stops = [(n % 2 * 2, number, chance.randrange(8, 30), chance.choice(delays)) for n in range(4)]
+
+    def start():
+        stop = stops.pop(0) if stops else (0, number, 0, 0)
+        return Start([partial(train, name, directory, *stop)], method="forkserver")
+
+    unbroken = train(name, directory / "unbroken", 0, number, 0, 0, 0)
+    return [status for (status,) in restarts(start, [by_itself] * 4, unbroken)]
 
 
 @pytest.mark.parametrize("name", [*PLANS, "fused", "everything"])
 def test_sigkill_at_random_moments_changes_no_bit(name, tmp_path):
     statuses = run_until_done(name, tmp_path, signal.SIGKILL, [0.0001, 0.001, 0.003])
-    assert -signal.SIGKILL in statuses and set(statuses) <= {0, -signal.SIGKILL}
+    assert set(statuses) == {-signal.SIGKILL}
 
 
 @pytest.mark.parametrize("name", [*PLANS, "fused"])
 def test_sigterm_to_the_whole_process_group_saves_at_a_boundary_and_changes_no_bit(name, tmp_path):
     statuses = run_until_done(name, tmp_path, signal.SIGTERM, [0])
-    assert statuses[:2] == [143, 143] and set(statuses) <= {0, 143}
+    assert len(statuses) >= 2 and set(statuses) == {143}
 
 
 def signal_inside_the_update(directory):
