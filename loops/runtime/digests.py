@@ -24,16 +24,12 @@ def digest(value: Any) -> int:
 
 def sampled_digest(value: Any) -> int:
     """Looks at no more than `SAMPLE_SIZE` elements of each tensor or sequence."""
-    return _digest(value, lambda tensor: _host_bytes(sample(tensor, SAMPLE_SIZE)), whole=False)
+    return _digest(value, _sampled_bytes, whole=False)
 
 
 def host_digest(value: Any) -> int:
     """As `sampled_digest`, but it never waits: of a device's tensor it takes only the shape."""
-
-    def read(tensor: torch.Tensor) -> Any:
-        return _host_bytes(sample(tensor, SAMPLE_SIZE)) if tensor.is_cpu else b""
-
-    return _digest(value, read, whole=False)
+    return _digest(value, lambda one: _sampled_bytes(one) if one.is_cpu else b"", whole=False)
 
 
 def chained(before: int, following: int) -> int:
@@ -46,11 +42,15 @@ def sample(tensor: torch.Tensor, size: int) -> torch.Tensor:
     count = tensor.numel()
     if count <= size:
         return tensor.reshape(-1)
-    # An odd stride does not stay in one column.
-    stride = -(-count // size) | 1
+    stride = _stride(count, size)
     if tensor.is_contiguous():
         return tensor.view(-1)[::stride]
     return tensor[torch.unravel_index(torch.arange(0, count, stride), tensor.shape)]
+
+
+def _stride(count: int, size: int) -> int:
+    """An odd one does not stay in one column."""
+    return 1 if count <= size else -(-count // size) | 1
 
 
 def dense_parts(tensor: Any) -> list[torch.Tensor]:
@@ -77,6 +77,13 @@ def _host_bytes(tensor: torch.Tensor) -> Any:
     return as_bytes(tensor).cpu().numpy()
 
 
+def _sampled_bytes(tensor: torch.Tensor) -> Any:
+    if tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.is_neg():
+        # Each of torch's operations gives the GIL away, and a snapshot's writer then keeps it.
+        return tensor.numpy().flat[:: _stride(tensor.numel(), SAMPLE_SIZE)].tobytes()
+    return _host_bytes(sample(tensor, SAMPLE_SIZE))
+
+
 def _all_bytes(tensor: torch.Tensor) -> Any:
     return _host_bytes(tensor if tensor.is_cpu else fold(tensor))
 
@@ -92,7 +99,7 @@ def _pieces(value: Any, read: ReadTensor, whole: bool, around: tuple[int, ...]) 
     """`around` has the ids of the containers that hold the value, which may hold them in turn."""
 
     def thinned(items: Any, count: int) -> Any:
-        return items if whole or count <= SAMPLE_SIZE else items[:: -(-count // SAMPLE_SIZE) | 1]
+        return items if whole or count <= SAMPLE_SIZE else items[:: _stride(count, SAMPLE_SIZE)]
 
     def of_items(items: Any) -> Iterator[Any]:
         for item in () if id(value) in around else items:

@@ -13,17 +13,14 @@ import time
 import warnings
 from collections import deque
 from itertools import islice
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from loops.snapshots.self_check import SelfCheck
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import loops
 from loops import events
-from tensorstore_fmt.internal import CheckFiles
 
 BATCH_SIZE = 32
 FEATURES = 64
@@ -152,37 +149,30 @@ def compare(width, rounds):
 
 
 def self_check(every=200, snapshots=3):
-    """The time in the self-check's calls and on its writing thread, over the time of the run.
+    """What lies between an update and the next loss beyond the usual, over the time of the run.
 
-    The machine drifts by more than 1% between two runs, so the calls are timed within one.
+    The machine drifts by more than 1% between two runs, so that is timed within one. Snapshots and
+    records are written in the foreground, and the snapshots' own time is taken off.
     """
-    width, spent = width_for(0.05), []
-    job = Job(width, every * (snapshots + 1))
+    job, updated, saving = Job(width_for(0.05), every * (snapshots + 1)), [], []
+    job.optimizer.register_step_post_hook(lambda *_: updated.append(time.perf_counter()))
 
-    def timed(owner, name, clock):
-        method = getattr(owner, name)
+    def note(event):
+        if isinstance(event, events.SnapshotEnded):
+            saving.append(event.seconds)
 
-        def call(*arguments, **options):
-            began = clock()
-            try:
-                return method(*arguments, **options)
-            finally:
-                spent.append((len(job.times), clock() - began))
-
-        return mock.patch.object(owner, name, call)
-
-    with contextlib.ExitStack() as stack:
-        for name in ("begin", "before_step", "after_step"):
-            stack.enter_context(timed(SelfCheck, name, time.perf_counter))
-        stack.enter_context(timed(CheckFiles, "_write_all", time.thread_time))
-        directory = stack.enter_context(tempfile.TemporaryDirectory())
+    note.observer = True
+    with tempfile.TemporaryDirectory() as directory:
         options = {
             "plan": loops.Simple(1),
-            "snapshots": loops.Snapshots(directory, every_steps=every),
+            "snapshots": loops.Snapshots(directory, every_steps=every, background=False),
         }
-        loops.fit(job.model, job.optimizer, job.loader, loss=job.loss, listeners=[], **options)
-    checks = sum(seconds for step, seconds in spent if step >= every)
-    whole = job.times[-1] - job.times[every - 1]
+        loops.fit(job.model, job.optimizer, job.loader, loss=job.loss, listeners=[note], **options)
+    gaps = [loss - update for update, loss in zip(updated, job.times[1:], strict=False)][
+        every - 1 :
+    ]
+    checks = sum(gaps) - len(gaps) * statistics.median(gaps) - sum(saving[:snapshots])
+    whole = job.times[-1] - job.times[every - 1] - sum(saving[:snapshots])
     size = sum(parameter.nbytes for parameter in job.model.parameters())
     print(f"The self-check, with {size / 1e6:.0f} MB of weights and a snapshot every {every} steps")
     print(f"  a step takes {1e3 * whole / every / snapshots:.1f} ms")

@@ -1,6 +1,8 @@
-"""Checkpoints and resumes in Transformers, Lightning and Accelerate, beside their stock classes.
+"""Checkpoints and resumes in each host, beside the stock classes and a loop with `torch.save`.
 
 python -m tools.benchmarks.trainers [--only WORD]
+
+All times are taken in the script's own model and optimizer, so this runs on any release.
 """
 
 import argparse
@@ -11,17 +13,15 @@ import logging
 import random
 import shutil
 import tempfile
-import threading
 import time
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections import defaultdict
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
-from unittest import mock
 
 import accelerate
 import lightning
@@ -29,17 +29,14 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
-from loops.integrations.accelerate_run import _InFlight
-from loops.integrations.hosted import HostedRun
 from torch.utils.data import DataLoader, Dataset
 
 import loops
 from loops.integrations import accelerate as our_accelerate
 from loops.integrations import lightning as our_lightning
 from loops.integrations import transformers as our_transformers
-from loops.runtime.digests import digest
-from loops.snapshots.snapshotter import Snapshotter
 
+from ..drills.jobs import digest
 from .checkpoints.timing import interleaved
 
 MODEL, BATCH, TOKENS, SAMPLES = "sentence-transformers/all-MiniLM-L12-v2", 2, 32, 24_000
@@ -66,6 +63,14 @@ class Passages(Dataset):
         return {"input_ids": self.ids[start : start + TOKENS]}
 
 
+class TimedAdamW(torch.optim.AdamW):
+    """It notes when its work begins, which is after every hook and after a closure."""
+
+    def _init_group(self, *arguments):
+        self.note("update begins")
+        return super()._init_group(*arguments)
+
+
 class Model(torch.nn.Module):
     """All of the encoder is trained, which brings the state to about 400 MB."""
 
@@ -73,10 +78,18 @@ class Model(torch.nn.Module):
 
     def __init__(self, inner, before_batch):
         super().__init__()
-        self.inner, self.before_batch = inner.train(), before_batch
+        self.inner, self.before_batch, self.times = inner.train(), before_batch, defaultdict(list)
+        first = next(inner.parameters())
+        first.register_post_accumulate_grad_hook(lambda _: self.note("backward ends"))
+
+    def note(self, moment):
+        self.times[moment].append(time.perf_counter())
 
     def trained(self):
-        return torch.optim.AdamW(self.inner.parameters(), 1e-5, fused=True)
+        optimizer = TimedAdamW(self.inner.parameters(), 1e-5, fused=True)
+        optimizer.note = self.note
+        optimizer.register_step_post_hook(lambda *_: self.note("update ends"))
+        return optimizer
 
     def forward(self, input_ids):
         if self.before_batch() == "skip":
@@ -91,6 +104,28 @@ class Start:
     every: int
     accumulate: int
     steps: int
+
+
+def with_fit(start, model, data):
+    optimizer, loader = model.trained(), DataLoader(data, BATCH, shuffle=True)
+    if start.variant == "ours":
+        options = {"plan": loops.Simple(steps=start.steps), "accumulate": start.accumulate}
+        options["snapshots"] = loops.Snapshots(
+            start.directory, every_steps=start.every, keep_last=1
+        )
+        loops.fit(model, optimizer, loader, loss=lambda m, batch: m(**batch)["loss"], **options)
+        return
+    path, parts = start.directory / "state.pt", {"model": model, "optimizer": optimizer}
+    for name, state in torch.load(path).items() if path.exists() else ():
+        parts[name].load_state_dict(state)
+    start.directory.mkdir(exist_ok=True)
+    for number, batch in enumerate(loader, 1):
+        model(**batch)["loss"].backward()
+        if number % start.accumulate == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        if number % (start.accumulate * start.every) == 0:
+            torch.save({name: part.state_dict() for name, part in parts.items()}, path)
 
 
 def with_transformers(start, model, data):
@@ -170,27 +205,12 @@ def with_accelerate(start, model, data):
         accelerator.wait_for_everyone()
 
 
-WAITS_FOR_THE_COPY = (Snapshotter, "wait_for_copy")
-TRAINERS: dict[tuple[str, str], tuple[Callable, list]] = {
-    ("Transformers", "stock"): (with_transformers, [(transformers.Trainer, "_save_checkpoint")]),
-    ("Transformers", "ours"): (
-        with_transformers,
-        [
-            (HostedRun, "between_steps"),
-            (our_transformers.Trainer, "_save_checkpoint"),
-            WAITS_FOR_THE_COPY,
-        ],
-    ),
-    ("Lightning", "stock"): (with_lightning, [(ModelCheckpoint, "on_train_batch_end")]),
-    ("Lightning", "AsyncCheckpointIO"): (with_lightning, [(ModelCheckpoint, "on_train_batch_end")]),
-    ("Lightning", "ours"): (with_lightning, [(HostedRun, "between_steps"), WAITS_FOR_THE_COPY]),
-    ("Accelerate", "stock"): (with_accelerate, [(accelerate.Accelerator, "save_state")]),
-    ("Accelerate", "ours"): (
-        with_accelerate,
-        [(our_accelerate.Accelerator, "save_state"), (_InFlight, "wait_for_copy")],
-    ),
+HOSTS = {
+    "fit": (with_fit, ("stock", "ours")),
+    "Transformers": (with_transformers, ("stock", "ours")),
+    "Lightning": (with_lightning, ("stock", "AsyncCheckpointIO", "ours")),
+    "Accelerate": (with_accelerate, ("stock", "ours")),
 }
-"""Each one's script, and the calls in which its training waits for a checkpoint."""
 
 
 class Bench:
@@ -240,61 +260,38 @@ class Bench:
         shutil.rmtree(fresh.directory, ignore_errors=True)
         return digest(ends[0].state_dict()) == digest(ends[1].state_dict())
 
-    def stalls(self, script, start, calls):
-        """For each checkpoint but the first, the wait in `calls`, and the time of its steps."""
-        waits = [0.0] * (CHECKPOINTS + 2)
-        last, period = EVERY * (CHECKPOINTS + 1), [0]
+    def stalls(self, script, start):
+        """For each checkpoint but the first: the time that is no work, and that of its steps.
 
-        def before_batch(number):
-            # A period begins in the step that ends with a checkpoint.
-            period[0] = (number + 1) // EVERY
-            if number == last - 1:
-                raise Stop
-
-        with _timing(
-            calls, lambda seconds: waits.__setitem__(period[0], waits[period[0]] + seconds)
-        ):
-            times = self.run(script, start, before_batch)[2][EVERY - 1 :: EVERY]
-        periods = [later - earlier for earlier, later in pairwise(times)]
+        The former lies between the update and the next forward pass, and before the next update.
+        """
+        last = EVERY * (CHECKPOINTS + 1)
+        model, _, forward = self.run(script, start, lambda n: n == last - 1 and _stop(n))
         shutil.rmtree(start.directory, ignore_errors=True)
-        return waits[2 : CHECKPOINTS + 1], periods[1:]
+        ends, begins, backward = map(
+            model.times.get, ("update ends", "update begins", "backward ends")
+        )
+        after = range(2 * EVERY, last, EVERY)
+        waits = [forward[n] - ends[n - 1] + begins[n] - backward[n] for n in after]
+        return waits, [later - earlier for earlier, later in pairwise(forward[EVERY - 1 :: EVERY])][
+            1:
+        ]
 
 
 def _stop(number):
     raise Stop
 
 
-@contextmanager
-def _timing(calls, add):
-    depth = [0]
-
-    def timed(function):
-        def call(*arguments, **options):
-            if threading.current_thread() is not threading.main_thread():
-                return function(*arguments, **options)
-            began, depth[0] = time.perf_counter(), depth[0] + 1
-            try:
-                return function(*arguments, **options)
-            finally:
-                depth[0] -= 1
-                add(0 if depth[0] else time.perf_counter() - began)
-
-        return call
-
-    with ExitStack() as stack:
-        for holder, name in calls:
-            stack.enter_context(mock.patch.object(holder, name, timed(getattr(holder, name))))
-        yield
-
-
-def measure(bench, library, variants, root, rounds):
-    script = TRAINERS[library, "ours"][0]
-    stalls, periods = {one: [] for one in variants}, {one: [] for one in (*variants, None)}
+def measure(bench, library, root, rounds):
+    script, variants = HOSTS[library]
+    # None stands for a run without checkpoints.
+    waits, periods = ({one: [] for one in (*variants, None)} for _ in range(2))
     for variant in interleaved(periods, 2):
         start = Start(root / "stalls", variant or "stock", EVERY if variant else FAR, 1, FAR)
-        waits, times = bench.stalls(script, start, TRAINERS[library, variant or "stock"][1])
-        stalls.get(variant, []).extend(waits)
-        periods[variant] += times
+        found = bench.stalls(script, start)
+        waits[variant] += found[0]
+        periods[variant] += found[1]
+    stalls = {one: median(waits[one]) - median(waits[None]) for one in variants}
     for variant in variants:
         starts = {
             batches: Start(root / str(batches), variant, FAR, ACCUMULATE, FAR)
@@ -306,11 +303,10 @@ def measure(bench, library, variants, root, rounds):
         resumes = {NEAR: [], FAR: []}
         for batches in interleaved(starts, rounds):
             resumes[batches].append(bench.time_to_resume(script, starts[batches]))
-        stall = median(stalls[variant])
         cells = [
             f"{library}, {variant}",
             "yes" if bench.is_exact(script, starts[NEAR]) else "no",
-            f"{stall * 1e3:.0f} ms ({stall / median(stalls['stock']):.2f})",
+            f"{stalls[variant] * 1e3:.0f} ms ({stalls[variant] / stalls['stock']:.2f})",
             f"{(median(periods[variant]) - median(periods[None])) * 1e3:.0f} ms",
             *(f"{median(resumes[batches]) * 1e3:.0f} ms" for batches in (NEAR, FAR)),
             f"{size / 1e6:.0f} MB",
@@ -322,7 +318,7 @@ def measure(bench, library, variants, root, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--only", default="", help="a library's name")
+    parser.add_argument("--only", default="", help="a host's name")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--directory", type=Path, default=".", help="on the disk to measure")
     options = parser.parse_args()
@@ -333,10 +329,9 @@ def main():
     print("|", " | ".join(heads), f"|\n{'|---' * len(heads)}|")
     bench = Bench()
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
-        for library in dict.fromkeys(name for name, _ in TRAINERS):
+        for library in HOSTS:
             if options.only.lower() in library.lower():
-                variants = [variant for name, variant in TRAINERS if name == library]
-                measure(bench, library, variants, Path(root).resolve(), options.rounds)
+                measure(bench, library, Path(root).resolve(), options.rounds)
 
 
 if __name__ == "__main__":
