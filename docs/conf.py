@@ -5,7 +5,7 @@ from tensorstore_fmt import __version__
 project = "tensorstore-fmt"
 release = __version__
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*.md", "docs/*.rst", "spec/**.md"]
+include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.rst", "spec/**.md"]
 exclude_patterns = [".*", "build", "runs"]
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors = 3

@@ -12,7 +12,7 @@ from tests import processes
 from tools.drills import places
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("spec/**/*.md"))]
+PAGES = sorted(page for pages in ("*.md", "docs/*.md", "spec/**/*.md") for page in ROOT.glob(pages))
 BLOCK = re.compile(r"(<!-- not run -->\n+)?^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 

@@ -109,6 +109,8 @@ class Weights:
 
     def track_trainable(self) -> list[str]:
         """Gives the parameters that have just been unfrozen for the first time."""
+        if not self._not_yet_trained:
+            return []
         if names := [name for name, p in self._not_yet_trained.items() if p.requires_grad]:
             self.mark_trained(names)
         return names

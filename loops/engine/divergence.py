@@ -1,6 +1,5 @@
 """Finding where a run's first value that is not finite arose, by taking steps again under hooks."""
 
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from loops.batches import AmbiguousBatchSize, batch_size
 from loops.engine.batch_stream import MicroBatches
 from loops.engine.state import TrainingState
-from loops.errors import Diverged, Notice
+from loops.errors import Diverged, Notice, say
 from loops.runtime.signals import StopSignal
 from loops.runtime.wrappers import bare_modules
 from loops.state.finite import FiniteGuard
@@ -93,9 +92,7 @@ class Replay:
         if state.batches.one_shot or not self.go_back():
             return "The cause may lie in an earlier step, which could be replayed from a snapshot."
         state.optimizers.zero_grad()
-        if state.ranks.rank == 0:
-            span = f"{state.progress.step + 1} to {last}"
-            print(f"Replaying steps {span} to find where the run diverged.", file=sys.stderr)
+        say(f"Replaying steps {state.progress.step + 1} to {last} to find where the run diverged.")
         with watch.hooked():
             while state.progress.step < last and state.progress.stage is not Stage.FINISHED:
                 if state.ranks.max(self.signals.received or 0)[0]:

@@ -22,6 +22,9 @@ class Logs:
     def __init__(self) -> None:
         self._sums: dict[str, Sums] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._sums)
+
     def log(self, values: Mapping[str, Any] | None, weight: float, device: Device) -> None:
         for name, value in (values or {}).items():
             if not (isinstance(name, str) and name.isprintable() and name) or name in _TAKEN:

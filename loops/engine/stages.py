@@ -71,7 +71,7 @@ class Stages:
         if self.is_muted:
             return
         progress = self.state.progress
-        phase = (progress.phases or self.state.rules.phases[:1])[-1].kind
+        phase = (progress.phases[-1] if progress.phases else self.state.rules.phases[0]).kind
         event = kind(progress.step, progress.epoch if epoch is None else epoch, phase, *fields)
         self.state.listeners.emit(event)
         if kind is not events.StepStarted:
@@ -125,12 +125,12 @@ class Stages:
             return Cut() if ending and not state.batches.at_end() else Exhausted()
         self.emit(events.StepStarted, batches.batches)
         self._prepare_step()
-        if check is not None:
+        if check is not None and check.is_watching:
             check.before_batch(batches.batches[: batches.real], batches.numbers)
         self.rewind = rng.torch_rewinder()
         self._result = result = self._step(batches)
         self.rewind, self.has_stepped = None, True
-        if check is not None:
+        if check is not None and check.is_watching:
             check.after_step(state.batches.loader._difference, result.sums.mean)
         loss = result.sums.mean() if state.rules.stop._watches_loss else None
         return Stepped(loss, self.seconds() if state.ranks.size == 1 else self.agreed_seconds)
@@ -165,6 +165,7 @@ class Stages:
         result = self.run_step(batches, progress.step, progress.epoch)
         if result.finite:
             state.epoch_sums.add(result.sums.loss, result.sums.weight)
+        if result.finite and state.step.logs:
             state.step.logs.require_other_names(state.arguments.metrics or ())
             state.epoch_logs.add(state.step.logs)
             state.row_logs.add(state.step.logs)

@@ -63,12 +63,8 @@ class TrainingStep:
     ) -> None:
         """With `in_order`, that sums over the ranks, and `ranks` is this process alone."""
         gradients.check(transforms, optimizers.all_parameters)
-        self.model, self.optimizers, self.device, self.ranks = (
-            model,
-            optimizers,
-            device.where,
-            ranks,
-        )
+        self.model, self.optimizers = model, optimizers
+        self.device, self.ranks = device.where, ranks
         self.loss_weights, self._keeper = loss_weights, device
         self.logs = Logs()
         """The latest step's."""

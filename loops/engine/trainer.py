@@ -125,7 +125,7 @@ class Trainer:
 
     def _between_turns(self, *, alone: bool = False, leaves: bool = False) -> None:
         state, stages, checkpointer = self.state, self._stages, self._checkpointer
-        reviews = state.progress.stage is Stage.REVIEWING and self._host.has_hooks
+        reviews = self._host.has_hooks and state.progress.stage is Stage.REVIEWING
         work: Work = "hooks" if reviews else "step"
         agreed = checkpointer.agree(work, stages.seconds(), stages.saw_bad_loss)
         stages.agreed_seconds, suspicious = agreed[-2:]
@@ -137,9 +137,11 @@ class Trainer:
         ends = leaves or self.over
         try:
             checkpointer.between_steps(self._boundary(work, alone=alone, ends=ends), agreed)
-            if ends and self._check is not None:
-                self._check.conclude()
-        finally:
+        except Interrupted:
+            self._tell_verdict()
+            raise
+        if ends and self._check is not None:
+            self._check.conclude()
             self._tell_verdict()
         if checkpointer.is_stopping and not stages.is_muted:
             self._take_steps_for_the_resume()
@@ -153,7 +155,7 @@ class Trainer:
         return Boundary(
             progress.step,
             work,
-            is_best=self._stages.before.stage is Stage.REVIEWING and progress.step in best,
+            is_best=progress.step in best and self._stages.before.stage is Stage.REVIEWING,
             best_steps=best,
             ends=ends,
             may_overlap=self._host.a_plain_step_follows if alone else lambda: False,

@@ -98,9 +98,11 @@ class Checkpointer:
         if number:
             self.signals.request(int(number))
         if snapshotter is not None:
-            self._stands_by = False
-            snapshotter.directory.release_standby()
-            snapshotter.report()
+            if self._stands_by:
+                self._stands_by = False
+                snapshotter.directory.release_standby()
+            if dropped or snapshotter.directory.not_finite:
+                snapshotter.report()
             if decision.keeps_weights:
                 snapshotter.keep_weights(at.step)
             if decision.saves:

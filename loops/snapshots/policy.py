@@ -120,10 +120,11 @@ def _reaches(every: int | None, before: int, now: int) -> bool:
 
 
 def _standby(at: Boundary, facts: Facts) -> Literal["copy", "copy or write"] | None:
-    is_long, is_new = facts.next_seconds > LONG_SECONDS, facts.next_seconds < 0
+    is_long = facts.next_seconds > LONG_SECONDS
     is_cheap = facts.next_seconds > _COPIES_IN_THE_TIME * facts.copy_seconds
     if at.next == "step":
         return "copy" if is_long and is_cheap else None
+    is_new = facts.next_seconds < 0
     if at.next == "hooks":
         return "copy or write" if is_long else "copy" if is_new or is_cheap else None
     if is_long or is_new:

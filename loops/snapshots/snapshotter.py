@@ -92,6 +92,7 @@ class Snapshotter:
 
     def close(self) -> None:
         self.directory.close()
+        self.check.report_errors()
         self.report()
 
     # Steps
@@ -250,13 +251,13 @@ class Snapshotter:
         """Wait until all that was saved is on disk, and raise its error if it failed."""
         self.directory.flush()
         self.directory.checks.wait()
+        self.check.report_errors()
         self.report()
 
     def report(self) -> None:
         """Give notice of what the background has found."""
         directory = self.directory
-        self.check.report_errors()
-        if directory.dropped and self._overlaps:
+        if self._overlaps and directory.dropped:
             self._overlaps = False
             notify(
                 "A parameter or its optimizer state changed while a snapshot was copying it, so "

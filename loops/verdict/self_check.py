@@ -63,6 +63,11 @@ class SelfCheck:
         self._directory, self._ranks, self._recording = directory, ranks, None
         self._prefix = self._prefix or ranks.broadcast(os.urandom(6).hex())
 
+    @property
+    def is_watching(self) -> bool:
+        """Whether the next step is recorded or compared."""
+        return self._recording is not None or self._repeating is not None
+
     def be_thorough(self, steps: int) -> None:
         """Probe all the state after each of so many steps, and print no verdict."""
         self._probes, self._thorough = frozenset(range(1, steps + 1)), True
@@ -147,11 +152,12 @@ class SelfCheck:
         `in_data` is the loader's reason why it does not go on as it was saved. The loss is the sum
         of those that were added, unless it is given.
         """
-        self.before_batch()
-        loss, self._loss = loss or partial(float, self._loss), None
         recording, repeating = self._recording, self._repeating
         if recording is None and repeating is None:
+            self._loss = None
             return None
+        self.before_batch()
+        loss, self._loss = loss or partial(float, self._loss), None
         probed = self._at_a_probe()
         for attempt in self._under_way():
             attempt.losses.append(loss)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
-from .history import Clock, Entry, lineage
+from .history import NOT_FINITE, Clock, Entry, lineage
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,6 @@ class Retention:
 def _newest_of_each_tag(entries: list[Entry], is_whole: Callable[[Entry], bool]) -> set[Entry]:
     newest: dict[str, Entry] = {}
     for entry in entries:
-        if entry.tag and (entry.tag not in newest or is_whole(entry)):
+        if entry.tag and entry.tag != NOT_FINITE and (entry.tag not in newest or is_whole(entry)):
             newest[entry.tag] = entry
     return set(newest.values())

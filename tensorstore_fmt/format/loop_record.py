@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
-from operator import attrgetter
 from types import UnionType
 from typing import Any, Literal, NamedTuple
 
@@ -151,7 +150,8 @@ class Progress:
 
     @property
     def epoch(self) -> int:
-        return sum(map(attrgetter("epoch"), self.phases))
+        phases = self.phases
+        return phases[0].epoch if len(phases) == 1 else sum(phase.epoch for phase in phases)
 
     @property
     def curve(self) -> list[Row]:

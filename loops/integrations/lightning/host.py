@@ -378,7 +378,8 @@ class LightningHost(pl.Callback):
         model = self._frozen.without_left_out(checkpoint.pop("state_dict"))
         # With ZeRO, only rank 0 has the optimizers' state.
         optimizers = dict(zip(self._optimizers(), checkpoint.pop("optimizer_states"), strict=True))
-        own_keys = {"callbacks", "loops", type(trainer.datamodule).__qualname__} & checkpoint.keys()
+        datamodule = type(trainer.datamodule).__qualname__
+        own_keys = [one for one in checkpoint if one in ("callbacks", "loops", datamodule)]
         own = self._own_state() | {"checkpoint": {key: checkpoint.pop(key) for key in own_keys}}
         is_open = trainer.fit_loop._should_accumulate() if module.automatic_optimization else True
         gradients = (
