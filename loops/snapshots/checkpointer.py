@@ -55,13 +55,12 @@ class Checkpointer:
     def _note_start(self, step: int, position: object) -> None:
         self._last_step = self._seen_step = self._saved_step = step
         self._position, self._saved_at = position, time.monotonic()
-        self._work: tuple[Work, float] | None = None
+        self._work: tuple[Work, float] = "step", self._saved_at
 
     def agree(self, next: Work, *more: float) -> Sequence[float]:
         """The first part of `between_steps`. The highest of each of `more` is at its end."""
         now, snapshotter = time.monotonic(), self._snapshotter
-        if self._work is not None:
-            self._took[self._work[0]] = now - self._work[1]
+        self._took[self._work[0]] = now - self._work[1]
         interval = snapshotter.options.every_seconds if snapshotter else None
         return self._ranks.max(
             self.signals.received or 0,

@@ -1,5 +1,6 @@
 """What holds in every host of the checkpointer: `fit`, Transformers, Lightning and Accelerate."""
 
+import itertools
 import os
 import resource
 import signal
@@ -240,19 +241,66 @@ def test_a_signal_in_an_evaluation_waits_for_no_further_batch(script, job, step)
     assert same(script(broken), script(job(every=100)))
 
 
-@pytest.mark.parametrize("script", [with_transformers, with_lightning])
-def test_the_snapshot_is_written_even_if_an_evaluations_batch_does_not_end(script, job):
+def hang_until_saved(job):
+    signal.raise_signal(signal.SIGTERM)
+    deadline = time.monotonic() + 60
+    while not steps_in(job):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def hang_in_an_evaluation(script, job, stops, rank):
     def hang(model):
-        if not model.training:
-            signal.raise_signal(signal.SIGTERM)
-            deadline = time.monotonic() + 60
-            while not steps_in(broken):
-                assert time.monotonic() < deadline
-                time.sleep(0.01)
+        if stops and rank == 1 and not model.training:
+            hang_until_saved(job)
+
+    return script(from_step(1, job, hang)) | {"verified": None}
+
+
+@pytest.mark.parametrize("script", [with_transformers, with_lightning])
+def test_the_snapshot_is_written_even_if_a_rank_hangs_in_an_evaluation(script, job):
+    def start(job, stops):
+        return Start([partial(hang_in_an_evaluation, script, job, stops)] * 2, as_torchrun=True)
+
+    with start(job(every=100), False) as running:
+        unbroken = running.results()
+    broken, stops = job(every=100), [False, True]
+    statuses = restarts(lambda: start(broken, stops.pop()), [by_itself], unbroken.__eq__)
+    assert list(statuses) == [[143, 143]]
+
+
+@each_with_a_loop
+def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job):
+    def hang(*arguments, **options):
+        if script is not with_fit or isinstance(arguments[0], loops.events.EpochEnded):
+            hang_until_saved(broken)
+
+    hang.observer, broken = True, job(every=100)
+    in_transformers, in_lightning = transformers.TrainerCallback(), lightning.Callback()
+    in_transformers.on_epoch_end = in_lightning.on_train_epoch_end = hang
+    hooks = {
+        with_fit: {"options": {"listeners": [hang]}},
+        with_transformers: {"callbacks": [in_transformers]},
+        with_lightning: {"options": {"callbacks": [in_lightning]}},
+    }
+    with pytest.raises(loops.Interrupted):
+        script(replace(broken, **hooks[script]))
+    assert same(script(broken), script(job(every=100)))
+
+
+@each_with_a_loop
+def test_the_snapshot_is_written_even_if_a_step_hangs_after_a_long_one(script, job, monkeypatch):
+    monkeypatch.setattr("loops.snapshots.policy.LONG_SECONDS", 0.2)
+    monkeypatch.setattr("loops.snapshots.policy._COPIES_IN_THE_TIME", 1)
+    batches = itertools.count(1)
+
+    def slow(model):
+        if model.training and (number := next(batches)) in (2, 3):
+            time.sleep(0.3) if number == 2 else hang_until_saved(broken)
 
     with pytest.raises(loops.Interrupted):
-        script(from_step(1, broken := job(every=100), hang))
-    assert same(script(broken), script(job(every=100)))
+        script(replace(broken := job(every=100, accumulate=1), in_forward=slow))
+    assert steps_in(broken) == [2, 3]
 
 
 def signal_the_group(script, job, in_evaluation, rank):
