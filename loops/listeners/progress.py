@@ -61,11 +61,12 @@ class ProgressBar:
 def _started_bar() -> "Progress":
     from rich import console, progress
 
+    terminal = console.Console(stderr=True, soft_wrap=False)
+    if_there_is_room = progress.BarColumn(terminal.width // 5), progress.TimeRemainingColumn()
     bar = progress.Progress(
-        progress.BarColumn(30),
-        progress.TimeRemainingColumn(),
+        *(if_there_is_room if terminal.width >= 70 else ()),
         progress.TextColumn("{task.description}", markup=False),
-        console=console.Console(stderr=True, soft_wrap=False),
+        console=terminal,
         # A thread that redraws would take the interpreter from training, and hold locks while
         # workers are forked.
         auto_refresh=False,

@@ -25,7 +25,7 @@ class Checkpointer:
         self._is_rehearsed = self._stands_by = False
         self._stopping: tuple[int, float] | None = None
         self._took: dict[Work, float] = {}
-        self._copy_seconds = 0.0
+        self._copy_seconds, self._copied_at = 0.0, time.monotonic()
         self._note_start(0, None)
 
     def __enter__(self) -> Self:
@@ -69,6 +69,7 @@ class Checkpointer:
             -1.0 if interval is None else now - self._saved_at - interval,
             self._took.get(next, -1.0),
             self._copy_seconds,
+            now - self._copied_at,
             *more,
         )
 
@@ -76,7 +77,7 @@ class Checkpointer:
         """Do what the policy asks for here. Raises `Interrupted` to stop the run."""
         snapshotter = self._snapshotter
         agreed = agreed or self.agree(at.next)
-        number, count, dropped, overdue, next_seconds, copy_seconds, *_ = agreed
+        number, count, dropped, overdue, next_seconds, copy_seconds, since_copy, *_ = agreed
         facts = Facts(
             number,
             count,
@@ -84,6 +85,7 @@ class Checkpointer:
             overdue,
             next_seconds,
             copy_seconds,
+            since_copy,
             self._last_step,
             self._seen_step,
             self._saved_step,
@@ -186,7 +188,7 @@ class Checkpointer:
             is_copied = snapshotter.save(
                 at.step, background=True, best_steps=at.best_steps, standby=self.signals.peek
             )
-            self._copy_seconds = time.monotonic() - began
+            self._copy_seconds, self._copied_at = time.monotonic() - began, began
             if is_copied:
                 return
         if at.step != self._saved_step and or_write:

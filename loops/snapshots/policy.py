@@ -10,9 +10,9 @@ Work = Literal["step", "evaluation", "hooks"]
 STEPS_AFTER_A_SIGNAL = 2
 LONG_SECONDS = 5.0
 """Work of this length could use up too much of the 30 seconds that a launcher allows."""
-_COPIES_IN_THE_TIME = 20
-"""A copy is cheap beside work that takes so many times as long."""
+_COPIES_IN_THE_TIME = 50
 _SHORT_SECONDS = 0.05
+"""A standby's copy is cheap if so many fit in the time since the last, or if this short."""
 
 
 class Boundary(NamedTuple):
@@ -49,6 +49,8 @@ class Facts(NamedTuple):
     next_seconds: float
     """How long the next kind of work took last time, or -1."""
     copy_seconds: float
+    """How long the last copy for a standby took."""
+    seconds_since_copy: float
     last_step: int
     """That of the last boundary before this one that was not provisional."""
     seen_step: int
@@ -121,13 +123,10 @@ def _reaches(every: int | None, before: int, now: int) -> bool:
 
 def _standby(at: Boundary, facts: Facts) -> Literal["copy", "copy or write"] | None:
     is_long = facts.next_seconds > LONG_SECONDS
-    is_cheap = facts.next_seconds > _COPIES_IN_THE_TIME * facts.copy_seconds
-    if at.next == "step":
-        return "copy" if is_long and is_cheap else None
-    is_new = facts.next_seconds < 0
-    if at.next == "hooks":
-        return "copy or write" if is_long else "copy" if is_new or is_cheap else None
-    if is_long or is_new:
+    if at.next == "step" and not is_long:
+        return None
+    if at.next != "step" and (is_long or (facts.next_seconds < 0 and at.next == "evaluation")):
         return "copy or write"
-    # An evaluation may take longer than the one before it did.
-    return "copy" if is_cheap or at.has_workers or facts.copy_seconds < _SHORT_SECONDS else None
+    # Work may take far longer than it did last time, as when every tenth epoch draws samples.
+    affordable = max(_SHORT_SECONDS, facts.seconds_since_copy / _COPIES_IN_THE_TIME)
+    return "copy" if facts.copy_seconds < affordable or at.has_workers else None

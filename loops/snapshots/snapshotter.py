@@ -37,6 +37,7 @@ class Resumed:
     step: int
     notices: list[str]
     label: str | None
+    is_finite: bool
     set_generators: Callable[[], None]
     """The host calls this last, once nothing of its start-up draws any more."""
 
@@ -156,6 +157,10 @@ class Snapshotter:
         for notice in resumed.notices:
             notify(notice)
         why_not = "it is a new branch." if self.is_new_branch else None
+        if not resumed.is_finite:
+            self._report_not_finite(resumed.step, "its state")
+        elif self.ranks.broadcast(not self.ranks.rank and self.directory.has_just_left_a_failure()):
+            why_not = "the state of the first attempt did not stay finite."
         if resumed.notices:
             why_not = "its settings or its environment have changed."
             self.directory.abandon_after(resumed.step)
@@ -171,7 +176,7 @@ class Snapshotter:
                 "snapshot's weights."
             )
         step = require_loop(tree, file.path).progress.step
-        if not RunDirectory.is_finite(file):
+        if not (is_finite := RunDirectory.is_finite(file)):
             self.note_start()  # What is about to be loaded is not so on purpose.
             self._keeps_guard = True
         notices, record = host.load(file, self.is_new_branch), host.record
@@ -188,7 +193,8 @@ class Snapshotter:
                 seed = torch.initial_seed() if host.seed is None else host.seed
                 seed_from(seed, "training", ranks.rank, step)
 
-        return Resumed(str(file.path), step, notices, tree[record].get("check"), set_generators)
+        label = tree[record].get("check")
+        return Resumed(str(file.path), step, notices, label, is_finite, set_generators)
 
     # Saving
 
@@ -263,13 +269,18 @@ class Snapshotter:
                 "A parameter or its optimizer state changed while a snapshot was copying it, so "
                 "that snapshot is taken again. Later ones are copied before training goes on."
             )
-        if (found := directory.not_finite) is not None and self._is_news("not finite"):
-            path = directory.last_finite() or (self._finite_in and self._finite_in.last_finite())
-            kept = f"The last one with finite state is kept: {path}."
-            notify(
-                f"The snapshot of step {found[0]} has NaN or an infinity in {some(found[1], 3)}. "
-                + (kept if path else "No earlier one is finite.")
-            )
+        if (found := directory.not_finite) is not None:
+            self._report_not_finite(found[0], some(found[1], 3))
+
+    def _report_not_finite(self, step: int, where: str) -> None:
+        if not self._is_news("not finite"):
+            return
+        path = self.directory.last_finite() or (self._finite_in and self._finite_in.last_finite())
+        kept = f"The last one with finite state is kept: {path}. `tsf rewind` goes back to it."
+        notify(
+            f"The snapshot of step {step} has NaN or an infinity in {where}. "
+            + (kept if path else "No earlier one is known to be finite.")
+        )
 
     def _tree(self) -> dict[str, Any]:
         tree: dict[str, Any] = state_of(self.host.parts(), self.ranks)

@@ -85,7 +85,9 @@ class Comparison:
         assert resumed is not None
         lost = original.lost_state(resumed, where_to_save)
         named = original.cause_in_training(resumed, where_to_save)
-        may_be_rounding = not (self.thorough and (lost or named))
+        # Rounding in a step shows in its loss or its update, and not in a buffer alone.
+        spreads = len(unequal) or any(one != "buffer" for one, _ in tensors)
+        may_be_rounding = spreads and not (self.thorough and (lost or named))
         if batches and (batches[0] <= at or at > FIRST_STEPS):
             at, part, name = min(at, batches[0]), "batch", None
             cause = original.cause_in_data(resumed)

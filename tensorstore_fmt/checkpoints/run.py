@@ -115,6 +115,12 @@ class RunDirectory(Checkpoints):
         found = [entry for entry in self._directory.lineage(self._head) if entry.is_finite]
         return str(self._directory.location(found[-1].name)) if found else None
 
+    def has_just_left_a_failure(self) -> bool:
+        """Whether the newest snapshot goes back over some that are not finite."""
+        entries = self._directory.entries()
+        after = entries[-1].after if entries else None
+        return after is not None and any(e.sequence > after and not e.is_finite for e in entries)
+
     def wait(self) -> None:
         """Wait for the snapshot in flight, and raise its error. One on standby is given up."""
         self.release_standby()

@@ -16,11 +16,13 @@ import lightning
 import pytest
 import torch
 import transformers
+from typer.testing import CliRunner
 
 import loops
 import tensorstore_fmt as tsf
 from loops.integrations.transformers import Trainer
 from loops.runtime.device import Device
+from tensorstore_fmt.cli.app import app
 from tests.devices import late_stream, standing_in
 from tests.loops.runs import bits
 from tools.drills.restarts import by_itself, restarts
@@ -81,6 +83,13 @@ def test_hidden_state_is_named(script, job, monkeypatch):
     crash(script, broken := job(every=4), 7)
     with pytest.warns(loops.Notice, match=r"not exact: the loss differs.*model.*\.calls"):
         assert script(broken)["verified"] is False
+
+
+@each
+def test_a_buffer_that_alone_differs_is_not_blamed_on_rounding(script, job):
+    crash(script, broken := job(every=4, ballast=3), 7)
+    with pytest.warns(loops.Notice, match=r"the buffer .*ballast differs(?!.*no larger than)"):
+        script(replace(broken, in_forward=lambda model: model.ballast.add_(1000)))
 
 
 @each
@@ -272,10 +281,11 @@ def test_the_snapshot_is_written_even_if_a_rank_hangs_in_an_evaluation(script, j
 @each_with_a_loop
 def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job):
     def hang(*arguments, **options):
-        if script is not with_fit or isinstance(arguments[0], loops.events.EpochEnded):
+        ends = script is not with_fit or isinstance(arguments[0], loops.events.EpochEnded)
+        if ends and next(epochs) == 2:
             hang_until_saved(broken)
 
-    hang.observer, broken = True, job(every=100)
+    hang.observer, broken, epochs = True, job(every=100), itertools.count(1)
     in_transformers, in_lightning = transformers.TrainerCallback(), lightning.Callback()
     in_transformers.on_epoch_end = in_lightning.on_train_epoch_end = hang
     hooks = {
@@ -291,7 +301,6 @@ def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job):
 @each_with_a_loop
 def test_the_snapshot_is_written_even_if_a_step_hangs_after_a_long_one(script, job, monkeypatch):
     monkeypatch.setattr("loops.snapshots.policy.LONG_SECONDS", 0.2)
-    monkeypatch.setattr("loops.snapshots.policy._COPIES_IN_THE_TIME", 1)
     batches = itertools.count(1)
 
     def slow(model):
@@ -349,7 +358,7 @@ def test_the_last_finite_snapshot_is_never_pruned_and_the_run_names_it(script, j
 
 
 @each
-def test_the_last_finite_snapshot_also_outlasts_a_restart(script, job):
+def test_the_last_finite_snapshot_outlasts_a_restart_and_a_rewind_to_it_ends_well(script, job):
     bad = with_few_snapshots(script, job())
     with pytest.warns(loops.Notice, match="NaN"), pytest.raises(loops.Interrupted):
         script(
@@ -363,9 +372,13 @@ def test_the_last_finite_snapshot_also_outlasts_a_restart(script, job):
             )
         )
     first = steps_in(bad)[0]
-    with pytest.warns(loops.Notice, match=f"is kept: .*-step-{first}"):
+    with pytest.raises(loops.Notice, match=f"step 8 has NaN.*is kept: .*-step-{first}"):
+        script(replace(bad, in_forward=pytest.fail))
+    with pytest.warns(loops.Notice, match="is kept"):
         script(bad)
     assert first in (3, 4) and steps_in(bad)[0] == first
+    assert CliRunner().invoke(app, ["rewind", bad.directory, str(first)]).exit_code == 0
+    assert same(script(bad), script(with_few_snapshots(script, job())))
 
 
 @pytest.mark.parametrize("name", ["transformers", "lightning", "accelerate"])

@@ -12,6 +12,7 @@ CALM = Facts(
     seconds_overdue=-1,
     next_seconds=0.1,
     copy_seconds=1,
+    seconds_since_copy=10,
     last_step=6,
     seen_step=6,
     saved_step=5,
@@ -54,7 +55,14 @@ CASES = {
     "a long evaluation": ({}, EVALUATES, {"next_seconds": 6}, Decision(standby="copy or write")),
     "a small state": ({}, EVALUATES, {"copy_seconds": 0.01}, Decision(standby="copy")),
     "workers": ({}, EVALUATES | {"has_workers": True}, {}, Decision(standby="copy")),
-    "a long step": ({}, {}, {"next_seconds": 40}, Decision(standby="copy")),
+    "a long step": ({}, {}, {"next_seconds": 9, "copy_seconds": 0.1}, Decision(standby="copy")),
+    "a long step and a slow copy": ({}, {}, {"next_seconds": 9}, Decision()),
+    "hooks after an hour": (
+        {},
+        {"next": "hooks"},
+        {"seconds_since_copy": 3600},
+        Decision(standby="copy"),
+    ),
 }
 
 
