@@ -11,6 +11,7 @@ import tempfile
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -41,12 +42,12 @@ def weights(step):
 def _on_rank(rank, root):
     from torch.distributed import device_mesh, tensor
 
-    from tensorstore_fmt.distributed import ShardedCheckpoints
+    from tensorstore_fmt.distributed import ShardedCheckpoints, planning
 
     mesh, tree = device_mesh.init_device_mesh("cpu", (3,)), sharded()
     for axis, name in enumerate(("rows", "columns")):
         tree[name] = tensor.distribute_tensor(tree[name], mesh, [tensor.Shard(axis)])
-    with ShardedCheckpoints(root / "grids") as saves:
+    with mock.patch.object(planning, "MANY_RANKS", 2), ShardedCheckpoints(root / "grids") as saves:
         saves.save(1, tree | {"differs": pattern(4, start=rank)})
     with loops.Run(**any_ranks(root / "any-ranks")) as run:
         next(e for e in run if isinstance(e, loops.events.StepEnded) and e.step == 5)

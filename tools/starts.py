@@ -47,6 +47,8 @@ class Start:
 
     def kill(self):
         for member in self.members:
+            member.kill()  # All at once, before any can notice the death of another.
+        for member in self.members:
             kill_group(member)
 
     def join(self):

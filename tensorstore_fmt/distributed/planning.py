@@ -36,6 +36,8 @@ Exchange = Callable[[Callable[[], Any], Callable[[list[Any]], Sequence[Any]]], A
 # Generator states and the like lie beside the manifest, so that reading those of all ranks does
 # not open every rank's file.
 _OWN_BYTES_BESIDE_THE_MANIFEST = 32 << 10
+MANY_RANKS = 16
+"""From so many on, a manifest has grids. With fewer it lists each shard."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -394,7 +396,7 @@ def assign_to_ranks(
         for rank, held in enumerate(cells):
             if (cell := held[tensor]) is not None:
                 holders[cell].append(rank)
-        if len(holders) > 1:
+        if len(holders) > 1 and len(cells) >= MANY_RANKS:
             is_cut.add(tensor)
         for (_, dims), ranks in holders.items():
             size = prod(dims) * itemsize

@@ -1,6 +1,7 @@
-"""A sharded checkpoint's manifest, which says once what the ranks' files have in common."""
+"""The manifest for many ranks, which says once what their files have in common."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tensorstore_fmt as tsf
+from tensorstore_fmt.distributed import planning
 from tensorstore_fmt.format import boxes, grids
 from tools import second_reader
 from tools.conformance import forge, json_form
@@ -18,13 +20,18 @@ from .test_replicas import save_hybrid
 from .test_resharding import between_layouts, restore_job, save_job, whole_tensors
 
 
+def as_many(rank, function, *args):
+    with mock.patch.object(planning, "MANY_RANKS", 2):
+        return function(rank, *args)
+
+
 def has_grids(path):
     with tsf.open(path) as file:
         return "grids" in file.features
 
 
 def test_every_layout_loads_into_every_other_and_the_second_reader_agrees(on, tmp_path):
-    on(4, between_layouts, tmp_path)
+    on(4, as_many, between_layouts, tmp_path)
     paths, tensors = sorted(tmp_path.glob("*.tsf")), whole_tensors()
     assert [has_grids(path) for path in paths] == [True, True, False, True, True, True, True]
     for path in paths:
@@ -39,7 +46,7 @@ def test_every_layout_loads_into_every_other_and_the_second_reader_agrees(on, tm
 @pytest.mark.parametrize("options", [{}, {"compress": True, "incremental": True, "keep_last": 1}])
 def test_a_job_resumes_from_grids_on_other_ranks_and_keeps_its_ties(on, tmp_path, options):
     for _ in range(2):
-        saved, trained_on = on(3, save_job, tmp_path, options, True)[0]
+        saved, trained_on = on(3, as_many, save_job, tmp_path, options, True)[0]
     assert has_grids(tmp_path)
     assert on(3, restore_job, tmp_path) == [(saved, trained_on)] * 3
     assert [restored for restored, _ in on(2, restore_job, tmp_path)] == [saved] * 2
@@ -49,7 +56,7 @@ def test_a_job_resumes_from_grids_on_other_ranks_and_keeps_its_ties(on, tmp_path
 
 def test_differing_replicas_of_a_shard_come_back_to_their_ranks(on, tmp_path):
     expected = [([rank], [rank] * (rank + 1)) for rank in range(4)]
-    assert on(4, save_hybrid, tmp_path) == expected
+    assert on(4, as_many, save_hybrid, tmp_path) == expected
 
 
 @given(st.lists(st.lists(st.integers(1, 3), min_size=1, max_size=4), max_size=3), st.randoms())
