@@ -2,7 +2,7 @@
 
 import array
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -55,9 +55,11 @@ def _stride(count: int, size: int) -> int:
 
 def dense_parts(tensor: Any) -> list[torch.Tensor]:
     """The plain tensors that hold this rank's elements of any kind of tensor."""
-    if torch.nn.parameter.is_lazy(tensor):
-        return []
-    tensor = local_shard(tensor).detach()
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if torch.nn.parameter.is_lazy(tensor):
+            return []
+        tensor = local_shard(tensor)
+    tensor = tensor.detach() if tensor.requires_grad else tensor
     if hasattr(tensor, "__tensor_flatten__"):
         names = tensor.__tensor_flatten__()[0]
         return [part for name in names for part in dense_parts(getattr(tensor, name))]
@@ -80,7 +82,9 @@ def _host_bytes(tensor: torch.Tensor) -> Any:
 def _sampled_bytes(tensor: torch.Tensor) -> Any:
     if tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.is_neg():
         # Each of torch's operations gives the GIL away, and a snapshot's writer then keeps it.
-        return tensor.numpy().flat[:: _stride(tensor.numel(), SAMPLE_SIZE)].tobytes()
+        values = tensor.numpy()
+        flat = values.reshape(-1) if values.flags.c_contiguous else values.flat
+        return flat[:: _stride(values.size, SAMPLE_SIZE)].tobytes()
     return _host_bytes(sample(tensor, SAMPLE_SIZE))
 
 
@@ -90,48 +94,46 @@ def _all_bytes(tensor: torch.Tensor) -> Any:
 
 def _digest(value: Any, read: ReadTensor, *, whole: bool) -> int:
     hasher = xxhash.xxh3_64()
-    for piece in _pieces(value, read, whole, ()):
-        hasher.update(piece)
+    _feed(hasher.update, value, read, whole, ())
     return hasher.intdigest()
 
 
-def _pieces(value: Any, read: ReadTensor, whole: bool, around: tuple[int, ...]) -> Iterator[Any]:
+def _feed(
+    add: Callable[[Any], None], value: Any, read: ReadTensor, whole: bool, around: tuple[int, ...]
+) -> None:
     """`around` has the ids of the containers that hold the value, which may hold them in turn."""
-
-    def thinned(items: Any, count: int) -> Any:
-        return items if whole or count <= SAMPLE_SIZE else items[:: _stride(count, SAMPLE_SIZE)]
-
-    def of_items(items: Any) -> Iterator[Any]:
-        for item in () if id(value) in around else items:
-            yield from _pieces(item, read, whole, (*around, id(value)))
-
+    items: Any = ()
     match value:
+        case bytes() | bytearray():
+            add(_thinned(value, len(value), whole))
+        case str() | int() | float() | complex() | np.generic() | None:
+            add(repr(value).encode(errors="replace"))
         case torch.Tensor():
             for part in dense_parts(value):
-                yield f"{part.dtype}{part.shape}".encode()
+                add(f"{part.dtype}{part.shape}".encode())
                 if part.numel():
-                    yield read(part)
-        case np.ndarray():
-            elements = np.asarray(thinned(value.flat, value.size))
-            yield from (
-                of_items(elements.tolist()) if value.dtype == object else [elements.tobytes()]
-            )
-        case bytes() | bytearray():
-            yield thinned(value, len(value))
-        case str() | int() | float() | complex() | np.generic() | None:
-            yield repr(value).encode(errors="replace")
-        case Mapping():
-            yield from of_items(sorted(value.items(), key=lambda item: repr(item[0])))
+                    add(read(part))
         case list() | tuple():
-            items = thinned(value, len(value))
-            yield b"[%d" % len(value)
+            items = _thinned(value, len(value), whole)
+            add(b"[%d" % len(value))
             if set(map(type, items)) == {int} and -(1 << 63) <= min(items) <= max(items) < 1 << 63:
-                yield array.array("q", items)
-            else:
-                yield from of_items(items)
+                return add(array.array("q", items))
+        case np.ndarray():
+            elements = np.asarray(_thinned(value.flat, value.size, whole))
+            if value.dtype != object:
+                return add(elements.tobytes())
+            items = elements.tolist()
+        case Mapping():
+            items = sorted(value.items(), key=lambda item: repr(item[0]))
         case random.SystemRandom():
-            yield value.randbytes(8)
+            add(value.randbytes(8))
         case _ if is_generator(value):
-            yield from of_items([generator_state(value)])
+            items = [generator_state(value)]
         case _:
-            yield from of_items([part for _, part in reachable(value, "")])
+            items = [part for _, part in reachable(value, "")]
+    for item in () if id(value) in around else items:
+        _feed(add, item, read, whole, (*around, id(value)))
+
+
+def _thinned(items: Any, count: int, whole: bool) -> Any:
+    return items if whole or count <= SAMPLE_SIZE else items[:: _stride(count, SAMPLE_SIZE)]

@@ -24,14 +24,14 @@ class FiniteGuard:
 
 def floats_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     """The plain tensors that hold this rank's floating-point numbers in a state dict."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from floats_in(item, f"{name}.{key}")
-    elif isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor):
         is_plain = type(value) is torch.Tensor and value.layout is torch.strided
         for part in [value] if is_plain and not value.is_meta else dense_parts(value):
-            if part.element_size() > 1 and (part.is_floating_point() or part.is_complex()):
+            if (kind := part.dtype).itemsize > 1 and (kind.is_floating_point or kind.is_complex):
                 yield name, part
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from floats_in(item, f"{name}.{key}")
 
 
 @torch.no_grad()

@@ -347,9 +347,10 @@ def _address(source: Any) -> int:
 
 
 def _as_tensors(addresses: list[int], sources: Iterable[Any]) -> dict[int, Any]:
-    wrap = frameworks.named("torch").wrap
+    from ..frameworks.torch import as_flat
+
     return {
-        address: wrap(one.memory, one.dims, one.data_type) if type(one) is Contiguous else one.owner
+        address: as_flat(one.memory, one.data_type) if type(one) is Contiguous else one.owner
         for address, one in zip(addresses, sources, strict=True)
-        if address and one is not None
+        if address and one is not None and one.nbytes
     }

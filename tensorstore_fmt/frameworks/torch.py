@@ -138,7 +138,11 @@ def allocate(
 def wrap(data: memoryview, dims: tuple[int, ...], data_type: ScalarType) -> torch.Tensor:
     if not data:
         return torch.empty(dims, dtype=DTYPES[data_type], device="cpu")
-    return torch.frombuffer(data, dtype=DTYPES[data_type]).view(dims).detach()
+    return as_flat(data, data_type).view(dims).detach()
+
+
+def as_flat(data: memoryview, data_type: ScalarType) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=DTYPES[data_type])
 
 
 def finish(tensor: Any, options: TensorOptions) -> Any:
