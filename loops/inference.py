@@ -27,7 +27,7 @@ from loops.errors import Diverged
 from loops.metrics import Accumulators
 from loops.runtime.device import place
 from loops.runtime.ranks import RankGroup, joined
-from loops.runtime.wrappers import Modes, bare_name, shards
+from loops.runtime.wrappers import Modes, bare_name, reshard
 from tensorstore_fmt.internal import Score
 
 Device = str | torch.device | None
@@ -42,8 +42,7 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module in shards(model):
-            module.reshard()
+        reshard(model)
         modes.restore()
 
 

@@ -206,7 +206,8 @@ def _by_hand(job: dict[str, Any], step: Callable[[Any], Any], directory: str) ->
                 count += 1
                 check.before_batch(batch)
                 check.add_loss(step(batch))
-                yield check.after_step(None)
+                check.after_step(None)
+                yield None
             if from_start and not count:
                 return
 

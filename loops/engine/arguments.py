@@ -17,7 +17,7 @@ from loops.events import Listener
 from loops.gradients import Transform
 from loops.machine.plans import Plan, Recovery, Simple, StopCriteria
 from loops.schedules import reduce_on_plateau
-from loops.snapshots.options import Snapshots
+from loops.snapshots.options import Snapshots, as_options
 
 
 @dataclass(eq=False, repr=False)
@@ -70,7 +70,6 @@ class Arguments:
             "model": (nn.Module, "a torch.nn.Module"),
             "optimizer": (Optimizer | Mapping, "an optimizer or a dict of them"),
             "plan": (Plan, "loops.Simple(...), loops.SWA(...) or loops.SimpleThenSWA(...)"),
-            "snapshots": (str | os.PathLike | Snapshots | None, "a directory or loops.Snapshots"),
             "extras": (Mapping | None, "a dict"),
             "gradients": (Sequence, "a list of transforms"),
             "metrics": (Mapping | None, "a dict from names to metrics"),
@@ -81,6 +80,7 @@ class Arguments:
         for name, (kind, words) in expected.items():
             if not isinstance(value := getattr(self, name), kind):
                 raise TypeError(f"{name} must be {words}, not {type(value).__name__}.")
+        as_options(self.snapshots)
         if isinstance(self.optimizer, Mapping) and not (
             self.optimizer and all(isinstance(one, Optimizer) for one in self.optimizer.values())
         ):

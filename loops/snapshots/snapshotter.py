@@ -17,6 +17,7 @@ from loops.snapshots.host import Host
 from loops.snapshots.options import RESUMES, Snapshots
 from loops.state.finite import FiniteGuard, floats_in
 from loops.state.model import bare_state
+from loops.state.objects import UserObjects
 from loops.state.parts import Part, state_of
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
@@ -236,11 +237,7 @@ class Snapshotter:
         self.is_new_branch &= standby is not None
         if background and not in_background and self._is_news("memory"):
             say("A copy of the state does not fit in memory, so training waits for each snapshot.")
-        model = next(iter(objects.modules), "model")
-        differing = {
-            f"{model}.{path[1]}" for path in self.directory.differing_replicas if path[0] == "model"
-        }
-        self._report_replicas(objects.tensors() if differing - self._told else (), differing)
+        self._report_replicas(objects)
         return in_background
 
     def keep_weights(self, step: int) -> None:
@@ -287,10 +284,16 @@ class Snapshotter:
         origins = list(map(asdict, self.directory.origins))
         return tree | {"origins": origins} if origins else tree
 
-    def _report_replicas(self, tensors: Any, differing: set[str]) -> None:
+    def _report_replicas(self, objects: UserObjects) -> None:
         """Buffers may differ among the ranks. Parameters that are trained together should not."""
-        trained = [name for _, name, tensor, _ in tensors if tensor.requires_grad]
-        new, self._told = differing - self._told, self._told | differing
+        model = next(iter(objects.modules), "model")
+        differing = {
+            f"{model}.{path[1]}" for path in self.directory.differing_replicas if path[0] == "model"
+        }
+        if not (new := differing - self._told):
+            return
+        self._told |= new
+        trained = [name for _, name, tensor, _ in objects.tensors() if tensor.requires_grad]
         if names := [name.partition(".")[2] for name in trained if name in new]:
             notify(
                 f"The ranks hold different values of trained parameters: {some(names)}. Each "

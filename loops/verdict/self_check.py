@@ -144,10 +144,8 @@ class SelfCheck:
         if torch.is_tensor(loss):
             self._loss = self._loss + loss.detach().float().mean()
 
-    def after_step(
-        self, in_data: str | None, loss: Callable[[], float] | None = None
-    ) -> Verdict | None:
-        """Call this after the update, while the gradients are still there. Gives any new verdict.
+    def after_step(self, in_data: str | None, loss: Callable[[], float] | None = None) -> None:
+        """Call this after the update, while the gradients are still there.
 
         `in_data` is the loader's reason why it does not go on as it was saved. The loss is the sum
         of those that were added, unless it is given.
@@ -155,7 +153,7 @@ class SelfCheck:
         recording, repeating = self._recording, self._repeating
         if recording is None and repeating is None:
             self._loss = None
-            return None
+            return
         self.before_batch()
         loss, self._loss = loss or partial(float, self._loss), None
         probed = self._at_a_probe()
@@ -174,19 +172,18 @@ class SelfCheck:
         if recording in probed and len(recording.losses) == max(self._probes):
             self._recording = None
         if repeating is None or (self._last and repeating not in probed):
-            return None
-        return self._judge(repeating, in_data)
+            return
+        self._judge(repeating, in_data)
 
-    def conclude(self) -> Verdict | None:
-        """The run takes no more steps. Gives its verdict, if it has had none."""
+    def conclude(self) -> None:
+        """The run takes no more steps. It gets its verdict now, if it has had none."""
         attempt, self._repeating = self._repeating, None
         if attempt is None or self.verdict is not None:
-            return None
+            return
         if attempt.probes:
-            return self._settle(
-                Verdict(True, attempt.snapshot, attempt.snapshot + len(attempt.losses))
-            )
-        return self._settle(Verdict(None, attempt.snapshot, cause="the run took no further step."))
+            self._settle(Verdict(True, attempt.snapshot, attempt.snapshot + len(attempt.losses)))
+        else:
+            self._settle(Verdict(None, attempt.snapshot, cause="the run took no further step."))
 
     def _under_way(self) -> list[Attempt]:
         return [one for one in (self._recording, self._last and self._repeating) if one]
@@ -222,7 +219,7 @@ class SelfCheck:
             self._failure = f"looking at a step raised {error!r}."
             self.report_errors()
 
-    def _judge(self, attempt: Attempt, in_data: str | None) -> Verdict | None:
+    def _judge(self, attempt: Attempt, in_data: str | None) -> None:
         found, start, steps = None, attempt.snapshot, len(attempt.losses)
         if self._last and not self._failure:
             with self._guarded():
@@ -251,12 +248,12 @@ class SelfCheck:
             if len(alike) < self._ranks.size or (found.part == "batch" and not self._ranks_alike):
                 where = f" That is on rank {rank}." * (self._ranks.size > 1)
                 found = replace(found, cause=found.cause + where)
-            return self._settle(found) if found.verified is False or not self.verdict else None
-        if steps == min(self._last, FIRST_STEPS):
-            return self._settle(Verdict(True, start, start + steps))
-        return None
+            if found.verified is False or not self.verdict:
+                self._settle(found)
+        elif steps == min(self._last, FIRST_STEPS):
+            self._settle(Verdict(True, start, start + steps))
 
-    def _settle(self, verdict: Verdict) -> Verdict:
+    def _settle(self, verdict: Verdict) -> None:
         overturns, self.verdict = self.verdict is not None, verdict
         if self._ranks.rank == 0:
             record = {**asdict(verdict), "message": str(verdict)}
@@ -265,4 +262,3 @@ class SelfCheck:
         if not self._thorough:
             # A difference is a warning, so that a script can make it an error.
             (notify if verdict.verified is False else say)(str(verdict))
-        return verdict
