@@ -74,7 +74,11 @@ class Saves:
     def afterwards(self, work: Callable[[bool], None]) -> None:
         """Call `work` on a worker after the save in flight, with whether that went well."""
         earlier = self.last_write
-        self._alone(lambda: self._launch(lambda: work(earlier is None or not earlier.wait())))
+
+        def then() -> None:
+            work(earlier is None or not (earlier.wait() or self.dropped))
+
+        self._alone(lambda: self._launch(then))
 
     def wait_for_copy(self) -> bool:
         """False if the save was dropped. An error is kept for `wait`."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tensorstore_fmt as tsf
+from tensorstore_fmt.internal import RunDirectory
 from tests.compare import assert_same
 from tests.devices import late_stream
 
@@ -95,3 +96,15 @@ def test_a_closure_runs_beside_an_overlapped_copy_and_the_update_waits_for_it(tm
         torch.optim.SGD([weight], 1.0).step(closure=closure)
         assert checkpoints.wait_for_copy()
     assert tsf.load(tmp_path)["weight"].eq(1).all() and not weight.any()
+
+
+def test_work_that_follows_a_dropped_snapshot_is_not_told_of_a_commit(tmp_path, go):
+    weight, commits = torch.randn(300, 999), []
+    with RunDirectory(tmp_path) as run:
+        run.save(1, [weight], background=True, overlap=[weight])
+        weight.mul_(2)
+        run.unlock_behind(lambda: commits.append(True))
+        go.set()
+        assert not run.wait_for_copy()
+        run.wait()
+    assert commits == []
