@@ -45,7 +45,7 @@ def main(directory="runs/own", epochs=30, size=8192, every=500, log=print):
     loader = DataLoader(NoisyWave(size), batch_size=32, shuffle=True, num_workers=1)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
 
-    loader = loops.ResumableLoader(loader, seed=0)  # resume
+    loader = loops.ResumableLoader(loader)  # resume
     job = {"model": model, "optimizer": optimizer, "scheduler": scheduler}  # resume
     job |= {"loader": loader, "random": loops.RandomState()}  # resume
     with tsf.Checkpoints(directory) as checkpoints, loops.StopSignal() as stop:  # resume

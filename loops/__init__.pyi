@@ -4,9 +4,9 @@ from . import listeners as listeners
 from . import metrics as metrics
 from . import schedules as schedules
 from .data import ResumableLoader as ResumableLoader
+from .engine.criteria import supervised as supervised
+from .engine.language import causal_lm as causal_lm
 from .engine.loss import Output as Output
-from .engine.loss import causal_lm as causal_lm
-from .engine.loss import supervised as supervised
 from .engine.step import Context as Context
 from .errors import Diverged as Diverged
 from .errors import Notice as Notice

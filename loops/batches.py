@@ -1,22 +1,22 @@
 """Nested batches: moving them to a device, and telling their size."""
 
-import copy
-import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.weak import WeakIdKeyDictionary
 
 from loops.data import ResumableLoader
 from loops.runtime.device import Device, device_at
+from loops.runtime.nested import copy_of, map_leaves, named_parts
 
 __all__ = ["AmbiguousBatchSize", "batch_size", "on_device", "to_device"]
 
 _IS_CPU = operator.attrgetter("is_cpu")
+_SOURCES = WeakIdKeyDictionary()
 
 
 class AmbiguousBatchSize(ValueError):
@@ -42,7 +42,7 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
             return part if part.device == target else part.to(target, non_blocking=non_blocking)
         return part.to(target) if callable(getattr(part, "to", None)) else part
 
-    return _map(batch, move)
+    return map_leaves(batch, move)
 
 
 def batch_size(batch: Any) -> int:
@@ -73,26 +73,40 @@ def batch_size(batch: Any) -> int:
 
 
 def on_device(loader: ResumableLoader[Any], device: torch.device | str) -> Iterator[Any]:
-    """Move a loader's batches to a device. On CUDA the next batch is copied meanwhile.
+    """Move a loader's batches to a device. On CUDA the copy runs beside the steps that are queued.
 
     Args:
         loader: A `ResumableLoader`.
         device: Where they go.
 
     Returns:
-        An iterator over the rest of the loader's epoch.
+        An iterator over one pass of the loader.
     """
     target = device_at(device)
     if target.copies_ahead:
-        return (finish() for finish in loader._ahead(partial(_start_moving, target)))
+        return (_moved(batch if loader._is_fresh else copy_of(batch), target) for batch in loader)
     where = target.where
     if where.type == "cpu":
         return (batch if _is_on_cpu(batch) else to_device(batch, where) for batch in loader)
     return (to_device(batch, where) for batch in loader)
 
 
-def _start_moving(device: Device, batch: Any) -> Callable[[], Any]:
-    """Start the copies of a batch's dense tensors. The result gives the batch on the device."""
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """What a batch's tensor was copied from, if that is known, since reading it costs no wait."""
+    whole = tensor if tensor._base is None else tensor._base
+    source, version = _SOURCES.get(whole, (None, None)) if _SOURCES else (None, None)
+    if source is None or version != whole._version or whole.dtype != tensor.dtype:
+        return tensor
+    if whole is tensor:
+        return source  # type: ignore[no-any-return]
+    if source.stride() != whole.stride():
+        return tensor
+    offset = source.storage_offset() + tensor.storage_offset() - whole.storage_offset()
+    return source.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
+
+
+def _moved(batch: Any, device: Device) -> Any:
+    """The batch on the device. The host waits for none of the copies of its dense tensors."""
     found: dict[int, torch.Tensor] = {}
 
     def note(part: Any) -> Any:
@@ -100,16 +114,14 @@ def _start_moving(device: Device, batch: Any) -> Callable[[], Any]:
             found[id(part)] = part
         return part
 
-    _map(batch, note)
+    map_leaves(batch, note)
     copies, done = device.start_copies(list(found.values()))
+    device.wait_for(done, copies)
+    for source, moved in zip(found.values(), copies, strict=True):
+        if not (moved.is_floating_point() or moved.is_inference()):
+            _SOURCES[moved] = source, moved._version
     by_id = dict(zip(found, copies, strict=True))
-    moved = _map(batch, lambda part: by_id.get(id(part), part))
-
-    def finish() -> Any:
-        device.wait_for(done, copies)
-        return to_device(moved, device.where)
-
-    return finish
+    return to_device(map_leaves(batch, lambda part: by_id.get(id(part), part)), device.where)
 
 
 def _flat_tensors(batch: Any) -> Iterable[torch.Tensor] | None:
@@ -127,41 +139,6 @@ def _is_on_cpu(batch: Any) -> bool:
     return tensors is not None and all(map(_IS_CPU, tensors))
 
 
-def _map(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` to the leaves, and rebuild only the containers in which one changed."""
-    # A PackedSequence is a tuple, but part of it has to stay on the CPU.
-    if isinstance(value, torch.Tensor | PackedSequence):
-        return function(value)
-    if isinstance(value, list | tuple):
-        items = [_map(item, function) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    parts = _named_parts(value)
-    if parts is None:
-        return function(value)
-    changed = {name: new for name, old in parts.items() if (new := _map(old, function)) is not old}
-    if not changed:
-        return value
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return {**value, **changed}
-    result = copy.copy(value)
-    for name, part in changed.items():
-        if isinstance(result, MutableMapping):
-            result[name] = part
-        else:
-            object.__setattr__(result, name, part)
-    return result
-
-
-def _named_parts(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return None
-
-
 def _collect_sizes(value: Any, sizes: set[int]) -> None:
     if isinstance(value, torch.Tensor | np.ndarray):
         if value.ndim:
@@ -175,6 +152,6 @@ def _collect_sizes(value: Any, sizes: set[int]) -> None:
         else:
             for item in value:
                 _collect_sizes(item, sizes)
-    elif (parts := _named_parts(value)) is not None:
+    elif (parts := named_parts(value)) is not None:
         for part in parts.values():
             _collect_sizes(part, sizes)

@@ -1,7 +1,7 @@
 """Evaluating and predicting, and training on a single batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -26,24 +26,14 @@ from loops.engine.step import TrainingStep
 from loops.errors import Diverged
 from loops.metrics import Accumulators
 from loops.runtime.device import place
+from loops.runtime.modes import Modes, evaluating
 from loops.runtime.ranks import RankGroup, joined
-from loops.runtime.wrappers import Modes, bare_name, reshard
+from loops.runtime.rng import Seed, next_seed
+from loops.runtime.wrappers import bare_name
 from tensorstore_fmt.internal import Score
 
 Device = str | torch.device | None
 Forward = Callable[[Any, Any], Any]
-
-
-@contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = Modes(model)
-    modes.evaluate()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        reshard(model)
-        modes.restore()
 
 
 def evaluate(
@@ -52,14 +42,15 @@ def evaluate(
     *,
     loss: Loss,
     metrics: Mapping[str, Any] | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: Device = None,
     precision: Precision = None,
 ) -> Score:
-    """Validate a model as `fit` does. Under torchrun, the ranks divide the data among them.
+    """Validate a model as `fit` does. On several ranks, they divide the data among them.
 
     Args:
-        model, loss, metrics, seed, device, precision: As for `fit`.
+        model, loss, metrics, seed, device, precision: As for `fit`. The script's generators stay
+            as they are.
         loader: The batches to validate on.
 
     Returns:
@@ -69,10 +60,11 @@ def evaluate(
     target = placed.where
     with ExitStack() as stack:
         _, ranks = stack.enter_context(joined(model, target, wrap=False))
-        stack.enter_context(_evaluating(model))
+        seed = ranks.broadcast(next_seed()) if seed is None else seed
+        stack.enter_context(evaluating(model))
         validation = Validation(
             stack.enter_context(closing(BatchStream("evaluation", loader, seed, target, ranks))),
-            Inference(model, loss, autocast(target, precision), (seed, ranks.rank)),
+            Inference(model, loss, autocast(target, precision), Seed(seed), ranks.rank),
             LossWeights(placed, needs_weights=ranks.size > 1),
             Accumulators(metrics or {}, target),
             ranks,
@@ -112,7 +104,7 @@ def predict(
         The model's output for each batch, on the CPU.
     """
     target, call = place(model, device).where, forward or _usual_forward
-    with _evaluating(model), autocast(target, precision)():
+    with evaluating(model), autocast(target, precision)():
         return [to_device(call(model, to_device(batch, target)), "cpu") for batch in loader]
 
 
@@ -129,7 +121,7 @@ def predict_batch(
         The model's output, which stays on the device.
     """
     target = place(model, None).where
-    with _evaluating(model), autocast(target, precision)():
+    with evaluating(model), autocast(target, precision)():
         return (forward or _usual_forward)(model, to_device(batch, target))
 
 
@@ -186,7 +178,7 @@ def train_batch(
             raise Diverged(f"The loss is {output.loss.item()}, so no update was made.")
         return replace(output, weight=1.0)
 
-    modes.start_training()
+    modes.start_training(one for one in optimizers.all_parameters.values() if one.requires_grad)
     try:
         optimizer.zero_grad()
         step.run(whole_batch, MicroBatches([to_device(batch, target.where)], 1), 0)

@@ -72,7 +72,7 @@ def fit(
     validation: Iterable[Any] | None = None,
     validation_loss: Loss | None = None,
     snapshots: str | os.PathLike[str] | Snapshots | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     accumulate: int = 1,
     config: Any = None,
     extras: Mapping[str, Any] | None = None,
@@ -102,6 +102,7 @@ def fit(
         validation_loss: Replaces `loss` in validation and in SWA's batch-norm pass.
         snapshots: Checkpointing: a directory, a URL or `Snapshots`. Without it nothing is saved.
         seed: The random seed for the data's order, its augmentation and every draw in training.
+            By default it is drawn from torch's generator, and a resume takes the snapshot's.
         accumulate: Gradient accumulation: each rank's batches per optimizer step.
         global_accumulate: Gradient accumulation over all ranks together, in place of `accumulate`.
             The run then gives the same bits on any number of ranks.
@@ -232,8 +233,9 @@ def _result_of(trainer: Trainer) -> Result:
     rows = progress.curve
     validated = [row for row in rows if row.validation_loss is not None]
     model = state.weights.training()
-    for name in state.weights.parameters:
-        model[name] = model[name].detach()
+    model.update(
+        {name: one.detach() for name, one in model.items() if isinstance(one, nn.Parameter)}
+    )
     tensors = {"model": model, "optimizer": state.optimizers.state_dict(), **state.weights.copies}
     return Result(
         state=loop_state(state.record(), tensors),

@@ -7,14 +7,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from loops.data.order import Drawn, Indices, Order, assign_to_ranks, chunks
-from loops.data.source import Batches, Position, RankSlice, announce_epoch
+from loops.data.adjustments import EpochSetter
+from loops.data.order import Drawing, Drawn, Order
+from loops.data.rounds import Indices, after, assign_to_ranks, chunks
+from loops.data.source import Batches, Position, RankSlice
 from loops.data.workers import Workers, pinning
 from loops.runtime.rng import ScopedRng, Seeds, seeds
 
 FetchTask = tuple[int, Seeds, Indices]
 """A batch's epoch, seeds and indices."""
-Cursor = tuple[int, Drawn | None]
+Cursor = tuple[int, Drawing | None]
 
 # A training step evicts this code from the processor's caches, so it pays to run it seldom.
 TASKS_AT_A_TIME = 32
@@ -41,6 +43,7 @@ class IndexedSource:
         loader: DataLoader[Any],
         order: Order,
         seed: int,
+        set_epoch: EpochSetter,
         share: RankSlice,
         shared: bool,
         turn: tuple[int, int] = (0, 1),
@@ -54,10 +57,12 @@ class IndexedSource:
         self._seed = seed
         self._rank = share.rank
         self._share = share if shared else RankSlice(0, 1, share.even)
-        self._fetch = _Fetch(loader, seed)
+        self._fetch = _Fetch(seed, set_epoch, loader.batch_sampler is not None, loader.collate_fn)
         self._keys = _Keys()
         self._workers: Workers | None = None
         self._recent: deque[tuple[int, int, Indices]] = deque(maxlen=256)
+        self._early: deque[tuple[int, Indices]] = deque()
+        """Batches of the order that are drawn and not yet used up, after their first's number."""
 
     def indices(self, epoch: int, batch: int) -> list[Any] | None:
         """Those of a recent batch. None if the dataset's items are whole batches."""
@@ -89,26 +94,43 @@ class IndexedSource:
         return rounds + (rest > share.rank)
 
     def open(self, position: Position) -> Batches:
+        self._fetch.collate = self._loader.collate_fn
         self._fetch.enter(position.epoch)
-        tasks = chain.from_iterable(chunks(self._tasks(position), TASKS_AT_A_TIME))
+        tasks = self._tasks(position)
+        if self._order.is_fixed:
+            tasks = chain.from_iterable(chunks(tasks, TASKS_AT_A_TIME))
         if self._loader.num_workers:
             yield from self._from_workers(tasks, position.epoch)
         else:
             pin = pinning(self._loader)
             for task, cursor in tasks:
                 yield ELSEWHERE if task is None else pin(self._fetch[task]), cursor
-        return 0, self._order.drawn
+        return 0, self._order.drawing
 
     def freeze_cursor(self, cursor: Any, reads: bool = True) -> dict[str, Any]:
         if isinstance(cursor, dict):
             return cursor
-        samples, drawn = cursor or (None, None)
-        return {
+        samples, drawing = cursor or (None, None)
+        drawn = drawing and drawing.digested()
+        found = {
             "samples": samples,
             "sampler_has_memory": self._order.has_memory,
             "sampler_ends": self._order.ends and bool(drawn and (drawn.epoch or not samples)),
             "drawn": drawn and list(drawn),
         }
+        at_start = self._order.attributes.at_start()
+        if samples and self._order.attributes:
+            used = samples - self._early[0][0] if self._early else 0
+            early = after((batch for _, batch in self._early), used)
+            followed = {"at_start": at_start, "early": list(early)}
+            found["followed"] = followed | {"used_up": self._order.is_used_up}
+        return found
+
+    def leave(self, position: Position) -> dict[str, Any]:
+        if not self._loader.persistent_workers:
+            self.close()
+        drawn = self.freeze_cursor(position.cursor)["drawn"]
+        return self.freeze_cursor((0, None)) | {"drawn": drawn, "sampler_ends": False, "left": True}
 
     def close(self) -> None:
         workers, self._workers = self._workers, None
@@ -116,27 +138,19 @@ class IndexedSource:
             workers.close()
 
     def _tasks(self, position: Position) -> Iterator[tuple[FetchTask | None, Cursor]]:
-        epoch, first, cursor, comparable = position
-        order, drawn, self.difference = self._order, None, None
-        if isinstance(cursor, dict):
-            order.has_memory |= cursor["sampler_has_memory"]
-            order.ends |= cursor.get("sampler_ends", False)
-            drawn, cursor = cursor.get("drawn") if comparable else None, cursor["samples"]
-        elif cursor is not None:
-            cursor = cursor[0]
-        used = cursor or 0
-        if drawn is None or (not used and order.drawn == tuple(drawn)):
-            batches = order.batches(epoch, used)
-        else:
-            batches, agrees = order.find(epoch, used, Drawn(*drawn))
-            self.difference = None if agrees else _OTHER_ORDER
+        epoch, first, order = position.epoch, position.batch, self._order
+        saved = self.freeze_cursor(position.cursor)
+        used, batches = saved["samples"] or 0, self._find(position, saved)
+        self._early.clear()
+        if not order.is_fixed:
+            batches = self._noted(batches, used)
         rounds = assign_to_ranks(
             batches,
             self._share,
             interleave=self._order.batch_size is not None,
             drop_last=self._order.drop_last,
         )
-        if cursor is None:
+        if saved["samples"] is None:
             used = sum(samples for _, samples in islice(rounds, first))
         for number, (indices, samples) in enumerate(rounds, first):
             used += samples
@@ -144,7 +158,36 @@ class IndexedSource:
             if number % self._turn[1] == self._turn[0]:
                 self._recent.append((epoch, number, indices))
                 task = epoch, seeds((self._seed, self._rank, epoch, number)), indices
-            yield task, (used, order.drawn)
+            yield task, (used, order.drawing)
+
+    def _find(self, position: Position, saved: dict[str, Any]) -> Iterator[Indices]:
+        """The rest of the epoch's order."""
+        order, epoch, used = self._order, position.epoch, saved["samples"] or 0
+        order.has_memory |= saved["sampler_has_memory"]
+        order.ends |= saved.get("sampler_ends", False)
+        self.difference, drawn = None, saved.get("drawn") if position.comparable else None
+        if drawn is None or (not used and order.drawing and [*order.drawing.digested()] == drawn):
+            unused = position.batch * self._share.ranks if saved["samples"] is None else 0
+            return order.batches(epoch, used, unused)
+        if order.attributes:
+            followed = saved.get("followed", {"at_start": {}, "early": [], "used_up": False})
+            skipped = used + sum(map(len, followed["early"]))
+            rest = order.follow(epoch, skipped, followed["at_start"], followed["used_up"])
+            return chain(followed["early"], rest)
+        batches, agrees = order.find(epoch, used, Drawn(*drawn), was_left="left" in saved)
+        self.difference = None if agrees else _OTHER_ORDER
+        return batches
+
+    def _noted(self, batches: Iterator[Indices], first: int) -> Iterator[Indices]:
+        """Workers ask early, and a sampler that has changed since would not give the same again."""
+        loader = self._loader
+        most = (loader.num_workers * (loader.prefetch_factor or 0) + 3) * self._share.ranks
+        for batch in batches:
+            self._early.append((first, batch))
+            first += len(batch)
+            if len(self._early) > most * self._turn[1]:
+                self._early.popleft()
+            yield batch
 
     def _from_workers(
         self, tasks: Iterator[tuple[FetchTask | None, Cursor]], epoch: int
@@ -188,17 +231,17 @@ class _Keys:
 class _Fetch:
     """A dataset of whole batches, in the main process or in a worker."""
 
-    def __init__(self, loader: DataLoader[Any], seed: int) -> None:
-        self.dataset: Any = loader.dataset
-        self._collate: Callable[[Any], Any] = loader.collate_fn
-        self._batched = loader.batch_sampler is not None
-        self._seed = seed
+    def __init__(
+        self, seed: int, set_epoch: EpochSetter, batched: bool, collate: Callable[[Any], Any]
+    ) -> None:
+        self.dataset, self.collate = set_epoch.target, collate
+        self._seed, self._set_epoch, self._batched = seed, set_epoch, batched
         self._rng = ScopedRng()
         self._epoch: int | None = None
 
     def enter(self, epoch: int) -> None:
         self._epoch = epoch
-        self._rng.call((self._seed, "dataset", epoch), announce_epoch, self.dataset, epoch)
+        self._rng.call((self._seed, "dataset", epoch), self._set_epoch, epoch)
 
     def __getitem__(self, task: FetchTask) -> Any:
         epoch, batch_seeds, indices = task
@@ -209,7 +252,7 @@ class _Fetch:
     def _load(self, indices: Indices) -> Any:
         dataset = self.dataset
         if not self._batched:
-            return self._collate(dataset[indices[0]])
+            return self.collate(dataset[indices[0]])
         if many := getattr(dataset, "__getitems__", None):
-            return self._collate(many(indices))
-        return self._collate([dataset[index] for index in indices])
+            return self.collate(many(indices))
+        return self.collate([dataset[index] for index in indices])

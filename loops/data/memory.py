@@ -17,6 +17,8 @@ from tensorstore_fmt.internal import generator_state, is_generator, set_generato
 Changes = dict[Hashable, Callable[[], object]]
 """For each thing that has changed, the function that puts it back."""
 
+LARGEST_OF_A_DATASET = 1 << 20
+
 _ABSENT = object()
 _CONTAINERS = (list, set, collections.deque)
 _SCALARS = (bool, int, float, str, bytes)
@@ -58,7 +60,7 @@ class Memory:
                 if holder.tobytes() != before.tobytes():
                     found[id(holder)] = partial(np.copyto, holder, before)
             elif len(holder) != len(before) or not all(map(_same, holder, before)):
-                found[id(holder)] = partial(_refill, holder, before)
+                found[id(holder)] = partial(refill, holder, before)
         return found
 
     def put_back(self) -> None:
@@ -123,6 +125,6 @@ def _set_item(holder: dict[Any, Any], key: Any, value: Any) -> None:
         operator.setitem(holder, key, value)
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def refill(container: Any, items: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, set) else container.extend)(items)
+    (container.update if isinstance(container, set | dict) else container.extend)(items)

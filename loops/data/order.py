@@ -1,25 +1,37 @@
-"""An epoch's order, as a function of the sampler, the seed and the epoch, and each rank's part."""
+"""An epoch's order, as a function of the sampler, the seed and the epoch."""
 
 import copy
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, count, islice
 from typing import Any, NamedTuple, TypeVar
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
+from loops.data.adjustments import Adjustments
 from loops.data.memory import Changes, Memory, undo
-from loops.data.source import RankSlice, announce_epoch, length_of, owned_generators
+from loops.data.rounds import Indices, chunks
+from loops.data.seeding import DataSeeds
+from loops.data.source import length_of, nested_samplers, owned_generators
 from loops.runtime.digests import chained, sampled_digest
-from loops.runtime.rng import ScopedRng, reseed, seeds
+from loops.runtime.rng import Key, OngoingRng, ScopedRng, reseed, seeds
 
-# A sampler may be endless, so it is drawn a block at a time. The sizes are part of the seeding:
-# changing them changes the order of runs in progress.
+# A sampler may be endless, so its generators are seeded anew for each block of its items. Changing
+# these sizes changes the order of runs in progress.
 INDICES_IN_A_BLOCK = 4096
 BATCHES_IN_A_BLOCK = 64
 
+_FIXED_AT_THE_START = (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler)
+
 T = TypeVar("T")
-Indices = list[Any]
 
 
 class Drawn(NamedTuple):
@@ -28,69 +40,86 @@ class Drawn(NamedTuple):
     epoch: int
     blocks: int
     digest: int
+    items: int | None = None
+    """How many of the last block. None stands for all."""
+
+
+class Drawing(NamedTuple):
+    """The same, before its digest is needed."""
+
+    epoch: int
+    blocks: int
+    earlier: int
+    block: list[Any]
+    items: int
+
+    def digested(self) -> Drawn:
+        digest = chained(self.earlier, sampled_digest(self.block[: self.items]))
+        return Drawn(self.epoch, self.blocks, digest, self.items)
 
 
 class Order:
     """The batches of indices of all ranks together."""
 
-    def __init__(self, loader: DataLoader[Any], seed: int, *, of_all_ranks: bool = True) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        seeds: DataSeeds,
+        adjustments: Adjustments,
+        *,
+        of_all_ranks: bool = True,
+    ) -> None:
         """Without `of_all_ranks`, a `DistributedSampler` gives this rank's part, and pads it."""
-        self._seed = seed
-        self._dataset = loader.dataset
+        self._seeds, self._dataset = seeds, loader.dataset
+        self._setters, self.attributes = adjustments.samplers, adjustments.attributes
         self._rng = ScopedRng()
         self._epochs_drawn = 0
         self._changes: Changes = {}
         self._expected: Drawn | None = None
         self._agrees = False
-        self.drawn: Drawn | None = None
+        self.drawing: Drawing | None = None
         self.ends = False
         """An epoch has been drawn to its end, so the sampler is not endless."""
+        self.is_used_up = False
+        """The latest epoch has."""
         self.has_memory = False
         """Drawing an epoch changes the sampler, as shuffling a list of its own in place does."""
-
-        batches: Any = loader.batch_sampler
-        self.batch_size: int | None
-        """None where the user's batch sampler decides."""
-        self._sampler: Any
-        if batches is None:
-            self._sampler, self.batch_size = loader.sampler, 1
-        elif type(batches) is BatchSampler or loader.batch_size is not None:
-            self._sampler, self.batch_size = batches.sampler, batches.batch_size
-        else:
-            self._sampler, self.batch_size = batches, None
-        self.drop_last = bool(getattr(batches, "drop_last", False))
-
-        self.declared_rank: tuple[int, int] | None = None
-        """The rank and the number of ranks, where a `DistributedSampler` gives them."""
-        if of_all_ranks and type(self._sampler) is DistributedSampler:
-            self.declared_rank = self._sampler.rank, self._sampler.num_replicas
-            self._sampler = _of_all_ranks(self._sampler)
+        self._batching: Any = loader.batch_sampler
+        self._sampler = sampler_of(loader)
+        self._is_whole = of_all_ranks and type(self._sampler) is DistributedSampler
+        self.is_fixed = type(self._sampler) in _FIXED_AT_THE_START
+        """Whether an epoch's order is settled at its first draw, so that it can be drawn early."""
+        self.drop_last = bool(getattr(self._batching, "drop_last", False))
 
     @property
-    def knows_its_rank(self) -> bool:
-        """Whether this is a sampler of the user's own that yields one rank's part."""
-        return self.declared_rank is None and any(
-            hasattr(sampler, "rank") or hasattr(sampler, "num_replicas")
-            for sampler in self._samplers()
-        )
+    def batch_size(self) -> int | None:
+        """None where the user's batch sampler decides."""
+        if self._batching is self._sampler:
+            return None
+        return 1 if self._batching is None else int(self._batching.batch_size)
 
     def size(self) -> int | None:
         """The sampler's length: in samples, or in batches where `batch_size` is None."""
-        return length_of(self._sampler)
+        return length_of(self._sampler.dataset if self._is_whole else self._sampler)
 
-    def batches(self, epoch: int, skipped_samples: int) -> Iterator[Indices]:
-        return self._batches(epoch, skipped_samples, from_the_first=self.has_memory)
+    def batches(self, epoch: int, skipped_samples: int, unused: int = 0) -> Iterator[Indices]:
+        """The first `unused` of them will be passed over, and so may be drawn at once."""
+        self._catch_up(epoch, self.has_memory)
+        return self._batched(self._skipping(epoch, skipped_samples, unused))
 
     def find(
-        self, epoch: int, skipped_samples: int, drawn: Drawn
+        self, epoch: int, skipped_samples: int, drawn: Drawn, *, was_left: bool = False
     ) -> tuple[Iterator[Indices], bool]:
-        """`batches`, in whichever way draws the same as was drawn before, and whether one does."""
+        """`batches`, in whichever way draws the same as was drawn before, and whether one does.
+
+        With `was_left`, the epoch of `drawn` was not drawn to its end.
+        """
         if drawn.epoch != epoch:
             # Nothing is known of this epoch. Only a sampler with memory depends on the last one.
             if not self.has_memory:
                 return self.batches(epoch, skipped_samples), True
             rest, agrees = self.find(drawn.epoch, 0, drawn)
-            deque(rest if self._is_finite() else (), maxlen=0)
+            deque(rest if self._is_finite() and not was_left else (), maxlen=0)
             return self.batches(epoch, skipped_samples), agrees
         ways = [self.has_memory]
         if epoch and self._is_finite():
@@ -107,69 +136,140 @@ class Order:
         self._expected = None
         return self.batches(epoch, skipped_samples), False
 
-    def _is_finite(self) -> bool:
-        return self.ends or self.size() is not None
-
-    def _batches(self, epoch: int, skipped_samples: int, from_the_first: bool) -> Iterator[Indices]:
-        if from_the_first and self._is_finite():
-            if epoch < self._epochs_drawn:
-                self._forget()
-            for earlier in range(self._epochs_drawn, epoch):
-                deque(self._blocks(earlier), maxlen=0)
-        drawn = chain.from_iterable(self._blocks(epoch))
-        if self.batch_size is None:
-            return after(drawn, skipped_samples)
-        batches = chunks(islice(drawn, skipped_samples, None), self.batch_size)
-        if self.drop_last:
-            return (batch for batch in batches if len(batch) == self.batch_size)
-        return batches
-
-    def _samplers(self) -> Iterator[Any]:
-        return nested_samplers(self._sampler)
-
-    def _blocks(self, epoch: int) -> Iterator[list[Any]]:
-        key = (self._seed, "order", epoch)
-        owned = owned_generators(self._sampler, "sampler", skip=self._dataset)
-        for index, generator in enumerate(owned.values()):
-            reseed(generator, seeds((*key, "own", index))[1])
-        for sampler in self._samplers():
-            self._rng.call((*key, "epoch"), announce_epoch, sampler, epoch)
-        self._epochs_drawn = epoch + 1
-        before = Memory(self._samplers(), skip=[self._dataset, *owned.values()])
-        self.has_memory |= before.holds_iterator
-        items, digest = self._rng.call(key, iter, self._sampler), 0
-        iterator = items if type(items).__module__ == "builtins" else _going_on(items)
-        for number in count():
-            block = self._rng.call((*key, number), self._draw, iterator)
-            if number == 0 or not block:
-                self._changes = before.changes() | self._changes
-                self.has_memory |= bool(self._changes)
-            if not block:
-                self.ends = True
-                return
-            digest = chained(digest, sampled_digest(block))
-            self.drawn = Drawn(epoch, number + 1, digest)
-            if self._expected is not None and self._expected[:2] == self.drawn[:2]:
-                self._agrees, self._expected = self._expected == self.drawn, None
-            yield block
-
-    def _draw(self, iterator: Iterable[Any]) -> list[Any]:
-        if self.batch_size is not None:
-            return list(islice(iterator, INDICES_IN_A_BLOCK))
-        # Copied one by one, since a batch sampler may fill the same list again.
-        return [list(batch) for batch in islice(iterator, BATCHES_IN_A_BLOCK)]
+    def follow(
+        self, epoch: int, skipped_samples: int, at_start: Mapping[str, Any], is_used_up: bool
+    ) -> Iterator[Indices]:
+        """`batches` of a sampler that training changes. What it gave so far is not given again."""
+        now = self.attributes.state_dict()
+        self._catch_up(epoch, self.has_memory)
+        if not skipped_samples:
+            self.attributes.load_state_dict(now)
+            return self._batches(epoch, 0, False)
+        self.attributes.load_state_dict(at_start)
+        drawn = self._skipping(epoch, skipped_samples)
+        drawn = iter(list(drawn)) if is_used_up else drawn  # Its end may change it too.
+        self.attributes.load_state_dict(now)
+        return self._batched(drawn)
 
     def _forget(self) -> None:
         """Put back what drawing has changed in the sampler."""
         undo(self._changes)
         self._epochs_drawn = 0
 
+    def _is_finite(self) -> bool:
+        return self.ends or self.size() is not None
 
-def nested_samplers(sampler: Any) -> Iterator[Any]:
-    """The sampler and those that it wraps."""
-    while sampler is not None:
-        yield sampler
-        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+    def _batches(self, epoch: int, skipped_samples: int, from_the_first: bool) -> Iterator[Indices]:
+        self._catch_up(epoch, from_the_first)
+        return self._batched(self._skipping(epoch, skipped_samples))
+
+    def _catch_up(self, epoch: int, from_the_first: bool) -> None:
+        if from_the_first and self._is_finite():
+            if epoch < self._epochs_drawn:
+                self._forget()
+            for earlier in range(self._epochs_drawn, epoch):
+                deque(self._pieces(earlier, sys.maxsize), maxlen=0)
+
+    def _skipping(self, epoch: int, samples: int, unused: int = 0) -> Iterator[Any]:
+        """What the sampler gives after so many samples, which are drawn now."""
+        is_batched, expected = self.batch_size is None, self._expected
+        at_once, size = (
+            unused * (self.batch_size or 1) + samples * (not is_batched),
+            self._block_size(),
+        )
+        if expected is not None:
+            at_once = max(at_once, (expected.blocks - 1) * size + (expected.items or size))
+        drawn = chain.from_iterable(self._pieces(epoch, sys.maxsize if self.is_fixed else at_once))
+        if not is_batched:
+            deque(islice(drawn, samples), maxlen=0)
+            return drawn
+        while samples > 0 and (batch := next(drawn, None)) is not None:
+            if (samples := samples - len(batch)) < 0:
+                return chain([batch[samples:]], drawn)
+        return drawn
+
+    def _batched(self, drawn: Iterator[Any]) -> Iterator[Indices]:
+        if (size := self.batch_size) is None:
+            return filter(None, drawn)
+        return (batch for batch in chunks(drawn, size) if len(batch) == size or not self.drop_last)
+
+    def _block_size(self) -> int:
+        return BATCHES_IN_A_BLOCK if self.batch_size is None else INDICES_IN_A_BLOCK
+
+    def _pieces(self, epoch: int, at_once: int) -> Iterator[list[Any]]:
+        """The sampler's items: the first `at_once` in few draws, and the rest batch by batch."""
+        key, size, step = (self._seeds.order, "order", epoch), self._block_size(), self.batch_size
+        block: list[Any] = []
+        blocks, earlier, given, rng = 1, 0, 0, OngoingRng((*key, 0))
+
+        def draw() -> list[Any]:
+            wanted = at_once - given if given < at_once else (at_once - given) % (step or 1)
+            wanted = min(size - len(block), wanted or step or 1)
+            piece = rng.call(self._draw, iterator, wanted)
+            self.is_used_up = len(piece) < wanted
+            return piece
+
+        with self.attributes.starting_an_epoch():
+            iterator, before = self._start(epoch, key)
+            piece = draw()
+        self._note_changes(before)
+        for number in count(1):
+            if not piece:
+                break
+            block += piece
+            given += len(piece)
+            self.attributes.drawn += len(piece)
+            self.drawing = Drawing(epoch, blocks, earlier, block, len(block))
+            self._compare(self.drawing)
+            yield piece
+            if number.bit_count() == 1:
+                self.attributes.look()
+            if len(block) == size:
+                earlier, rng = self.drawing.digested().digest, OngoingRng((*key, blocks))
+                block, blocks = [], blocks + 1
+            piece = draw()
+        self._note_changes(before)
+        self.ends = True
+
+    def _start(self, epoch: int, key: Key) -> tuple[Iterator[Any], Memory]:
+        owned = owned_generators(self._sampler, "sampler", skip=self._dataset)
+        for index, generator in enumerate(owned.values()):
+            reseed(generator, seeds((self._seeds.own, "order", epoch, "own", index))[1])
+        for setter in self._setters:
+            self._rng.call((*key, "epoch"), setter, epoch)
+        self._epochs_drawn = epoch + 1
+        sampler = _of_all_ranks(self._sampler) if self._is_whole else self._sampler
+        before = Memory(nested_samplers(sampler), skip=[self._dataset, *owned.values()])
+        self.has_memory |= before.holds_iterator
+        items = self._rng.call(key, iter, sampler)
+        return items if type(items).__module__ == "builtins" else _going_on(items), before
+
+    def _note_changes(self, before: Memory) -> None:
+        self._changes = before.changes() | self._changes
+        self.has_memory |= bool(self._changes)
+
+    def _compare(self, drawing: Drawing) -> None:
+        expected = self._expected
+        if expected is None or expected[:2] != drawing[:2]:
+            return
+        if drawing.items >= (expected.items or 0):
+            found = drawing._replace(items=expected.items or drawing.items).digested()
+            self._agrees, self._expected = found.digest == expected.digest, None
+
+    def _draw(self, iterator: Iterable[Any], count: int) -> list[Any]:
+        if self.batch_size is not None:
+            return list(islice(iterator, count))
+        # Copied one by one, since a batch sampler may fill the same list again.
+        return [list(batch) for batch in islice(iterator, count)]
+
+
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    """What decides the order: a sampler of indices, or else the user's own batch sampler."""
+    batches: Any = loader.batch_sampler
+    if batches is None:
+        return loader.sampler
+    is_stock = type(batches) is BatchSampler or loader.batch_size is not None
+    return batches.sampler if is_stock else batches
 
 
 def _going_on(items: Iterator[T]) -> Iterator[T]:
@@ -186,87 +286,3 @@ def _of_all_ranks(sampler: DistributedSampler[Any]) -> DistributedSampler[Any]:
     whole.rank, whole.num_replicas = 0, 1
     whole.num_samples = whole.total_size = len(sampler.dataset)  # type: ignore[arg-type]
     return whole
-
-
-# The ranks take an epoch in rounds of one batch each. What the rounds so far have used is always a
-# prefix of the epoch's order, so one count of samples is a position for any number of ranks.
-
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while chunk := list(islice(iterator, size)):
-        yield chunk
-
-
-def after(batches: Iterable[Indices], samples: int) -> Iterator[Indices]:
-    """The batches without their first `samples` samples."""
-    for batch in batches:
-        if samples < len(batch):
-            yield batch[samples:]
-        samples = max(0, samples - len(batch))
-
-
-def assign_to_ranks(
-    batches: Iterable[Indices], share: RankSlice, *, interleave: bool, drop_last: bool
-) -> Iterator[tuple[Indices, int]]:
-    """This rank's batch of each round, with the number of samples that the round uses up.
-
-    With `interleave` a round's samples go to the ranks in turn, as `DistributedSampler` has it.
-    Otherwise batches stay together, since a batch sampler may have grouped them for a reason.
-    """
-    if share.ranks == 1:
-        yield from ((batch, len(batch)) for batch in batches)
-        return
-    rounds = chunks(batches, share.ranks)
-    if share.even and drop_last:
-        rounds = (round for round in rounds if len(round) == share.ranks)
-    elif share.even:
-        rounds = _with_enough_for_the_last(rounds, share.ranks)
-    for round in rounds:
-        used = _samples(round)
-        if interleave:
-            samples = list(chain.from_iterable(round))
-            round = [samples[rank :: share.ranks] for rank in range(min(share.ranks, used))]
-        elif share.even:
-            round = _split(round, share.ranks)
-        # With fewer samples than ranks, only a repeat keeps the others from waiting for ever.
-        if share.even or share.rank < len(round):
-            yield round[share.rank % len(round)], used
-
-
-def _samples(round: list[Indices]) -> int:
-    return sum(map(len, round))
-
-
-def _with_enough_for_the_last(
-    rounds: Iterator[list[Indices]], ranks: int
-) -> Iterator[list[Indices]]:
-    """Hold samples back from the last round but one, where the last has too few to go round."""
-    current = next(rounds, None)
-    if current is None:
-        return
-    for following in rounds:
-        kept = _samples(current) + _samples(following) - ranks
-        if ranks <= kept < _samples(current):
-            following = [*after(current, kept), *following]
-            current = list(_before(current, kept))
-        yield current
-        current = following
-    yield current
-
-
-def _before(batches: list[Indices], samples: int) -> Iterator[Indices]:
-    for batch in batches:
-        if samples > 0:
-            yield batch[:samples]
-        samples -= len(batch)
-
-
-def _split(round: list[Indices], ranks: int) -> list[Indices]:
-    """Halve the largest batches until there is one for each rank."""
-    round = list(round)
-    while len(round) < min(ranks, _samples(round)):
-        largest = max(range(len(round)), key=lambda index: len(round[index]))
-        batch = round[largest]
-        round[largest : largest + 1] = batch[: len(batch) // 2], batch[len(batch) // 2 :]
-    return round

@@ -7,14 +7,16 @@ import torch
 from torch.utils.data import DataLoader
 
 from loops.data.loader import ResumableLoader
-from loops.data.order import nested_samplers
-from loops.runtime.rng import seeds
+from loops.data.source import samplers_of
+from loops.data.sources import Sources
+from loops.runtime.rng import draw_seed, seeds
 
 
 class _AsDivided(ResumableLoader[Any]):
     """The trainer has divided the data among the ranks already, in its own way."""
 
-    _divides_anew = False
+    class _SOURCES(Sources):
+        divides_anew = False
 
 
 class Passes:
@@ -56,13 +58,8 @@ class Passes:
                 self._loader = _AsDivided(self.data, seed, share=False)
         return self._loader
 
-    def samplers(self) -> Iterator[Any]:
-        """The loader's batch sampler, and the samplers inside it."""
-        outer = getattr(self.data, "batch_sampler", None)
-        return nested_samplers(getattr(self.data, "sampler", None) if outer is None else outer)
-
     def _default_seed(self) -> int:
-        for sampler in self.samplers():
+        for sampler in samplers_of(self.data):
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 return generator.initial_seed()
         return seeds((torch.initial_seed(), self._number))[0]
@@ -103,7 +100,7 @@ class Passes:
         loader = self.loader
         if loader.epoch == self.epoch and loader.position == loader.length:
             # Its end may change a sampler or a stream, and lets persistent workers stay.
-            next(self.loader._rest_of_epoch(), None)
+            next(loader._rest_of_epoch(), None)
         self.epoch, self.under_way, self.goes_on = self.epoch + 1, False, False
         self._newest = None
         loader.seek(self.epoch)
@@ -132,7 +129,7 @@ class Passes:
         if isinstance(data, DataLoader) and not (data.persistent_workers and self._started_before):
             self._started_before = True
             if data.generator is None:
-                torch.empty((), dtype=torch.int64).random_()
+                draw_seed()
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -1,13 +1,21 @@
 """What `ResumableLoader` asks of each kind of data, and what it can tell without reading any."""
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    IterDataPipe,
+    MapDataPipe,
+    Subset,
+    default_collate,
+)
 
 from loops.runtime.reachable import reachable
 from loops.runtime.rng import GLOBAL_GENERATORS
@@ -63,6 +71,9 @@ class BatchSource(Protocol):
         With `reads`, the source may load the next batch early, for its digest.
         """
 
+    def leave(self, position: Position) -> Any:
+        """The pass is given up there, and its generator closed. Gives the next epoch's cursor."""
+
     def close(self) -> None: ...
 
 
@@ -73,9 +84,43 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def announce_epoch(target: object, epoch: int) -> None:
-    if callable(set_epoch := getattr(target, "set_epoch", None)):
-        set_epoch(epoch)
+def can_be_rebuilt(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether a loader does no more than its options say. A subclass may, in its `__iter__`."""
+    if not isinstance(loader, DataLoader):
+        return False
+    if loader.num_workers and isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        return False  # torch divides these among the workers.
+    return all(
+        getattr(type(loader), name).__qualname__
+        in (f"DataLoader.{name}", f"StatefulDataLoader.{name}")
+        and getattr(type(loader), name).__module__.startswith(("torch.", "torchdata."))
+        for name in ("__iter__", "_get_iterator")
+    )
+
+
+def makes_new_batches(loader: object) -> bool:
+    """Whether a batch is sure to stay as it is when the next is read. A buffer may be refilled."""
+    if not can_be_rebuilt(loader):
+        return type(loader) in (list, tuple)
+    stacks = loader.collate_fn is default_collate and loader.batch_sampler is not None
+    return stacks or loader.num_workers > 0
+
+
+def samplers_of(loader: object) -> Iterator[Any]:
+    """A loader's batch sampler, and the samplers inside it."""
+    outer = getattr(loader, "batch_sampler", None)
+    return nested_samplers(getattr(loader, "sampler", None) if outer is None else outer)
+
+
+def nested_samplers(sampler: Any) -> Iterator[Any]:
+    """The sampler and those that it wraps."""
+    while sampler is not None:
+        yield sampler
+        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+
+
+def knows_its_rank(samplers: Iterable[object]) -> bool:
+    return any(hasattr(one, "rank") or hasattr(one, "num_replicas") for one in samplers)
 
 
 def length_of(target: Any) -> int | None:

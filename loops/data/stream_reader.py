@@ -1,26 +1,31 @@
 """Reading one stream in one process, and finding a saved position in it by evidence.
 
-There are three ways to a position: load the stream's own state, read the epoch again, or read
-every epoch again. Which of them works for a stream cannot be told from its class. So a cursor
-holds digests of the batches, and the first way that reproduces them is taken.
+There are four ways to a position: load the stream's own state, load an earlier one and read on,
+read the epoch again, or read every epoch again. Which of them works for a stream cannot be told
+from its class. So a cursor holds digests of the batches, and the first way that reproduces them is
+taken.
 """
 
 import copy
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from loops.data.memory import Memory
+from loops.data.memory import LARGEST_OF_A_DATASET, Memory, undo
+from loops.data.repeats import Loaded, beginning
 from loops.data.source import Stateful, owned_generators
 from loops.runtime.digests import chained, host_digest
+from loops.runtime.nested import copy_of
 from loops.runtime.rng import Key, ScopedRng
 
 Cursor = dict[str, Any]
 """A reader's place, as spec/loop-state.md describes it."""
 
 START: Cursor = {"batches": 0, "samples": 0, "ended": False, "dataset": None, "iterator": None}
-_LARGEST_MEMORY = 1 << 20
+_SAMPLES_BETWEEN_STATES = 1024
+"""More than Hugging Face's `map` takes at once by default."""
 _END = 0
 """Stands for the digest of the next batch where there is none."""
 
@@ -41,14 +46,17 @@ class Stream:
     collate: Callable[[Any], Any]
     replay: bool | None
     """True: never use the stream's own state. False: always use it."""
+    is_fresh: bool
+    """Whether a batch is sure to stay as it is when the next is read."""
 
     def state_of(self, holder: object) -> Any:
         if self.replay or not isinstance(holder, Stateful):
             return None
         try:
             return copy.deepcopy(holder.state_dict())
-        except (AttributeError, NotImplementedError):
-            # Wrappers have the method whether or not what they wrap has it.
+        except (AttributeError, NotImplementedError, TypeError):
+            # Wrappers have the method whether or not what they wrap has it, and litdata's datasets
+            # have one that only their own loader can call.
             if self.replay is False:
                 raise
             return None
@@ -60,6 +68,14 @@ class Stream:
         return isinstance(dataset, Iterator) and not isinstance(dataset.__iter__, types.MethodType)
 
 
+class Keys(NamedTuple):
+    """What a stream's generators are seeded from."""
+
+    opening: Key
+    """For the start of each pass and its first batch, where a stream may shuffle its whole data."""
+    rest: Key
+
+
 class StreamReader:
     """Reads a stream, epoch after epoch, in the main process or in one worker.
 
@@ -68,18 +84,21 @@ class StreamReader:
     """
 
     def __init__(
-        self, stream: Stream, key: Key, number: int, prepare: Callable[[int], object]
+        self, stream: Stream, keys: Keys, number: int, prepare: Callable[[int], object]
     ) -> None:
-        self._stream, self._key, self._number, self._prepare = stream, key, number, prepare
+        self._stream, self.keys, self._number, self._prepare = stream, keys, number, prepare
         self._rng = ScopedRng()
         self._pristine: Memory | None = None
         self._initial: Any = None
         """The stream's state before it was first read."""
-        self._loaded: tuple[set[Hashable], Memory] | None = None
-        """What loading a state has changed in the stream, and the stream just after that."""
+        self._loaded: Loaded | None = None
+        """The state that this pass began with, if it was given one."""
+        self._batches = 0
         self._first: int | None = None
         self._whole_epochs = 0
         """How many epochs, from the first on, have been read to their ends."""
+        self._cut: int | None = None
+        """After how many batches each of those was left instead, if they were."""
         self._has_memory = False
         self.difference: str | None = None
 
@@ -88,31 +107,55 @@ class StreamReader:
     def start(self, epoch: int) -> None:
         """Begin an epoch without regard to what was read before."""
         self._open(epoch, {**START, "dataset": self._initial})
+        self._loaded = None
 
     def go_on(self, epoch: int) -> None:
-        """Begin the epoch after the one that has just ended, as a plain loop would."""
-        changed, since = self._loaded or (set(), None)
-        # A stream may start from a loaded state for ever, so that must be replaced by a newer one.
-        sticks = since is not None and changed - since.changes().keys()
-        self._open_next(epoch, self._stream.state_of(self._stream.dataset) if sticks else None)
+        """Begin the epoch after this one, wherever that was left, as a plain loop would."""
+        has_read_early = isinstance(self._ahead, tuple) and bool(self._ahead[0])
+        before = self._cursor["dataset"] if self._cursor and has_read_early else None
+        after = None if before is None else self._state()
+        is_used_up = self._open_next(epoch, None) or self._ended
+        if before is None:
+            return
+        if is_used_up or beginning(before, after, self._state()) == "further on":
+            self._open_next(epoch, before)  # The batch that was read early is still to come.
 
     def resume(self, epoch: int, cursor: Cursor, comparable: bool) -> None:
         """Go to a saved cursor: one in this epoch, or the one at the end of the epoch before."""
         self._initial = cursor.get("initial", self._initial)
         self._has_memory |= cursor.get("has_memory", False)
+        stateless, was_left = cursor["dataset"] is None, cursor.get("left", False)
         if not comparable or "digest" not in cursor:
             cursor = {name: cursor[name] for name in (*START, "epoch", "first") if name in cursor}
         if cursor.get("epoch", epoch) == epoch and cursor["batches"]:
             self._find(epoch, cursor)
-        elif cursor["dataset"] is None and self._has_memory and "digest" in cursor:
+        elif "digest" in cursor and (self._has_memory if stateless else was_left):
             self._find(cursor["epoch"], cursor)
             difference = self.difference
-            self._read_to_the_end()
+            if not was_left:
+                self._read_to_the_end()
+            elif not stateless:
+                self._peek()
             self.go_on(epoch)
             self.difference = difference
         else:
-            self._first, self._whole_epochs = cursor.get("first"), cursor.get("whole_epochs", 0)
-            self._open_next(epoch, cursor["dataset"])
+            has_ended = self._end_again(cursor)
+            self._take_history(cursor)
+            self._open_next(epoch, None if has_ended else cursor["dataset"])
+
+    def _end_again(self, cursor: Cursor) -> bool:
+        """Read the end of the cursor's epoch again, if that gives the same batches.
+
+        Nothing could check the state from after an epoch, which many streams take in their own way.
+        """
+        if not cursor.get("earlier") or self._stream.replay is False:
+            return False
+        before = self._memory()
+        self._open(cursor["epoch"], cursor["earlier"][0])
+        if self._replay(cursor, True) and self._peek() == _END:
+            return True
+        before.put_back()
+        return False
 
     def _find(self, epoch: int, cursor: Cursor) -> None:
         before = self._memory()
@@ -126,7 +169,11 @@ class StreamReader:
             usual = self._by_state if self._by_state in ways else self._by_epoch
             if not usual(epoch, cursor, False):
                 self.difference = self._why_not(usual == self._by_state)
+        self._take_history(cursor)
+
+    def _take_history(self, cursor: Cursor) -> None:
         self._first, self._whole_epochs = cursor.get("first"), cursor.get("whole_epochs", 0)
+        self._cut = cursor.get("cut")
 
     def _ways(self, epoch: int, cursor: Cursor) -> Sequence[Callable[[int, Cursor, bool], bool]]:
         assert self._pristine is not None
@@ -139,11 +186,19 @@ class StreamReader:
         if 0 < epoch <= cursor["whole_epochs"]:
             # An attempt that fails leaves an iterator that is under way in another place.
             replays.insert(0 if self._pristine.holds_iterator else 1, self._by_run)
-        return by_state + replays
+        earlier = [self._by_earlier_state] * (len(cursor.get("earlier", ())) == 2)
+        return by_state + earlier + replays
 
     def _by_state(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
         self._open(epoch, cursor)
         return self._next_agrees(cursor)
+
+    def _by_earlier_state(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
+        """For a stream that draws for many samples at once, and would do so under other seeds."""
+        self._open(epoch, cursor["earlier"][0])
+        agrees = self._replay({**cursor, "digest": None}, on_trial) and cursor["next"] is not None
+        self._digest, self._opening = cursor["digest"], cursor["opening"]
+        return agrees
 
     def _by_run(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
         assert self._pristine is not None
@@ -152,7 +207,7 @@ class StreamReader:
         for earlier in range(1, epoch + 1):
             if earlier == 1 and self._peek() != cursor["first"]:
                 return False
-            self._read_to_the_end()
+            self._read_to_the_end(cursor.get("cut"))
             self.go_on(earlier)
         return self._replay(cursor, on_trial)
 
@@ -164,8 +219,12 @@ class StreamReader:
         """A trial gives up as soon as it can, since reading again may take hours."""
         samples, size = cursor["samples"], self._stream.batch_size or 1
         while self._samples < samples:
-            ahead = self._ahead is not None
-            self._count(*(self._take_ahead() if ahead else self._read(samples - self._samples)))
+            # A stream may do something at its end, so that is reached again if it was before.
+            ahead, most = (
+                self._ahead is not None,
+                None if cursor["ended"] else samples - self._samples,
+            )
+            self._count(*(self._take_ahead() if ahead else self._read(most)))
             if on_trial and self._batches == 1 and cursor["opening"] not in (None, self._opening):
                 return False
             if self._ended and self._samples < samples:
@@ -199,45 +258,81 @@ class StreamReader:
         )
 
     def _memory(self) -> Memory:
-        return Memory([self._stream.dataset, self._stream.collate], largest=_LARGEST_MEMORY)
+        return Memory([self._stream.dataset, self._stream.collate], largest=LARGEST_OF_A_DATASET)
 
-    def _open_next(self, epoch: int, state: Any) -> None:
-        self._open(epoch, {**START, "dataset": state})
-        if self._initial is not None and self._peek() == _END:
-            # This stream takes the end of an epoch to mean that it is used up.
+    def _state(self) -> Any:
+        return self._stream.state_of(self._stream.dataset)
+
+    def _open_next(self, epoch: int, state: Any) -> bool:
+        """Begin an epoch, from the state at the end of the one before it if that is given.
+
+        Gives whether the stream was used up, and had to be put back to its first state.
+        """
+        before = None
+        if state is not None:
+            self._open(epoch, {**START, "dataset": state})
+            if self._peek() != _END:
+                return False
+            # That was the rest of the earlier epoch, which is empty.
+            before = self._loaded and self._loaded.since
+        loaded = self._loaded
+        if untouched := loaded.untouched() if loaded else {}:
+            before = before or self._memory()
+        self._open(epoch, START)
+        if (
+            loaded
+            and before
+            and untouched
+            and (self._peek() == _END or loaded.is_repeated(self._state()))
+        ):
+            # This stream would begin every pass at the state that was loaded.
+            before.put_back()
+            undo(untouched)
+            self._open(epoch, START)
+        if is_used_up := self._initial is not None and self._peek() == _END:
             self.start(epoch)
+        return is_used_up
 
     def _open(self, epoch: int, cursor: Cursor) -> None:
         self._epoch, self.difference = epoch, None
         self._batches, self._samples = cursor["batches"], cursor["samples"]
         self._ended = cursor["ended"]
         self._opening = cursor.get("opening")
+        self._earlier: list[Cursor] = cursor.get("earlier", [])
         self._digest = cursor.get("digest", None if self._batches else 0)
         self._ahead: tuple[list[Any], int, int] | Exception | None = None
         self._cursor: Cursor | None = None
         self._pristine = self._pristine or self._memory()
         self._prepare(epoch)
         self._at_start = None if self._has_memory else self._memory()
-        self._items = self._rng.call((*self._key, epoch, self._number), self._iterator, cursor)
+        self._items = self._rng.call(
+            (*self.keys.opening, epoch, self._number), self._iterator, cursor
+        )
 
     def _iterator(self, cursor: Cursor) -> Iterator[Any]:
-        dataset = self._stream.dataset
+        dataset, self._loaded = self._stream.dataset, None
         if self._initial is None:
-            self._initial = self._stream.state_of(dataset)
+            self._initial = self._state()
         if cursor["dataset"] is not None:
             before = self._memory()
             dataset.load_state_dict(copy.deepcopy(cursor["dataset"]))
-            self._loaded = set(before.changes()), self._memory()
+            self._loaded = Loaded(
+                cursor["dataset"], before.changes(), self._memory(), self._batches > 0
+            )
         items: Any = iter(dataset)
         if cursor["iterator"] is not None:
             items.load_state_dict(copy.deepcopy(cursor["iterator"]))
+        # The batch after a stream's state is read early, while the one before it may be in use.
+        has_state = self._initial is not None or isinstance(items, Stateful)
+        self._copies = has_state and not self._stream.is_fresh
         return items  # type: ignore[no-any-return]
 
     # Reading
 
     @property
-    def is_at_start(self) -> bool:
-        return not self._batches
+    def batches(self) -> int:
+        """How many this pass has given."""
+        return self._batches
 
     def __iter__(self) -> Iterator[Any]:
         while True:
@@ -246,8 +341,12 @@ class StreamReader:
             if not found[0]:
                 break
             yield found[0][0]
-        if self._whole_epochs == self._epoch:
-            self._whole_epochs += 1
+        self.end_pass(None)
+
+    def end_pass(self, cut: int | None) -> None:
+        """`cut` is the number of batches after which it was left, unless it was read to its end."""
+        if self._whole_epochs == self._epoch and (self._epoch == 0 or cut == self._cut):
+            self._whole_epochs, self._cut = self._whole_epochs + 1, cut
         if self._at_start is not None:
             self._has_memory = self._at_start.holds_iterator or bool(self._at_start.changes())
 
@@ -264,6 +363,8 @@ class StreamReader:
             "opening": self._opening,
             "first": self._first,
             "whole_epochs": self._whole_epochs,
+            "cut": self._cut,
+            "earlier": self._earlier,
             "has_memory": self._has_memory,
             "initial": self._initial,
         }
@@ -274,12 +375,12 @@ class StreamReader:
             "batches": self._batches,
             "samples": self._samples,
             "ended": self._ended,
-            "dataset": stream.state_of(stream.dataset),
+            "dataset": self._state(),
             "iterator": None if self._items is stream.dataset else stream.state_of(self._items),
         }
 
-    def _read_to_the_end(self) -> None:
-        for _ in self:
+    def _read_to_the_end(self, cut: int | None = None) -> None:
+        for _ in islice(self, cut):
             pass
 
     def _peek(self) -> int | None:
@@ -305,14 +406,21 @@ class StreamReader:
             return
         self._batches, self._samples = self._batches + 1, self._samples + samples
         self._digest = None if self._digest is None else chained(self._digest, digest)
+        due = self._earlier[-1]["samples"] + _SAMPLES_BETWEEN_STATES if self._earlier else 0
+        if self._initial is not None and self._samples >= due:
+            self._earlier = [*self._earlier[-1:], self._place() | {"digest": self._digest}]
         if self._batches == 1:
             self._opening = digest
             self._first = digest if self._epoch == 0 else self._first
 
     def _read(self, most: int | None = None) -> tuple[list[Any], int, int]:
         """The next batch in a list, which is empty at the end, with its size and its digest."""
-        key = (*self._key, self._epoch, self._number, self._batches)
+        key = self.keys.rest if self._batches else self.keys.opening
+        key = (*key, self._epoch, self._number, self._batches)
         batch, samples = self._rng.call(key, self._collated, most)
+        if batch and self._loaded and self._loaded.after_a_batch is None:
+            self._loaded.after_a_batch = self._state()
+        batch = list(map(copy_of, batch)) if self._copies else batch
         return batch, samples, host_digest(batch[0]) if batch else _END
 
     def _collated(self, most: int | None) -> tuple[list[Any], int]:

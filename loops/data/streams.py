@@ -1,18 +1,20 @@
 """Iterable datasets, and anything else that can only be read from front to back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from loops.data.order import chunks
-from loops.data.source import Batches, Position, RankSlice, announce_epoch, length_of
-from loops.data.stream_reader import READ_ONCE, Cursor, Stream, StreamReader
+from loops.data.adjustments import EpochSetter
+from loops.data.source import Batches, Position, RankSlice, length_of
+from loops.data.stream_reader import READ_ONCE, Cursor, Keys, Stream, StreamReader
 from loops.data.workers import Workers, pinning, unchanged
 from loops.errors import notify
+from loops.runtime.digests import host_digest
+from loops.runtime.nested import copy_of
 from loops.runtime.rng import Key, ScopedRng, seeds
 
 
@@ -29,23 +31,38 @@ class StreamSource:
         stream: Stream,
         loader: DataLoader[Any] | None,
         seed: int,
+        set_epoch: EpochSetter,
         share: RankSlice,
         shared: bool,
+        compared: bool,
     ) -> None:
-        self.shared = shared
+        """`compared` says that the ranks' first batches decide whether the stream is `shared`."""
         self.difference: str | None = None
-        self._stream = stream
-        self._loader = loader
+        self.latest = 0
+        """A digest of the latest round, which ranks that were found to share must all have."""
+        self._stream, self._loader, self._compared = stream, loader, compared
         self._worker_count = 0 if loader is None else loader.num_workers
-        # Ranks that share a stream must all read the same one.
-        self._key = (seed, "stream", 0 if shared else share.rank)
-        self._share = share if shared else RankSlice(0, 1, share.even)
-        self._announce = _Announcer(stream.dataset, self._key)
-        self._reader = StreamReader(stream, self._key, 0, self._announce)
+        self._seed, self._given_share = seed, share
+        keys = self._keys_for(shared)
+        self._announce = _Announcer(set_epoch, keys.opening)
+        self._reader = StreamReader(stream, keys, 0, self._announce)
+        self.divide(shared)
         self._workers: Workers | None = None
         self._ended_at: tuple[int, Any] | None = None
         """The position after the last epoch, for as long as the readers stand there."""
-        self._opened = False
+        self._is_at: int | None = None
+        """The epoch that was opened last."""
+
+    def divide(self, shared: bool) -> None:
+        """Without workers, this may change after the first batch of a stream that is compared."""
+        self.shared, self._keys = shared, self._keys_for(shared)
+        self._reader.keys = self._keys
+        self._share = self._given_share if shared else RankSlice(0, 1, self._given_share.even)
+
+    def _keys_for(self, shared: bool) -> Keys:
+        """Ranks that share a stream must all read the same one."""
+        common, own = ((self._seed, "stream", rank) for rank in (0, self._given_share.rank))
+        return Keys(common if shared or self._compared else own, common if shared else own)
 
     def length(self) -> int | None:
         batches = length_of(self._stream.dataset if self._loader is None else self._loader)
@@ -57,9 +74,10 @@ class StreamSource:
     def remaining(self, position: Position) -> None:
         return None
 
-    def open(self, position: Position) -> Batches:
+    def open(self, position: Position, is_shared: Callable[[Any], bool] | None = None) -> Batches:
+        """If it is not known yet, `is_shared` tells from a list of the first batch."""
         epoch, batch, cursor, comparable = position
-        again, self._opened, self.difference = self._opened, True, None
+        again, self._is_at, self.difference = self._is_at is not None, epoch, None
         if again and self._stream.is_one_shot:
             raise ValueError(READ_ONCE)
         ended_at, self._ended_at = self._ended_at, None
@@ -80,6 +98,10 @@ class StreamSource:
             batches = self._from_workers(start, count, turn, goes_on, ends)
         else:
             batches = self._in_this_process(start, goes_on, again, ends)
+        if is_shared is not None:
+            first = list(islice(batches, 1))
+            self.divide(is_shared([batch for batch, _ in first]))
+            batches = chain(first, batches)
         yield from islice(self._own_part(batches), skipped, None)
         lanes = ends if count == self._worker_count else []
         following = {"workers": self._worker_count, "turn": 0, "lanes": lanes}
@@ -91,6 +113,27 @@ class StreamSource:
             return {"workers": 0, "turn": 0, "lanes": [cursor.cursor(reads=reads)]}
         return cursor
 
+    def leave(self, position: Position) -> Any:
+        cursor, stays = (
+            position.cursor,
+            self._loader is not None and self._loader.persistent_workers,
+        )
+        if isinstance(cursor, StreamReader):
+            cursor.end_pass(cursor.batches)
+        cursor, lanes = self.freeze_cursor(cursor, reads=False), []
+        if (
+            cursor is None
+            or cursor["workers"] != self._worker_count
+            or (cursor["workers"] and not stays)
+        ):
+            self.close()
+        else:
+            lanes = [lane and lane | {"left": True} for lane in cursor["lanes"]]
+        following = {"workers": self._worker_count, "turn": 0, "lanes": lanes}
+        is_there = lanes and self._is_at == position.epoch
+        self._ended_at = (position.epoch + 1, following) if is_there else None
+        return following
+
     def close(self) -> None:
         workers, self._workers = self._workers, None
         if workers is not None:
@@ -98,10 +141,20 @@ class StreamSource:
             workers.close()
 
     def _own_part(self, batches: Iterator[tuple[Any, Any]]) -> Iterator[tuple[Any, Any]]:
-        share = self._share
-        for round in chunks(batches, share.ranks):
-            if len(round) == share.ranks or (not share.even and share.rank < len(round)):
-                yield round[share.rank][0], round[-1][1]
+        rank, ranks, even = self._share.rank, self._share.ranks, self._share.even
+        if ranks == 1:
+            yield from batches
+            return
+        turn, own, cursor = 0, None, None
+        for batch, cursor in batches:
+            if turn == 0 and self._compared:
+                self.latest = host_digest(batch)
+            if turn == rank:
+                own = batch if self._stream.is_fresh or rank == ranks - 1 else copy_of(batch)
+            if not (turn := (turn + 1) % ranks):
+                yield own, cursor
+        if not even and rank < turn:
+            yield own, cursor
 
     def _in_this_process(
         self, start: "_Start", goes_on: bool, again: bool, ends: list[Cursor]
@@ -111,7 +164,7 @@ class StreamSource:
         self.difference = reader.difference
         for batch in reader:
             yield pin(batch), reader
-        if again and reader.is_at_start and isinstance(self._stream.dataset, Iterator):
+        if again and not reader.batches and isinstance(self._stream.dataset, Iterator):
             raise ValueError(READ_ONCE)
         ends.append(reader.cursor(reads=False))
 
@@ -125,8 +178,8 @@ class StreamSource:
             self._announce(start.epoch)
         if not goes_on or self._workers is None:
             self.close()
-            job = _WorkerJob(self._stream, self._key, start, turn, stays)
-            seed = seeds((*self._key, 0 if stays else start.epoch))[0]
+            job = _WorkerJob(self._stream, self._keys, self._announce, start, turn, stays)
+            seed = seeds((*self._keys.rest, 0 if stays else start.epoch))[0]
             self._workers = Workers(self._loader, job, count=count, seed=seed, persistent=stays)
         lanes, last = list(start.lanes) or [None] * count, {}
         for item in self._workers:
@@ -147,11 +200,11 @@ class StreamSource:
 
 @dataclass(frozen=True)
 class _Announcer:
-    dataset: Any
+    set_epoch: EpochSetter
     key: Key
 
     def __call__(self, epoch: int) -> None:
-        ScopedRng().call((*self.key, epoch), announce_epoch, self.dataset, epoch)
+        ScopedRng().call((*self.key, epoch), self.set_epoch, epoch)
 
 
 @dataclass(frozen=True)
@@ -174,7 +227,8 @@ class _WorkerJob(IterableDataset[Any]):
     """What each worker runs, once or for one epoch after another."""
 
     stream: Stream
-    key: Key
+    keys: Keys
+    announce: _Announcer
     start: _Start
     turn: int
     stays: bool
@@ -192,7 +246,7 @@ class _WorkerJob(IterableDataset[Any]):
         if reader is None:
             if info.id < self.turn:
                 yield None  # torch always starts with worker 0.
-            reader = self._reader = StreamReader(self.stream, self.key, info.id, self._prepare)
+            reader = self._reader = StreamReader(self.stream, self.keys, info.id, self._prepare)
             self.start.move(reader, info.id)
         else:
             reader.go_on(self.start.epoch + self._epochs - 1)
@@ -204,7 +258,7 @@ class _WorkerJob(IterableDataset[Any]):
         """Give a worker that stays what a new one would be started with."""
         if self.stays:
             info: Any = get_worker_info()
-            generator = torch.Generator().manual_seed(seeds((*self.key, epoch))[0])
+            generator = torch.Generator().manual_seed(seeds((*self.keys.rest, epoch))[0])
             base = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
             object.__setattr__(info, "seed", base + info.id)
-            _Announcer(self.dataset, self.key)(epoch)
+            self.announce(epoch)

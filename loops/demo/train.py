@@ -133,6 +133,7 @@ def train_and_report(
         ),
         validation=validation,
         gradients=[gradients.ClipGlobalNorm(1.0)],
+        seed=0,
         snapshots=loops.Snapshots(
             out, every_steps=max(1, epoch_steps // 2), check_after_signal=True
         ),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
 import torch
 from torch import nn
@@ -34,7 +34,7 @@ class Arguments:
     validation: Iterable[Any] | None = None
     validation_loss: Loss | None = None
     snapshots: str | os.PathLike[str] | Snapshots | None = None
-    seed: int = 0
+    seed: int | None = None
     accumulate: int = 1
     config: Any = None
     extras: Mapping[str, Any] | None = None
@@ -70,6 +70,7 @@ class Arguments:
             "model": (nn.Module, "a torch.nn.Module"),
             "optimizer": (Optimizer | Mapping, "an optimizer or a dict of them"),
             "plan": (Plan, "loops.Simple(...), loops.SWA(...) or loops.SimpleThenSWA(...)"),
+            "seed": (SupportsIndex | None, "an integer"),
             "extras": (Mapping | None, "a dict"),
             "gradients": (Sequence, "a list of transforms"),
             "metrics": (Mapping | None, "a dict from names to metrics"),

@@ -12,6 +12,7 @@ import torch
 from loops.batches import on_device, to_device
 from loops.data.indexed import ELSEWHERE
 from loops.data.loader import ResumableLoader, TurnTakingLoader
+from loops.runtime.nested import copy_of
 from loops.runtime.ranks import RankGroup
 
 
@@ -43,12 +44,16 @@ class BatchStream:
     """Gives a loader's batches on the device, pass by pass, with the ranks kept in step."""
 
     def __init__(
-        self, name: str, data: Iterable[Any], seed: int, device: torch.device, ranks: RankGroup
+        self,
+        name: str,
+        data: Iterable[Any],
+        seed: int | None,
+        device: torch.device,
+        ranks: RankGroup,
     ) -> None:
         self.loader: ResumableLoader[Any] = (
             data if isinstance(data, ResumableLoader) else ResumableLoader(data, seed, even=False)
         )
-        self.loader._rest_of_epoch()  # A run starts each epoch itself.
         self.one_shot = isinstance(data, Iterator)
         self._name, self._device, self._ranks = name, device, ranks
         self._batches: Iterator[Any] | None = None
@@ -99,7 +104,9 @@ class BatchStream:
         if self.loader.epoch == self._pass:
             if self._batches is None:
                 self._batches = on_device(self.loader, self._device)
-            batches = list(islice(self._batches, count))
+            for batch in islice(self._batches, count):
+                is_safe = self.loader._is_fresh or len(batches) == count - 1
+                batches.append(batch if is_safe else copy_of(batch))
         group = self._grouped(batches, place)
         if group.batches or group.total:
             self.groups, self.latest = self.groups + 1, group.again()
@@ -116,7 +123,18 @@ class BatchStream:
         evened = batches if self._ranks.size == 1 else self._evened(batches)
         return MicroBatches(evened, len(batches), place, range(place[1], place[1] + len(batches)))
 
+    def _require_the_same(self, digest: int) -> None:
+        highest, negated_lowest = self._ranks.max(digest >> 12, -(digest >> 12))
+        if highest != -negated_lowest:
+            raise ValueError(
+                f"The {self._name} stream began with the same batch on all ranks, so it is divided "
+                "among them, but it now differs between them. If it divides itself, pass "
+                "loops.ResumableLoader(loader, share=False). Otherwise seed it alike on all ranks."
+            )
+
     def _evened(self, batches: list[Any]) -> list[Any]:
+        if (latest := self.loader._shared_digest()) is not None:
+            self._require_the_same(latest)
         counts = self._ranks.each(len(batches))
         most = max(counts)
         filler = batches[-1] if batches else None
@@ -150,7 +168,12 @@ class TurnTakingStream(BatchStream):
     """For `global_accumulate`: a group is the same batches on any number of ranks."""
 
     def __init__(
-        self, name: str, data: Iterable[Any], seed: int, device: torch.device, ranks: RankGroup
+        self,
+        name: str,
+        data: Iterable[Any],
+        seed: int | None,
+        device: torch.device,
+        ranks: RankGroup,
     ) -> None:
         super().__init__(name, TurnTakingLoader(data, seed), seed, device, ranks)
 

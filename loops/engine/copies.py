@@ -7,6 +7,7 @@ copied only if it has moved, as a momentum encoder's does. The model itself is n
 import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -50,9 +51,13 @@ class Weights:
         ranks: RankGroup,
         *,
         keeps_copies: bool,
+        is_saved: bool,
         leaves_out: bool,
     ) -> None:
         self._model, self._ranks = model, ranks
+        self._keeps_copies, self._is_saved = keeps_copies, is_saved
+        self._holders = [layer._parameters for layer in model.modules() if layer._parameters]
+        self._names = list(chain(*self._holders))
         self.parameters = {
             name: value for name, value in self.live().items() if isinstance(value, nn.Parameter)
         }
@@ -79,16 +84,24 @@ class Weights:
                 f"lacks their earlier values: {some(moved)}."
             )
 
+    def has_other_names(self) -> bool:
+        """A quick look for what pruning does: a layer has renamed a parameter since the last."""
+        before, self._names = self._names, list(chain(*self._holders))
+        return before != self._names
+
     def check_structure(self) -> None:
-        """A resume restores into the model as the script builds it, so that must stay its form."""
+        """Snapshots and copies are loaded into the model as the script builds it."""
+        if not (self._is_saved or self._keeps_copies):
+            return
         now = {name: p.shape for name, p in self.live().items() if isinstance(p, nn.Parameter)}
-        if changed := [
-            name for name in self._shapes | now if self._shapes.get(name) != now.get(name)
-        ]:
+        names = self._shapes | now if self._is_saved else self._shapes
+        if changed := [name for name in names if self._shapes.get(name) != now.get(name)]:
+            lost = "A restart could not load its snapshots"
+            lost = lost if self._is_saved else "The best or averaged weights would not fit it"
             raise ValueError(
-                f"Parameters were added, removed or resized during the run: {some(changed)}. A "
-                "restart could not load its snapshots. Build the whole model before calling fit, "
-                "or call fit once for each form of it, each time with another directory."
+                f"Parameters were added, removed or resized during the run, as pruning does: "
+                f"{some(changed)}. {lost}. Build the whole model before calling fit, or call fit "
+                "once for each form of it, each time with another directory."
             )
 
     def buffers(self) -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ from loops.engine.loss import Loss, LossWeights, Output, Sums, as_output
 from loops.metrics import Accumulators
 from loops.runtime.device import Device
 from loops.runtime.ranks import RankGroup
-from loops.runtime.rng import ScopedRng
+from loops.runtime.rng import ScopedRng, Seed
 from loops.runtime.wrappers import bare_modules
 from tensorstore_fmt.internal import Score
 
@@ -29,13 +29,13 @@ class Inference:
     model: nn.Module
     loss: Loss
     autocast: Callable[[], AbstractContextManager[Any]]
-    key: tuple[int, int]
-    """The seed and the rank."""
+    seed: Seed
+    rank: int
     rng: ScopedRng = field(default_factory=ScopedRng)
 
     def __call__(self, batch: Any, number: int) -> Output:
         with torch.no_grad(), self.autocast():
-            key = (*self.key, "inference", number)
+            key = self.seed.value, self.rank, "inference", number
             return as_output(self.rng.call(key, self.loss, self.model, batch))
 
 
@@ -104,15 +104,11 @@ def metric_values(
 
 
 def _batch_norm_layers(model: nn.Module) -> dict[str, Any]:
-    """The layers whose running statistics move in the mode that they are in."""
     once = {id(module): (name, module) for name, module in bare_modules(model)}
     return {
         name: module
         for name, module in once.values()
-        if isinstance(module, _NormBase)
-        and module.training
-        and module.track_running_stats
-        and module.momentum != 0
+        if isinstance(module, _NormBase) and module.track_running_stats
     }
 
 
@@ -123,9 +119,16 @@ class BatchNormPass:
     """
 
     def __init__(self, model: nn.Module, ranks: RankGroup) -> None:
-        self.layers, self._ranks = _batch_norm_layers(model), ranks
+        self._norms, self._ranks = _batch_norm_layers(model), ranks
         self.sums: dict[str, torch.Tensor] = {}
         """For each layer, rows of: weighted means, weighted variances, weights, batches."""
+
+    @property
+    def layers(self) -> dict[str, Any]:
+        """Those whose running statistics move in the mode that they are in now."""
+        return {
+            name: one for name, one in self._norms.items() if one.training and one.momentum != 0
+        }
 
     def measure(
         self, group: MicroBatches, count: int, inference: Inference, in_order: InOrder | None

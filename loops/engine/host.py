@@ -49,7 +49,7 @@ class FitHost:
             lambda: self._state.objects,
             self._parts_to_save,
             self._load,
-            seed=self._state.arguments.seed,
+            seed=lambda: self._state.seed.value,
             ranks_alike=self._state.ranks_alike,
             before_save=self._before_save,
             after_save=partial(self._stages.emit, events.SnapshotEnded),
@@ -147,8 +147,10 @@ class FitHost:
         check_plan(state.rules.phases, progress, path)
         after, _ = advance(state.rules, progress, Restored())
         ending = after.before_ending is not None and not state.rules.another_phase_follows(after)
+        settings = file.load("resume", "settings")
+        self._adopt_seeds(settings["seed"], file.lazy("resume", "ranks", 0))
         notices = Comparison(
-            file.load("resume", "settings"),
+            settings,
             self._settings,
             defaults_of(state),
             path,
@@ -162,6 +164,19 @@ class FitHost:
             raise SettingsChanged("The snapshot is from a validation, and this run has none.")
         recorded = file.lazy("resume").get("skipped", ())
         return notices + state.skips.resume(recorded, progress.step)
+
+    def _adopt_seeds(self, stored: dict[str, str], of_a_rank: dict[str, Any]) -> None:
+        """A seed that the script does not give is the snapshot's. A position has the data's."""
+        state, own = self._state, self._settings["seed"]
+        if state.arguments.seed is None:
+            state.seed.value, own["seed"] = int(stored["seed"]), stored["seed"]
+        if state.batches.loader._sources.given_seed is None:
+            own["data seed"] = stored["data seed"]
+        if state.validation is not None and "validation_seeds" not in of_a_rank:
+            # Release 1.1 and earlier gave a loader the run's seed, or 0 if the script had made it.
+            loader = state.validation.batches.loader
+            seed = 0 if loader is state.arguments.validation else state.seed.value
+            loader._adopt_seeds({"seed": seed, "shared": loader.shared, "ranks": state.ranks.size})
 
     def _warm_up_ddp(self, progress: Progress) -> None:
         """Have DDP find its order in a step whose results the restore is about to overwrite.
@@ -237,7 +252,10 @@ class FitHost:
             "listeners": state.listeners,
             "torchmetrics": Total(state.running_states.state_dict, state.running_states.load_sum),
         }
-        if (validation := state.validation) is not None and progress.stage in _VALIDATING:
+        if (validation := state.validation) is not None:
+            loader = validation.batches.loader
+            own["validation_seeds"] = Part(loader._sources.state_dict, loader._adopt_seeds)
+        if validation is not None and progress.stage in _VALIDATING:
             sums = Total(validation.sums.read, validation.load_sums)
             logs = Total(validation.logs.state_dict, validation.logs.load_sum)
             own["validation"] = {"data": validation.batches, "sums": sums, "logs": logs}

@@ -24,7 +24,7 @@ from loops.runtime.device import Device
 from loops.runtime.digests import dense_parts
 from loops.runtime.ordered_sum import Flat, OrderedSum
 from loops.runtime.ranks import RankGroup
-from loops.runtime.rng import ScopedRng
+from loops.runtime.rng import ScopedRng, Seed
 from tensorstore_fmt.internal import is_dtensor
 
 T = TypeVar("T")
@@ -59,7 +59,7 @@ class InOrder:
         device: Device,
         loss_weights: LossWeights,
         metrics: Accumulators,
-        seed: int,
+        seed: Seed,
     ) -> None:
         self.device, self.loss_weights, self.metrics = device, loss_weights, metrics
         self._ranks, self._seed, self._rng = ranks, seed, ScopedRng()
@@ -110,7 +110,8 @@ class InOrder:
         for index, start in enumerate(range(0, group.total, ranks.size)):
             if index < group.real:
                 number = group.numbers[index]
-                self._rng.call((self._seed, "micro-batch", epoch, number), run, index, number)
+                key = self._seed.value, "micro-batch", epoch, number
+                self._rng.call(key, run, index, number)
                 if number == first:
                     self._after.copy(self._buffers())
                 self._before.copy_to(self._buffers())
@@ -145,13 +146,7 @@ class InOrder:
         return [found[number] for number in sorted(found)]
 
     def _buffers(self) -> list[torch.Tensor]:
-        """Those in the state dict. Others may be caches, which must agree with plain attributes."""
-        return [
-            buffer
-            for layer in self._layers
-            for name, buffer in layer._buffers.items()
-            if buffer is not None and name not in layer._non_persistent_buffers_set
-        ]
+        return wrappers.saved_buffers(self._layers)
 
 
 def refuse_layers(modules: Mapping[str, nn.Module]) -> None:

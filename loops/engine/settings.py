@@ -35,10 +35,7 @@ def settings_of(state: TrainingState) -> Settings:
     settings["model"] = {
         f"module {n or '(root)'}": _module(m) for n, m in bare_modules(state.model)
     }
-    settings["seed"] = {
-        "seed": describe(given.seed),
-        "data seed": describe(state.batches.loader.seed),
-    }
+    settings["seed"] = seeds_of(state)
     settings["vocabulary"] = {
         f"extras[{name!r}]": f"a vocabulary with digest {text_digest(describe(one.to_record()))}"
         for name, one in state.extras.vocabularies().items()
@@ -59,6 +56,10 @@ def settings_of(state: TrainingState) -> Settings:
     if state.ranks_alike:
         settings["environment"]["the number of ranks"] = "any"
     return dict(settings)
+
+
+def seeds_of(state: TrainingState) -> dict[str, str]:
+    return {"seed": describe(state.seed.value), "data seed": describe(state.batches.loader.seed)}
 
 
 def defaults_of(state: TrainingState) -> Settings:

@@ -83,7 +83,7 @@ class Stages:
         stage = progress.stage
         if self.state.ranks_alike:
             # What listeners and optimizers draw is then the same on all ranks, and needs no saving.
-            rng.seed_from(self.state.arguments.seed, stage.name, progress.epoch, progress.step)
+            rng.seed_from(self.state.seed.value, stage.name, progress.epoch, progress.step)
         if stage is Stage.TRAINING:
             self.advance(self._train(check))
         else:
@@ -140,6 +140,11 @@ class Stages:
         state = self.state
         if unfrozen := state.weights.track_trainable():
             self._refuse_unsynchronized(unfrozen)
+            trained = state.weights.trained
+            state.modes.unfreeze((trained[n] for n in trained.keys() - unfrozen), trained.values())
+        if not state.listeners.only_observe and state.weights.has_other_names():
+            state.weights.check_structure()
+        state.optimizers.zero_grad()
         if state.optimizers.may_be_evaluating:
             state.optimizers.train()
         if state.options is not None:
@@ -293,10 +298,12 @@ class Stages:
 
     def _settle_weights(self) -> None:
         """Put the weights that are to be evaluated or kept in the model."""
+        self.state.weights.check_structure()
         self.state.optimizers.evaluate()
         self.state.weights.settle()
 
     def _add_to_average(self) -> None:
+        self.state.weights.check_structure()
         self.state.optimizers.evaluate()
         self.state.weights.update_average(
             "average", 1 / self.state.progress.phase.number_of_averaged_models

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 
 import torch
-from torch import nn
 
 from loops.engine.arguments import Arguments
 from loops.engine.batch_stream import BatchStream, TurnTakingStream
@@ -28,8 +28,9 @@ from loops.machine.transitions import Rules
 from loops.metrics import Accumulators
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.device import place
+from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import RankGroup, is_parallel, joined, launched_size
-from loops.runtime.wrappers import Modes, Switches
+from loops.runtime.rng import ScopedRng, Seed, draw_seed, next_seed, preserved
 from loops.snapshots.options import as_options
 from loops.snapshots.settings import plain_config
 from loops.state.objects import UserObjects
@@ -56,17 +57,28 @@ class TrainingState:
         self.config = plain_config(given.config)
         self.extras = Extras(given.extras)
         self._set_up_model(stack)
+        self.seeds_generators = given.seed is not None or self.ranks_alike or self.ranks.size > 1
+        """Otherwise training draws from the script's own generators, as a plain loop does."""
+        self.seed = Seed(self._chosen_seed())
         self._set_up_data(stack)
+        if self.seeds_generators:
+            stack.enter_context(preserved())
         self.objects = self._objects()
         self._set_up_step()
         self.epoch_sums, self.sums_at_last_row = Sums(), Sums()
         self.epoch_logs, self.row_logs = Logs(), Logs()
         listeners = default_listeners() if given.listeners is None else given.listeners
-        self.listeners = Listeners(listeners, given.seed, self.ranks.rank)
+        self.listeners = Listeners(listeners, self.seed, self.ranks.rank, self._modules.values())
         self._check_averaging()
 
     def record(self, left_out: Iterable[str] = ()) -> LoopRecord:
         return LoopRecord.of([phase.kind for phase in self.rules.phases], self.progress, left_out)
+
+    def _chosen_seed(self) -> int:
+        if self.arguments.seed is not None:
+            return operator.index(self.arguments.seed)
+        # A run with generators of its own moves the script's on, so that the next run differs.
+        return self.ranks.broadcast(draw_seed() if self.seeds_generators else next_seed())
 
     def _set_up_model(self, stack: ExitStack) -> None:
         given = self.arguments
@@ -98,15 +110,11 @@ class TrainingState:
         self._modules = modules
         self.modes = Modes(self.model)
         stack.callback(self.modes.restore)
-        frozen = self.modes.start_training()
-        if dropouts := sum(isinstance(m, nn.Dropout) and m.p > 0 for m in frozen):
-            notify(
-                f"{dropouts} dropout layers are in evaluation mode, and stay so. If they should "
-                "drop out, as is usual with PEFT, add the line `model.train()` before calling fit."
-            )
+        optimized = [p for o in by_name.values() for g in o.param_groups for p in g["params"]]
+        self.modes.start_training(one for one in optimized if one.requires_grad)
+        self.modes.report()
         self.switches = Switches(modules, self.modes)
         self.running_states = RunningStates(modules)
-        optimized = [p for o in by_name.values() for g in o.param_groups for p in g["params"]]
         last = self.rules.phases[-1]
         is_plain = isinstance(last, Simple) and not (last.restore_best or last.ema)
         self.weights = Weights(
@@ -114,6 +122,7 @@ class TrainingState:
             optimized,
             self.ranks,
             keeps_copies=given.validation is not None or not is_plain,
+            is_saved=self.options is not None,
             leaves_out=self.options is not None and self.options.skip_frozen,
         )
         names: dict[int, str] = {}
@@ -170,14 +179,17 @@ class TrainingState:
         self.in_order: InOrder | None = None
         if self.ranks_alike:
             self.in_order = InOrder(
-                self._modules, self.ranks, self.device, self.loss_weights, self.metrics, given.seed
+                self._modules, self.ranks, self.device, self.loss_weights, self.metrics, self.seed
             )
         loss = given.validation_loss or given.loss
-        key = (given.seed, ranks.rank)
-        self.inference = None if loss is None else Inference(self.model, loss, precision, key)
+        self.inference = (
+            None if loss is None else Inference(self.model, loss, precision, self.seed, ranks.rank)
+        )
         self.validation: Validation | None = None
         if given.validation is not None and self.inference is not None:
-            batches = stream("validation", given.validation, given.seed, where, self.ranks)
+            # Whether a run validates must not change what its training draws.
+            arguments = "validation", given.validation, given.seed, where, self.ranks
+            batches = ScopedRng().call((self.seed.value, "validation"), stream, *arguments)
             stack.callback(batches.close)
             if batches.loader is self.batches.loader:
                 raise ValueError("One ResumableLoader cannot serve both training and validation.")

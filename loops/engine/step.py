@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -166,9 +166,15 @@ class TrainingStep:
 
     def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Add the gradients of `share` times the loss."""
-        if share == 0 and self.ranks.size == 1:
-            return  # A mean over no items may have NaN gradients.
-        self.scaler.scale(loss if share == 1 else loss * share).backward(**options)
+        if share:
+            self.scaler.scale(loss if share == 1 else loss * share).backward(**options)
+        elif self.ranks.size > 1:
+            # The other ranks wait for this one's gradients, and a mean over no items has NaN.
+            if not loss.requires_grad:
+                trained = (one for one in self.model.parameters() if one.requires_grad)
+                loss = torch.stack([one.sum().float() for one in trained]).sum()
+            with _zero_gradients(loss):
+                self.scaler.scale(loss).backward(**options)
 
     def update(
         self, only: str | None = None, factor: float = 1.0, closure: Closure | None = None
@@ -260,7 +266,8 @@ class Context:
         self._finite &= owner.check.passes(sums.loss, self.step + 1)
         with torch.autocast(owner.device.type, enabled=False):
             share = weight * owner.ranks.size / (sums.weight or 1.0)
-            owner.backward(output.loss, share, **options)
+            if sums.weight:
+                owner.backward(output.loss, share, **options)
 
     def update(self, name: str | None = None) -> None:
         """Apply the gradient transforms, and make an optimizer step.
@@ -389,6 +396,24 @@ class LossScaler:
         self._has_stepped = False
         if state:
             self._scaler.load_state_dict(state)
+
+
+@contextmanager
+def _zero_gradients(loss: torch.Tensor) -> Iterator[None]:
+    """Every node of the backward pass gets zeros, whatever the one before it has given."""
+
+    def zeros(given: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(None if one is None else torch.zeros_like(one) for one in given)
+
+    left: list[Any] = [loss.grad_fn]
+    seen = {None}
+    with ExitStack() as stack:
+        while left:
+            if (node := left.pop()) not in seen:
+                seen.add(node)
+                stack.callback(node.register_prehook(zeros).remove)
+                left += (following for following, _ in node.next_functions)
+        yield
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:

@@ -83,13 +83,13 @@ class Trainer:
         resumed = self._host.go_on(self.snapshotter.resume() if self.snapshotter else None)
         self.resumed_from = resumed.path if resumed else None
         if resumed is None:
-            state.optimizers.zero_grad()
-            rng.seed_everything(given.seed)
+            if state.seeds_generators:
+                rng.seed_everything(state.seed.value)
             if given.init is not None:
                 given.init(given.model)
                 self._host.note_init()
             if state.distinct_ranks.rank:
-                rng.seed_from(given.seed, "training", state.ranks.rank)
+                rng.seed_from(state.seed.value, "training", state.ranks.rank)
         self._stages.start_clock()
         self._at_start = state.progress
         self._host.note_start()

@@ -13,6 +13,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Seedab
 from accelerate.utils import send_to_device, synchronize_rng_states
 
 from loops.data.passes import Passes
+from loops.data.source import samplers_of
 
 _SUPPORTED = "One device, DDP and FSDP2 are supported."
 
@@ -133,7 +134,9 @@ class PreparedLoader:
 
     def _seedable(self) -> list[Any]:
         """Such a sampler takes torch's seed, which differs at each start unless it is set."""
-        return [one for one in self.passes.samplers() if isinstance(one, SeedableRandomSampler)]
+        return [
+            one for one in samplers_of(self.passes.data) if isinstance(one, SeedableRandomSampler)
+        ]
 
     def _update_state_dict(self) -> None:
         """Accelerate would ask a stateful loader for its state after every batch."""

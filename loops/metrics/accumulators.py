@@ -3,9 +3,12 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
+from itertools import islice
 from typing import Any, Protocol
 
 import torch
+
+from loops.metrics.accuracy import BinaryAccuracy
 
 SumOverRanks = Callable[[list[float]], list[float]]
 
@@ -70,13 +73,17 @@ class Accumulators:
             Each metric's value by name, or NaN where nothing was counted.
         """
         totals = self._under(key)
-        sums = [number for total in totals.values() for number in total.sums()]
+        own = {name: total.sums() for name, total in totals.items()}
+        sums = [number for numbers in own.values() for number in numbers]
         if sum_over_ranks is not None and sums:
             sums = sum_over_ranks(sums)
         values: dict[str, float] = {}
-        for index, (name, total) in enumerate(totals.items()):
-            amount, count = sums[2 * index : 2 * index + 2]
-            value = total.value(amount, count, sum_over_ranks is not None) if count else math.nan
+        left = iter(sums)
+        for name, total in totals.items():
+            amount, count, *more = islice(left, len(own[name]))
+            value = (
+                total.value(amount, count, more, sum_over_ranks is not None) if count else math.nan
+            )
             values |= _flattened(name, value)
         return values
 
@@ -104,7 +111,7 @@ class Accumulators:
         self._totals.clear()
         for key, saved in (item for state in states for item in state.items()):
             for name, total in self._under(key).items():
-                if name in saved and saved[name].keys() == total.state().keys():
+                if name in saved and saved[name].keys() <= total.state().keys():
                     total.add(saved[name])
 
     def _empty(self) -> "Accumulators":
@@ -138,7 +145,7 @@ class Accumulators:
 
     def _new(self, metric: Any) -> "_Total":
         if not hasattr(metric, "metric_state"):
-            return _Ratio(metric)
+            return _Binary(metric) if type(metric) is BinaryAccuracy else _Ratio(metric)
         own = copy.deepcopy(metric)
         return _TorchMetric(own if self._device is None else own.to(self._device))
 
@@ -169,10 +176,10 @@ class RunningStates:
 class _Total(Protocol):
     def update(self, predictions: Any, targets: Any) -> None: ...
 
-    def sums(self) -> tuple[float, float]:
-        """An amount and a count, to be added up over the ranks."""
+    def sums(self) -> tuple[float, ...]:
+        """An amount, a count and any more, to be added up over the ranks."""
 
-    def value(self, amount: float, count: float, all_ranks: bool) -> Any: ...
+    def value(self, amount: float, count: float, more: list[float], all_ranks: bool) -> Any: ...
 
     def state(self) -> dict[str, Any]: ...
 
@@ -196,10 +203,10 @@ class _Ratio:
         self._amount = self._amount + _widened(amount)
         self._count = self._count + _widened(count)
 
-    def sums(self) -> tuple[float, float]:
+    def sums(self) -> tuple[float, ...]:
         return float(self._amount), float(self._count)
 
-    def value(self, amount: float, count: float, all_ranks: bool) -> float:
+    def value(self, amount: float, count: float, more: list[float], all_ranks: bool) -> float:
         of_mean: Callable[[float], float] = getattr(self._metric, "_of_mean", float)
         return of_mean(amount / count)
 
@@ -209,6 +216,32 @@ class _Ratio:
     def add(self, state: Mapping[str, Any]) -> None:
         self._amount = self._amount + state["amount"]
         self._count = self._count + state["count"]
+
+
+class _Binary:
+    """Counts both ways, since only all the predictions together show whether they are logits."""
+
+    _NAMES = ("amount", "count", "as_probabilities", "logits")
+
+    def __init__(self, metric: BinaryAccuracy) -> None:
+        self._metric, self._sums = metric, list[Any]([0] * len(self._NAMES))
+
+    def update(self, predictions: Any, targets: Any) -> None:
+        self.add(dict(zip(self._NAMES, self._metric._counts(predictions, targets), strict=True)))
+
+    def sums(self) -> tuple[float, ...]:
+        return tuple(map(float, self._sums))
+
+    def value(self, amount: float, count: float, more: list[float], all_ranks: bool) -> float:
+        as_probabilities, logits = more
+        return (amount if logits else as_probabilities) / count
+
+    def state(self) -> dict[str, Any]:
+        return dict(zip(self._NAMES, map(_number, self._sums), strict=True))
+
+    def add(self, state: Mapping[str, Any]) -> None:
+        state = {"as_probabilities": state["amount"], "logits": 0, **state}
+        self._sums = [own + state[name] for own, name in zip(self._sums, self._NAMES, strict=True)]
 
 
 class _TorchMetric:
@@ -227,10 +260,10 @@ class _TorchMetric:
         self._metric.update(*([predictions] if targets is None else [predictions, targets]))
         self._updates += 1
 
-    def sums(self) -> tuple[float, float]:
+    def sums(self) -> tuple[float, ...]:
         return 0.0, self._updates
 
-    def value(self, amount: float, count: float, all_ranks: bool) -> Any:
+    def value(self, amount: float, count: float, more: list[float], all_ranks: bool) -> Any:
         for part in _metrics_in(self._metric).values():
             part._to_sync, part._computed = all_ranks and part.sync_on_compute, None
             part._update_count = max(1, part._update_count)  # Another rank may have the data.
@@ -250,8 +283,9 @@ class _TorchMetric:
 
 
 def _metrics_in(module: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
+    """A `MetricCollection` has a `metric_state` too, which is that of its members."""
     found = module.named_modules(prefix=prefix)
-    return {name: part for name, part in found if hasattr(type(part), "metric_state")}
+    return {name: part for name, part in found if hasattr(type(part), "update_count")}
 
 
 def _add_state(metric: Any, state: Mapping[str, Any], updates: int, more_updates: int) -> None:

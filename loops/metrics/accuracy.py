@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 Counts = tuple[torch.Tensor, torch.Tensor | int]
+_LOGITS = WeakIdKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -56,19 +59,35 @@ class BinaryAccuracy:
     """How often `prediction >= threshold` agrees with a label of 0 or 1.
 
     Args:
-        threshold: The default suits logits. Probabilities need 0.5.
+        threshold: By default it is 0.5 for probabilities, and 0 for logits. The predictions of an
+            epoch or a validation are logits if any lies outside 0 to 1, or if `supervised` gave
+            them to torch's criterion for logits.
     """
 
-    threshold: float = 0.0
+    threshold: float | None = None
 
     def counts(self, predictions: torch.Tensor, targets: torch.Tensor) -> Counts:
+        amount, count, as_probabilities, logits = self._counts(predictions, targets)
+        return torch.where(logits, amount, as_probabilities), count
+
+    def _counts(self, predictions: torch.Tensor, targets: torch.Tensor) -> tuple[Any, ...]:
+        """The right ones as logits, all, the right ones as probabilities, and whether they are."""
         if predictions.squeeze().shape != targets.squeeze().shape:
             raise ValueError(
                 f"{self} needs one prediction for each target, and got predictions of shape "
                 f"{tuple(predictions.shape)} and targets of shape {tuple(targets.shape)}."
             )
-        agree = (predictions >= self.threshold) == (targets.reshape(predictions.shape) >= 0.5)
-        return agree.sum(), agree.numel()
+        labels = targets.reshape(predictions.shape) >= 0.5
+        thresholds = (0, 0.5) if self.threshold is None else (self.threshold,) * 2
+        amount, as_probabilities = (((predictions >= one) == labels).sum() for one in thresholds)
+        are_logits = ((predictions < 0) | (predictions > 1)).any() | (predictions in _LOGITS)
+        return amount, labels.numel(), as_probabilities, are_logits
+
+
+def mark_as_logits(predictions: object) -> None:
+    """Logits that all happen to lie between 0 and 1 would pass for probabilities."""
+    if isinstance(predictions, torch.Tensor):
+        _LOGITS[predictions] = True
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Device:
     """
 
     copies_ahead = False
-    """Whether a batch is copied by `start_copies` while the step before it runs."""
+    """Whether a batch is copied by `start_copies`, while the device is at the step before it."""
 
     def __init__(self, where: torch.device) -> None:
         self.where = where
@@ -146,8 +146,8 @@ def _selected(target: torch.device) -> torch.device:
         raise ValueError(
             f"device is {str(target)!r}, but torch finds no {target.type.upper()} device here."
         )
-    index, own = target.index, os.environ.get("LOCAL_RANK") if launched_size() > 1 else None
-    if index is None and own:
+    index, own = target.index, os.environ.get("LOCAL_RANK", os.environ.get("RANK"))
+    if index is None and own and launched_size() > 1:
         index = int(own) % torch.accelerator.device_count()
     if index is not None:
         torch.accelerator.set_device_index(index)

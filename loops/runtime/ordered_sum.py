@@ -50,9 +50,12 @@ class Flat:
         if tensors:
             torch._foreach_copy_(self.views, list(tensors))
 
+    def fits(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return [one.shape for one in tensors] == [shape for _, _, shape, _ in self._layout]
+
     @torch.no_grad()
     def copy_to(self, tensors: Sequence[torch.Tensor]) -> None:
-        if [one.shape for one in tensors] != [view.shape for view in self.views]:
+        if not self.fits(tensors):
             raise ValueError(
                 "The forward pass has added or resized a buffer, which global_accumulate cannot "
                 "follow. Call the model once before fit, or register it with persistent=False."

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -16,12 +17,14 @@ from loops.runtime import wrappers
 from tensorstore_fmt.internal import as_bytes, is_dtensor, new_gloo_group
 
 T = TypeVar("T")
+_PATIENCE_SECONDS = 30
 
 
 def launched_size() -> int:
+    """The number of ranks, by the process group or by the variables that any launcher sets."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
-    return int(os.environ.get("WORLD_SIZE", "1")) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return int(os.environ.get("WORLD_SIZE") or 1) if os.environ.get("RANK") else 1
 
 
 def is_parallel(model: nn.Module) -> bool:
@@ -70,6 +73,10 @@ class RankGroup:
         if self.size > 1:
             dist.all_gather_object(found, value, group=self.group)
         return found
+
+    def agree_on(self, value: object) -> bool:
+        """Whether all ranks have the same value."""
+        return all(one == value for one in self.gather(value))
 
     def add_up(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
@@ -131,7 +138,7 @@ def _check_restarts() -> None:
 def joined(
     model: nn.Module, device: torch.device, *, wrap: bool = True
 ) -> Iterator[tuple[nn.Module, RankGroup]]:
-    """The model to call, and its ranks. Under torchrun, a model that is not wrapped gets DDP."""
+    """The model to call, and its ranks. On several ranks, a model that is not wrapped gets DDP."""
     parallel = is_parallel(model)
     if not parallel and launched_size() == 1:
         yield model, RankGroup()
@@ -145,9 +152,21 @@ def joined(
 
 
 @contextmanager
+def reminding(message: str) -> Iterator[None]:
+    """Give a notice if the block waits long for the other ranks, which may never come."""
+    reminder = threading.Timer(_PATIENCE_SECONDS, notify, (message,), {"of_this_rank": True})
+    reminder.daemon = True
+    reminder.start()
+    try:
+        yield
+    finally:
+        reminder.cancel()
+
+
+@contextmanager
 def all_ranks() -> Iterator[RankGroup]:
     """The ranks of the job that this process has joined, or else the process alone."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not dist.is_available() or dist.group.WORLD is None:
         yield RankGroup()
         return
     group = new_gloo_group()

@@ -5,6 +5,7 @@ import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -80,8 +81,8 @@ class ScopedRng:
     def call(self, key: Key, function: Callable[..., T], *arguments: Any) -> T:
         return self.call_seeded(seeds(key), function, *arguments)
 
-    def call_seeded(self, seeds: Seeds, function: Callable[..., T], *arguments: Any) -> T:
-        for_torch, for_numpy, for_python = seeds
+    def call_seeded(self, seeds: Seeds | None, function: Callable[..., T], *arguments: Any) -> T:
+        """Without `seeds`, the function sets the generators itself."""
         cpu, cpu_state = torch.default_generator, torch.default_generator.get_state()
         accelerator = _accelerator_in_use()
         if accelerator is not None:
@@ -92,11 +93,13 @@ class ScopedRng:
         numpy_bits = _get_numpy_bits()
         try:
             _set_numpy_bits(self._numpy)
-            np.random.seed(for_numpy)
-            random.seed(for_python)
-            cpu.manual_seed(for_torch)
-            if accelerator is not None:
-                accelerator.manual_seed(for_torch)
+            if seeds is not None:
+                for_torch, for_numpy, for_python = seeds
+                np.random.seed(for_numpy)
+                random.seed(for_python)
+                cpu.manual_seed(for_torch)
+                if accelerator is not None:
+                    accelerator.manual_seed(for_torch)
             return function(*arguments)
         finally:
             _set_numpy_bits(numpy_bits)
@@ -104,6 +107,48 @@ class ScopedRng:
             cpu.set_state(cpu_state)
             if accelerator is not None:
                 accelerator.set_rng_state(accelerator_state, index)
+
+
+class OngoingRng:
+    """A `ScopedRng` with one key, in which each call goes on where the one before it stopped."""
+
+    def __init__(self, key: Key) -> None:
+        self._scope, self._seeds = ScopedRng(), seeds(key)
+        self._left: tuple[Callable[[], None], Any, Any] | None = None
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        def go_on() -> T:
+            if self._left is not None:
+                rewind, python_state, numpy_state = self._left
+                rewind()
+                random.setstate(python_state)
+                if numpy_state["has_gauss"]:  # The scope's own bit generator has kept the rest.
+                    np.random.set_state(numpy_state)
+            result = function(*arguments)
+            self._left = torch_rewinder(), random.getstate(), np.random.get_state(legacy=False)
+            return result
+
+        return self._scope.call_seeded(None if self._left else self._seeds, go_on)
+
+
+def draw_seed() -> int:
+    """A seed that follows from the script's own, by one draw from torch's generator."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+
+
+def next_seed() -> int:
+    """What `draw_seed` would give, without moving the generator on."""
+    before = torch.get_rng_state()
+    seed = draw_seed()
+    torch.set_rng_state(before)
+    return seed
+
+
+@dataclass
+class Seed:
+    """A run's seed. One that the script did not give is replaced by a snapshot's."""
+
+    value: int
 
 
 def torch_rewinder() -> Callable[[], None]:

@@ -1,7 +1,7 @@
-"""A model's layers and their modes, seen through torch.compile, DDP and their like."""
+"""A model's layers, seen through torch.compile, DDP and their like."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -60,97 +60,11 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-class Modes:
-    """Switches a model between training and evaluation, and keeps frozen layers frozen.
-
-    A layer is frozen if it is in evaluation mode inside a model that is in training mode.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._found = self._now()
-        self._before: list[tuple[nn.Module, bool]] | None = None
-
-    def _now(self) -> list[tuple[nn.Module, bool]]:
-        return [(module, module.training) for module in self._model.modules()]
-
-    def _apply(self, modes: list[tuple[nn.Module, bool]]) -> None:
-        # Through train(), since some layers do more there than set their flag.
-        self._model.train(modes[0][1])
-        for module, training in modes:
-            module.training = training
-
-    def start_training(self) -> list[nn.Module]:
-        """Returns the frozen layers."""
-        _, root = next(bare_modules(self._model))
-        frozen = [module for module, training in self._found if root.training and not training]
-        self._model.train()
-        for module in frozen:
-            module.training = False
-        return frozen
-
-    @property
-    def evaluating(self) -> bool:
-        return self._before is not None
-
-    def in_training(self) -> dict[nn.Module, bool]:
-        """The modes that training goes on with, also during an evaluation."""
-        return dict(self._before or ())
-
-    def evaluate(self) -> None:
-        self._before = self._now()
-        self._model.eval()
-
-    def train_again(self) -> None:
-        if self._before is not None:
-            self._apply(self._before)
-            self._before = None
-
-    def restore(self) -> None:
-        self._apply(self._found)
-
-
-class Switches:
-    """The `requires_grad` flags and layer modes that have been changed since the run began.
-
-    Those that the script sets before the run are left to it, so that it can set them differently.
-    """
-
-    def __init__(self, models: Mapping[str, nn.Module], modes: Modes) -> None:
-        self._modes = modes
-        self._layers = dict(
-            pair for root, one in models.items() for pair in bare_modules(one, root)
-        )
-        self._at_start = self._now()
-
-    def _parameters(self) -> dict[str, nn.Parameter]:
-        return {
-            f"{path}.{name}": parameter
-            for path, layer in self._layers.items()
-            for name, parameter in layer._parameters.items()
-            if parameter is not None
-        }
-
-    def _now(self) -> dict[str, dict[str, bool]]:
-        training = self._modes.in_training()
-        return {
-            "requires_grad": {name: one.requires_grad for name, one in self._parameters().items()},
-            "training": {
-                name: training.get(one, one.training) for name, one in self._layers.items()
-            },
-        }
-
-    def state_dict(self) -> dict[str, dict[str, bool]]:
-        return {
-            kind: {name: on for name, on in now.items() if on != self._at_start[kind].get(name)}
-            for kind, now in self._now().items()
-        }
-
-    def load_state_dict(self, changed: Mapping[str, Mapping[str, bool]]) -> None:
-        wanted = {kind: {**flags, **changed[kind]} for kind, flags in self._at_start.items()}
-        for name, parameter in self._parameters().items():
-            parameter.requires_grad_(wanted["requires_grad"].get(name, parameter.requires_grad))
-        # From the root down, since a layer's train() sets those inside it too.
-        for name, layer in self._layers.items():
-            if layer.training != wanted["training"][name]:
-                layer.train(wanted["training"][name])
+def saved_buffers(layers: Iterable[nn.Module]) -> list[torch.Tensor]:
+    """Those in the state dict. Others may be caches, which must agree with plain attributes."""
+    return [
+        buffer
+        for layer in layers
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name not in layer._non_persistent_buffers_set
+    ]

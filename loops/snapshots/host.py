@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 import tensorstore_fmt as tsf
 from loops.state.objects import UserObjects
 from loops.state.parts import Part, Parts
@@ -23,8 +25,8 @@ class Host:
 
     It is called again on an older snapshot if any rank meets damage, so it waits for no rank.
     """
-    seed: int | None = None
-    """What ranks that a snapshot lacks derive their generators from. The default is torch's."""
+    seed: Callable[[], int] = torch.initial_seed
+    """What ranks that a snapshot lacks derive their generators from."""
     metadata: Callable[[], Mapping[str, str] | None] = lambda: None
     ranks_alike: bool = False
     """The ranks differ in nothing but their batches, and a snapshot has one record for all."""

@@ -191,8 +191,7 @@ class Snapshotter:
             if random is not None:
                 RandomState().load_state_dict(random)
             if ranks.rank and not same_ranks:
-                seed = torch.initial_seed() if host.seed is None else host.seed
-                seed_from(seed, "training", ranks.rank, step)
+                seed_from(host.seed(), "training", ranks.rank, step)
 
         label = tree[record].get("check")
         return Resumed(str(file.path), step, notices, label, is_finite, set_generators)

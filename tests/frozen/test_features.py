@@ -40,7 +40,8 @@ def test_a_run_of_three_ranks_ends_in_one_process_with_its_skips_and_its_kept_we
     directory = shutil.copytree(ROOT / "any-ranks", tmp_path / "run")
     arguments = freeze_features.any_ranks(directory) | {"init": pytest.fail, "skip_steps": ()}
     assert freeze_runs.ending(arguments) == ENDINGS["any-ranks"]
-    assert freeze_runs.ending(freeze_features.any_ranks(tmp_path / "new")) == ENDINGS["any-ranks"]
+    unbroken = freeze_features.any_ranks(tmp_path / "new") | {"seed": 0}
+    assert freeze_runs.ending(unbroken) == ENDINGS["any-ranks"]
     for step in (2, 4):
         frozen, new = (loops.read_weights(f"{tmp_path / one}@{step}") for one in ("run", "new"))
         assert tsf.dumps(frozen) == tsf.dumps(new)

@@ -27,8 +27,8 @@ def resumed(rank, name, directory):
 
 
 @pytest.mark.parametrize("name", ["simple", "swa", "simple-then-swa"])
-def test_an_unbroken_run_has_the_bits_of_release_1_0(name):
-    assert [freeze_runs.ending(freeze_runs.job(name, None))] == ENDINGS[name]
+def test_an_unbroken_run_with_the_earlier_default_seed_has_the_bits_of_release_1_0(name):
+    assert [freeze_runs.ending(freeze_runs.job(name, None) | {"seed": 0})] == ENDINGS[name]
 
 
 @pytest.mark.parametrize(

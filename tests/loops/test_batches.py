@@ -77,9 +77,9 @@ def test_on_device_moves_every_batch_of_the_epoch():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("pin_memory", [False, True])
-def test_copying_ahead_to_cuda_keeps_batches_and_position_and_never_waits(pin_memory):
-    batches, states = until(ResumableLoader(DataLoader(Noisy(40), 3, shuffle=True)), 1)
-    loader = ResumableLoader(DataLoader(Noisy(40), 3, shuffle=True, pin_memory=pin_memory))
+def test_copying_to_cuda_keeps_batches_and_position_and_never_waits(pin_memory):
+    batches, states = until(ResumableLoader(DataLoader(Noisy(40), 3, shuffle=True), 0), 1)
+    loader = ResumableLoader(DataLoader(Noisy(40), 3, shuffle=True, pin_memory=pin_memory), 0)
     torch.cuda.init()
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -21,9 +21,9 @@ def test_evaluate_equals_one_large_batch_in_evaluation_mode():
 
 
 def test_evaluate_gives_the_validation_loss_of_the_final_model():
-    arguments = job()
+    arguments = job(seed=3)
     result = loops.fit(**arguments)
-    score = loops.evaluate(arguments["model"], arguments["validation"], loss=LOSS)
+    score = loops.evaluate(arguments["model"], arguments["validation"], loss=LOSS, seed=3)
     assert score.loss == result.state.min_validation_loss
 
 

@@ -56,6 +56,8 @@ class Job:
     """It is called with the model before each batch. Gradients are off in an evaluation."""
     evaluation_workers: int = 0
     """They are persistent."""
+    scores: nn.Module | None = None
+    """Metrics that the model holds, and updates in training."""
     callbacks: tuple = ()
     """Further ones for Transformers, whose arguments have none."""
     options: dict = field(default_factory=dict)
@@ -100,11 +102,13 @@ class Model(nn.Module):
             nn.Linear(8, 16), nn.Dropout(0.3), nn.ReLU(), nn.Linear(16, 16), nn.Linear(16, 2)
         )
         self.register_buffer("ballast", torch.ones(job.ballast))
-        self.in_forward = job.in_forward
+        self.in_forward, self.scores = job.in_forward, job.scores
 
     def forward(self, x, labels):
         self.in_forward(self)
         logits = self.layers(x)
+        if self.scores is not None and self.training:
+            self.scores.update(logits.detach(), labels)
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
 

@@ -1,6 +1,5 @@
 """An `Accelerator` as a host: what it has prepared as parts, and the steps between its saves."""
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -18,7 +17,7 @@ from loops.integrations.patching import replaced
 from loops.integrations.prepared import PreparedLoader
 from loops.metrics.accumulators import RunningStates
 from loops.runtime import wrappers
-from loops.runtime.ranks import RankGroup, all_ranks
+from loops.runtime.ranks import RankGroup, all_ranks, reminding
 from loops.snapshots.host import Host, loop_part, trainer_record
 from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import trainer_notices, trainer_settings
@@ -31,7 +30,6 @@ from loops.state.replicas import Buckets, pending_gradients, set_gradients
 
 _NAME = "Accelerate"
 _KEPT_IN_A_FOLDER = 2
-_PATIENCE_SECONDS = 30
 
 _saving: list[Snapshotter] = []
 
@@ -76,16 +74,11 @@ class AccelerateHost:
         message = (
             f"{call} is waiting for the other processes. All must call it, not only the main one."
         )
-        reminder = threading.Timer(_PATIENCE_SECONDS, notify, (message,), {"of_this_rank": True})
-        reminder.daemon = True
-        reminder.start()
-        try:
+        with reminding(message):
             if self._ranks is None:
                 self._ranks = self._stack.enter_context(all_ranks())
                 self._group = self._stack.enter_context(all_ranks()).group
             self._ranks.max(0)
-        finally:
-            reminder.cancel()
         yield self._ranks
 
     def close(self) -> None:

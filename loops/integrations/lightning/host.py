@@ -17,8 +17,8 @@ from loops.integrations.lightning.logged import logged_totals, restore_logged_to
 from loops.integrations.patching import replaced
 from loops.machine.transitions import best_of
 from loops.metrics.accumulators import RunningStates
+from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
-from loops.runtime.wrappers import Modes, Switches
 from loops.snapshots.checkpointer import Checkpointer
 from loops.snapshots.host import Host, loop_part, trainer_record
 from loops.snapshots.options import Snapshots

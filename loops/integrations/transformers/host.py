@@ -18,8 +18,8 @@ from loops.errors import notify
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import is_prepared, resumable
 from loops.metrics.accumulators import RunningStates
+from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
-from loops.runtime.wrappers import Modes, Switches
 from loops.snapshots.checkpointer import Checkpointer
 from loops.snapshots.host import Host, loop_part, trainer_record
 from loops.snapshots.options import Snapshots
@@ -71,7 +71,7 @@ class TransformersHost(transformers.TrainerCallback):
             self._objects,
             self._parts_to_save,
             self._load,
-            trainer.args.seed,
+            lambda: trainer.args.seed,
             lambda: self._metadata,
         )
         self._ranks, self.snapshotter = stack.enter_context(all_ranks()), Snapshotter(host)

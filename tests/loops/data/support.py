@@ -60,9 +60,9 @@ def indices(batches):
 
 
 def on_rank(patch, rank, ranks, loader, **options):
-    """A loader as that rank would build it. Loaders never communicate, so no group is needed."""
+    """A loader as that rank would build it. With no group, it finds its data the same on all."""
     with patch.context() as patched:
         patched.setattr(torch.distributed, "is_initialized", lambda: True)
         patched.setattr(torch.distributed, "get_rank", lambda: rank)
         patched.setattr(torch.distributed, "get_world_size", lambda: ranks)
-        return ResumableLoader(loader, **options)
+        return ResumableLoader(loader, seed=0, **options)

@@ -129,10 +129,10 @@ def test_length_and_remaining_agree_with_torch(kind):
 
 
 def test_skipped_batches_are_not_loaded():
-    batches, states = until(ResumableLoader(DataLoader(Noisy(100), 10, shuffle=True)), 1)
+    batches, states = until(ResumableLoader(DataLoader(Noisy(100), 10, shuffle=True), 0), 1)
     for move in (lambda to: to.load_state_dict(states[8][1]), lambda to: to.seek(0, 8)):
         dataset = Noisy(100)
-        loader = ResumableLoader(DataLoader(dataset, 10, shuffle=True))
+        loader = ResumableLoader(DataLoader(dataset, 10, shuffle=True), 0)
         move(loader)
         assert [batch.tolist() for batch in loader] == batches[8:]
         assert dataset.loaded == indices(batches[8:])
@@ -146,9 +146,10 @@ def test_an_endless_sampler_resumes_beyond_its_first_blocks():
 
     first, second = (ResumableLoader(DataLoader(range(1000), 700, sampler=Endless())) for _ in "ab")
     assert first.length is None
-    assert len(list(itertools.islice(first, 15))) == 15
+    batches = iter(first)
+    assert len(list(itertools.islice(batches, 15))) == 15
     second.load_state_dict(first.state_dict())
-    for one, other in zip(itertools.islice(first, 9), second, strict=False):
+    for one, other in zip(itertools.islice(batches, 9), second, strict=False):
         assert torch.equal(one, other)
 
 
@@ -160,7 +161,7 @@ def test_loading_leaves_the_training_generators_alone(workers):
     seed_everything(1)
     expected = [draws() for _ in range(4)]
     seed_everything(1)
-    loader = ResumableLoader(DataLoader(Noisy(10), 3, shuffle=True, num_workers=workers))
+    loader = ResumableLoader(DataLoader(Noisy(10), 3, shuffle=True, num_workers=workers), 0)
     assert [draws() for _ in loader] == expected
 
 
@@ -173,22 +174,12 @@ def test_numpys_normal_draws_in_training_do_not_depend_on_the_worker_count():
     assert results[0] == results[1]
 
 
-def test_reading_ahead_does_not_move_the_saved_position():
-    batches, states = until(ResumableLoader(LOADERS["shuffled"]()), 1)
-    loader, prepared = ResumableLoader(LOADERS["shuffled"]()), []
-    for done, batch in enumerate(loader._ahead(lambda b: prepared.append(b) or b.tolist()), 1):
-        assert batch == batches[done - 1]
-        assert len(prepared) == min(done + 1, 4)
-        assert loader.state_dict() == states[done][1]
-    assert loader.epoch == 1
-
-
-def test_iterating_again_after_a_break_or_a_close_goes_on():
-    batches, _ = until(ResumableLoader(LOADERS["shuffled"]()), 1)
-    loader = ResumableLoader(LOADERS["shuffled"]())
-    got = [next(loader._ahead(lambda batch: batch)), next(iter(loader))]
+def test_an_iterator_goes_on_after_a_close():
+    batches, _ = until(ResumableLoader(LOADERS["shuffled"](), 0), 1)
+    loader = ResumableLoader(LOADERS["shuffled"](), 0)
+    got = [next(iterator := iter(loader))]
     loader.close()
-    assert [batch.tolist() for batch in [*got, *loader]] == batches
+    assert [batch.tolist() for batch in [*got, *iterator]] == batches
 
 
 def test_a_batch_that_failed_to_load_is_tried_again():
@@ -199,11 +190,12 @@ def test_a_batch_that_failed_to_load_is_tried_again():
                 raise OSError("the share is gone")
             return super().__getitem__(index)
 
-    loader, got = ResumableLoader(DataLoader(FailsOnce(10), 3)), []
+    loader, got = ResumableLoader(DataLoader(FailsOnce(10), 3), 0), []
     with pytest.raises(OSError, match="the share is gone"):
         got.extend(loader)
     got.extend(loader)
-    assert [batch.tolist() for batch in got] == until(ResumableLoader(LOADERS["in order"]()), 1)[0]
+    expected, _ = until(ResumableLoader(LOADERS["in order"](), 0), 1)
+    assert [batch.tolist() for batch in got] == expected
 
 
 class Epochal(data.Dataset):

@@ -111,12 +111,6 @@ def test_a_stream_with_a_state_is_not_read_again_unless_asked(replay, read):
     assert dataset.read == read
 
 
-def test_reading_a_stream_ahead_does_not_move_its_saved_state():
-    _, states = until(ResumableLoader(DataLoader(Rewinds(), 2)), 1)
-    loader = ResumableLoader(DataLoader(Rewinds(), 2))
-    assert [loader.state_dict() for _ in loader._ahead(len)] == [s for _, s in states[1:-1]]
-
-
 def test_seeking_back_reads_a_stream_from_its_start():
     loader = ResumableLoader(DataLoader(Rewinds(), 2))
     first = [batch.tolist() for batch in itertools.islice(loader, 4)]
@@ -194,7 +188,7 @@ def test_a_hugging_face_stream_resumes_exactly_even_with_a_shuffle_buffer(shuffl
 
     seen = indices(assert_resumes_everywhere(make, every=5 if workers else 1))
     assert sorted(seen[:16]) == sorted(seen[16:]) == list(range(16))
-    assert seen[:16] != seen[16:]
+    assert (seen[:16] != seen[16:]) == shuffled
 
 
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -226,9 +220,7 @@ def test_a_shared_stream_gives_each_sample_once_when_the_ranks_change(monkeypatc
     assert sorted(seen) == list(range(11))
 
 
-def test_a_stream_that_may_be_the_same_on_every_rank_is_reported(monkeypatch):
-    with pytest.warns(Notice, match="share=True"):
-        on_rank(monkeypatch, 0, 2, DataLoader(Plain()))
+def test_a_ranks_own_stream_goes_on_in_one_process_with_a_notice(monkeypatch):
     old = on_rank(monkeypatch, 0, 2, DataLoader(Plain()), share=False)
     next(iter(old))
     with pytest.warns(Notice, match="samples may be repeated or missed"):

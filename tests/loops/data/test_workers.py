@@ -24,7 +24,7 @@ class StuckAfterFirst(Dataset):
 
 def signal_the_group_throughout(method, pipe):
     def make(**options):
-        return ResumableLoader(DataLoader(Noisy(12), 2, shuffle=True, **options))
+        return ResumableLoader(DataLoader(Noisy(12), 2, shuffle=True, **options), 0)
 
     def signal_group(*_):
         os.killpg(0, signal.SIGTERM)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
 def test_a_consumer_that_takes_exactly_len_batches_gets_whole_epochs():
     def loader():
-        return loops.ResumableLoader(DataLoader(range(10), 3, shuffle=True))
+        return loops.ResumableLoader(DataLoader(range(10), 3, shuffle=True), seed=0)
 
     def epoch_of(loader):
         batches = iter(loader)

@@ -74,3 +74,44 @@ def test_a_batch_with_no_token_to_predict_counts_as_nothing():
 def test_other_batches_are_refused(batch):
     with pytest.raises(TypeError, match="needs token ids"):
         loops.causal_lm()(gpt(), batch)
+
+
+def bart(kind="BartForCausalLM"):
+    import transformers
+
+    layers = {f"{part}_{size}": 2 for part in ("encoder", "decoder") for size in SIZES}
+    config = transformers.BartConfig(vocab_size=16, d_model=16, use_cache=False, **layers)
+    return getattr(transformers, kind)(config)
+
+
+def prompted(make):
+    import peft
+
+    tuning = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    return peft.get_peft_model(make(), tuning)
+
+
+SIZES = ("layers", "attention_heads", "ffn_dim")
+
+
+@pytest.mark.parametrize("make", [gpt, bart, lambda: prompted(gpt), lambda: prompted(bart)])
+def test_the_loss_is_the_next_tokens_whether_or_not_the_model_shifts_its_labels(make):
+    model = make().eval()
+    logits = model(input_ids=IDS).logits[:, -9:-1]
+    expected = F.cross_entropy(logits.flatten(0, 1), IDS[:, 1:].flatten())
+    if hasattr(model, "peft_config") and "GPT2" in type(model.base_model).__name__:
+        expected = model(input_ids=IDS, labels=IDS).loss  # The prompt predicts the first token.
+    torch.testing.assert_close(loops.causal_lm()(model, IDS).loss, expected)
+
+
+def test_the_first_step_under_autocast_has_all_its_gradients():
+    model = gpt()
+    with torch.autocast("cpu", torch.bfloat16):
+        output = loops.causal_lm()(model, IDS)
+    output.loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_model_with_an_encoder_is_refused():
+    with pytest.raises(TypeError, match="BartForConditionalGeneration has an encoder"):
+        loops.causal_lm()(bart("BartForConditionalGeneration"), IDS)

@@ -31,8 +31,8 @@ def critic_loss(model, real, fake):
 
 @pytest.mark.parametrize("precision", [None, "bfloat16"])
 def test_a_gan_with_two_optimizers_has_the_bits_of_a_plain_loop(precision):
-    arguments, plain = gan(precision=precision), gan()
-    loops.fit(**arguments)
+    loops.fit(**(arguments := gan(precision=precision)))
+    plain = gan()
     model, optimizers = plain["model"], plain["optimizer"]
 
     def update(name, loss, rate):
@@ -41,7 +41,6 @@ def test_a_gan_with_two_optimizers_has_the_bits_of_a_plain_loop(precision):
         loss.backward()
         optimizers[name].step()
 
-    loops.seed_everything(0)
     for rate in (0.1, 0.05):
         for real, _ in plain["train_loader"]:
             with torch.autocast("cpu", torch.bfloat16, enabled=bool(precision)):

@@ -66,6 +66,20 @@ def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
 
 
 @each
+def test_a_collection_of_metrics_in_the_model_is_saved_with_its_totals(script, job):
+    from torchmetrics import Accuracy, F1Score, MetricCollection
+
+    def scores():
+        kinds = Accuracy, F1Score
+        return MetricCollection([kind("multiclass", num_classes=2) for kind in kinds])
+
+    script(unbroken := job(scores=scores()))
+    crash(script, broken := job(scores=scores()), 7)
+    script(resumed := replace(broken, scores=scores()))
+    assert bits(resumed.scores.compute()) == bits(unbroken.scores.compute())
+
+
+@each
 def test_a_resume_says_that_it_is_verified(script, job, capsys):
     crash(script, broken := job(every=4), 7)
     assert script(broken)["verified"] is True
@@ -359,18 +373,18 @@ def test_the_last_finite_snapshot_is_never_pruned_and_the_run_names_it(script, j
 
 @each
 def test_the_last_finite_snapshot_outlasts_a_restart_and_a_rewind_to_it_ends_well(script, job):
-    bad = with_few_snapshots(script, job())
+    def after_step(step):
+        steps.append(step)
+        if step == 8:
+            signal.raise_signal(signal.SIGTERM)
+
+    def spoil(model):
+        if 4 in steps:
+            model.ballast.fill_(torch.nan)
+
+    bad, steps = with_few_snapshots(script, job()), []
     with pytest.warns(loops.Notice, match="NaN"), pytest.raises(loops.Interrupted):
-        script(
-            replace(
-                bad,
-                after_step=lambda step: (
-                    step == 4 and models[0].ballast.fill_(torch.nan),
-                    step == 8 and signal.raise_signal(signal.SIGTERM),
-                ),
-                in_forward=(models := []).append,
-            )
-        )
+        script(replace(bad, after_step=after_step, in_forward=spoil))
     first = steps_in(bad)[0]
     with pytest.raises(loops.Notice, match=f"step 8 has NaN.*is kept: .*-step-{first}"):
         script(replace(bad, in_forward=pytest.fail))

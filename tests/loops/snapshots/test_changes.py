@@ -46,7 +46,7 @@ def base(directory, **changes):
         ),
         ({"samples": 15}, "training data's length was 14 and is 15", "data"),
         ({"validation": None}, "validation data's length was 7 and is absent", "data"),
-        ({"seed": 1}, "seed was 0 and is 1", "seed"),
+        ({"seed": 1}, r"seed was \d+ and is 1", "seed"),
         ({"extras": vocabulary(b"c")}, r"extras\['words'\] was a vocabulary", "vocabulary"),
     ],
 )

@@ -278,8 +278,9 @@ def test_an_empty_mask_makes_no_update_on_any_device(either_device):
 
 
 @pytest.mark.parametrize("stop", [3, 6])
-def test_reading_ahead_leaves_numpy_s_spare_normal_as_a_restart_does(stop, late_device, tmp_path):
+def test_reading_leaves_numpy_s_spare_normal_as_a_restart_does(stop, late_device, tmp_path):
     def arguments(directory):
+        np.random.seed(0)
         return saving(directory, 9, loss=forgetful(lambda calls: 1 + 0.1 * np.random.randn()))
 
     interrupt(arguments(tmp_path), stop)

@@ -1,0 +1,201 @@
+"""The source for a loader's kind of data, with its seeds and its division among the ranks."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from loops.data import hugging_face
+from loops.data.adjustments import Adjustments
+from loops.data.comparison import Comparison, together
+from loops.data.indexed import IndexedSource
+from loops.data.order import Order, sampler_of
+from loops.data.seeding import DataSeeds
+from loops.data.source import (
+    Batches,
+    BatchSource,
+    Position,
+    RankSlice,
+    Stateful,
+    can_be_rebuilt,
+    fingerprint,
+    knows_its_rank,
+    makes_new_batches,
+    owned_generators,
+    samplers_of,
+)
+from loops.data.stream_reader import Stream
+from loops.data.streams import StreamSource
+from loops.data.workers import unchanged
+from loops.errors import notify
+from loops.runtime.digests import digest
+
+
+class Sources:
+    """Holds one loader's `current` source, and makes a new one whenever its seeds change."""
+
+    divides_anew = True
+    """Whether a `DistributedSampler`'s data is divided here, where no sample need be repeated."""
+
+    def __init__(
+        self, given: Any, seed: int | None, share: bool | None, even: bool, replay: bool | None
+    ) -> None:
+        self.given_seed, self.given_share, self._given = seed, share, given
+        self._data: Any = given
+        if isinstance(given, Sequence) and not isinstance(given, Stateful):
+            self._data = DataLoader(self._data, batch_size=None, collate_fn=unchanged)
+        self._loader = loader = self._data if can_be_rebuilt(self._data) else None
+        self._dataset: Any = given if loader is None else loader.dataset
+        self.stream: Stream | None = None
+        if loader is None or isinstance(self._dataset, IterableDataset):
+            self.stream = self._stream(replay)
+        else:
+            _report_generators(dataset=self._dataset, collate_fn=loader.collate_fn)
+        self.adjustments = Adjustments(self._data)
+        distributed = dist.is_available() and dist.is_initialized()
+        self.process = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        self.share = RankSlice(*self.process, even)
+        self.seeds = DataSeeds.of(given, seed)
+        self.was_peeked_at = False
+        """Its first epoch was begun again after one batch, under other seeds."""
+        self.is_compared = False
+        """It is a stream whose first batches on the ranks decide whether it is shared."""
+        self.shared = self._decide_sharing(share)
+        """None until the first batch, where that cannot be read twice."""
+        self._renew()
+
+    def length(self) -> int | None:
+        return None if self.shared is None else self.current.length()
+
+    def open(self, position: Position) -> Batches:
+        if self.shared is not None:
+            return self.current.open(position)
+
+        def is_shared(first: Any) -> bool:
+            with together() as ranks:
+                self.shared = ranks.agree_on(digest(first))
+            return self.shared
+
+        assert isinstance(self.current, StreamSource)
+        return self.current.open(position, is_shared)
+
+    def after_a_peek(self) -> None:
+        self.was_peeked_at = True
+        self._renew()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "seed": self.seeds.order,
+            "seeds": list(self.seeds),
+            "peeked": self.was_peeked_at,
+            "ranks": self.share.ranks,
+            "shared": self.shared,
+            "compared": self.is_compared,
+        }
+
+    def adopt(self, state: Mapping[str, Any], close: Callable[[], None]) -> None:
+        """Take on the seeds of a saved position. It calls `close` before it replaces the source."""
+        before = self.state_dict()
+        # On another number of ranks all get rank 0's state, and these need seeds of their own.
+        needs_own = self.given_share is False and state["ranks"] != self.share.ranks
+        if self.given_seed in (None, state["seed"]) and not needs_own:
+            self.seeds = DataSeeds(*state.get("seeds", [state["seed"]] * 3))
+        if self.is_compared and state["shared"] is not None:
+            self.shared = state["shared"] if self.shared is None else self.shared
+            self.is_compared = self.shared or state.get("compared", False)
+        self.was_peeked_at = state.get("peeked", False)
+        if self.state_dict() != before:
+            close()
+            self._renew()
+
+    def _stream(self, replay: bool | None) -> Stream:
+        if not replay:
+            hugging_face.keep_shuffle_buffers(self._dataset)
+        loader, is_fresh = self._loader, makes_new_batches(self._given)
+        if loader is None:
+            return Stream(self._dataset, None, False, unchanged, replay, is_fresh)
+        batching = loader.batch_size, loader.drop_last, loader.collate_fn
+        return Stream(self._dataset, *batching, replay, is_fresh)
+
+    def _renew(self) -> None:
+        self.current = self._make(self.share, bool(self.shared))
+
+    def _make(self, share: RankSlice, shared: bool, turn: tuple[int, int] = (0, 1)) -> BatchSource:
+        given = self._seeds_in_use().loading, self.adjustments.dataset, share, shared
+        if self.stream is None:
+            return IndexedSource(self._data, self._order(), *given, turn)
+        return StreamSource(self.stream, self._loader, *given, self.is_compared)
+
+    def _order(self) -> Order:
+        seeds = self._seeds_in_use()
+        return Order(self._data, seeds, self.adjustments, of_all_ranks=self.divides_anew)
+
+    def _seeds_in_use(self) -> DataSeeds:
+        return self.seeds.others() if self.was_peeked_at else self.seeds
+
+    def _divides_itself(self) -> bool:
+        is_split = hugging_face.is_split_by_node(self._dataset)
+        return is_split or knows_its_rank(samplers_of(self._data))
+
+    def _decide_sharing(self, share: bool | None) -> bool | None:
+        """This also gives all ranks the seeds of rank 0, unless each is to have its own."""
+        sampler = None if self.stream else sampler_of(self._data)
+        if self.divides_anew and type(sampler) is DistributedSampler:
+            self.share = RankSlice(sampler.rank, sampler.num_replicas, self.share.even)
+            return True
+        if share is False or self.process[1] == 1:
+            return not (self.stream or self._divides_itself()) if share is None else share
+        share = False if share is None and self._divides_itself() else share
+        if share is not None and self.given_seed is not None:
+            return share
+        with together() as ranks:
+            common = ranks.broadcast(self.seeds)
+            self.seeds = common if self.given_seed is None else self.seeds
+            if share is not None:
+                return share
+            alone = RankSlice(0, 1, False)
+            found = Comparison(
+                ranks, self._loader, self.adjustments, lambda: self._make(alone, True)
+            )
+            if self.stream is None:
+                return found.of_indexed(fingerprint(self._given), self._order())
+            self.is_compared = True
+            return found.of_stream()
+
+
+class TurnTakingSources(Sources):
+    """For `global_accumulate`: one process's batches, of which each rank loads every so many."""
+
+    divides_anew = False
+
+    def _decide_sharing(self, share: bool | None) -> bool:
+        if self.stream is not None:
+            raise ValueError(
+                "global_accumulate loads each micro-batch by its position, and this data "
+                f"({type(self._dataset).__name__}) can only be read from front to back. Give a "
+                "plain DataLoader of a dataset with __getitem__ and __len__, or a list of batches, "
+                "or use accumulate=."
+            )
+        if share is False or self._divides_itself() or not super()._decide_sharing(share):
+            raise ValueError(
+                "global_accumulate divides the data among the ranks itself, and this data is tied "
+                "to a rank, by its samples, its sampler or share=False. Give every rank a "
+                "DataLoader of the whole dataset, with shuffle=True in place of a "
+                "DistributedSampler."
+            )
+        self.share = RankSlice(0, 1, False)
+        return True
+
+    def _renew(self) -> None:
+        self.current = self._make(self.share, True, self.process)
+
+
+def _report_generators(**owners: object) -> None:
+    for name, owner in owners.items():
+        if paths := list(owned_generators(owner, name)):
+            notify(
+                f"The data owns a random generator ({', '.join(paths[:3])}), so a resumed run "
+                "may not be exact. Draw from the global generators of torch, numpy or random "
+                "instead, which are seeded for each batch."
+            )

@@ -1,0 +1,210 @@
+"""Unbroken, a `ResumableLoader` behaves as the loader that it wraps."""
+
+import random
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils import data
+from torch.utils.data import DataLoader
+
+import loops
+from loops import ResumableLoader
+from tests.loops.data.support import Noisy, indices, stored
+from tests.loops.data.test_streams import Plain, Rewinds, StartsWhereLoaded
+
+pytestmark = pytest.mark.filterwarnings("error::loops.errors.Notice")
+
+
+def listed(batches, most=None):
+    return [batch.tolist() for batch in islice(batches, most)]
+
+
+# Seeds
+
+
+def test_the_seed_follows_the_scripts_and_a_position_brings_it_back():
+    def make(seed):
+        torch.manual_seed(seed)
+        return ResumableLoader(DataLoader(Noisy(20), 4, shuffle=True))
+
+    assert listed(make(1)) == listed(make(1)) != listed(make(2))
+    first, other = make(1), make(2)
+    listed(first, 2)
+    other.load_state_dict(stored(first.state_dict()))
+    assert listed(other) == listed(make(1))[2:]
+
+
+class OwnsItsGenerator:
+    def __init__(self, seed):
+        self.generator = np.random.default_rng(seed)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(20).tolist())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda own: {"shuffle": True, "generator": torch.Generator().manual_seed(own)},
+        lambda own: {"generator": torch.Generator().manual_seed(own), "num_workers": 1},
+        lambda own: {"sampler": OwnsItsGenerator(own)},
+    ],
+)
+def test_order_and_augmentation_follow_the_generators_that_they_do_in_torch(options):
+    def equalities(wrap):
+        runs = []
+        for seed, own in ((1, 1), (1, 2), (2, 1), (1, 1)):
+            loops.seed_everything(seed)
+            runs.append(listed(wrap(DataLoader(Noisy(20), 4, **options(own)))))
+        parts = [indices(run) for run in runs], [run[0][0][1] for run in runs]
+        return [[part.index(one) for one in part] for part in parts]
+
+    assert equalities(ResumableLoader) == equalities(lambda loader: loader)
+
+
+def test_two_loaders_with_one_generator_have_other_orders():
+    plain = DataLoader(range(20), 20, shuffle=True, generator=torch.Generator().manual_seed(1))
+    first, second = ResumableLoader(plain), ResumableLoader(plain)
+    assert listed(first) != listed(second)
+
+
+# Passes
+
+
+class Counts(data.IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(11), 11))
+
+
+LEFT_EARLY = {
+    "indexed": lambda: DataLoader(Noisy(11), 2),
+    "persistent workers": lambda: DataLoader(Noisy(11), 2, num_workers=1, persistent_workers=True),
+    "stream": lambda: DataLoader(Plain(), 2),
+    "stream that goes on": lambda: DataLoader(Rewinds(), 2),
+    "stream that starts where it was loaded": lambda: DataLoader(StartsWhereLoaded(), 2),
+    "stream that counts": lambda: DataLoader(Counts(), 2, collate_fn=lambda n: torch.tensor([n]).T),
+}
+
+
+@pytest.mark.parametrize("kind", LEFT_EARLY)
+def test_each_pass_after_a_break_is_the_plain_loaders_and_resumes(kind):
+    plain = LEFT_EARLY[kind]()
+    expected = [indices(listed(plain, 2)) for _ in range(4)]
+    got, states = [], []
+    with ResumableLoader(LEFT_EARLY[kind]()) as loader:
+        for _ in range(4):
+            got.append(listed(loader, 2))
+            states.append(stored(loader.state_dict()))
+    assert list(map(indices, got)) == expected
+    with ResumableLoader(LEFT_EARLY[kind]()) as resumed:
+        resumed.load_state_dict(states[1])
+        assert [listed(resumed, 2) for _ in range(2)] == got[2:]
+
+
+def test_a_first_break_before_a_save_is_a_pause_and_a_notice_comes_if_it_was_not():
+    first, resumed = (ResumableLoader(DataLoader(range(12), 2)) for _ in "ab")
+    listed(first, 2)
+    resumed.load_state_dict(first.state_dict())
+    assert listed(resumed, 2) == [[4, 5], [6, 7]]
+    with pytest.warns(loops.Notice, match="saved after a `break`"):
+        assert listed(resumed, 1) == [[0, 1]]
+
+
+def test_an_evaluation_that_was_cut_short_starts_afresh_after_a_restart():
+    first, resumed = (ResumableLoader(DataLoader(range(12), 2)) for _ in "ab")
+    with torch.no_grad():
+        expected = listed(first, 2)
+    resumed.load_state_dict(first.state_dict())
+    assert listed(resumed, 2) == expected
+
+
+def test_a_look_at_one_batch_costs_no_epoch():
+    loader = ResumableLoader(DataLoader(range(40), 8, shuffle=True))
+    seen, passes = next(iter(loader)).tolist(), []
+    while loader.epoch < 2:
+        passes.append(listed(loader))
+    assert [len(one) for one in passes] == [5, 5] and passes[0][0] != seen
+
+
+def test_a_pass_inside_another_leaves_that_one_whole():
+    expected = listed(ResumableLoader(DataLoader(Noisy(12), 2, shuffle=True), 0))
+    loader, got = ResumableLoader(DataLoader(Noisy(12), 2, shuffle=True), 0), []
+    for batch in loader:
+        got.append(batch.tolist())
+        if len(got) == 3:
+            assert sorted(indices(listed(loader))) == list(range(12))
+    assert (got, loader.epoch) == (expected, 1)
+
+
+def test_a_generator_goes_on_after_a_break():
+    loader = ResumableLoader(iter(range(9)))
+    assert [list(islice(loader, 2)) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_it_has_the_loaders_attributes_and_follows_changes_between_epochs():
+    loader = ResumableLoader(plain := DataLoader(range(8), 2))
+    assert (loader.dataset, loader.batch_size, loader.sampler) == (range(8), 2, plain.sampler)
+    listed(loader)
+    loader.batch_sampler.batch_size = 4
+    assert listed(loader) == listed(plain) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_a_batch_stays_as_it_is_when_a_save_reads_the_next():
+    class Refills(Rewinds):
+        def __iter__(self):
+            buffer = torch.zeros(4, dtype=torch.float64)
+            return map(buffer.copy_, super().__iter__())
+
+    loader = ResumableLoader(Refills())
+    assert [int((loader.state_dict(), batch)[1][0]) for batch in loader] == list(range(11))
+
+
+# What the script changes
+
+
+def test_the_scripts_own_set_epoch_holds_also_after_a_restart():
+    def make():
+        return DataLoader(range(12), 3, sampler=data.DistributedSampler(range(12), 1, 0))
+
+    plain, loader, resumed = make(), ResumableLoader(make()), ResumableLoader(make())
+    for epoch in (7, 3):
+        plain.sampler.set_epoch(epoch), loader.sampler.set_epoch(epoch)
+        assert (
+            listed(loader, 2) == listed(plain, 2) if epoch == 3 else listed(loader) == listed(plain)
+        )
+    resumed.load_state_dict(stored(loader.state_dict()))
+    assert listed(resumed) == listed(plain)[2:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_weighted_sampler_whose_weights_follow_training_resumes_anywhere(workers):
+    def run(state=None):
+        sampler = data.WeightedRandomSampler([1.0] * 9, 9)
+        loader = ResumableLoader(DataLoader(range(9), 2, sampler=sampler, num_workers=workers), 0)
+        if state:
+            loader.load_state_dict(state)
+        while loader.epoch < 2:
+            for batch in loader:
+                sampler.weights[batch] /= 9
+                yield batch.tolist(), stored(loader.state_dict())
+
+    batches, states = zip(*run(), strict=True)
+    for done in (1, 4, 7):
+        assert tuple(batch for batch, _ in run(states[done - 1])) == batches[done:]
+
+
+def test_a_sampler_that_is_asked_batch_by_batch_has_the_draws_of_one_that_is_asked_at_once():
+    class Normal:
+        def __iter__(self):
+            return (int(np.random.normal() * 99 + torch.rand(()) * 99) % 99 for _ in range(30))
+
+    def order(batch_size):
+        loader = ResumableLoader(DataLoader(range(99), batch_size, sampler=Normal()), 0)
+        return torch.cat(list(loader)).tolist()
+
+    assert order(1) == order(30)
