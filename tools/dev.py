@@ -85,7 +85,7 @@ def main() -> None:
         case ["resumes", *arguments]:
             install("drills")
             # Without torchvision, which loads only beside the build of torch that it was made for.
-            run(PYTHON, "-m", "uv", "pip", "install", "-q", "--no-deps", "timm")
+            run(PYTHON, "-m", "uv", "pip", "install", "-q", "--no-deps", "timm", "litdata")
             run(PYTHON, "-m", "tools.drills.resumes", *arguments)
         case ["benchmark", *arguments]:
             install("benchmark")

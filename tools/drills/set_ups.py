@@ -340,6 +340,33 @@ def webdataset_with_detshuffle():
     return _tar(lambda webdataset, stream: stream.compose(webdataset.detshuffle(20, 10, seed=1)))
 
 
+def _chunks(name):
+    import litdata
+
+    if not os.path.exists(name):
+        os.mkdir(name)
+        cache = litdata.streaming.Cache(name, chunk_size=5)
+        for index in range(SAMPLES // 2):
+            cache[index] = index + len(name)
+        cache.done()
+        cache.merge()
+    return litdata.StreamingDataset(name, shuffle=True)
+
+
+@set_up("litdata")
+def weighted_mix_of_litdata():
+    import litdata
+
+    parts = [_chunks("one"), _chunks("another")]
+    mix = litdata.CombinedStreamingDataset(parts, weights=[0.6, 0.4], iterate_over_all=False)
+    return indices_from(litdata.StreamingDataLoader(mix, batch_size=BATCH))
+
+
+@set_up("litdata")
+def dataset_of_litdata_in_a_plain_loader():
+    return indices_from(DataLoader(_chunks("one"), BATCH))
+
+
 # Optimizers
 
 

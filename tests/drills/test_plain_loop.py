@@ -1,0 +1,58 @@
+"""A seeded sample of the generated scripts, and proof that it finds each fault that is put back."""
+
+import sys
+
+import pytest
+
+from tests import processes
+from tools.oracle import compare
+from tools.oracle.faults import FAULTS
+from tools.oracle.set_ups import generate
+from tools.starts import on_ranks
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
+
+SAMPLE = range(80)
+# The first set-up of the sample that finds each fault, and what it finds different.
+FOUND_BY = {
+    "fit reseeds with 0": (0, "the runs' digests"),
+    "the loader's seed is 0": (76, "the runs' digests"),
+    "a pretrained backbone stays in evaluation mode": (6, "the layers' modes"),
+    "an observer changes the run": (1, "the layers' modes"),
+    "labels are never shifted": (3, "the weights"),
+    "a refilled buffer is not copied": (69, "the samples"),
+    "a sampler is drawn ahead": (14, "the samples"),
+    "set_epoch is always called": (36, "the samples"),
+    "a resumed stream repeats its first epoch": (30, "the verdict"),
+    "a pass goes on after a break": (14, "the samples"),
+    "ranks that torchrun did not start train alone": (21, "the samples"),
+    "a stream is never divided": (7, "the samples"),
+    "a rank's own data is divided again": (15, "the samples"),
+    "padded batches are weighted by rows": (1, "the reported numbers"),
+    "a batch of weight 0 spoils the gradients": (13, "Diverged"),
+    "probabilities are taken for logits": (45, "the reported numbers"),
+}
+
+
+def disagreements(rank, cases):
+    """In a process of its own, since one with threads must not fork."""
+    compare.import_libraries()
+    return [compare.disagreement(generate(n), *[FAULTS[f]] if f else []) for n, f in cases]
+
+
+def found_in(cases):
+    return on_ranks(1, disagreements, cases, method=processes.context.get_start_method())[0]
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_generated_scripts_agree_with_the_plain_loop_unbroken_and_killed(part):
+    numbers = SAMPLE[part::2]
+    found = zip(numbers, found_in([(number, None) for number in numbers]), strict=True)
+    assert {str(generate(number)): one for number, one in found if one} == {}
+
+
+def test_the_sample_fails_when_any_fault_is_put_back():
+    assert FOUND_BY.keys() == FAULTS.keys()
+    found = found_in([(number, fault) for fault, (number, _) in FOUND_BY.items()])
+    for (fault, (number, what)), one in zip(FOUND_BY.items(), found, strict=True):
+        assert number in SAMPLE and str(one).startswith(what), fault
