@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from tests import processes
-from tools.oracle import compare
+from tools.oracle import plain
+from tools.oracle.checks import described, disagreement
 from tools.oracle.faults import FAULTS
 from tools.oracle.set_ups import generate
 from tools.starts import on_ranks
@@ -36,8 +37,8 @@ FOUND_BY = {
 
 def disagreements(rank, cases):
     """In a process of its own, since one with threads must not fork."""
-    compare.import_libraries()
-    return [compare.disagreement(generate(n), *[FAULTS[f]] if f else []) for n, f in cases]
+    plain.import_libraries()
+    return [disagreement(plain.compare, generate(n), *[FAULTS[f]] if f else []) for n, f in cases]
 
 
 def found_in(cases):
@@ -48,7 +49,7 @@ def found_in(cases):
 def test_generated_scripts_agree_with_the_plain_loop_unbroken_and_killed(part):
     numbers = SAMPLE[part::2]
     found = zip(numbers, found_in([(number, None) for number in numbers]), strict=True)
-    assert {str(generate(number)): one for number, one in found if one} == {}
+    assert {described(generate(number)): one for number, one in found if one} == {}
 
 
 def test_the_sample_fails_when_any_fault_is_put_back():

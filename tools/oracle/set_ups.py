@@ -1,7 +1,7 @@
 """The seeded generator: which kinds of model, data, optimizer and listener a script combines."""
 
 import random
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from .data import ADAPTIVE, DATA, DIVIDED, WITH_WORKERS
 from .models import BACKBONES, OPTIMIZERS, TASKS, WITH_LIVE_NORMS
@@ -45,10 +45,6 @@ class SetUp:
     @property
     def ranks(self):
         return 2 if self.launch else 1
-
-    def __str__(self):
-        chosen = (one.name for one in fields(self) if getattr(self, one.name) != one.default)
-        return f"SetUp({', '.join(f'{name}={getattr(self, name)!r}' for name in chosen)})"
 
 
 def generate(number):
