@@ -1,5 +1,6 @@
 """The seeded generator: which kinds of model, data, optimizer and listener a script combines."""
 
+import math
 import random
 from dataclasses import dataclass
 
@@ -95,6 +96,8 @@ def is_valid(s):
         s.listener == "unfreezes" and (s.backbone != "frozen pretrained" or s.launch),
         s.listener == "counts epochs from one" and s.data != "loader with epochs",
         s.data in DIVIDED and not s.launch,
+        # DDP hangs on lists of two lengths, and `fit` refuses them.
+        s.data == "list of one rank" and math.ceil(s.samples / s.batch_size) % 2,
         s.launch and s.backbone == "outside the optimizer",  # DDP waits for its gradients.
         # One process stands for the ranks, which it cannot where each has a state of its own.
         s.launch and (s.data in ADAPTIVE or s.backbone in WITH_LIVE_NORMS or s.workers > 1),
