@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     Format: TypeAlias = str
     Which: TypeAlias = str
 else:
-    Format, Which = _choices("Format", formats.FORMATS), _choices("Which", loop_record.CHOICES)
+    Format, Which = _choices("Format", formats.TARGETS), _choices("Which", loop_record.CHOICES)
 
 
 def path(metavar: str, text: str) -> Any:

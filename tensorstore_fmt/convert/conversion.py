@@ -219,7 +219,7 @@ def target_at(
         problem = (
             f"There is no format {to!r}" if to else f"{store.public(path)} has no known suffix"
         )
-        raise ValueError(f"{problem}. Give one of these as --to: {', '.join(formats.FORMATS)}.")
+        raise ValueError(f"{problem}. Give one of these as --to: {', '.join(formats.TARGETS)}.")
     if is_directory and to != "huggingface":
         raise ValueError(f"{store.public(path)} is a directory. Name a file in it.")
     if compress and not formats.FORMATS[to].compresses:

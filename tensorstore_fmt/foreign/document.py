@@ -57,6 +57,13 @@ class Input:
     """Its content, if it is a JSON file."""
 
     def beside(self, name: object) -> "Input":
+        """Another file, which stays open for as long as this one."""
+        reader = self.open(name)
+        self.closing.callback(reader.close)
+        self.opened.append(reader)
+        return replace(self, reader=reader)
+
+    def open(self, name: object) -> Reader:
         """Open a file by a name that comes from this one, and so cannot be trusted."""
         relative = name.removeprefix("./") if isinstance(name, str) else ""
         if not relative.isprintable() or not is_location(relative):
@@ -64,12 +71,9 @@ class Input:
                 f"it names {name!r:.200}, which is not a file inside its directory"
             )
         try:
-            reader = self.open_beside(relative)
+            return self.open_beside(relative)
         except OSError as error:
             raise FormatViolation(f"it needs {relative!r:.200}, which {_why_not(error)}") from None
-        self.closing.callback(reader.close)
-        self.opened.append(reader)
-        return replace(self, reader=reader)
 
     def tensor(self, offset: int, dims: tuple[int, ...], data_type: ScalarType) -> LazyTensor:
         return LazyTensor(dims, data_type, lambda at, out: self.reader.read_into(offset + at, out))

@@ -40,6 +40,7 @@ class Format:
     """Whether it keeps a tree's structure and ties."""
     has_metadata: bool = False
     compresses: bool = False
+    is_target: bool = True
 
 
 FORMATS = {
@@ -47,12 +48,14 @@ FORMATS = {
     "safetensors": Format("safetensors.FILE", (".safetensors",), has_metadata=True),
     "huggingface": Format("safetensors.DIRECTORY", ("/", "\\"), has_metadata=True),
     "torch": Format("torch_file.TORCH", (".pt", ".pth", ".ckpt", ".bin"), nests=True),
+    "dcp": Format("dcp.DCP", nests=True, is_target=False),
     "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
     "npy": Format("numpy_files.NPY", (".npy",)),
     "lamp": Format("lamp.LAMP"),
     "tiktoken": Format("tokenizers.TIKTOKEN", (".tiktoken",)),
     "tokenizers": Format("tokenizers.TOKENIZER_JSON", (".json",)),
 }
+TARGETS = [name for name, entry in FORMATS.items() if entry.is_target]
 _HEAD_BYTES = 512
 # Text may begin with a byte-order mark, and the characters of UTF-16 JSON have zero bytes.
 _STARTS = {
@@ -72,7 +75,10 @@ MAIN_FILES = (
     r".*\.safetensors\.index\.json",
     r".*\.safetensors",
     r"pytorch_model\.bin(\.index\.json)?",
+    r"\.metadata",
     r".*\.tsf",
+    r"__[0-9]+\.metadata",
+    r"__0_0\.distcp",  # Only for the error that says what its folder lacks.
 )
 # These travel in the metadata under their own names, so that an export can write them again.
 SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
@@ -170,10 +176,17 @@ def _recognise(source: Input) -> str:
     head = source.reader.read(0, min(source.reader.size, _HEAD_BYTES))
     if head.startswith(header.MAGIC):
         return "tsf"
+    if source.reader.name.endswith(".distcp"):  # It would pass for the last of its archives.
+        raise CorruptFile(
+            f"{source.reader.name} can only be read through the .metadata beside it, so give its "
+            "folder. If that has no .metadata, the save did not finish or the copy left it out."
+        )
     signature = header.other_format(head)
     if signature == "zip":
         names = open_archive(source.reader).namelist()
         return "torch" if any(name.endswith("/data.pkl") for name in names) else "npz"
+    if signature == "pickle" and b"torch.distributed.checkpoint.metadata" in head[:64]:
+        return "dcp"
     if signature is not None:
         return "torch" if signature == "pickle" else signature
     return next((kind for kind, start in _STARTS.items() if re.match(start, head)), "tsf")

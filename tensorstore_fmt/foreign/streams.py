@@ -8,13 +8,14 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import CorruptFile, LimitExceeded
 from ..format import limits
 from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import FormatViolation, require
+from ..runtime.memory import Scratch
 from ..runtime.threads import check_cancelled
 from ..storage import OutputStream, Reader
 
@@ -54,6 +55,32 @@ class _RawFile(io.RawIOBase):
 
 def as_file(reader: Reader) -> io.BufferedReader:
     return io.BufferedReader(_RawFile(reader), 1 << 16)
+
+
+class Section:
+    """A stretch of a file as a `Reader`. It asks for the file at each read, and holds none open."""
+
+    def __init__(self, file: Callable[[], Reader], offset: int, size: int, name: str) -> None:
+        self._file, self._offset, self.size, self.name = file, offset, size, name
+        whole = file()
+        self.window, self.threads, self.requests = whole.window, whole.threads, whole.requests
+
+    def read(self, offset: int, length: int) -> bytes:
+        return self._file().read(self._offset + offset, length)
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._file().read_into(self._offset + offset, out)
+
+    def view(
+        self, offset: int, length: int, scratch: Scratch
+    ) -> AbstractContextManager[memoryview]:
+        return self._file().view(self._offset + offset, length, scratch)
+
+    def map(self) -> memoryview:
+        return self._file().map()[self._offset : self._offset + self.size]
+
+    def close(self) -> None:
+        """The file is not its own to close."""
 
 
 def read_all(reader: Reader) -> bytes:

@@ -27,7 +27,7 @@ from ..vocabulary import ByteSegmentEncoding
 from . import pickles
 from .document import ConversionWarning, Converter, Document, Input, Target, is_tensor, notify
 from .streams import OutputFile, Spool, archive_errors, as_file, open_archive
-from .torch_pickle import Interpreter
+from .torch_pickle import SPARE_VALUES, Interpreter
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {
@@ -58,7 +58,9 @@ class _Storage:
     def __init__(self, source: Input, dtype: str, itemsize: int, count: int) -> None:
         self.dtype, self.itemsize, self.size = dtype, itemsize, count * itemsize
         self.start: int | None = None
-        self.entry: tuple[zipfile.ZipFile, zipfile.ZipInfo] | None = None
+        self.entry: zipfile.ZipInfo | None = None
+        self.deflated_in: zipfile.ZipFile | None = None
+        """An archive holds a buffer, so it is kept only where the entry cannot be read without."""
         self.is_big_endian = False
         self._source, self._checked, self._lock = source, False, threading.Lock()
 
@@ -88,8 +90,7 @@ class _Storage:
         steps = [step for size, step in zip(dims, strides, strict=True) if size != 1]
         sizes = [size for size in dims if size != 1]
         is_row_major = steps == [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-        is_stored = self.entry is None or self.entry[1].compress_type == zipfile.ZIP_STORED
-        if is_row_major and is_stored and not (any(flags) or self.is_big_endian):
+        if is_row_major and not (self.deflated_in or any(flags) or self.is_big_endian):
             fill = lambda start, out: self._read(first + start, out)  # noqa: E731
         else:
             fill = Spool(row_major, prod(dims) * itemsize).read
@@ -100,10 +101,10 @@ class _Storage:
     def check(self) -> None:
         """torch writes checksums, unless it is told not to, and never looks at them."""
         with self._lock:
-            if self._checked or self.entry is None or not (entry := self.entry[1]).CRC:
+            if self._checked or (entry := self.entry) is None or not entry.CRC:
                 return
             found = 0
-            if entry.compress_type == zipfile.ZIP_STORED:  # zipfile checks a deflated one.
+            if self.deflated_in is None:  # zipfile checks a deflated one.
                 buffer = memoryview(bytearray(min(self.size, CHUNK_BYTES)))
                 for at in range(0, entry.file_size, CHUNK_BYTES):
                     self._source.reader.read_into(
@@ -119,7 +120,7 @@ class _Storage:
     def _start(self) -> int:
         if self.start is None:
             assert self.entry is not None
-            reader, at = self._source.reader, self.entry[1].header_offset
+            reader, at = self._source.reader, self.entry.header_offset
             head = reader.read(at, min(30, reader.size - at))
             start = at + 30 + sum(struct.unpack("<2H", head[26:].ljust(4)))
             if not head.startswith(b"PK\3\4") or start + self.size > reader.size:
@@ -133,11 +134,11 @@ class _Storage:
         self._source.reader.read_into(self._start() + start, out)
 
     def _bytes(self, start: int, length: int, data_type: ScalarType) -> bytearray:
-        if self.entry is None or self.entry[1].compress_type == zipfile.ZIP_STORED:
+        if self.entry is None or self.deflated_in is None:
             self._read(start, memoryview(data := bytearray(length)))
         else:
             with archive_errors(self._source.reader.name):
-                data = bytearray(self.entry[0].read(self.entry[1])[start : start + length])
+                data = bytearray(self.deflated_in.read(self.entry)[start : start + length])
             if len(data) != length:
                 raise CorruptFile(f"{self._source.reader.name} is damaged: a storage ends early.")
         if self.is_big_endian:
@@ -146,7 +147,7 @@ class _Storage:
         return data
 
 
-def read(source: Input) -> Document:
+def read(source: Input, spare: int = SPARE_VALUES) -> Document:
     reader = source.reader
     storages: dict[str, _Storage] = {}
 
@@ -163,7 +164,7 @@ def read(source: Input) -> Document:
 
     read_layout = _read_archive if reader.read(0, 2) == b"PK" else _read_legacy
     record = read_layout(source, storage, storages)
-    interpreter = Interpreter(storage, reader.size, reader.name)
+    interpreter = Interpreter(storage, reader.size, reader.name, spare)
     tree = interpreter.tree(record)
     # A tensor with strides of 0 can claim any size.
     beyond = total_bytes(tree) - 1024 * reader.size
@@ -202,7 +203,8 @@ def _read_archive(source: Input, storage: Any, storages: dict[str, _Storage]) ->
         entry = entries.get(f"data/{key}")
         if entry is None or entry.file_size != one.size:
             raise FormatViolation(f"the storage {key!r:.80} is missing, or has the wrong size")
-        one.entry, one.is_big_endian = (archive, entry), is_big_endian
+        one.entry, one.is_big_endian = entry, is_big_endian
+        one.deflated_in = None if entry.compress_type == zipfile.ZIP_STORED else archive
     return found.value
 
 

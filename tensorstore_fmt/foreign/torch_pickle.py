@@ -6,7 +6,7 @@ object becomes an `Unreadable`.
 
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
@@ -25,6 +25,8 @@ from .pickles import Call, Global, Persistent
 _QUANTIZED = {"qint8": ScalarType.int8, "quint8": ScalarType.uint8, "qint32": ScalarType.int32}
 _CONSTANT = re.compile(r"torch\.(qu?int[0-9x]+|per_(tensor|channel)_[a-z_]+)")
 _NUMPY_DTYPE = re.compile(r"[biufcUSO][0-9]{1,9}")
+SPARE_VALUES = 100_000
+"""How many values a file may stand for, beyond those that its size accounts for."""
 _TRUST = (
     "which only running the file's code could make. If you trust the file, load it yourself with "
     "torch.load(path, weights_only=False), and pass its tensors and plain values to tsf.save"
@@ -45,13 +47,20 @@ class Interpreter:
     """Gives the value of each of a pickle's records once, however often the pickle names it."""
 
     def __init__(
-        self, storage: Callable[[Any], Storage | Unreadable], size: int, name: str
+        self,
+        storage: Callable[[Any], Storage | Unreadable],
+        size: int,
+        name: str,
+        spare: int = SPARE_VALUES,
+        makers: Mapping[str, Callable[["Interpreter", Call], Any]] | None = None,
     ) -> None:
+        """`makers` has further classes by their dotted names, each with what makes its value."""
+        self._makers = {**_MAKERS, **makers} if makers else _MAKERS
         self.attributes: list[str] = []
         """Those of tensors, which are left out."""
         self._storage, self._name = storage, name
         self._limits = limits.current()
-        self._allowed = min(4 * size + 100_000, self._limits.manifest_bytes)
+        self._allowed = min(4 * size + spare, self._limits.manifest_bytes)
         self._count = self._depth = self._deepest = 0
         self._done: dict[int, tuple[Any, int, int]] = {}
 
@@ -110,7 +119,7 @@ class Interpreter:
         name = target.name if type(target) is Global else "an object's result"
         if name in ("copyreg._reconstructor", "copy_reg._reconstructor"):
             name = call.arguments[0].name
-        elif (make := _MAKERS.get(name)) is not None:
+        elif (make := self._makers.get(name)) is not None:
             try:
                 return make(self, call)
             except UnsupportedValue as error:
