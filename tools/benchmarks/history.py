@@ -17,8 +17,7 @@ import loops
 import tensorstore_fmt as tsf
 
 from .checkpoints import states
-from .checkpoints.measures import extra_memory
-from .checkpoints.timing import Samples, disk_size, evict, interleaved, remove
+from .checkpoints.timing import Samples, disk_size, evict, extra_memory, interleaved, remove
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "distilbert/distilbert-base-uncased"

@@ -3,7 +3,6 @@
 import io
 import subprocess
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ import tensorstore_fmt as tsf
 from . import states
 from .peers import OURS, OURS_COMPRESSED, OURS_SMALL, TOOLS, direct_io, zipnn_coder
 from .states import Tensors
-from .timing import Samples, disk_size, evict, interleaved, milliseconds, remove, warm
+from .timing import Samples, disk_size, evict, extra_memory, interleaved, milliseconds, remove, warm
 
 OVERLAPPED, COPY = "tsf, overlapped", "a plain copy"
 NEW_MEMORY, _WAYS = "tsf, compressed, to new memory", ("encode", "decode")
@@ -179,19 +178,6 @@ def scaling(settings: Settings, samples: Samples) -> None:
         warm(path)
         samples.time(f"{name}: load", OURS, tsf.load_into, sized[name], path)
         remove(path)
-
-
-def extra_memory(action: Callable[..., object], *arguments: object) -> float:
-    """The rise of the peak resident size, mapped file pages included, in MiB. Linux only."""
-
-    def resident(field: str) -> float:
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    action(*arguments)
-    return resident("VmHWM") - before
 
 
 def memory(settings: Settings, samples: Samples) -> None:

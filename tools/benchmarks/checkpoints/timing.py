@@ -61,6 +61,19 @@ def _settle() -> None:
         torch.cuda.current_stream().synchronize()
 
 
+def extra_memory(action: Callable[..., object], *arguments: object) -> float:
+    """The rise of the peak resident size, mapped file pages included, in MiB. Linux only."""
+
+    def resident(field: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    action(*arguments)
+    return resident("VmHWM") - before
+
+
 def interleaved(names: Iterable[str], rounds: int) -> Iterator[str]:
     """Every name once a round, in an order that changes."""
     order, shuffler = list(names), random.Random(0)
