@@ -207,7 +207,8 @@ def verify(path: Location | IO[bytes], *, base: Location | None = None) -> None:
     """Check every byte of a checkpoint, and of the files that it refers to.
 
     Args:
-        path: One .tsf file, as a path, a URL or a binary file object.
+        path: One .tsf file, as a path, a URL or a binary file object. It may also be a torch.save
+            file or a torch.distributed.checkpoint folder, whose CRCs are checked.
         base: As for `load`.
 
     Raises:
@@ -216,7 +217,7 @@ def verify(path: Location | IO[bytes], *, base: Location | None = None) -> None:
     # A directory's older checkpoint must not stand in for a damaged one here.
     if isinstance(path, str | PathLike):
         store, name = storage.locate(path)
-        if store.is_directory(name):
+        if store.is_directory(name) and formats.DCP_METADATA not in store.names(name):
             advice = "Is a directory. Give one file, or use `tsf verify` for all of its checkpoints"
             raise IsADirectoryError(errno.EISDIR, advice, name)
     with open(path, base=base) as file:

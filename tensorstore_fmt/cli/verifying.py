@@ -1,7 +1,7 @@
 """`tsf verify`."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -9,11 +9,12 @@ import typer
 from .. import storage
 from ..checkpoints import history
 from ..checkpoints.kept import list_kept
-from ..checkpoints.resolve import file_at
+from ..checkpoints.resolve import Resolved, file_at
 from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
-from ..foreign.formats import MAIN_FILES, opener_of
+from ..foreign.files import as_file
+from ..foreign.formats import DCP_METADATA, MAIN_FILES, opener_of, read_at
 from ..pipeline.stored import FileSet
 from ..runtime.memory import Scratch
 from ..storage import Reader, Store
@@ -89,6 +90,10 @@ def _files(location: str) -> tuple[list[str], bool]:
 
 
 def _verify(store: Store, path: str, base: str | None) -> None:
+    if path.endswith(DCP_METADATA):
+        with ExitStack() as opened, as_file(read_at(opened, Resolved(store, path)), opened) as file:
+            file.verify()
+        return
     reader = store.open_reader(path)
     with terminal.progress("Checking") as show:
         sizes = [reader.size]

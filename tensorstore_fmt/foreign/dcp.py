@@ -13,19 +13,19 @@ from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
-import numpy as np
-
 from ..errors import CorruptFile, LimitExceeded, UnsupportedValue
 from ..format import boxes, header, limits
+from ..format.descriptors import TensorDescriptor
 from ..format.manifest import FormatViolation, check_inflation, is_size, require
-from ..format.tensors import LazyTensor, as_block
+from ..format.tensors import LazyTensor
 from ..format.tree import Unreadable, total_bytes
+from ..pipeline.assembled import AssembledTensor
 from ..runtime import gc_pause
 from ..runtime.threads import map_on_threads
 from ..storage import Reader
 from . import dcp_metadata, torch_file
-from .dcp_metadata import Place, Tensor, describe
-from .document import Converter, Document, Input, Target, is_tensor
+from .dcp_metadata import Metadata, Place, Tensor, describe
+from .document import Converter, Document, Input, Target
 from .streams import Section
 from .torch_pickle import SPARE_VALUES
 
@@ -43,9 +43,8 @@ class _Folder:
         self._is_open = True
         source.closing.callback(self._close)
 
-    def add(self, place: Place, label: str, least: int = 0) -> "_Item":
-        """Note an item that must have more than `least` bytes."""
-        self.items.append(item := _Item(self, place, label, least))
+    def add(self, place: Place, label: str, shard: TensorDescriptor | None = None) -> "_Item":
+        self.items.append(item := _Item(self, place, label, shard))
         return item
 
     def file(self, name: str) -> Reader:
@@ -81,7 +80,7 @@ class _Folder:
                     f"{file.name} is cut short: it has {file.size:,} bytes, and {item.label} ends "
                     f"at {offset + length:,}. Copy or download it again."
                 )
-            if length <= item.least:
+            if length <= (least := item.shard.byte_length if item.shard else 0):
                 head = file.read(offset, min(16, file.size - offset))
                 if header.other_format(head) == "safetensors":
                     raise UnsupportedValue(
@@ -89,7 +88,7 @@ class _Folder:
                         "Save it again with SerializationFormat.TORCH_SAVE, the default."
                     )
                 raise FormatViolation(
-                    f"{item.label} needs more than {item.least:,} bytes, and has {length:,}"
+                    f"{item.label} needs more than {least:,} bytes, and has {length:,}"
                 )
             require(offset >= end, f"{item.label} shares its bytes with another item")
             end = offset + length
@@ -103,73 +102,43 @@ class _Folder:
 class _Item:
     """One torch.save file inside a data file. It is parsed when it is first needed."""
 
-    def __init__(self, folder: _Folder, place: Place, label: str, least: int) -> None:
-        self.place, self.label, self.least = place, label, least
+    def __init__(
+        self, folder: _Folder, place: Place, label: str, shard: TensorDescriptor | None
+    ) -> None:
+        """`shard` is what the metadata declares, unless the item is of another value."""
+        self.place, self.label, self.shard = place, label, shard
         self._folder, self._lock = folder, threading.Lock()
         self._document: Document | None = None
 
     def document(self) -> Document:
         with self._lock:
-            self._document = self._document or self._read()
+            self._document = self._document or self._parse()
             return self._document
 
-    def _read(self) -> Document:
-        folder, (file, offset, length, _) = self._folder, self.place
+    def read(self, start: int, out: memoryview) -> None:
+        self.document().tree.read(start, out)
+
+    def check(self) -> None:
+        if (check := self.document().check) is not None:
+            check()
+
+    def _parse(self) -> Document:
+        folder, (file, offset, length, _), shard = self._folder, self.place, self.shard
         name = f"{folder.file(file).name} (at {self.label})"
         reader = Section(partial(folder.file, file), offset, length, name)
         spare = SPARE_VALUES // len(folder.items)
         try:
-            return torch_file.read(replace(folder.source, reader=reader), spare)
+            document = torch_file.read(replace(folder.source, reader=reader), spare)
         except FormatViolation as violation:
             raise CorruptFile(f"{name} is damaged: {violation}.") from None
-
-
-class _Shards:
-    """A tensor's row-major bytes, put together from its shards."""
-
-    def __init__(self, tensor: Tensor, items: Sequence[_Item], source: str) -> None:
-        self._tensor, self._items, self._source = tensor, items, source
-        spans = [boxes.span(tensor.dims, shard) for shard in tensor.shards]
-        self._starts = np.array([span.start for span in spans])
-        self._stops = np.array([span.stop for span in spans])
-
-    def read(self, start: int, out: memoryview) -> None:
-        dims, data_type, shards = self._tensor
-        size = data_type.itemsize
-        near = (self._starts < (start + len(out)) // size) & (self._stops > start // size)
-        for box, part in boxes.cover_bytes(dims, size, start, out):
-            for number in np.flatnonzero(near):
-                if (shared := boxes.meet(shards[number], box)) is None:
-                    continue
-                # The box is one stretch of the tensor, so it takes one stretch of any shard.
-                shard, (taken, filled) = self._shard(number), shared
-                source, target = boxes.span(shard.dims, taken), boxes.span(boxes.shape(box), filled)
-                if len(source) == len(target):
-                    shard.read(source.start * size, part[target.start * size : target.stop * size])
-                else:
-                    data = memoryview(bytearray(len(source) * size))
-                    shard.read(source.start * size, data)
-                    block = as_block(data, boxes.shape(filled), size)
-                    as_block(part, boxes.shape(box), size)[boxes.index(filled)] = block
-
-    def check(self) -> None:
-        for number in range(len(self._items)):
-            self._shard(number)
-
-    def _shard(self, number: Any) -> LazyTensor:
-        item, dims = self._items[number], boxes.shape(self._tensor.shards[number])
-        found = item.document().tree
-        if type(found) is Unreadable:
-            raise UnsupportedValue(
-                f"In {self._source}, {item.label} cannot be read: {found.reason}."
-            )
-        if not is_tensor(found) or (found.dims, found.data_type) != (dims, self._tensor.data_type):
+        if shard is not None and type(document.tree) is Unreadable:
+            raise UnsupportedValue(f"{name} cannot be read: {document.tree.reason}.")
+        if shard is not None and getattr(document.tree, "descriptor", None) != shard:
             raise CorruptFile(
-                f"{self._source} declares {self._tensor.data_type.name}{list(dims)} for "
-                f"{item.label}, and {item.place.file} holds something else. The folder may have "
-                "files from different saves."
+                f"{name} is not the {shard.data_type.name}{list(shard.dims)} that the metadata "
+                "declares. The folder may have files from different saves."
             )
-        return found
+        return document
 
 
 @gc_pause.paused
@@ -180,11 +149,8 @@ def read(source: Input) -> Document:
     is_of_one_rank = os.path.basename(reader.name).startswith("__")
     values: dict[str, Any] = {}
     others: dict[str, _Item] = {}
-    tensors: list[_Shards] = []
     # The planner's order is the state's, and the other one follows the ranks.
-    for name in {**metadata.paths, **metadata.values}:
-        if name not in metadata.values:
-            raise FormatViolation(f"it has the keys of {name!r:.200}, and not its value")
+    for name in filter(metadata.values.__contains__, metadata.paths | metadata.values):
         values[name] = found = metadata.values[name]
         if found is None:
             others[name] = folder.add(metadata.place(name, None), describe(name, None))
@@ -196,32 +162,27 @@ def read(source: Input) -> Document:
                 f"its shards {problem}, as this is one rank's metadata (use_collectives=False)"
             )
         else:
-            items = [
-                folder.add(
-                    metadata.place(name, shard),
-                    describe(name, shard),
-                    prod(boxes.shape(shard)) * found.data_type.itemsize,
-                )
-                for shard in found.shards
-            ]
-            tensors.append(_Shards(found, items, reader.name))
-            values[name] = LazyTensor(found.dims, found.data_type, tensors[-1].read)
+            values[name] = _assemble(folder, metadata, name, found)
     folder.check_layout()
     documents = map_on_threads(_Item.document, [*others.values()], reader.requests)
     values.update(zip(others, (document.tree for document in documents), strict=True))
     tree = _nested(values, metadata.paths, reader.name)
     check_inflation(total_bytes(tree), (file.size for file in source.opened), reader.name)
 
-    def check_item(item: _Item) -> None:
-        if (check := item.document().check) is not None:
-            check()
-
     def check() -> None:
-        map_on_threads(check_item, folder.items, reader.threads)
-        for shards in tensors:
-            shards.check()
+        map_on_threads(_Item.check, folder.items, reader.threads)
 
     return Document("dcp", tree, check=check)
+
+
+def _assemble(folder: _Folder, metadata: Metadata, name: str, tensor: Tensor) -> LazyTensor:
+    data_type, shards = tensor.data_type, []
+    for box in tensor.shards:
+        dims = boxes.shape(box)
+        declared = TensorDescriptor(dims, data_type, 0, prod(dims) * data_type.itemsize)
+        item = folder.add(metadata.place(name, box), describe(name, box), declared)
+        shards.append((box, LazyTensor(dims, data_type, item.read)))
+    return AssembledTensor(tensor.dims, data_type, shards)
 
 
 class _Branch(dict[Any, Any]):

@@ -69,13 +69,14 @@ _JSON_FORMATS = {
     "added_tokens": "tokenizers",
     **dict.fromkeys(("location", "type", "unknownToken", "activeFactor"), "lamp"),
 }
+DCP_METADATA = ".metadata"
 # What stands for a directory that holds no run, in order of preference.
 MAIN_FILES = (
     r"model\.safetensors",
     r".*\.safetensors\.index\.json",
     r".*\.safetensors",
     r"pytorch_model\.bin(\.index\.json)?",
-    r"\.metadata",
+    re.escape(DCP_METADATA),
     r".*\.tsf",
     r"__[0-9]+\.metadata",
     r"__0_0\.distcp",  # Only for the error that says what its folder lacks.

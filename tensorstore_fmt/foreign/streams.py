@@ -162,7 +162,9 @@ class Spool:
                     file.write(block)
                 self._file, self._unread, self._process = file, self._size, os.getpid()
             self._file.seek(start)
-            out[:] = self._file.read(len(out))
+            for at in range(0, len(out), CHUNK_BYTES):
+                block = out[at : at + CHUNK_BYTES]
+                block[:] = self._file.read(len(block))
             self._unread -= len(out)
             if self._unread <= 0:
                 self._file.close()

@@ -22,6 +22,7 @@ from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor, TensorOptions, blocks, dimension_order
 from ..format.tree import Object, Unreadable, map_leaves, show, total_bytes, walk
 from ..restore import load_tree
+from ..runtime.threads import check_cancelled
 from ..storage import OutputStream
 from ..vocabulary import ByteSegmentEncoding
 from . import pickles
@@ -98,24 +99,29 @@ class _Storage:
         options = TensorOptions(order=dimension_order(dims, strides))
         return LazyTensor(dims, data_type, fill, options, identity)
 
-    def check(self) -> None:
-        """torch writes checksums, unless it is told not to, and never looks at them."""
+    def check(self, whole: memoryview | None = None) -> bool:
+        """torch writes checksums, unless it is told not to, and never looks at them.
+
+        If this has to read the storage, it returns True and leaves the bytes in `whole`.
+        """
         with self._lock:
-            if self._checked or (entry := self.entry) is None or not entry.CRC:
-                return
-            found = 0
-            if self.deflated_in is None:  # zipfile checks a deflated one.
-                buffer = memoryview(bytearray(min(self.size, CHUNK_BYTES)))
-                for at in range(0, entry.file_size, CHUNK_BYTES):
-                    self._source.reader.read_into(
-                        self._start() + at, block := buffer[: self.size - at]
-                    )
-                    found = zlib.crc32(block, found)
-                if found != entry.CRC:
-                    raise CorruptFile(
-                        f"{self._source.reader.name} is damaged: {entry.filename!r} has a bad CRC."
-                    )
+            entry = self.entry
+            # zipfile checks a deflated one.
+            if self._checked or entry is None or not entry.CRC or self.deflated_in:
+                return False
+            reader, found = self._source.reader, 0
+            # A short block stays in the processor's cache, and a long one spares requests.
+            step = CHUNK_BYTES if reader.requests == 1 else reader.window
+            buffer = whole or memoryview(bytearray(min(self.size, step)))
+            for at in range(0, self.size, step):
+                check_cancelled()
+                block = whole[at : at + step] if whole else buffer[: self.size - at]
+                reader.read_into(self._start() + at, block)
+                found = zlib.crc32(block, found)
+            if found != entry.CRC:
+                raise CorruptFile(f"{reader.name} is damaged: {entry.filename!r} has a bad CRC.")
             self._checked = True
+            return True
 
     def _start(self) -> int:
         if self.start is None:
@@ -129,9 +135,12 @@ class _Storage:
         return self.start
 
     def _read(self, start: int, out: memoryview) -> None:
-        if self._source.verify:
-            self.check()
-        self._source.reader.read_into(self._start() + start, out)
+        reader, whole = self._source.reader, out if len(out) == self.size else None
+        if self._source.verify and self.check(whole) and whole:
+            return
+        for at in range(0, len(out), reader.window):
+            check_cancelled()
+            reader.read_into(self._start() + start + at, out[at : at + reader.window])
 
     def _bytes(self, start: int, length: int, data_type: ScalarType) -> bytearray:
         if self.entry is None or self.deflated_in is None:

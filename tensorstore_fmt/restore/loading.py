@@ -8,13 +8,12 @@ from typing import Any
 from .. import frameworks
 from ..errors import LimitExceeded, UnsupportedValue
 from ..format import boxes, limits
-from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import COMPRESSION, FormatViolation
 from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions
 from ..format.tree import Object, Sparse, TorchValue, Unreadable, map_leaves, show, walk
 from ..frameworks import classes
-from ..pipeline.reader import Sink
-from ..pipeline.stored import Extents, FileSet, Place, StoredTensor, extents_at
+from ..pipeline.assembled import Block, blocks_of, read_block
+from ..pipeline.stored import Extents, FileSet, StoredTensor
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 
@@ -65,8 +64,8 @@ class ReadPlan:
         self._mmap = mmap
         self._offered = offered or {}
         self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
-        self._blocks: list[tuple[LazyTensor, int, int, Sink, int]] = []
-        """What tensors from other sources give: each with an extent of at most one chunk."""
+        self._blocks: list[Block] = []
+        """What tensors from other sources give."""
         self._devices: set[DeviceCopies] = set()
         self._tensors: dict[Hashable, Any] = {}
         self._finished: dict[Hashable, Any] = {}
@@ -129,13 +128,7 @@ class ReadPlan:
         if isinstance(tensor, StoredTensor):
             tensor.add_extents(self._extents[tensor.files], target, selection)
             return
-        place = Place("", 0, tensor.descriptor)
-        for start, count, sink, at in extents_at(place, None, target, selection):
-            assert sink is not None
-            self._blocks += (
-                (tensor, start + done, min(CHUNK_BYTES, count - done), sink, at + done)
-                for done in range(0, count, CHUNK_BYTES)
-            )
+        self._blocks += blocks_of(tensor, target, selection)
 
     def require_files(self) -> None:
         """Raise now for a file that is missing, before any tensor has changed."""
@@ -152,10 +145,7 @@ class ReadPlan:
                 device.finish()
 
     def _read_block(self, number: int, scratch: Scratch) -> None:
-        tensor, start, count, sink, at = self._blocks[number]
-        data = scratch.get("block", CHUNK_BYTES)[:count]
-        tensor.read(start, data)
-        sink.write(at, data)
+        read_block(self._blocks[number], scratch)
 
     def build(self, tree: Any) -> Any:
         """The values of a lazy tree that was wanted before the run."""

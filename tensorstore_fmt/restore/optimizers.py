@@ -30,7 +30,7 @@ def match(plan: RestorePlan, optimizer: Optimizer, stored: Any, path: KeyPath) -
     if not hasattr(optimizer, "param_groups"):  # A wrapper that never ran Optimizer.__init__.
         _hand_over(plan, optimizer, stored)
         return
-    problems = len(plan.problems)
+    problems, stored = len(plan.problems), _with_numbers(stored)
     groups = _groups_in_live_order(plan, optimizer, stored, path)
     if len(plan.problems) == problems:
         _match_state(plan, optimizer, {**stored, "param_groups": groups}, path)
@@ -38,6 +38,16 @@ def match(plan: RestorePlan, optimizer: Optimizer, stored: Any, path: KeyPath) -
         # Adapting a state that does not fit is what such code is for.
         del plan.problems[problems:]
         _hand_over(plan, optimizer, stored)
+
+
+def _with_numbers(stored: Any) -> Any:
+    """DCP turns the state's keys into text, under which no parameter would find its own."""
+    if not _is_optimizer_state(stored):
+        return stored
+    numbers = {
+        str(number): number for group in stored["param_groups"] for number in group["params"]
+    }
+    return {**stored, "state": {numbers.get(key, key): v for key, v in stored["state"].items()}}
 
 
 def _hand_over(plan: RestorePlan, optimizer: Optimizer, stored: Any) -> None:
