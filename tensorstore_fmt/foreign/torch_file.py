@@ -22,12 +22,13 @@ from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor, TensorOptions, blocks, dimension_order
 from ..format.tree import Object, Unreadable, map_leaves, show, total_bytes, walk
 from ..restore import load_tree
+from ..runtime.threads import check_cancelled
 from ..storage import OutputStream
 from ..vocabulary import ByteSegmentEncoding
 from . import pickles
 from .document import ConversionWarning, Converter, Document, Input, Target, is_tensor, notify
 from .streams import OutputFile, Spool, archive_errors, as_file, open_archive
-from .torch_pickle import Interpreter
+from .torch_pickle import SPARE_VALUES, Interpreter
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGE_TYPES = {
@@ -58,7 +59,9 @@ class _Storage:
     def __init__(self, source: Input, dtype: str, itemsize: int, count: int) -> None:
         self.dtype, self.itemsize, self.size = dtype, itemsize, count * itemsize
         self.start: int | None = None
-        self.entry: tuple[zipfile.ZipFile, zipfile.ZipInfo] | None = None
+        self.entry: zipfile.ZipInfo | None = None
+        self.deflated_in: zipfile.ZipFile | None = None
+        """An archive holds a buffer, so it is kept only where the entry cannot be read without."""
         self.is_big_endian = False
         self._source, self._checked, self._lock = source, False, threading.Lock()
 
@@ -88,8 +91,7 @@ class _Storage:
         steps = [step for size, step in zip(dims, strides, strict=True) if size != 1]
         sizes = [size for size in dims if size != 1]
         is_row_major = steps == [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-        is_stored = self.entry is None or self.entry[1].compress_type == zipfile.ZIP_STORED
-        if is_row_major and is_stored and not (any(flags) or self.is_big_endian):
+        if is_row_major and not (self.deflated_in or any(flags) or self.is_big_endian):
             fill = lambda start, out: self._read(first + start, out)  # noqa: E731
         else:
             fill = Spool(row_major, prod(dims) * itemsize).read
@@ -97,29 +99,34 @@ class _Storage:
         options = TensorOptions(order=dimension_order(dims, strides))
         return LazyTensor(dims, data_type, fill, options, identity)
 
-    def check(self) -> None:
-        """torch writes checksums, unless it is told not to, and never looks at them."""
+    def check(self, whole: memoryview | None = None) -> bool:
+        """torch writes checksums, unless it is told not to, and never looks at them.
+
+        If this has to read the storage, it returns True and leaves the bytes in `whole`.
+        """
         with self._lock:
-            if self._checked or self.entry is None or not (entry := self.entry[1]).CRC:
-                return
-            found = 0
-            if entry.compress_type == zipfile.ZIP_STORED:  # zipfile checks a deflated one.
-                buffer = memoryview(bytearray(min(self.size, CHUNK_BYTES)))
-                for at in range(0, entry.file_size, CHUNK_BYTES):
-                    self._source.reader.read_into(
-                        self._start() + at, block := buffer[: self.size - at]
-                    )
-                    found = zlib.crc32(block, found)
-                if found != entry.CRC:
-                    raise CorruptFile(
-                        f"{self._source.reader.name} is damaged: {entry.filename!r} has a bad CRC."
-                    )
+            entry = self.entry
+            # zipfile checks a deflated one.
+            if self._checked or entry is None or not entry.CRC or self.deflated_in:
+                return False
+            reader, found = self._source.reader, 0
+            # A short block stays in the processor's cache, and a long one spares requests.
+            step = CHUNK_BYTES if reader.requests == 1 else reader.window
+            buffer = whole or memoryview(bytearray(min(self.size, step)))
+            for at in range(0, self.size, step):
+                check_cancelled()
+                block = whole[at : at + step] if whole else buffer[: self.size - at]
+                reader.read_into(self._start() + at, block)
+                found = zlib.crc32(block, found)
+            if found != entry.CRC:
+                raise CorruptFile(f"{reader.name} is damaged: {entry.filename!r} has a bad CRC.")
             self._checked = True
+            return True
 
     def _start(self) -> int:
         if self.start is None:
             assert self.entry is not None
-            reader, at = self._source.reader, self.entry[1].header_offset
+            reader, at = self._source.reader, self.entry.header_offset
             head = reader.read(at, min(30, reader.size - at))
             start = at + 30 + sum(struct.unpack("<2H", head[26:].ljust(4)))
             if not head.startswith(b"PK\3\4") or start + self.size > reader.size:
@@ -128,16 +135,19 @@ class _Storage:
         return self.start
 
     def _read(self, start: int, out: memoryview) -> None:
-        if self._source.verify:
-            self.check()
-        self._source.reader.read_into(self._start() + start, out)
+        reader, whole = self._source.reader, out if len(out) == self.size else None
+        if self._source.verify and self.check(whole) and whole:
+            return
+        for at in range(0, len(out), reader.window):
+            check_cancelled()
+            reader.read_into(self._start() + start + at, out[at : at + reader.window])
 
     def _bytes(self, start: int, length: int, data_type: ScalarType) -> bytearray:
-        if self.entry is None or self.entry[1].compress_type == zipfile.ZIP_STORED:
+        if self.entry is None or self.deflated_in is None:
             self._read(start, memoryview(data := bytearray(length)))
         else:
             with archive_errors(self._source.reader.name):
-                data = bytearray(self.entry[0].read(self.entry[1])[start : start + length])
+                data = bytearray(self.deflated_in.read(self.entry)[start : start + length])
             if len(data) != length:
                 raise CorruptFile(f"{self._source.reader.name} is damaged: a storage ends early.")
         if self.is_big_endian:
@@ -146,7 +156,7 @@ class _Storage:
         return data
 
 
-def read(source: Input) -> Document:
+def read(source: Input, spare: int = SPARE_VALUES) -> Document:
     reader = source.reader
     storages: dict[str, _Storage] = {}
 
@@ -163,7 +173,7 @@ def read(source: Input) -> Document:
 
     read_layout = _read_archive if reader.read(0, 2) == b"PK" else _read_legacy
     record = read_layout(source, storage, storages)
-    interpreter = Interpreter(storage, reader.size, reader.name)
+    interpreter = Interpreter(storage, reader.size, reader.name, spare)
     tree = interpreter.tree(record)
     # A tensor with strides of 0 can claim any size.
     beyond = total_bytes(tree) - 1024 * reader.size
@@ -202,7 +212,8 @@ def _read_archive(source: Input, storage: Any, storages: dict[str, _Storage]) ->
         entry = entries.get(f"data/{key}")
         if entry is None or entry.file_size != one.size:
             raise FormatViolation(f"the storage {key!r:.80} is missing, or has the wrong size")
-        one.entry, one.is_big_endian = (archive, entry), is_big_endian
+        one.entry, one.is_big_endian = entry, is_big_endian
+        one.deflated_in = None if entry.compress_type == zipfile.ZIP_STORED else archive
     return found.value
 
 
