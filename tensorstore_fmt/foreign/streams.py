@@ -163,8 +163,8 @@ class Spool:
                 self._file, self._unread, self._process = file, self._size, os.getpid()
             self._file.seek(start)
             for at in range(0, len(out), CHUNK_BYTES):
-                block = out[at : at + CHUNK_BYTES]
-                block[:] = self._file.read(len(block))
+                part = out[at : at + CHUNK_BYTES]
+                part[:] = self._file.read(len(part))
             self._unread -= len(out)
             if self._unread <= 0:
                 self._file.close()
