@@ -76,8 +76,8 @@ MAIN_FILES = (
     r".*\.safetensors\.index\.json",
     r".*\.safetensors",
     r"pytorch_model\.bin(\.index\.json)?",
-    re.escape(DCP_METADATA),
     r".*\.tsf",
+    re.escape(DCP_METADATA),
     r"__[0-9]+\.metadata",
     r"__0_0\.distcp",  # Only for the error that says what its folder lacks.
 )
