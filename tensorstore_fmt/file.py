@@ -13,6 +13,7 @@ from .format.manifest import OBJECTS, FormatViolation
 from .format.tensors import LazyTensor
 from .format.tree import KeyPath, Sparse, show
 from .frameworks.classes import offered_by
+from .pipeline.folder_files import FolderFiles
 from .pipeline.stored import FileSet
 from .restore import ReadPlan, load_tree, rank_in_job, restore
 from .runtime import gc_pause
@@ -181,6 +182,8 @@ class File:
     def verify(self) -> None:
         """Check every byte of this file and of the files that it refers to."""
         self._files.read(dict.fromkeys(("", *self._files.locations)))
+        if self._files.folder is not None:
+            self._files.folder.verify()
         sparse = (found for found in tree.walk(self._tree) if type(found[1]) is Sparse)
         for path, tensor in {found[1].stored_pattern: found for found in sparse}.values():
             from .format.sparse import problem_in_file
@@ -209,6 +212,11 @@ def load_with_classes(file: File, *keys: Any, device: Any = None) -> Any:
     """`File.load`, which also makes the classes that were declared safe for `torch.load`."""
     options = {"verify": file._verify, "device": device, "offered": offered_by([])}
     return load_tree(file._of_rank(keys, file._rank), file.path, **options)
+
+
+def folder_files(file: File | None) -> FolderFiles | None:
+    """The files that a trainer's own code wrote for this snapshot, if it has any."""
+    return None if file is None or file.version is None else file._files.folder
 
 
 def open_file(

@@ -4,8 +4,9 @@ Their own code still moves, divides and marks the batches. It reads them from a 
 ahead to find the last one, so the position after each batch is noted as it is read.
 """
 
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from accelerate import Accelerator
@@ -29,6 +30,15 @@ def refuse_unsupported(accelerator: Accelerator) -> None:
         raise NotImplementedError(
             f"Exact resume does not support {problem}. {_SUPPORTED} For this run, use the "
             "library's own class."
+        )
+
+
+def require_local(path: object, name: str, advice: str) -> None:
+    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", str(path)):
+        scheme = str(path).partition("://")[0]
+        raise ValueError(
+            f"{name} is a URL, and the library would write its files to a local folder named "
+            f"'{scheme}:'. {advice}"
         )
 
 
@@ -61,13 +71,24 @@ class PreparedLoader:
     _first: Any
     _cut_first: bool
     dataset: Any
-    iteration: int
+    on_guess: Callable[[], object] | None = None
+    """Set while it was restored to the end of a pass, and the script has not said which is next."""
     end_of_dataloader: bool
     rng_types: Any
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self.stock.__class__
+
+    @property
+    def iteration(self) -> int:
+        """A script that reads this goes on in that epoch, even if no batch of it is left."""
+        self.on_guess = None
+        return int(vars(self)["iteration"])
+
+    @iteration.setter
+    def iteration(self, epoch: int) -> None:
+        vars(self)["iteration"] = epoch
 
     def __reduce__(self) -> Any:
         return self.stock.__reduce__()
@@ -77,6 +98,9 @@ class PreparedLoader:
 
     def _pass(self) -> Iterator[Any]:
         passes = self.passes
+        if (on_guess := self.on_guess) is not None:
+            self.end_pass()  # The pass is a full one, as with Accelerate's own loader.
+            on_guess()
         if not passes.goes_on:
             self.end_pass()
             # This comes before the seed is taken from the sampler's generator.
@@ -94,10 +118,12 @@ class PreparedLoader:
 
     def end_pass(self) -> None:
         self.passes.end_pass()
+        self.on_guess = None
         self.given, self._position, self._first = 0, None, None
         self.iteration = self.passes.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        self.on_guess = None
         if epoch != self.passes.next_epoch:
             self.end_pass()
             self.passes.set_epoch(epoch)
@@ -105,6 +131,7 @@ class PreparedLoader:
 
     def skip(self, batches: int) -> None:
         """Make the next iterator begin after this many batches, unless it does already."""
+        self.on_guess = None
         if self.passes.goes_on and batches == self.given:
             return
         if not self.passes.goes_on or (self.end_of_dataloader and not batches):

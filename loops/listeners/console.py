@@ -80,7 +80,7 @@ def line_for(event: events.Event, total_epochs: int | None) -> str | None:
             return f"Resumed at step {event.step}, {epoch}, from {event.resumed_from}"
         case events.EpochEnded(row=row):
             parts = [_epoch(row.epoch, event.phase, total_epochs), f"step {event.step}"]
-            parts += scores("", row.training_loss, row.training_metrics)
+            parts += scores("", row.training_loss_or_nan, row.training_metrics)
             if row.validation_loss is not None:
                 parts += scores("val ", row.validation_loss, row.validation_metrics)
             if row.ema_validation_loss is not None:

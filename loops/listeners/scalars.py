@@ -24,7 +24,7 @@ def scalars_of(event: events.Event, every_steps: int = 1) -> dict[str, float]:
             group = "validation_ema" if event.weights == "ema" else "validation"
             values = {"loss": event.loss, **event.metrics}
         case events.EpochEnded(row=row):
-            group, values = "epoch", {"loss": row.training_loss, **row.training_metrics}
+            group, values = "epoch", {"loss": row.training_loss_or_nan, **row.training_metrics}
         case _:
             return {}
     return {f"{group}/{name}": value for name, value in values.items()}

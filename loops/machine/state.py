@@ -91,7 +91,9 @@ LoopState = SimpleLoopState | SWALoopState | SimpleThenSWALoopState
 
 def simple_points(phase: PhaseProgress) -> list[SimplePoint]:
     return [
-        SimplePoint(row.epoch, row.training_loss, row.smoothed_validation_loss, row.validation_loss)
+        SimplePoint(
+            row.epoch, row.training_loss_or_nan, row.smoothed_validation_loss, row.validation_loss
+        )
         for row in phase.curve
     ]
 
@@ -130,7 +132,7 @@ def loop_state(record: LoopRecord, tree: Mapping[str, Any]) -> LoopState:
                 number_of_averaged_models=phase.number_of_averaged_models,
                 averaged_models=tree.get("average"),
                 learning_curve=[
-                    SWAPoint(row.epoch, row.training_loss, row.validation_loss)
+                    SWAPoint(row.epoch, row.training_loss_or_nan, row.validation_loss)
                     for row in phase.curve
                 ],
             )

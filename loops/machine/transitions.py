@@ -441,7 +441,9 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
                 progress = replace(progress, score=score)
             actions.append(Action.END_VALIDATION)
         case Summed(row):
-            progress, is_best = rules.judge(progress, Score(row.training_loss), validated=False)
+            progress, is_best = rules.judge(
+                progress, Score(row.training_loss_or_nan), validated=False
+            )
             progress = rules.review(progress, row)
     if is_best:
         actions.insert(0, Action.KEEP_BEST)

@@ -40,8 +40,11 @@ class Interrupted(SystemExit):
     """Training was stopped by a signal. Uncaught, it exits with status 128 + the signal.
 
     It is no `Exception`, so that `except Exception` cannot take a half-trained model for a
-    finished one.
+    finished one. After Ctrl-C, it is also a `KeyboardInterrupt`.
     """
+
+    def __new__(cls, number: int) -> Any:
+        return super().__new__(_ByCtrlC if number == signal.SIGINT else cls)
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -52,6 +55,10 @@ class Interrupted(SystemExit):
 
     def __reduce__(self) -> tuple[type[Self], tuple[int]]:
         return type(self), (int(self.signal),)
+
+
+class _ByCtrlC(Interrupted, KeyboardInterrupt):
+    pass
 
 
 class StopSignal:

@@ -56,11 +56,14 @@ def loop_part(
     stop_reason: str | None = None,
     curve: Sequence[Row] = (),
     left_out: Iterable[str] = (),
+    best_step: int | None = None,
 ) -> Part:
     """The record by which `tsf inspect`, `tsf plot` and `read_weights` know a run."""
     losses = [row.validation_loss for row in curve if row.validation_loss is not None]
     last, least = (losses[-1], min(losses)) if losses else (None, None)
-    phase = PhaseProgress("simple", epoch, step, last, least, curve=tuple(curve))
+    phase = PhaseProgress(
+        "simple", epoch, step, last, least, best_step=best_step, curve=tuple(curve)
+    )
     stage = Stage.TRAINING if stop_reason is None else Stage.FINISHED
     progress = Progress(stage, step, (phase,), stop_reason)
     return Part(LoopRecord("SimpleLoopState", progress, tuple(left_out)).to_plain)

@@ -13,12 +13,12 @@ Location = str | os.PathLike[str]
 Framework = Literal["torch", "numpy"] | None
 
 
-def _read(location: Location, function: Callable[[tsf.File, LoopRecord, bool], T]) -> T:
-    """`function` is also told whether the location is `RUN@STEP`."""
+def _read(location: Location, function: Callable[[tsf.File, LoopRecord, Any], T]) -> T:
+    """`function` also gets what `resolve` has found."""
 
     def attempt(found: Any) -> T:
         with found.open() as file:
-            return function(file, require_loop(file.lazy(), file.path), found.is_step)
+            return function(file, require_loop(file.lazy(), file.path), found)
 
     return resolve(location, attempt)
 
@@ -37,7 +37,7 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
         Mismatch: If the file is not a snapshot.
     """
 
-    def read(file: tsf.File, record: LoopRecord, is_step: bool) -> LoopState:
+    def read(file: tsf.File, record: LoopRecord, found: Any) -> LoopState:
         tree = file.lazy()
         select_weights(tree, "last", file.path)  # It refuses a snapshot without a model.
         wanted = {
@@ -63,7 +63,7 @@ def read_history(path: Location) -> list[dict[str, Any]]:
         Mismatch: If the file is not a snapshot.
     """
     rows = []
-    for phase in _read(path, lambda file, record, is_step: record.progress.phases):
+    for phase in _read(path, lambda file, record, found: record.progress.phases):
         for row in phase.curve:
             flat = {"step": row.step, "epoch": row.epoch, "phase": phase.kind} | vars(row)
             for group in ("training", "validation"):
@@ -96,8 +96,10 @@ def read_weights(
         Mismatch: If the run has no such model.
     """
 
-    def read(file: tsf.File, record: LoopRecord, is_step: bool) -> dict[str, Any]:
-        chosen = which or ("last" if is_step else "final")
+    def read(file: tsf.File, record: LoopRecord, found: Any) -> dict[str, Any]:
+        chosen = which or ("last" if found.is_step else "final")
+        if holder := found.holder_of(file.lazy(), chosen):
+            return read_weights(holder, "last", framework=framework)
         lazy = select_weights(file.lazy(), chosen, file.path).weights
         weights: dict[str, Any] = load_tree(lazy, file.path, framework=framework)
         return weights

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,6 +28,9 @@ from tensorstore_fmt.internal import (
     some,
     trainer_of,
 )
+
+if TYPE_CHECKING:
+    from loops.integrations.stock_files import StockFiles
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Snapshotter:
         self.check = SelfCheck(host.objects, ranks_alike=host.ranks_alike)
         self.is_new_branch = False
         """The run was restored from `start_from`, and has no snapshot of its own yet."""
+        self.stock_files: StockFiles | None = None
+        """The trainer's own save, which the next snapshot commits."""
         self._guard, self._keeps_guard = FiniteGuard(), False
         self._renew_dropout: Callable[[], None] | None = None
         self._finite_in: RunDirectory | None = None
@@ -221,17 +226,22 @@ class Snapshotter:
             *floats_in(tree["optimizer"], "optimizer"),
         ]
         addresses = [(name, tensor.data_ptr()) for name, tensor in watched]
-        overlaps &= self.options.overlap and self._overlaps
+        files, self.stock_files, found = self.stock_files, None, list[str]()
+        overlaps &= self.options.overlap and self._overlaps and files is None
+        if files is not None:
+            tree, uncopied = files.link(tree, next(iter(objects.optimizers.values()), None))
+            found = self._guard.offenders(one for one in watched if one[1].data_ptr() in uncopied)
         in_background = self.directory.snapshot(
             step,
             tree,
             background=background,
             best_steps=best_steps,
             is_best=is_best,
-            not_finite=partial(_not_finite, self._guard, addresses),
+            not_finite=partial(_not_finite, self._guard, addresses, found),
             metadata=self.host.metadata(),
             overlap=objects.changed_only_by_updates() if overlaps else (),
             standby=standby,
+            folder=files.folder if files else None,
         )
         self.is_new_branch &= standby is not None
         if background and not in_background and self._is_news("memory"):
@@ -314,8 +324,11 @@ def _weights(modules: Mapping[str, Any], first: Any = None) -> Iterator[tuple[st
 
 
 def _not_finite(
-    guard: FiniteGuard, addresses: list[tuple[str, int]], copies: Mapping[int, torch.Tensor]
+    guard: FiniteGuard,
+    addresses: list[tuple[str, int]],
+    found: list[str],
+    copies: Mapping[int, torch.Tensor],
 ) -> list[str]:
-    return guard.offenders(
+    return found + guard.offenders(
         (name, copies[address]) for name, address in addresses if address in copies
     )

@@ -103,6 +103,10 @@ class SelfCheck:
         probed = 0 if self._why_not else max(self._first["probes"])
         self._last = -int(self._ranks.max(-probed)[0])
 
+    def withhold(self, why_not: str) -> None:
+        """Call this on all ranks before the first step, if equal steps would prove nothing."""
+        self._why_not, self._last = why_not, 0
+
     def _read_first_attempt(self, step: int, label: str) -> str | None:
         try:
             rank = 0 if self._ranks_alike else self._ranks.rank

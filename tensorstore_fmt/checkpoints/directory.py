@@ -14,6 +14,7 @@ from ..errors import Error, warn
 from ..format import manifest
 from ..format.descriptors import Compress
 from ..format.encoding import EncodedTree
+from ..format.folders import Folder, decode_folder
 from ..format.tensors import Reference
 from ..pipeline.reader import ChunkReader
 from ..pipeline.writer import write_file
@@ -30,6 +31,8 @@ class ManifestSummary:
 
     locations: frozenset[str]
     clock: Clock | None
+    folder: Folder | None
+    """Without its links."""
 
 
 class Directory:
@@ -64,6 +67,7 @@ class Directory:
         compress: Compress,
         exclusive: bool = True,
         clock: Clock | None = None,
+        folder: Folder | None = None,
     ) -> None:
         """Write a checkpoint's own file, if a reader could read it."""
         references = [source for source in encoded.sources if isinstance(source, Reference)]
@@ -74,9 +78,11 @@ class Directory:
         total = sum(one.nbytes * (1 + len(one.also_in)) for one in references)
         path = self.path(name)
         manifest.check_inflation(total, map(self._size, sorted(locations)), path)
+        if folder is not None:
+            encoded, folder = replace(encoded, folder=folder.encoded()), folder._replace(links=())
         write_file(encoded, self.store, path, compress=compress, exclusive=exclusive, clock=clock)
         if (entry := history.parse(name)) is not None:
-            self._summaries[entry] = ManifestSummary(locations, clock)
+            self._summaries[entry] = ManifestSummary(locations, clock, folder)
 
     def copy(self, source: Entry, target: Entry) -> None:
         """Commit the same bytes under a new name."""
@@ -141,6 +147,15 @@ class Directory:
         except OSError:
             return None
 
+    def folders(self) -> dict[Entry, Folder]:
+        """Those checkpoints that name a folder, oldest first."""
+        found = ((entry, self._summary_unless_damaged(entry)) for entry in self.entries())
+        return {entry: one.folder for entry, one in found if one and one.folder}
+
+    def remove(self, entry: Entry) -> None:
+        self.store.remove(self.path(entry.name))
+        self._summaries.pop(entry, None)
+
     def set_aside(self, entry: Entry) -> None:
         self.store.rename(self.path(entry.name), self.path(replace(entry, damaged=True).name))
         self._summaries.pop(entry, None)
@@ -182,8 +197,7 @@ class Directory:
                 self._summaries_of([entry for entry in entries if not entry.damaged])
             expired = retention.expired(entries, self._clock, is_whole)
             for entry in expired:
-                self.store.remove(self.path(entry.name))
-                self._summaries.pop(entry, None)
+                self.remove(entry)
             self._free_data(list(set(entries) - set(expired)), claims - settled)
         except OSError as error:
             warn(f"Old checkpoints in {self.root} were not removed: {error}")
@@ -224,11 +238,13 @@ class Directory:
         if entry not in self._summaries:
             try:
                 file = ChunkReader(self.store.open_reader(self.path(entry.name)))
-            except (Error, FileNotFoundError):
+                file.reader.close()
+                field = file.manifest.folder
+                folder = None if field is None else decode_folder(field)._replace(links=())
+            except (Error, FileNotFoundError, manifest.FormatViolation):
                 return None
-            file.reader.close()
             locations = frozenset(file.manifest.files())
-            self._summaries[entry] = ManifestSummary(locations, file.manifest.clock)
+            self._summaries[entry] = ManifestSummary(locations, file.manifest.clock, folder)
         return self._summaries[entry]
 
     def _free_data(self, kept: list[Entry], claims: Collection[int]) -> None:

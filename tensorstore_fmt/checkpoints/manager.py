@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from ..errors import CorruptFile, Error, Locked, warn
 from ..file import File, open_file
 from ..format.descriptors import Compress, checked_compress
+from ..format.folders import Folder
 from ..format.loop_record import Stage, read_loop
 from ..format.tensors import Source
 from ..storage import Location, Store
@@ -361,7 +362,7 @@ class Checkpoints:
         retention: Retention,
         sources: Sources,
         replicas: Mapping[int, Source],
-        before_commit: Callable[[], object] = lambda: None,
+        before_commit: Callable[[], Folder | None] = lambda: None,
     ) -> None:
         """What follows planning and staging: write the data files, commit, and prune."""
         directory = self._directory
@@ -370,10 +371,12 @@ class Checkpoints:
 
         def commit(reports: list[Any]) -> None:
             nonlocal may_commit
-            before_commit()
+            folder = before_commit()
             clock = None if retention.keep_every_hours is None else directory.next_clock()
             encoded, may_commit = plan.assemble(reports), True
-            directory.commit(encoded, entry.name, compress=self._compress, clock=clock)
+            directory.commit(
+                encoded, entry.name, compress=self._compress, clock=clock, folder=folder
+            )
             self._head = None
             directory.prune(retention)
 

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .. import storage
 from ..errors import CorruptFile, Mismatch, warn
 from ..file import File, open_file
+from ..format.loop_record import step_with
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history
@@ -33,6 +34,11 @@ class Resolved(NamedTuple):
 
     def open(self) -> File:
         return open_file(self.store, self.path)
+
+    def holder_of(self, tree: Any, which: str) -> str | None:
+        """`RUN@STEP`, if the weights that this snapshot calls `which` are that step's last."""
+        step, run = step_with(tree, which, self.path), os.path.dirname(self.path) or "."
+        return None if step is None else f"{self.store.public(run)}@{step}"
 
 
 def resolve(

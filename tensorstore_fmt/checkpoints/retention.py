@@ -17,6 +17,8 @@ class Retention:
     """Whether a checkpoint that is kept for its tag takes the place of one of the last."""
     pinned: frozenset[int] = frozenset()
     """Steps whose tagged checkpoints stay too."""
+    spared: frozenset[Entry] = frozenset()
+    """These stay as well."""
 
     def __post_init__(self) -> None:
         if type(self.keep_last) is not int or self.keep_last < 0:
@@ -43,7 +45,7 @@ class Retention:
         last, tagged = self.keep_last, _newest_of_each_tag(line, is_whole)
         if self.counts_tagged:
             last = max(1, last - len(tagged - set(line[-last:])))
-        kept = {*line[-last:], *intact[-last:], *tagged}
+        kept = {*line[-last:], *intact[-last:], *tagged, *self.spared}
         if line and not line[-1].is_finite:
             kept.update(islice((e for e in reversed(line) if e.is_finite and is_whole(e)), 1))
         kept.update({e.step: e for e in line if e.tag and e.step in self.pinned}.values())

@@ -3,22 +3,27 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import frameworks, storage
 from ..errors import Mismatch
-from ..file import File
+from ..file import File, folder_files
 from ..format.descriptors import Compress
+from ..format.folders import Folder
 from ..format.loop_record import Origin, read_origins, require_loop
 from ..format.tensors import Contiguous, Source
 from ..format.tree import KeyPath, map_leaves
 from ..runtime.threads import shielded
 from ..storage import Location
+from ..storage.local import LocalStore
 from . import history
 from .checks import CheckFiles
-from .coordinator import Coordinator, SingleProcess, Sources
+from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
+from .folders import WRITING, Folders, FolderSave
 from .history import NOT_FINITE
 from .kept import KeptWeights
 from .manager import Checkpoints
@@ -37,6 +42,16 @@ class _State:
 
     def __init__(self, tree: Any) -> None:
         self.state_dict = lambda: tree
+
+
+class _WithTensors:
+    """A plan that has further tensors copied aside, after its own."""
+
+    def __init__(self, plan: SavePlan, tensors: Iterable[Any]) -> None:
+        from ..frameworks.torch import as_live
+
+        self.sources = (*plan.sources, *map(as_live, tensors))
+        self.replicas, self.differing = plan.replicas, plan.differing
 
 
 @dataclass
@@ -88,6 +103,8 @@ class RunDirectory(Checkpoints):
         self._background = background
         self._kept: KeptWeights | None = None
         self._standby: _Standby | None = None
+        self.folders: Folders | None = None
+        """On the leader that owns a local directory: the trainer's own files in it."""
         ranks = coordinator or SingleProcess()
         leaders = ranks.lead(lambda: self.name)
         if ranks.max(lambda: self.name != leaders):
@@ -100,6 +117,21 @@ class RunDirectory(Checkpoints):
         self._open(location, retention, compress, incremental, readonly, ranks)
         if self._release is not None:
             self._kept = KeptWeights(self._directory.store, self._directory.root)
+
+    def _take_directory(self) -> None:
+        super()._take_directory()
+        if self._release is not None and isinstance(self._directory.store, LocalStore):
+            self.folders = Folders(self._directory)
+            self.folders.settle()
+
+    def _unlock(self) -> None:
+        folders, self.folders = self.folders, None
+        try:
+            with suppress(OSError):  # The next owner does it.
+                if folders is not None:
+                    folders.settle()
+        finally:
+            super()._unlock()
 
     @property
     def differing_replicas(self) -> frozenset[KeyPath]:
@@ -146,6 +178,19 @@ class RunDirectory(Checkpoints):
 
     # Writing
 
+    def begin_folder(self, location: str, stock_names: str) -> FolderSave | None:
+        """Get a folder ready for a trainer's own save. Only the leader gets what commits it."""
+        self.wait()
+        begun: list[FolderSave] = []
+
+        def begin() -> None:
+            assert self.folders is not None
+            begun.append(self.folders.begin(location, stock_names))
+
+        self._coordinator.begin("a trainer's save")
+        self._coordinator.lead(begin)
+        return next(iter(begun), None)
+
     def snapshot(
         self,
         step: int,
@@ -158,6 +203,7 @@ class RunDirectory(Checkpoints):
         metadata: Mapping[str, str] | None,
         overlap: Iterable[Any] = (),
         standby: Callable[[], int] | None = None,
+        folder: FolderSave | None = None,
     ) -> bool:
         """Save, and give whether the write goes on in the background.
 
@@ -166,20 +212,33 @@ class RunDirectory(Checkpoints):
             not_finite: It is called before the write, and what it finds decides the tag.
             standby: Only copy, if there is room. The copy is written if this gives any rank a
                 number other than 0 before `release_standby`.
+            folder: On the leader, a save of the trainer's own files that this one commits.
         """
         plan = self._plan("a snapshot", step, None, _State(tree), metadata)
-        retention = replace(self._retention, pinned=frozenset(best_steps))
-        addresses = list(map(_address, (*plan.sources, *plan.replicas.values())))
+        folder = folder if folder and folder.path.is_dir() else None  # A callback may move it.
+        spared = self.folders.spared() if self.folders else frozenset()
+        retention = replace(self._retention, pinned=frozenset(best_steps), spared=spared)
+        whole: Any = plan if folder is None else _WithTensors(plan, folder.tensors)
+        addresses = list(map(_address, (*whole.sources, *plan.replicas.values())))
 
         def write(sources: Sources, replicas: Mapping[int, Source]) -> None:
-            copies = (*sources, *map(replicas.get, plan.replicas))
-            if waiting is None or waiting.wait(self._coordinator):
-                tag = self._tag(step, is_best, lambda: not_finite(_as_tensors(addresses, copies)))
-                self._write(plan, step, tag, retention, sources, replicas, self._weights_first)
+            if waiting is not None and not waiting.wait(self._coordinator):
+                return
+            copies = _as_tensors(addresses, (*sources, *map(replicas.get, plan.replicas)))
+            tag = self._tag(step, is_best, lambda: not_finite(copies))
+            own, of_folder = sources[: len(plan.sources)], sources[len(plan.sources) :]
+
+            def before_commit() -> Folder | None:
+                self._weights_first()
+                return folder.seal(list(map(_as_tensor, of_folder))) if folder else None
+
+            self._write(plan, step, tag, retention, own, replicas, before_commit)
+            if self.folders is not None:
+                self.folders.after_commit(folder)
 
         waiting = self._standby = None if standby is None else _Standby(standby)
         if waiting is None:
-            return self._saves.save(plan, write, background=background, overlap=overlap)
+            return self._saves.save(whole, write, background=background, overlap=overlap)
         if not (has_room := self._saves.start(plan, write)):
             self._standby = None
         return has_room
@@ -194,15 +253,14 @@ class RunDirectory(Checkpoints):
 
         self._saves.afterwards(watch)
 
-    def unlock_behind(self, after_commit: Callable[[], None]) -> None:
+    def unlock_behind(self) -> None:
         """Free the directory once the snapshot in flight is written. `wait` raises its error."""
+        self._saves.afterwards(lambda committed: self._unlock())
 
-        def unlock(committed: bool) -> None:
-            self._unlock()
-            if committed:
-                after_commit()
-
-        self._saves.afterwards(unlock)
+    def join(self) -> None:
+        """Wait for the snapshot in flight, and leave its error for `wait`. Anyone may call it."""
+        if (writing := self._saves.last_write) is not None:
+            writing.wait()
 
     def release_standby(self) -> None:
         if (standby := self._standby) is not None:
@@ -330,6 +388,34 @@ class RunDirectory(Checkpoints):
         return result
 
     @staticmethod
+    def folder_of(file: File) -> str | None:
+        """Where the trainer's own files of a snapshot are, once they have been checked."""
+        if (files := folder_files(file)) is None:
+            return None
+        files.verify()
+        root = Path(file.path).parent
+        aside = root / files.record.aside
+        return str(aside if aside.exists() else root / files.record.location)
+
+    @staticmethod
+    def is_saving(path: Path) -> bool:
+        """Whether a trainer's save in this directory is under way, or was killed."""
+        return (path / WRITING).exists()
+
+    @staticmethod
+    def is_overwritten(file: File) -> bool:
+        """Whether the trainer has since saved to a snapshot's folder without us.
+
+        That writes all of its tensors' files anew, whereas damage is in one and changes no time.
+        """
+        if (files := folder_files(file)) is None:
+            return False
+        path, taken = Path(file.path).parent / files.record.location, os.stat(file.path).st_mtime_ns
+        linked = [path / name for name in {link.file for link in files.record.links}]
+        are_later = all(one.exists() and one.stat().st_mtime_ns > taken for one in linked)
+        return are_later and len(files.problems()) > 1
+
+    @staticmethod
     def is_finite(file: File) -> bool:
         """Whether a snapshot's state was found to be finite when it was saved."""
         entry = history.parse(os.path.basename(file.path))
@@ -347,10 +433,11 @@ def _address(source: Any) -> int:
 
 
 def _as_tensors(addresses: list[int], sources: Iterable[Any]) -> dict[int, Any]:
+    pairs = zip(addresses, sources, strict=True)
+    return {at: _as_tensor(one) for at, one in pairs if at and one is not None and one.nbytes}
+
+
+def _as_tensor(source: Any) -> Any:
     from ..frameworks.torch import as_flat
 
-    return {
-        address: as_flat(one.memory, one.data_type) if type(one) is Contiguous else one.owner
-        for address, one in zip(addresses, sources, strict=True)
-        if address and one is not None and one.nbytes
-    }
+    return as_flat(source.memory, source.data_type) if type(source) is Contiguous else source.owner

@@ -5,6 +5,7 @@ import errno
 import os
 import re
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from ..foreign.document import (
 from ..foreign.formats import open_document
 from ..format import limits
 from ..format.descriptors import Compress, ScalarType
-from ..format.loop_record import cast, is_snapshot
+from ..format.loop_record import cast, is_snapshot, trainer_of
 from ..format.tensors import LazyTensor
 from ..format.tree import (
     KeyPath,
@@ -41,6 +42,7 @@ from ..format.tree import (
 )
 from ..storage import Location
 from ..vocabulary import ByteSegmentEncoding
+from .trainers import of_a_trainer
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 _DTYPE_SETTING = re.compile(r'("(?:torch_)?dtype":\s*)"b?float\d\d"')
@@ -110,7 +112,11 @@ def convert(
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(FLOATS)}.")
     to, output = target_at(target, to, overwrite, compress, shard_bytes)
-    with open_document(source, pattern=pattern, base=base) as document:
+    with ExitStack() as opened:
+        document = opened.enter_context(open_document(source, pattern=pattern, base=base))
+        if weights is not None and trainer_of(document.tree):
+            as_model = to == "huggingface" and not keys
+            document, weights = opened.enter_context(of_a_trainer(source, weights, as_model))
         tree = pick(document, keys, weights)
         if dtype is not None:
             tree = _cast(tree, dtype)

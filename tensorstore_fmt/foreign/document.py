@@ -39,6 +39,8 @@ class Document:
     """Where it was taken from a directory of checkpoints, the steps that are there."""
     ignored: Sequence[str] = ()
     """Where it was taken from a model's directory, the other files that are there."""
+    small_files: Mapping[str, bytes] = field(default_factory=dict)
+    """Those that go with its weights into a model's directory, such as a tokenizer's."""
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from ..file import File
 from ..format import header
 from ..format.encoding import encode_tree
 from ..format.manifest import FormatViolation
+from ..pipeline.folder_files import FolderFiles, Open
 from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
 from ..storage import Location, Reader, Store
@@ -207,4 +208,11 @@ def _write_tsf(document: Document, target: Target) -> None:
     write_file(encoded, target.store, target.path, base=target.base, **options)
 
 
+def _read_of_folder(reader: Reader, open_beside: Open, opened: ExitStack) -> Any:
+    """The file has passed its checksum already."""
+    source = Input(reader, open_beside, opened, verify=False)
+    return read(source, allowed=("safetensors", "torch", "dcp")).tree
+
+
 TSF = Converter(_read_tsf, _write_tsf)
+FolderFiles.parse = _read_of_folder

@@ -248,11 +248,12 @@ def _write_directory(document: Document, target: Target) -> None:
     files = (
         {_ADAPTER: writing(*weights)} if is_adapter else _weight_files(*weights, target.shard_bytes)
     )
-    for name, text in settings.items():
+    small = {name: text.encode() for name, text in settings.items()} | dict(document.small_files)
+    for name, content in small.items():
         if name in present and not target.overwrite:
             notify(f"the directory's own {name} is kept, in place of the source's")
         else:
-            files[name] = pieces([text.encode()])
+            files[name] = pieces([content])
     if not is_adapter and SETTINGS[0] not in (*files, *present):
         notify(
             "the source has no config.json, which Transformers needs. Write it with "

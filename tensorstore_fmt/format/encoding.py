@@ -52,6 +52,8 @@ class EncodedTree:
     """Those that its nodes need."""
     containers: int
     replicas: Replicas | None = None
+    folder: Any = None
+    """The manifest's field of that name."""
 
     def with_sources(self, sources: Iterable[Source | Reference]) -> Self:
         """The same tree with its tensors' bytes elsewhere: in a staging buffer, or in a file."""

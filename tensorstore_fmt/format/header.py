@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from ..errors import CorruptFile, UnsupportedVersion
 
 MAGIC = b"\x89TSF\r\n\x1a\n"
-VERSION = (1, 1)
+VERSION = (1, 2)
 HEADER_BYTES = 64
 FOOTER_BYTES = 32
 

@@ -49,7 +49,8 @@ class Row:
     """The results of an epoch, or of the steps up to a validation in mid-epoch."""
 
     epoch: int
-    training_loss: float
+    training_loss: float | None
+    """Another library's trainer may evaluate before it has logged one."""
     smoothed_validation_loss: float | None = None
     validation_loss: float | None = None
     ema_validation_loss: float | None = None
@@ -58,6 +59,10 @@ class Row:
     training_metrics: Mapping[str, float] = field(default_factory=dict)
     validation_metrics: Mapping[str, float] = field(default_factory=dict)
     ends_epoch: bool = True
+
+    @property
+    def training_loss_or_nan(self) -> float:
+        return float("nan") if self.training_loss is None else self.training_loss
 
 
 @dataclass(frozen=True)
@@ -320,6 +325,14 @@ class Selection(NamedTuple):
     left_out: tuple[str, ...]
     casts: list[str]
     """Each change of dtype that the weights took, in words."""
+
+
+def step_with(tree: Any, which: str, source: str) -> int | None:
+    """A trainer's best model is in the snapshot of its step, and may be what the run ended with."""
+    if not trainer_of(tree) or tree.get(which) is not None or not (loop := read_loop(tree, source)):
+        return None
+    is_best = which == "best" or (which == "final" and loop.progress.stage is Stage.FINISHED)
+    return loop.current_phase.best_step if is_best else None
 
 
 def select_weights(tree: Any, which: str, source: str) -> Selection:

@@ -33,8 +33,8 @@ from .descriptors import (
 )
 
 COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
-FAST_CODEC, GRIDS, FROM_A_BASE = "exponents", "grids", "differences"
-_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE)
+FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER = "exponents", "grids", "differences", "folder"
+_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER)
 FEATURES_OF_CODEC = {
     RAW: (),
     ZEROS: (COMPRESSION,),
@@ -104,6 +104,8 @@ class Manifest:
     copies: Mapping[int, OtherFiles] = field(default_factory=dict)
     """By a list's position, the further files that have tensors of its shapes in its places."""
     base: BaseFile | None = None
+    folder: Any = None
+    """As it is stored. `folders` has its rules."""
 
     @cached_property
     def copies_by_number(self) -> list[OtherFiles]:
@@ -145,6 +147,8 @@ def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
         fields["clock"] = manifest.clock
     if manifest.base is not None:
         fields["base"] = manifest.base
+    if manifest.folder is not None:
+        fields["folder"] = manifest.folder
     if manifest.replicas is not None:
         fields["replicas"] = manifest.replicas
     groups: dict[int, int] = {}
@@ -222,11 +226,12 @@ def decode(data: Pieces, data_end: int, version: tuple[int, int], name: str) -> 
         copies = _decode_copies(fields, lists) if GRIDS in features else {}
         check_size(data.size + _size_of_copies(lists, copies), name)
         replicas = _decode_replicas(fields.get("replicas"), lists, copies)
+        folder = _field(fields, "folder", list) if FOLDER in features else None
     except FormatViolation as violation:
         raise violation.in_file(name) from None
     tree, metadata = fields["tree"], fields["metadata"]
     return Manifest(
-        features, chunks, lists, tree, metadata, vocabularies, clock, replicas, copies, base
+        features, chunks, lists, tree, metadata, vocabularies, clock, replicas, copies, base, folder
     )
 
 

@@ -15,6 +15,7 @@ from ..errors import CorruptFile, MissingFile, some
 from ..format import boxes
 from ..format.decoding import decode_tree
 from ..format.descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDescriptor
+from ..format.folders import decode_folder
 from ..format.grids import Grid
 from ..format.header import HEADER_BYTES
 from ..format.manifest import REFERENCES, FormatViolation, check_inflation
@@ -24,6 +25,7 @@ from ..runtime import gc_pause
 from ..runtime.threads import map_on_threads
 from ..storage import Reader, Store
 from . import bases
+from .folder_files import FolderFiles
 from .reader import ChunkCache, ChunkReader, DamagedChunk, Extent, Window, read_windows
 
 Extents = defaultdict[str, list[Extent]]
@@ -61,6 +63,7 @@ class FileSet:
         self._lock = threading.Lock()
         self._cache = ChunkCache()
         self._closed = False
+        self.folder: FolderFiles | None = None
         # Any number of references can share the same bytes. A modest total opens no file.
         referred = sum(
             sum(t.byte_length for t in entry.tensors)
@@ -71,7 +74,7 @@ class FileSet:
         sizes = (self.get(location).reader.size for location in self._files)
         try:
             check_inflation(referred, sizes, self.name)
-            self.tree, self.metadata = decode_tree(self.root.manifest, _Table(self, {}), self.name)
+            self.tree, self.metadata = self._decode({})
         except BaseException:
             self.close()
             raise
@@ -92,9 +95,18 @@ class FileSet:
         if replicas is None or replicas.world_size != world_size:
             return self.tree
         own = {number: other for owner, number, other in replicas.rows if owner == rank}
-        return (
-            decode_tree(self.root.manifest, _Table(self, own), self.name)[0] if own else self.tree
-        )
+        return self._decode(own)[0] if own else self.tree
+
+    def _decode(self, replaced: Mapping[int, int]) -> tuple[Any, Any]:
+        tree, metadata = decode_tree(self.root.manifest, _Table(self, replaced), self.name)
+        if (field := self.root.manifest.folder) is not None:
+            try:
+                record = decode_folder(field)
+                self.folder = self.folder or FolderFiles(record, self._open_beside, self.name)
+                self.folder.fill_in(tree)
+            except FormatViolation as violation:
+                raise violation.in_file(self.name) from None
+        return tree, metadata
 
     def get(self, location: str) -> ChunkReader:
         if self._closed:
@@ -149,6 +161,8 @@ class FileSet:
         for file in filter(None, (self.root, self._base, *self._open.values())):
             file.reader.close()
         self._open.clear()
+        if self.folder is not None:
+            self.folder.close()
         # Its tensors refer back to this object, and no cycle may wait for the collector.
         self._cache, self.tree = ChunkCache(), None
 
@@ -197,7 +211,7 @@ class FileSet:
                     raise FormatViolation(f"a list lies outside the data of {location!r}").in_file(
                         name
                     )
-            if REFERENCES in file.manifest.features or file.manifest.base is not None:
+            if REFERENCES in file.manifest.features or file.manifest.base or file.manifest.folder:
                 raise FormatViolation(f"it refers to {location!r}, which refers further").in_file(
                     name
                 )

@@ -105,7 +105,7 @@ def write_stream(
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
     compress, plans = checked_compress(compress) or base is not None, _plan_chunks(own)
     is_new = compress is True or base or encoded.features - {manifest.SHARDS} or encoded.replicas
-    head = header.encode_header(minor=1 if is_new else 0)
+    head = header.encode_header(minor=2 if encoded.folder else 1 if is_new else 0)
     if compress:
         chunks = _write_compressed(head, plans, output, compress, base)
     elif image := _image_of(own):
@@ -116,7 +116,7 @@ def write_stream(
     features = sorted({one for codec in codecs for one in manifest.FEATURES_OF_CODEC[codec]})
     if any(tensors.location for tensors in lists):
         features.append(manifest.REFERENCES)
-    features += sorted(encoded.features)
+    features += sorted(encoded.features) + [manifest.FOLDER] * bool(encoded.folder)
     # Tensors in other files come after the file's own.
     tree = encoded.tree if len(own) == len(numbers) else renumbered(encoded.tree, numbers)
     if (replicas := encoded.replicas) is not None:
@@ -133,6 +133,7 @@ def write_stream(
         replicas,
         copies,
         base.record if base and DIFFERENCES in codecs else None,
+        encoded.folder,
     )
     data = manifest.encode(contents, name, encoded.containers)
     offset = header.HEADER_BYTES + sum(chunk.stored_length for chunk in chunks)

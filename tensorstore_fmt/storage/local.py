@@ -280,6 +280,12 @@ def _sync_file(descriptor: int) -> None:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
+def sync_file(path: str | os.PathLike[str]) -> None:
+    """Make a file that other code has written survive a power cut."""
+    with open(path, "r+b" if sys.platform == "win32" else "rb") as file:
+        _sync_file(file.fileno())
+
+
 def sync_directory(directory: str) -> None:
     if sys.platform == "win32":
         return

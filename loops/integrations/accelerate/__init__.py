@@ -3,29 +3,33 @@
 import re
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorstore_fmt as tsf
 from loops.errors import notify
-from loops.integrations.patching import require_version
+from loops.integrations.patching import replaced, require_version
 from tensorstore_fmt.internal import RunDirectory, missing_extra
 
 try:
     require_version("accelerate", "1.16")
     import accelerate
 
-    from loops.integrations.accelerate.host import AccelerateHost, wait_for_save
+    from loops.integrations.accelerate.host import AccelerateHost
     from loops.integrations.prepared import (
         PreparedLoader,
         is_prepared,
         refuse_unsupported,
+        require_local,
         resumable,
     )
 except ImportError as error:
     raise missing_extra("This Accelerator", "'tensorstore-fmt[accelerate]'") from error
 
 __all__ = ["Accelerator"]
+
+_NO_URL = "Save to a local folder, and upload that."
 
 
 class _NoCheckpoint(FileNotFoundError, ValueError):
@@ -35,8 +39,8 @@ class _NoCheckpoint(FileNotFoundError, ValueError):
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     """`accelerate.Accelerator`, whose `load_state` goes on with the bits of an unbroken run.
 
-    It takes the same arguments. `save_state` writes in the background, atomically and with
-    checksums, and holds the position of each prepared loader.
+    It takes the same arguments. `save_state` writes Accelerate's own files, atomically and with
+    checksums, and adds the position of each prepared loader.
     """
 
     _dataloaders: list[Any]
@@ -48,6 +52,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise NotImplementedError(
                 "Exact resume does not support save_on_each_node. All ranks need one directory."
             )
+        if self.project_configuration.automatic_checkpoint_naming:
+            require_local(self.project_dir, "project_dir", _NO_URL)
         self._run = AccelerateHost(self)
 
     @property
@@ -87,43 +93,51 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().backward(loss, **options)
 
     def save_state(
-        self, output_dir: str | None = None, safe_serialization: bool = True, **options: Any
+        self,
+        output_dir: str | None = None,
+        safe_serialization: bool = True,
+        *,
+        background: bool = False,
+        **options: Any,
     ) -> Path:
-        """Begin to save the run in a folder. All processes must call this.
-
-        The snapshot is on disk once `wait_for_everyone`, `end_training` or the next `save_state` or
-        `load_state` has returned, or the script has ended.
+        """Save the run in a folder. A kill leaves the folder's last checkpoint, or this one.
 
         Args:
             output_dir: The folder, unless the project has `automatic_checkpoint_naming`.
-            safe_serialization: It has no effect, since nothing is ever pickled.
-            **options: Any further option is a `TypeError`.
+            safe_serialization: As in Accelerate.
+            background: Only copy the state now. The folder is whole once `wait_for_everyone`,
+                `end_training` or the next `save_state` or `load_state` has returned, or the script
+                has ended.
+            **options: As in Accelerate.
 
         Returns:
             The folder.
         """
-        if options:
-            raise TypeError(f"save_state has no use for {', '.join(options)}.")
         config, expired = self.project_configuration, list[Path]()
-        with self._run.together("save_state") as ranks:
-            if config.automatic_checkpoint_naming:
-                earlier = ranks.broadcast(_numbered_folders(Path(self.project_dir, "checkpoints")))
-                folder = Path(self.project_dir, "checkpoints", f"checkpoint_{config.iteration}")
-                if folder in earlier and ranks.broadcast(_holds_checkpoint(folder)):
-                    raise ValueError(
-                        f"Checkpoint directory {folder} already exists. Call load_state() to go "
-                        "on with that run, or use another project_dir."
-                    )
-                if config.total_limit is not None and ranks.rank == 0:
-                    others = [one for one in earlier if one != folder]
-                    whole = [one for one in others if _holds_checkpoint(one)]
-                    kept = whole[::-1][: max(config.total_limit - 1, 0)]
-                    expired = [one for one in others if one not in kept]
-            elif output_dir is None:
-                raise ValueError("No output_dir provided and automatic checkpoint naming is off.")
-            else:
-                folder = Path(output_dir).expanduser()
-        self._run.save(folder, lambda: _remove(expired, folder.parent))
+        require_local(output_dir, "save_state's folder", _NO_URL)
+        ranks = self._run.meet("save_state")
+        if config.automatic_checkpoint_naming:
+            earlier = ranks.broadcast(_numbered_folders(Path(self.project_dir, "checkpoints")))
+            folder = Path(self.project_dir, "checkpoints", f"checkpoint_{config.iteration}")
+            if folder in earlier and ranks.broadcast(_holds_checkpoint(folder)):
+                raise ValueError(
+                    f"Checkpoint directory {folder} already exists. Call load_state() to go "
+                    "on with that run, or use another project_dir."
+                )
+            if config.total_limit is not None and ranks.rank == 0:
+                others = [one for one in earlier if one != folder]
+                whole = [one for one in others if _holds_checkpoint(one)]
+                kept = whole[::-1][: max(config.total_limit - 1, 0)]
+                expired = [one for one in others if one not in kept]
+        elif output_dir is None:
+            raise ValueError("No output_dir provided and automatic checkpoint naming is off.")
+        else:
+            folder = Path(output_dir).expanduser()
+        stock = partial(super().save_state, str(folder), safe_serialization, **options)
+        remove = partial(_remove, expired, folder.parent)
+        # Accelerate would delete the old folders first.
+        with replaced(config, automatic_checkpoint_naming=False, iteration=config.iteration):
+            self._run.save(folder, ranks, stock, remove, background=background)
         config.iteration += 1
         return folder
 
@@ -140,37 +154,35 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         Args:
             input_dir: The folder, or `RUN@STEP`, unless the project has
                 `automatic_checkpoint_naming`.
-            load_kwargs: For a stock checkpoint, as in Accelerate.
-            **options: The same.
+            load_kwargs: For a checkpoint that the stock class wrote, as in Accelerate.
+            **options: The same. `strict` holds for any checkpoint.
 
         Raises:
             FileNotFoundError: If there is no checkpoint, as after a kill during the first save.
         """
         config = self.project_configuration
-        with self._run.together("load_state") as ranks:
-            automatic = config.automatic_checkpoint_naming
-            numbered = (
-                ranks.broadcast(_numbered_folders(Path(self.project_dir, "checkpoints")))
-                if automatic
-                else []
-            )
-            if input_dir is None and not automatic:
-                raise ValueError(
-                    "No input_dir provided and automatic checkpoint naming is disabled."
-                )
-            named = [_folder_or_file(input_dir)] if input_dir else []
-            found = ranks.broadcast([one for one in named or numbered if _holds_checkpoint(one)])
+        require_local(input_dir, "load_state's folder", "Download it first.")
+        ranks, automatic = self._run.meet("load_state"), config.automatic_checkpoint_naming
+        if input_dir is None and not automatic:
+            raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
+        parent = Path(self.project_dir, "checkpoints") if automatic else None
+        numbered = ranks.broadcast(_numbered_folders(parent) if parent else [])
+        named = [_folder_or_file(input_dir)] if input_dir else []
+        whole = () if ranks.rank else filter(_holds_checkpoint, map(_settled, named or numbered))
+        found = ranks.broadcast(list(whole))
         if not found:
-            where = input_dir or Path(self.project_dir, "checkpoints")
+            where = input_dir or parent
             raise _NoCheckpoint(
                 f"There is no checkpoint in {where}. If a save to it had begun, that was cut off."
             )
         for folder in reversed(found):
             try:
-                if ranks.broadcast(_is_stock(folder)):
+                if ranks.broadcast(
+                    not ranks.rank and (_is_stock(folder) or _is_overwritten(folder))
+                ):
                     self._load_stock_state(folder, load_kwargs, options)
                 else:
-                    self._run.load(folder)
+                    self._run.load(folder, ranks, strict=options.get("strict", True))
                 break
             except tsf.CorruptFile as error:
                 if folder == found[0]:
@@ -181,12 +193,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def wait_for_everyone(self) -> None:
         """As Accelerate does, and also until the latest `save_state` is on disk."""
-        wait_for_save()
+        if hasattr(self, "_run"):
+            self._run.wait()
         super().wait_for_everyone()
 
     def end_training(self) -> None:
         """As Accelerate does, once the latest `save_state` is on disk."""
-        wait_for_save()
         self._run.close()
         super().end_training()
 
@@ -211,7 +223,9 @@ def _remove(expired: list[Path], parent: Path) -> None:
     """The folder with the last finite state stays, whatever the limit."""
     folders = reversed(_numbered_folders(parent) if expired else [])
     for folder in set(expired) - {next(filter(_is_finite, folders), None)}:
-        shutil.rmtree(folder)
+        # A kill must leave no part of it under its name.
+        shutil.rmtree(removed := parent.with_name(f".{parent.name}.removed"), ignore_errors=True)
+        shutil.rmtree(folder.rename(removed))
 
 
 def _is_finite(folder: Path) -> bool:
@@ -239,7 +253,23 @@ def _has_snapshots(folder: Path) -> bool:
 
 
 def _is_stock(folder: Path) -> bool:
-    return (folder / "random_states_0.pkl").exists() and not _has_snapshots(folder)
+    is_whole = (folder / "random_states_0.pkl").exists() and not RunDirectory.is_saving(folder)
+    return is_whole and not _has_snapshots(folder)
+
+
+def _is_overwritten(path: Path) -> bool:
+    if not path.is_dir() or RunDirectory.is_saving(path):
+        return False
+    with tsf.open(path) as file:
+        return RunDirectory.is_overwritten(file)
+
+
+def _settled(path: Path) -> Path:
+    """Put back what a save that was killed had set aside. A live one is left alone."""
+    if RunDirectory.is_saving(path):
+        with suppress(tsf.Locked, OSError):
+            RunDirectory(path).close()
+    return path
 
 
 def _holds_checkpoint(path: Path) -> bool:

@@ -1,20 +1,25 @@
 """An `Accelerator` as a host: what it has prepared as parts, and the steps between its saves."""
 
+import multiprocessing.util
+import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.checkpointing import load_custom_state
 
 import tensorstore_fmt as tsf
 from loops.data.passes import difference_in
 from loops.errors import notify
+from loops.integrations.accelerate.meeting import all_come
 from loops.integrations.accelerate.passes import PassWatcher
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import PreparedLoader
+from loops.integrations.stock_files import StockFiles
 from loops.metrics.accumulators import RunningStates
 from loops.runtime import wrappers
 from loops.runtime.ranks import RankGroup, all_ranks, reminding
@@ -27,38 +32,50 @@ from loops.state.model import bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets, pending_gradients, set_gradients
+from tensorstore_fmt.internal import RunDirectory, check
 
 _NAME = "Accelerate"
-_KEPT_IN_A_FOLDER = 2
+_STOCK_NAMES = (
+    r"(model|pytorch_model|optimizer|scheduler|sampler|dl_state_dict)(_fsdp)?(_[0-9]+)?"
+    r"(\.safetensors|\.bin|/.*)|scaler\.pt|(random_states|custom_checkpoint)_[0-9]+\.pkl"
+)
+_UNKNOWN_EPOCH = (
+    "it was saved after an epoch's last batch, and the script does not say which epoch it goes on "
+    "with. The next pass was a full one. Start the loop over epochs at loader.iteration."
+)
+_PATIENCE_SECONDS = {"save_state": 10, "load_state": 60}
 
-_saving: list[Snapshotter] = []
+_directories: weakref.WeakSet[RunDirectory] = weakref.WeakSet()
 
 
-def wait_for_save() -> None:
-    """Wait for the process's one save in flight, whose folder any accelerator may use next."""
-    while _saving:
-        try:
-            _saving[-1].wait()
-        except Exception:
-            _saving.pop()
-            raise
-        _saving.pop()
+def wait_for_saves() -> None:
+    """Any accelerator may use a folder next. An error is left for the one that saved."""
+    for directory in list(_directories):
+        directory.join()
+
+
+class _NoStockFiles(Exception):
+    """Ends Accelerate's save after the script's hooks."""
 
 
 class AccelerateHost:
     """The script decides when to save, so this has a snapshotter and no checkpointer."""
 
     def __init__(self, accelerator: Any) -> None:
-        self._accelerator: Any = accelerator
+        self._owner = weakref.ref(accelerator)
         self._stack = ExitStack()
         self._ranks: RankGroup | None = None
         self._group: Any = None
         self.snapshotter = Snapshotter(Host(_NAME, self._objects, self._parts, self._load))
+        self._alone = Snapshotter(self.snapshotter.host)
+        """For calls that the main process makes by itself."""
+        self._saving: Snapshotter | None = None
         self.passes = PassWatcher(self.snapshotter.check)
         self._wrapped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """A weak reference to each model in its wrappers, of which Accelerate keeps no list."""
         self._models: Sequence[Part] = ()
         """Those that the script's hooks have left to a save or a load."""
+        self._in_use, self._is_saving, self._strict = self.snapshotter, False, True
         self._orders: dict[int, list[int]] = {}
         self._updates = 0
         self._accumulating = self._warned = False
@@ -67,26 +84,46 @@ class AccelerateHost:
     def __reduce__(self) -> Any:
         return AccelerateHost, (self._accelerator,)
 
-    @contextmanager
-    def together(self, call: str) -> Iterator[RankGroup]:
-        """Begin a call that all ranks make, once the save before it has ended."""
-        wait_for_save()
-        message = (
-            f"{call} is waiting for the other processes. All must call it, not only the main one."
+    @property
+    def _accelerator(self) -> Any:
+        """It is freed once the script drops it, with its models and its loaders' workers."""
+        return self._owner()
+
+    def wait(self) -> None:
+        """Wait for this accelerator's save in flight, and raise its error."""
+        saving, self._saving = self._saving, None
+        wait_for_saves()
+        if saving is not None:
+            saving.wait()
+
+    def meet(self, call: str) -> RankGroup:
+        """Begin a call, once the save before it has ended. Gives the ranks that make it."""
+        self.wait()
+        accelerator = self._accelerator
+        needs_all = self._is_sharded() or (
+            call == "save_state" and accelerator.project_configuration.automatic_checkpoint_naming
         )
-        with reminding(message):
+        with reminding(f"{call} is waiting for the other processes. All must call it."):
+            moment = self._updates, accelerator.step
+            if not (needs_all or all_come(call, moment, _PATIENCE_SECONDS[call])):
+                return RankGroup()
             if self._ranks is None:
                 self._ranks = self._stack.enter_context(all_ranks())
                 self._group = self._stack.enter_context(all_ranks()).group
             self._ranks.max(0)
-        yield self._ranks
+        return self._ranks
 
     def close(self) -> None:
-        if hasattr(self.snapshotter, "directory"):
-            self.snapshotter.check.conclude()
-            self.snapshotter.close()
+        self.wait()
+        for snapshotter in (self.snapshotter, self._alone):
+            if hasattr(snapshotter, "directory"):
+                snapshotter.check.conclude()
+                snapshotter.close()
         self._ranks = None
         self._stack.close()
+
+    def _is_sharded(self) -> bool:
+        return any(map(wrappers.shards, self._accelerator._models))
 
     # Steps
 
@@ -122,43 +159,90 @@ class AccelerateHost:
             )
 
     def _after_update(self, *arguments: Any) -> None:
+        if self._accelerator is None:
+            return
         self._updates, self._accumulating = self._updates + 1, False
         self.passes.updated()
         self.snapshotter.check.after_step(difference_in(one.passes for one in self._loaders()))
 
     # Saving and loading
 
-    def save(self, folder: Path, after_commit: Callable[[], None]) -> None:
-        """Copy the state aside, and write it in the background."""
-        accelerator, snapshotter = self._accelerator, self.snapshotter
-        ranks = self._open(folder, readonly=False)
+    def save(
+        self,
+        folder: Path,
+        ranks: RankGroup,
+        stock: Callable[[], object],
+        after_commit: Callable[[], None],
+        *,
+        background: bool,
+    ) -> None:
+        """Run Accelerate's own save, and commit it with a snapshot."""
+        accelerator = self._accelerator
+        if accelerator.process_index != ranks.rank:  # The main process has gone on without it.
+            self._run_stock(stock, None)
+            return
+        snapshotter = self._open(folder, ranks, readonly=False)
         try:
-            weights = list(map(bare_state, accelerator._models))
-            for hook in accelerator._save_model_state_pre_hook.values():
-                hook(accelerator._models, weights, str(folder))
+            is_undisturbed = not (accelerator.is_fsdp2 and accelerator._save_model_state_pre_hook)
+            begun = snapshotter.directory.begin_folder("", _STOCK_NAMES)
+            files = StockFiles(begun, ranks, is_undisturbed=is_undisturbed)
+            # Accelerate cannot save a model that the script has sharded itself.
+            can_save = accelerator.is_fsdp2 or not self._is_sharded()
+            weights = self._run_stock(stock, files if can_save else None)
             # A hook takes out the models that it saves itself, often on the main process alone.
             del weights[ranks.broadcast(len(weights)) :]
             for loader in filter(self.passes.is_left_for_good, self._loaders()):
                 loader.end_pass()
-            if self._accumulating and any(map(wrappers.shards, accelerator._models)):
+            if self._accumulating and self._is_sharded():
                 notify("FSDP2's gradients in mid-accumulation are not saved. Save after an update.")
-            with replaced(self, _models=[Part(lambda one=one: one) for one in weights]):  # type: ignore[misc]
+            if begun is not None:
+                begun.after_commit = after_commit
+            snapshotter.stock_files = files
+            models = [Part(lambda one=one: one) for one in weights]  # type: ignore[misc]
+            with replaced(self, _models=models, _is_saving=can_save):
                 # Nothing could take it again, so its copy never overlaps with the script.
-                snapshotter.save(self._updates, background=True)
+                snapshotter.save(self._updates, background=background)
         except BaseException:
+            snapshotter.stock_files = None
             snapshotter.close()
             raise
-        snapshotter.directory.unlock_behind(after_commit)
-        _saving.append(snapshotter)
+        snapshotter.directory.unlock_behind()
+        self._saving = snapshotter
+        _directories.add(snapshotter.directory)
+        if not background:
+            self.wait()
+        elif multiprocessing.parent_process() is not None:
+            # Such a process ends without Python's exit handlers.
+            multiprocessing.util.Finalize(None, self.wait, exitpriority=0)
 
-    def load(self, path: Path) -> None:
-        accelerator, snapshotter = self._accelerator, self.snapshotter
-        folder, models = path.parent if path.is_file() else path, list(accelerator._models)
-        for hook in accelerator._load_model_state_pre_hook.values():
-            hook(models, str(folder))
-        self._open(folder, readonly=True)
-        targets = [InPlace(dict, partial(_load_model, model)) for model in models]
-        with closing(snapshotter), replaced(self, _models=targets):
+    def _run_stock(self, stock: Callable[[], object], files: StockFiles | None) -> list[Any]:
+        """Gives the state of each model that the script's hooks have left to us."""
+        accelerator = self._accelerator
+        hooks, left = list(accelerator._save_model_state_pre_hook.values()), list[Any]()
+
+        def run_hooks(models: list[Any], weights: list[Any], folder: str) -> None:
+            given = [(one, list(one), model) for one, model in zip(weights, models, strict=False)]
+            for hook in hooks:
+                hook(models, weights, folder)
+            for one in weights:
+                same = (model for dict_, names, model in given if dict_ is one and [*one] == names)
+                left.append(next(map(bare_state, same), dict(one)))
+            if files is None:
+                raise _NoStockFiles
+            if not accelerator.is_fsdp2:
+                stack.enter_context(files.watching())
+
+        loaders = [getattr(one, "stock", one) for one in accelerator._dataloaders]
+        ours = {"_dataloaders": loaders, "_save_model_state_pre_hook": {None: run_hooks}}
+        with ExitStack() as stack, replaced(accelerator, **ours), suppress(_NoStockFiles):
+            if accelerator.is_fsdp2 and files is not None:
+                stack.enter_context(files.watching())
+            stock()
+        return list(map(bare_state, accelerator._models)) if accelerator.is_fsdp2 else left
+
+    def load(self, path: Path, ranks: RankGroup, *, strict: bool) -> None:
+        snapshotter = self._open(path.parent if path.is_file() else path, ranks, readonly=True)
+        with closing(snapshotter), replaced(self, _strict=strict, _models=()):
             resumed = snapshotter.restore(path if path.is_file() else None)
         assert resumed is not None
         self._updates = resumed.step
@@ -166,26 +250,49 @@ class AccelerateHost:
         resumed.set_generators()
         snapshotter.note_start()
         snapshotter.announce(resumed)
+        epochs = set(_epochs_in([one.state_dict() for one in self._accelerator._custom_objects]))
+        for loader in self._loaders():
+            is_at_end = loader.passes.goes_on and loader.end_of_dataloader
+            if is_at_end and loader.passes.epoch not in epochs:
+                loader.on_guess = partial(snapshotter.check.withhold, _UNKNOWN_EPOCH)
 
-    def _open(self, folder: Path, *, readonly: bool) -> RankGroup:
-        accelerator, ranks = self._accelerator, self._ranks
-        assert ranks is not None
+    def _open(self, folder: Path, ranks: RankGroup, *, readonly: bool) -> Snapshotter:
+        accelerator, is_alone = self._accelerator, ranks is not self._ranks
+        snapshotter = self._in_use = self._alone if is_alone else self.snapshotter
         training = {
             "gradient_accumulation_steps": accelerator.gradient_accumulation_steps,
             "mixed_precision": accelerator.mixed_precision,
         }
         together = torch.nn.ModuleList(accelerator._models)
         self._settings = trainer_settings(training, None, together, accelerator.device, ranks)
+        if is_alone and not (readonly or hasattr(snapshotter, "directory")):
+            notify(
+                "Only the main process has called save_state, so the others' random generators are "
+                "not saved. For an exact resume, call it on all of them."
+            )
         if not readonly:
-            self.snapshotter.check.conclude()
-        options = Snapshots(folder, keep_last=_KEPT_IN_A_FOLDER)
-        self.snapshotter.open(options, ranks, readonly=readonly, group=self._group)
-        return ranks
+            snapshotter.check.conclude()
+        group = None if is_alone else self._group
+        snapshotter.open(Snapshots(folder, keep_last=1), ranks, readonly=readonly, group=group)
+        return snapshotter
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
+        accelerator = self._accelerator
+        folder = RunDirectory.folder_of(file) or os.path.dirname(file.path)
+        # Accelerate gives the hooks no model that FSDP has sharded.
+        models = [] if accelerator.is_fsdp2 else list(accelerator._models)
+        for hook in accelerator._load_model_state_pre_hook.values():
+            hook(models, folder)
+        self._models = [
+            InPlace(dict, partial(_load_model, model, self._strict))
+            for model in (accelerator._models if accelerator.is_fsdp2 else models)
+        ]
         self._require_same_objects(file, len(self._models))
         notices, self._orders = trainer_notices(file, self._settings), {}
-        parts.restore(self._parts(), file, self.snapshotter.ranks)
+        parts.restore(self._parts(), file, self._in_use.ranks)
+        for number, one in enumerate(accelerator._custom_objects):
+            if number not in file.keys("trainer", "registered"):
+                load_custom_state(one, folder, number)
         return notices
 
     def _require_same_objects(self, file: tsf.File, models: int) -> None:
@@ -211,7 +318,10 @@ class AccelerateHost:
         }
 
     def _objects(self) -> UserObjects:
-        accelerator, loaders = self._accelerator, self.passes.training or self._loaders()
+        if (accelerator := self._accelerator) is None:
+            return UserObjects({}, {}, None, {}, "")
+        training = self.passes.training
+        loaders = [one for one in self._loaders() if not training or one in training]
         return UserObjects(
             _named("model", accelerator._models),
             _named("optimizer", [one.optimizer for one in accelerator._optimizers]),
@@ -227,7 +337,7 @@ class AccelerateHost:
 
     def _buckets(self) -> Buckets:
         found = (self._wrapped[one]() for one in self._accelerator._models if one in self._wrapped)
-        return Buckets([model for model in found if model is not None], self.snapshotter.ranks)
+        return Buckets([model for model in found if model is not None], self._in_use.ranks)
 
     def _parameters(self) -> list[torch.Tensor]:
         models = (one for one in self._accelerator._models if not wrappers.shards(one))
@@ -251,7 +361,7 @@ class AccelerateHost:
                 "other_models": dict(enumerate(models[1:])),
                 "schedulers": dict(enumerate(one.scheduler for one in accelerator._schedulers)),
                 **({} if accelerator.scaler is None else {"scaler": accelerator.scaler}),
-                "registered": dict(enumerate(accelerator._custom_objects)),
+                "registered": self._registered(),
                 "gradients": Part(lambda: gradients, partial(set_gradients, parameters)),
                 "buckets": Part(self._buckets().state_dict, self._orders.update),
                 "ranks": OfEachRank(
@@ -268,13 +378,23 @@ class AccelerateHost:
             },
         }
 
+    def _registered(self) -> dict[int, Any]:
+        """What only a pickle can hold is left to Accelerate's own file."""
+        found = dict(enumerate(self._accelerator._custom_objects))
+        for number, one in list(found.items()) if self._is_saving else ():
+            try:
+                check(Part(one.state_dict))
+            except tsf.UnsupportedValue:
+                del found[number]
+        return found
+
     def _place(self) -> dict[str, Any]:
         training = self.passes.training
         return {
             "step": self._accelerator.step,
             "sync_gradients": self._accelerator.sync_gradients,
             "accumulating": self._accumulating,
-            "training": training and [one in training for one in self._loaders()],
+            "training": None if training is None else [one in training for one in self._loaders()],
         }
 
     def _go_to(self, place: dict[str, Any]) -> None:
@@ -290,5 +410,14 @@ def _named(kind: str, objects: list[Any]) -> dict[str, Any]:
     return {f"{kind} {number}" if number else kind: one for number, one in enumerate(objects)}
 
 
-def _load_model(model: torch.nn.Module, stored: Stored) -> None:
-    stored.load_into(model)
+def _load_model(model: torch.nn.Module, strict: bool, stored: Stored) -> None:
+    stored.file.load_into(model, *stored.keys, strict=strict)
+
+
+def _epochs_in(states: Iterable[Any]) -> Iterator[int]:
+    """What a script's registered objects call their epoch. A scheduler's `last_epoch` is not."""
+    for state in (one for one in states if isinstance(one, Mapping)):
+        for name, value in state.items():
+            if type(value) is int and "epoch" in str(name).lower() and name != "last_epoch":
+                yield value
+        yield from _epochs_in(state.values())

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Any
+from weakref import WeakSet
 
 from loops.integrations.prepared import PreparedLoader
 from loops.verdict.self_check import SelfCheck
@@ -13,9 +14,9 @@ class PassWatcher:
     def __init__(self, check: SelfCheck) -> None:
         self._check = check
         self._under_way: list[PreparedLoader] = []
-        self.training: list[PreparedLoader] | None = None
+        self.training: WeakSet[PreparedLoader] | None = None
         """The loaders that were under way at the latest update. None before the first."""
-        self._current: list[PreparedLoader] = []
+        self._current: WeakSet[PreparedLoader] = WeakSet()
         """Those of them that have not begun another pass since."""
 
     def batches(self, loader: PreparedLoader, own: Iterator[Any]) -> Iterator[Any]:
@@ -24,7 +25,7 @@ class PassWatcher:
             yield from loader.stock
             return
         if not loader.passes.goes_on:
-            self._current = [one for one in self._current if one is not loader]
+            self._current.discard(loader)
         self._under_way.append(loader)
         try:
             for batch in own:
@@ -35,10 +36,11 @@ class PassWatcher:
             self._under_way.remove(loader)
 
     def updated(self) -> None:
-        self.training, self._current = list(self._under_way), list(self._under_way)
+        self.restored(self._under_way)
 
     def restored(self, training: list[PreparedLoader] | None) -> None:
-        self.training, self._current = training, list(training or ())
+        self.training = None if training is None else WeakSet(training)
+        self._current = WeakSet(training or ())
 
     def is_left_for_good(self, loader: PreparedLoader) -> bool:
         """A script that breaks out of training and saves means to go on there. Evaluation not."""

@@ -1,13 +1,14 @@
 """Transformers' `Trainer` with exact resume, and the mixin that gives that to its subclasses."""
 
 import os
-import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorstore_fmt as tsf
 from loops.integrations.patching import replaced, require_version
+from loops.snapshots.options import Snapshots, as_options
 from loops.state.parts import Stored
 from tensorstore_fmt.internal import missing_extra
 
@@ -16,22 +17,26 @@ try:
     require_version("accelerate", "1.16")
     import transformers
 
-    from loops.integrations.prepared import refuse_unsupported
-    from loops.integrations.transformers.host import TransformersHost
+    from loops.integrations.prepared import refuse_unsupported, require_local
+    from loops.integrations.transformers import start
+    from loops.integrations.transformers.host import SHARDED_AT_LOAD_TIME, TransformersHost
 except ImportError as error:
     raise missing_extra("This Trainer", "'tensorstore-fmt[transformers]'") from error
 
 __all__ = ["ExactResume", "Trainer"]
 
-_SHARDED_AT_LOAD_TIME = "is_distributed_loading_by_transformers"
-_NOT_FOR_THE_HUB = ("*.tsf", "*.tsf.*", ".lock")
+_NOT_FOR_THE_HUB = ("*.tsf", "*.tsf.*", ".lock", ".writing", ".replaced")
 
 
 class ExactResume(transformers.Trainer):
     """A mixin for subclasses of `transformers.Trainer`: `class Mine(ExactResume, SFTTrainer)`.
 
-    Checkpoints are snapshots in `output_dir`, which are written in the background. `train` goes on
-    from the newest, and ends on the bits of a run that never stopped.
+    Each `checkpoint-N` is Transformers' own, and a small snapshot beside it has its checksums and
+    what it lacks. `train` goes on from the newest, and ends on the bits of an unbroken run.
+
+    Args:
+        snapshots: `loops.Snapshots` or a directory, for snapshots by the clock and other options.
+            The other arguments are those of the class that this is mixed into.
     """
 
     check_after_signal = False
@@ -41,12 +46,14 @@ class ExactResume(transformers.Trainer):
 
     _run: "TransformersHost | None" = None
     _resume: str | bool | None = None
+    _snapshots: Snapshots | None = None
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        # Transformers cannot checkpoint a model that was sharded as it was loaded. Snapshots can.
-        given = (*arguments, *options.values())
+    def __init__(self, *arguments: Any, snapshots: Any = None, **options: Any) -> None:
+        self._snapshots, given = as_options(snapshots), (*arguments, *options.values())
         args = next((one for one in given if isinstance(one, transformers.TrainingArguments)), None)
-        if args is None or not any(getattr(one, _SHARDED_AT_LOAD_TIME, False) for one in given):
+        require_local(args and args.output_dir, "output_dir", "Give the URL as snapshots=.")
+        # Transformers cannot checkpoint a model that was sharded as it was loaded. Snapshots can.
+        if args is None or not any(getattr(one, SHARDED_AT_LOAD_TIME, False) for one in given):
             super().__init__(*arguments, **options)
             return
         with replaced(args, save_only_model=True):
@@ -58,7 +65,7 @@ class ExactResume(transformers.Trainer):
 
         Args:
             resume_from_checkpoint: None resumes if it can, True must resume, and False refuses a
-                used directory. A path is a stock checkpoint, a snapshot, or `RUN@STEP`.
+                used directory. A path is a `checkpoint-N` folder, a snapshot, or `RUN@STEP`.
             *arguments: As for Transformers' own `train`.
             **options: The same.
 
@@ -70,6 +77,8 @@ class ExactResume(transformers.Trainer):
             NotImplementedError: Before the first step, for a set-up that cannot resume exactly.
         """
         self._refuse_unsupported()
+        if self.args.push_to_hub:
+            self._keep_snapshots_from_the_hub()
         is_path = not isinstance(resume_from_checkpoint, bool | None)
         self._resume = os.fspath(resume_from_checkpoint) if is_path else resume_from_checkpoint
         return super().train(None, *arguments, **options)
@@ -89,7 +98,7 @@ class ExactResume(transformers.Trainer):
             return super().get_resumed_dataloader(dataloader, num_batches)
         if self._run.has_no_steps_left:
             return ()
-        if self._run.taken_over is not None:
+        if self._run.start.taken_over is not None:
             dataloader.set_epoch(self._run.epoch)
             dataloader.skip(num_batches)
         return dataloader
@@ -113,12 +122,16 @@ class ExactResume(transformers.Trainer):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> Any:
         with ExitStack() as stack:
-            run = TransformersHost(self, self._get_output_dir(trial), stack)
+            output_dir = self._get_output_dir(trial)
+            resume = start.without_newest(self._resume, output_dir)
+            run = TransformersHost(self, output_dir, stack)
             stack.enter_context(replaced(self, _run=run))
             stack.callback(lambda: setattr(self, "resume_verified", run.snapshotter.check.verified))
-            stock = run.choose_start(self._resume)
+            stock = run.choose_start(resume)
             if stock is not None and not self.is_fsdp_enabled:
                 self._load_from_checkpoint(stock)
+            if args.auto_find_batch_size and batch_size is not None:
+                batch_size = min(batch_size, run.saved_batch_size() or batch_size)
             return super()._inner_training_loop(
                 batch_size, args, stock, trial, ignore_keys_for_eval
             )
@@ -150,7 +163,7 @@ class ExactResume(transformers.Trainer):
             super()._run_epoch(*arguments, **options | changes)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if self._run is None or self._run.taken_over is not None:
+        if self._run is None or self._run.start.taken_over is not None:
             super()._load_rng_state(checkpoint)
 
     def _evaluate(
@@ -169,40 +182,32 @@ class ExactResume(transformers.Trainer):
         """The snapshot comes after `on_save`, so that it holds what callbacks do there."""
         run = self._running()
         try:
-            super()._maybe_log_save_evaluate(*arguments, **options)
+            # A subclass's own code may come before or after ours, so this goes around all of it.
+            with replaced(self, _save_checkpoint=partial(run.save, self._save_checkpoint)):
+                super()._maybe_log_save_evaluate(*arguments, **options)
         except BaseException:
             if run.wants_snapshot:
                 run.between_steps()
             raise
         run.between_steps()
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self._run is None:
-            super()._save_checkpoint(model, trial)
-            return
-        if self.hp_search_backend is None and trial is None:
-            self.store_flos()
-        self._run.want_snapshot()
-        if self.args.push_to_hub and self.args.hub_strategy == "every_save":
-            self._keep_snapshots_from_the_hub()
-            with tempfile.TemporaryDirectory(prefix="_", dir=self.args.output_dir) as folder:
-                self.save_model(folder, _internal_call=True)
-                self._push_from_checkpoint(folder)
-
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         run = self._running()
         run.finish()
-        # With a limit of 1, Transformers would delete stock checkpoints.
-        with replaced(self.args, save_total_limit=None):
+        # What a limit of 1 deletes at the end has gone already, with its snapshots.
+        with replaced(transformers.trainer, sort_checkpoints=lambda **_: []):
             return super()._finalize_training(trial, num_train_samples, start_time - run.seconds)
 
     def _load_best_model(self) -> None:
         best = self.state.best_model_checkpoint
-        if self._run is None or best is None or os.path.isdir(best):
+        if self._run is None or best is None:
             super()._load_best_model()
-            return
-        with tsf.open(best) as file:
-            self._run.frozen.load_model(Stored(file, ("model",)))
+        elif os.path.isdir(best):
+            start.verify(best)
+            super()._load_best_model()
+        else:
+            with tsf.open(best) as file:
+                self._run.frozen.load_model(Stored(file, ("model",)))
 
     # Helpers
 
@@ -213,13 +218,10 @@ class ExactResume(transformers.Trainer):
     def _refuse_unsupported(self) -> None:
         args = self.args
         refuse_unsupported(self.accelerator)
-        uploads = args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints")
         reasons = {
             "tensor parallelism": self.get_tp_size() > 1 and "DDP and FSDP2 are supported.",
-            "save_only_model": args.save_only_model and "A resume needs the optimizer too.",
             "save_on_each_node": args.save_on_each_node and "All ranks need one directory.",
             "enable_jit_checkpoint": args.enable_jit_checkpoint and "SIGTERM saves the run anyway.",
-            "this hub_strategy": uploads and "Snapshots are not uploaded; use 'every_save'.",
         }
         for name, reason in reasons.items():
             if reason:

@@ -1,22 +1,25 @@
-"""A Transformers trainer as a host: where `train` starts, its parts and its boundaries."""
+"""A Transformers trainer as a host: its parts and its boundaries."""
 
+import dataclasses
 import os
-import re
+import shutil
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import sort_checkpoints
 
 import tensorstore_fmt as tsf
 from loops.data.passes import Passes, has_started_workers, start_workers
 from loops.errors import notify
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import is_prepared, resumable
+from loops.integrations.transformers import folders, start
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
@@ -45,7 +48,7 @@ _OF_THIS_START = frozenset(
     {"max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"}
     | {"train_batch_size", "is_local_process_zero", "is_world_process_zero", "stateful_callbacks"}
 )
-_STOCK_NAME = re.compile(r"checkpoint-([0-9]+)")
+SHARDED_AT_LOAD_TIME = "is_distributed_loading_by_transformers"
 _RUNNING = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 
 
@@ -59,13 +62,13 @@ class TransformersHost(transformers.TrainerCallback):
     def __init__(self, trainer: Any, directory: str, stack: ExitStack) -> None:
         self._trainer: Any = trainer
         self._directory, self._stack = directory, stack
-        options = Snapshots(
-            directory,
-            every_steps=None,
-            every_seconds=None,
-            keep_last=max(trainer.args.save_total_limit or 0, 0),
-            check_after_signal=trainer.check_after_signal,
-        )
+        options, args = _options(trainer, directory), trainer.args
+        self._can_save = args.save_only_model or not getattr(trainer, SHARDED_AT_LOAD_TIME, False)
+        self._has_folders = self._can_save and start.is_same(options.directory, directory)
+        """Whether the snapshots commit Transformers' folders, and leave their tensors to them."""
+        self._stock_save = trainer._save_checkpoint
+        self._has_own_saving = folders.is_overridden(trainer, folders.SAVING)
+        self._has_own_loading = folders.is_overridden(trainer, folders.LOADING)
         host = Host(
             _NAME,
             self._objects,
@@ -73,19 +76,21 @@ class TransformersHost(transformers.TrainerCallback):
             self._load,
             lambda: trainer.args.seed,
             lambda: self._metadata,
+            before_save=self._before_save,
         )
         self._ranks, self.snapshotter = stack.enter_context(all_ranks()), Snapshotter(host)
         self.snapshotter.open(options, self._ranks, counts_best=True)
         stack.callback(self.snapshotter.close)
+        if self._has_folders and (own := self.snapshotter.directory.folders) is not None:
+            own.spares = not args.save_only_model
+            own.free()  # Deleting a folder is how users of Transformers go back, or start afresh.
         self._checkpointer = stack.enter_context(Checkpointer(self.snapshotter, self._ranks))
         self.epoch, self.seconds, self._began = 0, 0.0, time.time()
         self.stopped_early = self.wants_snapshot = self.has_no_steps_left = False
-        self.taken_over: str | None = None
-        """The stock checkpoint that this start goes on from."""
+        self.start = start.Start()
         self._origin: str | None = None
         """The checkpoint outside the directory's snapshots that the run first went on from."""
-        self._elsewhere: str | None = None
-        self._back_to: str | None = None
+        self._saved_step: int | None = None
         self._resumed: Resumed | None = None
         self._epoch_ended = self._evaluates = False
         self._saved: dict[str, Any] = {}
@@ -94,45 +99,49 @@ class TransformersHost(transformers.TrainerCallback):
     # Where to start
 
     def choose_start(self, resume: str | bool | None) -> str | None:
-        """Gives the stock checkpoint to take over from, if that is where to start."""
-        ranks = self._ranks
-        steps = ranks.broadcast(self.snapshotter.directory.steps())
-        stock = ranks.broadcast(_newest_stock_checkpoint(self._directory, max(steps, default=-1)))
-        if resume is False and (steps or stock):
-            raise FileExistsError(
-                f"{self._directory} holds an earlier run, and resume_from_checkpoint is False. "
-                "Use another output_dir."
-            )
-        if resume is True and not (steps or stock):
-            raise ValueError(f"No valid checkpoint found in output directory ({self._directory})")
-        if isinstance(resume, str) and not _is_same(resume, self._directory):
-            self._start_from(resume, steps)
-        elif stock:
-            self.taken_over = self._origin = stock
-        return self.taken_over
+        """Gives the folder that Transformers' own code is to load, if there is one."""
+        chosen = self.start = start.choose(resume, self._directory, self.snapshotter)
+        if chosen.taken_over or chosen.elsewhere:
+            self._origin = resume if isinstance(resume, str) else chosen.taken_over
+        if chosen.taken_over or not self._has_own_loading:
+            return chosen.taken_over
+        # The snapshot has all that we know of, but a subclass may have put more in the folder.
+        directory = self.snapshotter.directory
+        for step in [None] if chosen != start.Start() else reversed(directory.steps()):
+            if step is not None:
+                directory.rewind(step)
+            if (folder := self._read(self._folder_of)) is not None:
+                return str(folder)
+        if steps := tsf.Checkpoints(directory.name, readonly=True).steps():
+            directory.rewind(steps[-1])
+        if steps or chosen.elsewhere:
+            notify("The snapshot has no checkpoint folder, so the subclass's loading does not run.")
+        return None
 
-    def _start_from(self, path: str, steps: list[int]) -> None:
-        """A path outside the run's own snapshots applies once, so the same script can restart."""
-        if not os.path.exists(path) and (named := _STOCK_NAME.fullmatch(os.path.basename(path))):
-            path = f"{os.path.dirname(path) or '.'}@{named[1]}"
-        file = path
-        if not os.path.exists(path):
-            with suppress(FileNotFoundError), tsf.open(path) as opened:
-                file = str(opened.path)
-        if os.path.isfile(file) and _is_same(os.path.dirname(file) or ".", self._directory):
-            self._back_to = os.path.basename(file)
-        elif steps:
-            directory = self.snapshotter.directory
-            origin = directory.read(lambda one: one.lazy().get("trainer", {}).get("origin"))
-            if origin is None or not _is_same(origin, path):
-                raise FileExistsError(
-                    f"{self._directory} holds snapshots of a run that did not start from {path}. "
-                    "Call train() to go on with that run, or use another output_dir."
-                )
-        elif os.path.isfile(os.path.join(path, "trainer_state.json")):
-            self.taken_over = self._origin = path
+    def _folder_of(self, file: tsf.File) -> str | None:
+        if (folder := self.snapshotter.directory.folder_of(file)) or self._has_folders:
+            return folder
+        folder = os.path.join(self._directory, f"checkpoint-{file.load('loop', 'step')}")
+        return folder if os.path.isdir(folder) else None
+
+    def _read(self, function: Callable[[tsf.File], Any]) -> Any:
+        """Look at the snapshot that the run will go on from."""
+        directory = self.snapshotter.directory
+        if self.start.elsewhere is not None:
+            with tsf.open(self.start.elsewhere) as file:
+                return function(file)
+        if self.start.back_to is not None:
+            directory.rewind(self.start.back_to)
+        return directory.read(function)
+
+    def saved_batch_size(self) -> int | None:
+        """What `auto_find_batch_size` had found."""
+        if (stock := self.start.taken_over) is not None:
+            path = os.path.join(stock, "trainer_state.json")
+            size = transformers.TrainerState.load_from_json(path).train_batch_size
         else:
-            self._elsewhere = self._origin = path
+            size = self._read(lambda file: file.lazy().get("trainer", {}).get("batch_size"))
+        return int(size) if size else None
 
     def prepare(self, model: Any, loader: Any) -> None:
         trainer, args, ranks = self._trainer, self._trainer.args, self._ranks
@@ -142,7 +151,10 @@ class TransformersHost(transformers.TrainerCallback):
         self._passes: Passes = self.loader.passes if is_prepared(loader) else self.loader
         self._stack.callback(self._passes.close)
         self._optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        self.frozen = FrozenParameters(model, base := self._base_weights(), ranks, leaves_out=True)
+        base = self._base_weights()
+        if self.snapshotter.options.skip_frozen:
+            base |= {name for name, one in bare_state(model).items() if _is_frozen(one)}
+        self.frozen = FrozenParameters(model, base, ranks, leaves_out=True)
         self._buckets = Buckets([model], ranks)
         self._switches = Switches({"model": trainer.model}, Modes(trainer.model))
         self._metrics = RunningStates({"model": trainer.model})
@@ -181,21 +193,27 @@ class TransformersHost(transformers.TrainerCallback):
         return {
             name
             for name, one in live.items()
-            if isinstance(one, torch.nn.Parameter)
-            and not (one.requires_grad or id(one) in kept or ".original_module." in name)
+            if _is_frozen(one) and not (id(one) in kept or ".original_module." in name)
         }
 
     def restore(self) -> tuple[int, int] | None:
         """Gives the epoch to start with and its batches that are done, if there is a snapshot."""
         trainer = self._trainer
-        if self._elsewhere is not None:
-            self._resumed = self.snapshotter.restore_elsewhere(self._elsewhere)
-            self._origin, trainer.state.best_model_checkpoint = self._elsewhere, None
-        elif self.taken_over is None:
-            self._resumed = self.snapshotter.restore(self._back_to)
+        chosen, origin = self.start, self._origin
+        if chosen.elsewhere is not None:
+            self._resumed, self._origin = (
+                self.snapshotter.restore_elsewhere(chosen.elsewhere),
+                origin,
+            )
+        elif chosen.back_to is not None:
+            self._resumed = self.snapshotter.restore(chosen.back_to)
+        elif chosen.taken_over is None:
+            self._resumed = self.snapshotter.resume()
         self._checkpointer.start(trainer.state.global_step)
         if self._resumed is None:
             return None
+        self._saved_step = trainer.state.global_step
+        self._find_best()
         self._buckets.regroup(self._saved["buckets"])
         if trainer.args.restore_callback_states_from_checkpoint:
             trainer._load_callback_state()
@@ -205,8 +223,20 @@ class TransformersHost(transformers.TrainerCallback):
         self.epoch = self._saved["place"]["epoch"]
         return self.epoch, self.loader.given
 
+    def _find_best(self) -> None:
+        """The run may have moved since, and a snapshot may stand for the best checkpoint."""
+        state, directory = self._trainer.state, self.snapshotter.directory
+        folder = os.path.join(self._directory, f"checkpoint-{state.best_global_step}")
+        if self._ranks.broadcast(os.path.isdir(folder)):
+            state.best_model_checkpoint = folder
+        elif "@" in (state.best_model_checkpoint or "") and self.start.elsewhere is None:
+            state.best_model_checkpoint = f"{directory.name}@{state.best_global_step}"
+        elif not os.path.isdir(state.best_model_checkpoint or ""):
+            state.best_model_checkpoint = None
+
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
         notices = trainer_notices(file, self._settings)
+        self.snapshotter.directory.folder_of(file)
         self.frozen.check(file.load("trainer", "frozen"), str(file.path))
         parts.restore(self._parts(), file, self._ranks)
         return notices
@@ -259,7 +289,6 @@ class TransformersHost(transformers.TrainerCallback):
         running = saved["running"]
         trainer._tr_loss.copy_(running.pop("_tr_loss"))
         vars(trainer).update(running)
-        trainer._initial_num_input_tokens_seen = 0
         self._switches.load_state_dict(saved["switches"])
         resumed.set_generators()
         place: dict[str, Any] = saved["place"]
@@ -297,26 +326,65 @@ class TransformersHost(transformers.TrainerCallback):
     def on_prediction_step(self, *arguments: Any, **options: Any) -> None:
         self._checkpointer.poll()
 
-    def want_snapshot(self) -> None:
-        state, self.wants_snapshot = self._trainer.state, True
-        if state.best_global_step == state.global_step:
-            state.best_model_checkpoint = f"{self._directory}@{state.global_step}"
+    def save(self, stock: Callable[..., object], *arguments: Any, **options: Any) -> None:
+        """Transformers' strategy asks for a checkpoint."""
+        trainer, state = self._trainer, self._trainer.state
+        if self._has_folders:
+            # The snapshot follows at once, unless a signal has had its own already.
+            is_seen = self._has_own_saving or self._checkpointer.is_stopping
+            is_undisturbed = not (is_seen or folders.may_look_at_the_folder(trainer))
+            write = partial(stock, *arguments, **options)
+            folders.save(trainer, self.snapshotter, write, is_undisturbed=is_undisturbed)
+        elif self._can_save:
+            stock(*arguments, **options)
+        else:
+            trainer.store_flos()
+            if state.best_global_step == state.global_step:
+                state.best_model_checkpoint = (
+                    f"{self.snapshotter.directory.name}@{state.global_step}"
+                )
+        self.wants_snapshot = True
+
+    def _before_save(self, reason: str | None) -> None:
+        """What a subclass loads by itself must be saved by it, also on a signal."""
+        lacks_folder = self._has_folders and self.snapshotter.stock_files is None
+        if reason is not None and lacks_folder and self._has_own_loading:
+            write = partial(self._stock_save, self.model, self._trainer._trial)
+            folders.save(self._trainer, self.snapshotter, write, is_undisturbed=False)
+        if reason is not None:
+            self._saved_step = self._trainer.state.global_step
 
     def between_steps(self) -> None:
-        requested, self.wants_snapshot = self.wants_snapshot, False
-        ends = requested and self._trainer.control.should_training_stop
+        trainer, requested, self.wants_snapshot = self._trainer, self.wants_snapshot, False
+        is_unsaved = (
+            trainer._snapshots is not None and self._saved_step != trainer.state.global_step
+        )
+        # With an epoch's strategy, Transformers' own last save is still to come.
+        is_last = self._epoch_ended and is_unsaved
+        ends = (requested or is_last) and trainer.control.should_training_stop
         self._checkpointer.between_steps(self._boundary(requested=requested, ends=ends))
+        self.snapshotter.stock_files = None
 
     def _boundary(self, **more: Any) -> Boundary:
         state = self._trainer.state
         # Every snapshot of the best step has the tag, since `RUN@STEP` stands for the newest.
-        is_best = state.best_model_checkpoint == f"{self._directory}@{state.global_step}"
+        is_best = state.best_global_step == state.global_step
         return Boundary(state.global_step, is_best=is_best, **more)
 
     def finish(self) -> None:
         if self.is_restoring:
             self._end_restore()  # This start has fewer epochs than the snapshot has begun.
         self._checkpointer.finish()
+        directory, best = self.snapshotter.directory, self._trainer.state.best_model_checkpoint
+        if self._trainer.args.save_total_limit == 1 and os.path.isdir(best or ""):
+            for path in sort_checkpoints(self._directory) if not self._ranks.rank else ():
+                if start.is_same(path, best):
+                    continue
+                if self._has_folders and directory.folders is not None:
+                    directory.folders.remove(os.path.basename(path))
+                    directory.folders.free()
+                else:
+                    shutil.rmtree(path, ignore_errors=True)
 
     def _stop_reason(self) -> str | None:
         state = self._trainer.state
@@ -333,7 +401,8 @@ class TransformersHost(transformers.TrainerCallback):
     def _parts(self) -> Parts:
         trainer, state, frozen = self._trainer, self._trainer.state, self.frozen
         reason = None if self._evaluates else self._stop_reason()
-        is_final = reason is not None and not trainer.args.load_best_model_at_end
+        best = state.best_global_step
+        is_final = reason is not None and not (trainer.args.load_best_model_at_end and best)
 
         def later(name: str, state_dict: Any) -> Part:
             return Part(state_dict, partial(self._saved.__setitem__, name))
@@ -347,6 +416,7 @@ class TransformersHost(transformers.TrainerCallback):
                 stop_reason=reason,
                 curve=curve,
                 left_out=frozen.left_out(),
+                best_step=best,
             ),
             "model": InPlace(
                 lambda: frozen.without_left_out(bare_state(self.model)), frozen.load_model
@@ -357,7 +427,8 @@ class TransformersHost(transformers.TrainerCallback):
                 **trainer_record(_NAME, self._settings),
                 "origin": Part(lambda: self._origin, partial(setattr, self, "_origin")),
                 "frozen": Part(frozen.left_out),
-                "state": Part(self._trainer_state, lambda saved: vars(state).update(saved)),
+                "batch_size": Part(lambda: trainer._train_batch_size),
+                "state": Part(self._trainer_state, self._set_trainer_state),
                 "scheduler": trainer.lr_scheduler,
                 **({} if scaler is None else {"scaler": scaler}),
                 "switches": later("switches", self._switches.state_dict),
@@ -388,6 +459,12 @@ class TransformersHost(transformers.TrainerCallback):
         state["stateful_callbacks"] = exported.stateful_callbacks
         shared: dict[str, Any] = self._ranks.broadcast(state)
         return shared
+
+    def _set_trainer_state(self, saved: dict[str, Any]) -> None:
+        """Transformers' save needs an entry for each callback, also for one that is new."""
+        state = self._trainer.state
+        callbacks = state.stateful_callbacks | saved["stateful_callbacks"]
+        vars(state).update(saved, stateful_callbacks=callbacks)
 
     def _place(self) -> dict[str, Any]:
         control = self._trainer.control
@@ -427,30 +504,31 @@ def _is_built_in(callback: object) -> bool:
     return type(callback).__module__.partition(".")[0] in ("transformers", "trl", "loops")
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return bool(os.path.realpath(one) == os.path.realpath(other))
+def _is_frozen(value: object) -> bool:
+    return isinstance(value, torch.nn.Parameter) and not value.requires_grad
 
 
-def _newest_stock_checkpoint(directory: str, after: int) -> str | None:
-    """The newest that is whole, if it is of a later step. `trainer_state.json` is written last."""
-    named = ((_STOCK_NAME.fullmatch(one.name), one) for one in Path(directory).iterdir())
-    later = {int(found[1]): one for found, one in named if found and int(found[1]) > after}
-    for _, folder in sorted(later.items(), reverse=True):
-        try:
-            transformers.TrainerState.load_from_json(str(folder / "trainer_state.json"))
-            return str(folder)
-        except (OSError, ValueError) as error:
-            notify(f"{folder} is not a whole checkpoint, so it is passed over: {error}")
-    return None
+def _options(trainer: Any, directory: str) -> Snapshots:
+    """Each trial of a search has a directory of its own."""
+    args = trainer.args
+    given: Snapshots | None = trainer._snapshots
+    if given is None:
+        keep_last = 1 if args.save_only_model else max(args.save_total_limit or 0, 0)
+        given = Snapshots(directory, every_steps=None, every_seconds=None, keep_last=keep_last)
+    elif directory != args.output_dir:
+        trial = os.path.basename(directory)
+        given = dataclasses.replace(given, directory=f"{os.fspath(given.directory)}/{trial}")
+    checks = given.check_after_signal or trainer.check_after_signal
+    return dataclasses.replace(given, check_after_signal=checks)
 
 
 def _curve(history: list[dict[str, Any]]) -> list[Row]:
     """A row for each step at which a loss was logged."""
     rows: dict[int, dict[str, Any]] = {}
-    loss = torch.nan
+    loss = None
     for entry in history:
         if "loss" in entry or "eval_loss" in entry:
-            loss = float(entry.get("loss", loss))
+            loss = float(entry["loss"]) if "loss" in entry else loss
             row = rows.setdefault(entry["step"], {"epoch": int(entry.get("epoch", 0) - 1e-9)})
             row["training_loss"] = loss
             if "eval_loss" in entry:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import loops
-from loops.integrations.accelerate.host import wait_for_save
+from loops.integrations.accelerate.host import wait_for_saves
 
 
 class Crash(Exception):
@@ -31,7 +31,7 @@ def signalled(job, at):
 def crash(script, job, at):
     with pytest.raises(Crash):
         script(crashing(job, at))
-    wait_for_save()  # As the end of the process would.
+    wait_for_saves()  # As the end of the process would.
 
 
 def terminate(script, job, at):

@@ -55,6 +55,7 @@ def test_the_signatures_are_those_of_the_stock_class():
             [
                 (one.kind,) if one.kind is one.VAR_KEYWORD else (one.name, one.default)
                 for one in inspect.signature(getattr(kind, name)).parameters.values()
+                if one.name != "background"
             ]
             for kind in (Accelerator, accelerate.Accelerator)
         )
@@ -201,8 +202,8 @@ model = accelerator.prepare(torch.nn.Linear(300, 300))
 accelerator.save_state(sys.argv[1] + "/good")
 accelerator.wait_for_everyone()
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-accelerator.save_state(sys.argv[1] + "/bad")
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+accelerator.save_state(sys.argv[1] + "/bad", background=True)
 """
 
 

@@ -106,7 +106,7 @@ def test_a_buffer_that_alone_differs_is_not_blamed_on_rounding(script, job):
         script(replace(broken, in_forward=lambda model: model.ballast.add_(1000)))
 
 
-@each
+@each_with_a_loop
 def test_a_damaged_newest_snapshot_falls_back(script, job):
     unbroken = script(job())
     crash(script, broken := job(), 11)

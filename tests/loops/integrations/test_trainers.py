@@ -87,7 +87,6 @@ OVERRIDDEN = {
         "_run_epoch": "model, epoch, train_dataloader, steps_in_epoch, num_update_steps_per_epoch, "
         "trial, ignore_keys_for_eval, start_time, resume_from_checkpoint, epochs_trained, "
         "steps_trained_in_current_epoch",
-        "_save_checkpoint": "model, trial",
     },
     "lightning.Trainer": {"_run": "model, ckpt_path, weights_only", "_run_stage": ""},
     "lightning._SnapshotConnector": {

@@ -37,6 +37,10 @@ def steps_in(job):
     return tsf.Checkpoints(job.directory, readonly=True).steps()
 
 
+def folders_in(job):
+    return sorted(one.name for one in Path(job.directory).glob("checkpoint-*"))
+
+
 @pytest.mark.parametrize("strategy", ["epoch", "no"])
 def test_sigterm_saves_whatever_the_save_strategy(job, strategy):
     options = {"save_strategy": strategy, "eval_on_start": True}
@@ -131,10 +135,10 @@ def test_the_best_model_and_the_limit_mean_what_they_do_in_the_stock_class(job, 
     crash(with_transformers, broken := job(fixed=True, options=options), 11)
     ours = train(broken)
     best = stock.state.best_global_step
-    assert best < 9 and ours.state.best_model_checkpoint == f"{broken.directory}@{best}"
+    assert best < 9 and ours.state.best_model_checkpoint == f"{broken.directory}/checkpoint-{best}"
     assert digest(ours.model.state_dict()) == digest(stock.model.state_dict())
     kept = sorted(int(name.partition("-")[2]) for name in os.listdir(theirs.directory))
-    assert steps_in(broken) == (kept if limit > 1 else [best, 21])
+    assert steps_in(broken) == kept and folders_in(broken) == folders_in(theirs)
 
 
 def test_a_callback_with_a_state_dict_is_restored(job):
@@ -159,7 +163,7 @@ def test_a_callback_with_a_state_dict_is_restored(job):
     assert count.steps == 21
 
 
-def test_it_takes_over_from_the_newest_whole_stock_checkpoint_and_leaves_that_alone(job):
+def test_it_takes_over_from_the_newest_whole_stock_checkpoint(job):
     options = {
         "fixed": True,
         "options": {"train_sampling_strategy": "random", "save_total_limit": 1},
@@ -171,10 +175,10 @@ def test_it_takes_over_from_the_newest_whole_stock_checkpoint_and_leaves_that_al
     with pytest.warns(loops.Notice, match="checkpoint-12 is not a whole checkpoint"):
         crash(with_transformers, broken, 17)
         assert transformers_outcome(train(broken, stock))["bits"] == unbroken["bits"]
-    assert os.path.exists(f"{stock}/optimizer.pt") and steps_in(broken) == [21]
+    assert folders_in(broken) == ["checkpoint-21"] and steps_in(broken) == [21]
 
 
-@pytest.mark.parametrize("name", ["save_only_model", "save_on_each_node", "enable_jit_checkpoint"])
+@pytest.mark.parametrize("name", ["save_on_each_node", "enable_jit_checkpoint"])
 def test_options_that_rule_out_a_resume_are_refused(job, name, monkeypatch):
     monkeypatch.setattr("signal.signal", mock.Mock())  # The last sets a handler, for good.
     with pytest.raises(NotImplementedError, match=name):
