@@ -105,7 +105,7 @@ class StockFiles:
             assert self.folder is not None
             write(state, self.folder.path / name)
         else:
-            self._take(write, state, name)
+            self._take(write, state, name, streams=True)
 
     def _dcp(self, write: Any, /, *given: Any, **options: Any) -> Any:
         path = getattr(options.get("storage_writer"), "path", None)
@@ -119,14 +119,15 @@ class StockFiles:
             for keys, tensor in _tensors(state):
                 self._by_name[kind[1], *keys[depth:]] = _Written(file, keys, tensor)
 
-    def _take(self, write: Callable[[Any, Path], object], state: Any, name: str) -> None:
+    def _take(self, write: Any, state: Any, name: str, *, streams: bool = False) -> None:
         folder = self.folder
         assert folder is not None
         found = [(keys, one) for keys, one in _tensors(state) if _can_be_linked(one)]
         self._note_names(state, name, 0)
         checksums: Iterable[bytes | None] = [None] * len(found)
         if self._is_undisturbed:
-            folder.late[name] = partial(_write_late, write, _mapped(state, self._for_later))
+            late = partial(_write_late, write, _mapped(state, self._for_later))
+            folder.write_later(name, late, streams)
         else:
             write(state, folder.path / name)
             self._stamps[name] = folder.stamp(name)
@@ -198,8 +199,8 @@ class _Copy(NamedTuple):
     shape: torch.Size
 
 
-def _write_late(write: Any, state: Any, copies: list[torch.Tensor], path: Path) -> None:
-    write(_mapped(state, lambda one: copies[one.number].detach().view(one.shape), _Copy), path)
+def _write_late(write: Any, state: Any, copies: list[torch.Tensor], target: Any) -> None:
+    write(_mapped(state, lambda one: copies[one.number].detach().view(one.shape), _Copy), target)
 
 
 def _mapped(value: Any, function: Callable[[Any], Any], kind: type = torch.Tensor) -> Any:

@@ -240,7 +240,7 @@ class Directory:
                 file = ChunkReader(self.store.open_reader(self.path(entry.name)))
                 file.reader.close()
                 field = file.manifest.folder
-                folder = None if field is None else decode_folder(field)._replace(links=())
+                folder = None if field is None else decode_folder(field, with_links=False)
             except (Error, FileNotFoundError, manifest.FormatViolation):
                 return None
             locations = frozenset(file.manifest.files())

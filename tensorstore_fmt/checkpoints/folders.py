@@ -11,7 +11,9 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128
 
 from ..errors import warn
 from ..format.folders import REPLACED, Folder, Link
@@ -19,6 +21,7 @@ from ..format.manifest import is_location
 from ..format.tree import KeyPath
 from ..pipeline.folder_files import digest_of
 from ..runtime.threads import cores, map_on_threads
+from ..storage import OutputStream, WriteOptions
 from ..storage.local import LocalStore, sync_directory, sync_file
 from . import history
 from .checks import CHECKS
@@ -31,8 +34,36 @@ _MARK = ".mark"
 _OF_THE_RUN = (WRITING, REPLACED, CHECKS, WEIGHTS, history.DATA, ".lock")
 _WRITTEN_WHOLE = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp", ".metadata")
 
-LateWrite = Callable[[list[Any], Path], object]
-"""Takes the copies of the save's `tensors`, and the path to write."""
+
+class LateWrite(NamedTuple):
+    """A file that is written once the save's tensors have been copied aside."""
+
+    write: Callable[[list[Any], Any], object]
+    """Takes the copies of the save's `tensors`, and where to write."""
+    streams: bool
+    """It takes a file object in place of a path, which spares the page cache and a second pass."""
+
+
+class _Hashing:
+    """A file object that notes the size and the digest of what it passes on."""
+
+    def __init__(self, output: OutputStream) -> None:
+        self._output, self.size, self.running = output, 0, xxh3_128()
+        self.error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        try:
+            self._output.write(view)
+        except OSError as error:
+            self.error = self.error or error
+            raise
+        self.running.update(view)
+        self.size += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        """The file is synced as it is closed."""
 
 
 class FolderSave:
@@ -51,7 +82,7 @@ class FolderSave:
         self._links: list[Link] = []
         self.tensors: list[Any] = []
         """Those that the late writes need. They are copied aside with the snapshot's own."""
-        self.late: dict[str, LateWrite] = {}
+        self._late: dict[str, LateWrite] = {}
         self.last: str | None = None
         """The file whose arrival tells the library that the folder is whole."""
         self.after_commit: Callable[[], object] = lambda: None
@@ -78,7 +109,7 @@ class FolderSave:
         self._written: list[str] = []
 
     def partial(self, name: str) -> Path:
-        """Where a file is written until it is whole. torch.save puts the last name into it."""
+        """Where a file is written until it is whole."""
         (path := self._root / WRITING / name).parent.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -94,7 +125,7 @@ class FolderSave:
                 name not in self._before or name in self._replaced or name.endswith(_WRITTEN_WHOLE)
             )
         ]
-        for name in self._replaced - {*now, *self.late, self.last}:
+        for name in self._replaced - {*now, *self._late, self.last}:
             shutil.copy2(self._aside / name, self.path / name)  # The library would have left it.
 
     def seal(self, copies: list[Any]) -> Folder:
@@ -104,24 +135,42 @@ class FolderSave:
             sync_directory(str(directory))
 
         def finish(name: str) -> tuple[int, bytes]:
-            is_late = name in self.late or name == self.last
-            path = self.partial(name) if is_late else self.path / name
-            if name in self.late:
-                self.late[name](copies, path)
-            with closing(LocalStore().open_reader(str(path))) as reader:
-                found = reader.size, digest_of(reader)
-            sync_file(path)
-            if name in self.late:
+            late = self._late.get(name)
+            if late is not None and late.streams:
+                found = self._stream(late, copies, path := self.partial(name))
+            else:
+                path = self.partial(name) if late or name == self.last else self.path / name
+                if late is not None:
+                    late.write(copies, path)
+                with closing(LocalStore().open_reader(str(path))) as reader:
+                    found = reader.size, digest_of(reader)
+                sync_file(path)
+            if late is not None:
                 os.replace(path, self.path / name)
             return found
 
-        names = list(dict.fromkeys(filter(None, (*self.late, *self._written, self.last))))
+        names = list(dict.fromkeys(filter(None, (*self._late, *self._written, self.last))))
         files = dict(zip(names, map_on_threads(finish, names, 2 * min(cores(), 4)), strict=True))
         if self.last is not None:
             os.replace(self.partial(self.last), self.path / self.last)
         for directory in {self._root, *((self.path / name).parent for name in names)}:
             sync_directory(str(directory))
         return Folder(self._location, _token(), files, self._links)
+
+    def _stream(self, late: LateWrite, copies: list[Any], path: Path) -> tuple[int, bytes]:
+        options = WriteOptions(size=sum(one.nbytes for one in copies))
+        with LocalStore().create(str(path), options) as output:
+            hashing = _Hashing(output)
+            try:
+                late.write(copies, hashing)
+            except RuntimeError as error:  # torch.save hides a full disk behind one of its own.
+                raise hashing.error or error from None
+        return hashing.size, hashing.running.digest()
+
+    def write_later(
+        self, name: str, write: Callable[[list[Any], Any], object], streams: bool
+    ) -> None:
+        self._late[name] = LateWrite(write, streams)
 
     def link(self, path: KeyPath, file: str, keys: KeyPath, tensor: Any) -> None:
         """The snapshot leaves this tensor out, since a file holds it."""

@@ -47,7 +47,7 @@ class Folder(NamedTuple):
         return [self.location, self.token, files, links]
 
 
-def decode_folder(field: Any) -> Folder:
+def decode_folder(field: Any, *, with_links: bool = True) -> Folder:
     location, token, rows, links = _row(field, str, str, list, list)
     require(not location or is_location(location), _MALFORMED)
     require(re.fullmatch("[0-9a-f]{1,32}", token), _MALFORMED)
@@ -57,7 +57,7 @@ def decode_folder(field: Any) -> Folder:
         require(is_new and is_size(size) and len(digest) == 16, _MALFORMED)
         files[name] = size, digest
     names = list(files)
-    return Folder(location, token, files, [_link(row, names) for row in links])
+    return Folder(location, token, files, [_link(row, names) for row in links if with_links])
 
 
 def _link(row: Any, names: list[str]) -> Link:

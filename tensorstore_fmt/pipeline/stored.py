@@ -64,6 +64,7 @@ class FileSet:
         self._cache = ChunkCache()
         self._closed = False
         self.folder: FolderFiles | None = None
+        self.metadata: dict[Any, Any]
         # Any number of references can share the same bytes. A modest total opens no file.
         referred = sum(
             sum(t.byte_length for t in entry.tensors)

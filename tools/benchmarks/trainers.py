@@ -1,6 +1,6 @@
 """Checkpoints and resumes in each host, beside the stock classes and a loop with `torch.save`.
 
-python -m tools.benchmarks.trainers [--only WORD]
+python -m tools.benchmarks.trainers [--only PATTERN] [--trained all|half|lora] [--rounds N]
 
 All times are taken in the script's own model and optimizer, so this runs on any release.
 """
@@ -11,6 +11,7 @@ import gc
 import io
 import logging
 import random
+import re
 import shutil
 import tempfile
 import time
@@ -25,6 +26,7 @@ from statistics import median
 
 import accelerate
 import lightning
+import peft
 import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -42,6 +44,7 @@ from .checkpoints.timing import interleaved
 MODEL, BATCH, TOKENS, SAMPLES = "sentence-transformers/all-MiniLM-L12-v2", 2, 32, 24_000
 EVERY, CHECKPOINTS = 8, 6
 NEAR, FAR, ACCUMULATE = 10, 10_000, 10
+OWN, BACKGROUND = "ours, own snapshots", "ours, in the background"
 
 
 class Stop(Exception):
@@ -72,28 +75,26 @@ class TimedAdamW(torch.optim.AdamW):
 
 
 class Model(torch.nn.Module):
-    """All of the encoder is trained, which brings the state to about 400 MB."""
-
-    _keys_to_ignore_on_save = ()  # The stock Trainer asks for it on resuming.
+    """With all of the encoder trained, the state is about 400 MB."""
 
     def __init__(self, inner, before_batch):
         super().__init__()
         self.inner, self.before_batch, self.times = inner.train(), before_batch, defaultdict(list)
-        first = next(inner.parameters())
-        first.register_post_accumulate_grad_hook(lambda _: self.note("backward ends"))
+        self.learning = [one for one in inner.parameters() if one.requires_grad]
+        self.learning[0].register_post_accumulate_grad_hook(lambda _: self.note("backward ends"))
 
     def note(self, moment):
         self.times[moment].append(time.perf_counter())
 
     def trained(self):
-        optimizer = TimedAdamW(self.inner.parameters(), 1e-5, fused=True)
+        optimizer = TimedAdamW(self.learning, 1e-5, fused=True)
         optimizer.note = self.note
         optimizer.register_step_post_hook(lambda *_: self.note("update ends"))
         return optimizer
 
     def forward(self, input_ids):
         if self.before_batch() == "skip":
-            return {"loss": self.inner.bert.embeddings.LayerNorm.bias.sum() * 0}
+            return {"loss": self.learning[-1].sum() * 0}
         return {"loss": self.inner(input_ids, labels=input_ids).loss}
 
 
@@ -135,23 +136,21 @@ def with_transformers(start, model, data):
         gradient_accumulation_steps=start.accumulate,
         max_steps=start.steps,
         save_steps=start.every,
+        save_strategy="no" if start.variant == OWN else "steps",
         save_total_limit=1,
+        remove_unused_columns=False,
         use_cpu=True,
         disable_tqdm=True,
     )
-    kind = our_transformers.Trainer if start.variant == "ours" else transformers.Trainer
-    trainer = kind(model, arguments, train_dataset=data, optimizers=(model.trained(), None))
-    if start.variant != "ours":
-        # As for a PreTrainedModel: its own files, with tied weights stored once.
-        trainer._save = lambda folder, **options: _save_weights(model, folder)
+    kind = transformers.Trainer if start.variant == "stock" else our_transformers.Trainer
+    options = {"train_dataset": data, "optimizers": (model.trained(), None)}
+    if start.variant == OWN:
+        options["snapshots"] = loops.Snapshots(
+            start.directory, every_steps=start.every, keep_last=1
+        )
+    trainer = kind(model.inner, arguments, **options)
+    trainer.compute_loss = lambda _, inputs, **options: model(**inputs)["loss"]
     trainer.train(resume_from_checkpoint=any(start.directory.glob("checkpoint-*")) or None)
-
-
-def _save_weights(model, folder):
-    from safetensors.torch import save_model
-
-    Path(folder).mkdir(exist_ok=True)
-    save_model(model, f"{folder}/model.safetensors")
 
 
 class Module(lightning.LightningModule):
@@ -181,7 +180,8 @@ def with_lightning(start, model, data):
 
 
 def with_accelerate(start, model, data):
-    kind = our_accelerate.Accelerator if start.variant == "ours" else accelerate.Accelerator
+    kind = accelerate.Accelerator if start.variant == "stock" else our_accelerate.Accelerator
+    options = {"background": True} if start.variant == BACKGROUND else {}
     accelerator = kind(cpu=True, gradient_accumulation_steps=start.accumulate)
     loader = DataLoader(data, BATCH, shuffle=True)
     model, optimizer, loader = accelerator.prepare(model, model.trained(), loader)
@@ -198,7 +198,7 @@ def with_accelerate(start, model, data):
                 optimizer.zero_grad()
             if accelerator.sync_gradients:
                 if (step := int(done["steps"].add_(1))) % start.every == 0:
-                    accelerator.save_state(str(start.directory))
+                    accelerator.save_state(str(start.directory), **options)
                 if step == start.steps:
                     break
     finally:
@@ -207,15 +207,23 @@ def with_accelerate(start, model, data):
 
 HOSTS = {
     "fit": (with_fit, ("stock", "ours")),
-    "Transformers": (with_transformers, ("stock", "ours")),
+    "Transformers": (with_transformers, ("stock", "ours", OWN)),
     "Lightning": (with_lightning, ("stock", "AsyncCheckpointIO", "ours")),
-    "Accelerate": (with_accelerate, ("stock", "ours")),
+    "Accelerate": (with_accelerate, ("stock", "ours", BACKGROUND)),
 }
 
 
 class Bench:
-    def __init__(self):
+    def __init__(self, trained):
         self._pretrained = transformers.AutoModelForMaskedLM.from_pretrained(MODEL)
+        if trained == "half":
+            encoder = self._pretrained.bert
+            torch.nn.ModuleList([encoder.embeddings, encoder.encoder.layer[:3]]).requires_grad_(
+                False
+            )
+        elif trained == "lora":
+            adapter = peft.LoraConfig(r=16, target_modules="all-linear")
+            self._pretrained = peft.get_peft_model(self._pretrained, adapter)
         self._data = Passages()
 
     def run(self, script, start, before_batch=lambda number: None):
@@ -297,7 +305,7 @@ def measure(bench, library, root, rounds):
             batches: Start(root / str(batches), variant, FAR, ACCUMULATE, FAR)
             for batches in (NEAR, FAR)
         }
-        for batches, start in starts.items():
+        for batches, start in starts.items() if rounds else [(NEAR, starts[NEAR])]:
             bench.checkpoint_at(script, start, batches)
         size = sum(one.stat().st_size for one in starts[NEAR].directory.rglob("*") if one.is_file())
         resumes = {NEAR: [], FAR: []}
@@ -308,18 +316,19 @@ def measure(bench, library, root, rounds):
             "yes" if bench.is_exact(script, starts[NEAR]) else "no",
             f"{stalls[variant] * 1e3:.0f} ms ({stalls[variant] / stalls['stock']:.2f})",
             f"{(median(periods[variant]) - median(periods[None])) * 1e3:.0f} ms",
-            *(f"{median(resumes[batches]) * 1e3:.0f} ms" for batches in (NEAR, FAR)),
-            f"{size / 1e6:.0f} MB",
+            *(f"{median(one) * 1e3:.0f} ms" if one else "" for one in resumes.values()),
+            f"{size / 1e6:.1f} MB",
         ]
         print("|", " | ".join(cells), "|", flush=True)
         for start in starts.values():
-            shutil.rmtree(start.directory)
+            shutil.rmtree(start.directory, ignore_errors=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--only", default="", help="a host's name")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", default="", help="a pattern for the hosts' names")
+    parser.add_argument("--trained", choices=("all", "half", "lora"), default="all")
+    parser.add_argument("--rounds", type=int, default=7, help="of resumes; 0 times none")
     parser.add_argument("--directory", type=Path, default=".", help="on the disk to measure")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
@@ -327,10 +336,10 @@ def main():
     heads = ["Trainer", "Exact", "Stall (of stock)", "Cost in all"]
     heads += [f"Resume at batch {NEAR}", f"At batch {FAR:,}", "Written"]
     print("|", " | ".join(heads), f"|\n{'|---' * len(heads)}|")
-    bench = Bench()
+    bench = Bench(options.trained)
     with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as root:
         for library in HOSTS:
-            if options.only.lower() in library.lower():
+            if re.search(options.only, library, re.IGNORECASE):
                 measure(bench, library, Path(root).resolve(), options.rounds)
 
 

@@ -29,6 +29,7 @@ from loops.integrations import transformers as our_transformers
 from .jobs import digest
 
 BATCH = 4
+SHARDED = "SHARDED_STATE_DICT"  # The stock classes need a GPU to gather the shards.
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class Job:
     """They are persistent."""
     scores: nn.Module | None = None
     """Metrics that the model holds, and updates in training."""
+    keeps_one: bool = False
+    """Transformers' `save_total_limit=1`."""
+    background: bool = False
+    """For Accelerate's `save_state`."""
     callbacks: tuple = ()
     """Further ones for Transformers, whose arguments have none."""
     options: dict = field(default_factory=dict)
@@ -197,6 +202,7 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         "learning_rate": 0.01,
         "warmup_steps": 2,
         "save_steps": job.every,
+        "save_total_limit": 1 if job.keeps_one else None,
         "logging_steps": 4,
         "eval_strategy": "epoch",
         "dataloader_num_workers": job.workers or job.evaluation_workers,
@@ -210,7 +216,8 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
     }
     if job.plugin:
         allow_the_plugin_on_cpus()
-        arguments |= {"fsdp": True, "fsdp_config": {"version": 2, "auto_wrap_policy": "NO_WRAP"}}
+        config = {"version": 2, "auto_wrap_policy": "NO_WRAP", "state_dict_type": SHARDED}
+        arguments |= {"fsdp": True, "fsdp_config": config}
     arguments = transformers.TrainingArguments(**arguments | job.options)
     kind = kind or (transformers.Trainer if job.stock else our_transformers.Trainer)
     model = model or Model(job)
@@ -335,7 +342,9 @@ def with_accelerate(job):
     options = {"cpu": True, "gradient_accumulation_steps": job.accumulate} | job.options
     if job.plugin:
         allow_the_plugin_on_cpus()
-        options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
+        options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, state_dict_type=SHARDED
+        )
     accelerator = kind(**options)
     loops.seed_everything(0)
     model, done = Model(job), Counters()
@@ -353,13 +362,14 @@ def with_accelerate(job):
     if not job.stock:
         with suppress(FileNotFoundError):
             accelerator.load_state(job.directory)
+    how = {"background": True} if job.background and not job.stock else {}
     with loops.StopSignal() as stop:
 
         def save_if(is_due):
             """A signal may come to one rank alone."""
             stops = accelerator.reduce(torch.tensor(int(stop.requested))) > 0
             if is_due or stops:
-                accelerator.save_state(job.directory)
+                accelerator.save_state(job.directory, **how)
             if stops:
                 accelerator.wait_for_everyone()
                 stop.request()

@@ -34,7 +34,8 @@ from .trainer_jobs import SCRIPTS, Job
 
 CASES = {
     "1 rank": (1, {"workers": 2}),
-    "2 ranks": (2, {"workers": 1}),
+    "one checkpoint in the background": (1, {"keeps_one": True, "background": True}),
+    "2 ranks": (2, {"workers": 1, "keeps_one": True}),
     "3 ranks": (3, {"samples": 74}),
     "a stream on 1 rank": (1, {"stream": True, "workers": 2}),
     "a stream on 2 ranks": (2, {"stream": True, "samples": 53}),
@@ -51,7 +52,7 @@ def drill(root, rounds, seed, only):
     named = ((f"{script}, {case}", script, case) for script in SCRIPTS for case in CASES)
     for number, (name, script, case) in enumerate(one for one in named if re.search(only, one[0])):
         ranks, options = CASES[case]
-        if script == "lightning" and "plugin" in options:
+        if script == "lightning" and options.keys() & {"plugin", "background"}:
             continue
         job = Job(str(root / f"{number}"), ballast=1 << 20, **options)
         _compare_with_stock(script, job, ranks)
@@ -74,10 +75,10 @@ def _outcomes(script, job, ranks):
 
 
 def _compare_with_stock(script, job, ranks):
-    """Both save as they go, where the stock class can: it needs a GPU to gather FSDP2's shards."""
+    """Both save as they go, but the stock class cannot save what the script has sharded."""
     job = replace(job, fixed=True, ballast=0)
     stock = replace(job, directory=f"{job.directory}-stock", stock=True)
-    if job.sharded or job.plugin:
+    if job.sharded:
         options = {"save_strategy": "no"} if script == "transformers" else {}
         stock = replace(stock, every=10**6, options=options)
     ours = _outcomes(script, replace(job, directory=f"{job.directory}-fixed"), ranks)
@@ -98,7 +99,7 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
         pipe.send(None)
         while way == "inside a save" and start.is_alive() and not _is_in_a_save(job.directory):
             pass
-        time.sleep(rng.uniform(0, 0.02) * (way == "at random"))
+        time.sleep(rng.uniform(0, {"at random": 0.02, "inside a save": 0.003}.get(way, 0)))
         if way != "SIGTERM":
             start.kill()
             while theirs.poll():
@@ -111,9 +112,15 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
         return [one | {"verified": None} for one in found] == unbroken
 
     ways = rng.sample(["inside a save", "at random", "SIGTERM"], _STOPS_IN_A_ROUND)
+    reached = 0
     for statuses in restarts(start, [partial(stop, way) for way in ways], is_unbroken):
         counts["SIGTERMs" if statuses[0] == 128 + signal.SIGTERM else "kills"] += 1
         counts["kills inside a save"] += _is_in_a_save(job.directory)
+        # What was committed before a stop can still be read whole after it.
+        steps_on_disk = tsf.Checkpoints(job.directory, readonly=True).steps()
+        expect(max(steps_on_disk, default=0) >= reached, f"{script} lost step {reached}")
+        if reached := max(steps_on_disk, default=0):
+            tsf.verify(f"{job.directory}@{reached}")
     verdicts = Path(job.directory, "checks", "resumes.tsf")
     expect(verdicts.exists(), f"{script} gave no verdict on its resumes")
     for verdict in tsf.load(verdicts):
@@ -124,7 +131,8 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
 
 def _is_in_a_save(directory):
     with suppress(FileNotFoundError):
-        return any("-step-" in name and not name.endswith(".tsf") for name in os.listdir(directory))
+        names = os.listdir(directory)
+        return ".writing" in names or any("-step-" in n and not n.endswith(".tsf") for n in names)
     return False
 
 
