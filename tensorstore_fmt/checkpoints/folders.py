@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,8 +31,11 @@ from .kept import WEIGHTS
 
 WRITING = ".writing"
 _MARK = ".mark"
+_HOOKS_NANOSECONDS = 600 * 10**9
 _OF_THE_RUN = (WRITING, REPLACED, CHECKS, WEIGHTS, history.DATA, ".lock")
 _WRITTEN_WHOLE = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp", ".metadata")
+
+Stamp = tuple[int, int, int] | None
 
 
 class LateWrite(NamedTuple):
@@ -88,7 +91,8 @@ class FolderSave:
         self.after_commit: Callable[[], object] = lambda: None
         present, recorded = self._listing(), earlier.files if earlier else ()
         stock = {name for name in present if re.fullmatch(stock_names, name)}
-        self._replaced = stock | {name for name in recorded if name in present}
+        known = stock | {name for name in recorded if name in present}
+        self._replaced = known | (set() if earlier else _written_with(stock, present))
         token = earlier.token if earlier else _token()
         self._aside = root / REPLACED / token
         mark = {"location": location, "token": token, "sequence": sequence}
@@ -99,7 +103,7 @@ class FolderSave:
             self._aside.mkdir(parents=True, exist_ok=True)
         for name in self._replaced:
             (self._aside / name).parent.mkdir(parents=True, exist_ok=True)
-            if name in stock or name.endswith(_WRITTEN_WHOLE):
+            if name in stock or (name in known and name.endswith(_WRITTEN_WHOLE)):
                 os.replace(self.path / name, self._aside / name)
             else:  # A hook may add to such a file.
                 os.replace(
@@ -178,7 +182,7 @@ class FolderSave:
 
         self._links.append(Link(path, file, keys, tuple(tensor.shape), scalar_type(tensor.dtype)))
 
-    def stamp(self, name: str) -> tuple[int, int, int] | None:
+    def stamp(self, name: str) -> Stamp:
         """What changes when a file is written or removed."""
         try:
             found = (self.path / name).stat()
@@ -186,7 +190,7 @@ class FolderSave:
             return None
         return found.st_ino, found.st_size, found.st_mtime_ns
 
-    def _listing(self) -> dict[str, object]:
+    def _listing(self) -> dict[str, Stamp]:
         return {name: self.stamp(name) for name in _files_in(self.path, self._root)}
 
 
@@ -265,6 +269,13 @@ class Folders:
                 shutil.rmtree(path)
             with suppress(OSError):
                 replaced.rmdir()
+
+
+def _written_with(names: set[str], present: Mapping[str, Stamp]) -> set[str]:
+    """What a hook may have written for a save that has no record. Hooks run before the library."""
+    times = {name: stamp[2] for name, stamp in present.items() if stamp}
+    last = max((times.get(name, 0) for name in names), default=0)
+    return {name for name, time in times.items() if last - _HOOKS_NANOSECONDS < time <= last}
 
 
 def _undo(root: Path, path: Path, aside: Path, new_names: str | None) -> None:

@@ -13,6 +13,7 @@ from .. import storage
 from ..checkpoints import kept
 from ..checkpoints.checks import CheckFiles
 from ..errors import some, span
+from ..file import File, folder_files
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
 from ..format.loop_record import LoopRecord, Progress, Stage, read_loop, read_origins, trainer_of
@@ -103,6 +104,7 @@ def _summary(document: Document, tree: Any) -> dict[str, Any]:
         "size": document.size,
         "references": sorted({entry.location for entry in lists} - {""}),
         "base": document.base,
+        "folder": _folder(file),
         "steps": document.steps,
         "tensor_count": len(tensors),
         "tensor_bytes": sum(tensor.nbytes for tensor in tensors),
@@ -118,6 +120,13 @@ def _summary(document: Document, tree: Any) -> dict[str, Any]:
             for leaf, path in vocabularies(tree).items()
         ],
     }
+
+
+def _folder(file: File | None) -> dict[str, Any] | None:
+    if (found := folder_files(file)) is None:
+        return None
+    sizes = {name: size for name, (size, _) in found.record.files.items()}
+    return {"location": found.record.location or ".", "files": sizes}
 
 
 def _kept_weights(run: str) -> dict[str, Any] | None:
@@ -152,6 +161,9 @@ def _print_summary(summary: dict[str, Any]) -> None:
         ("format", f"{summary['format']} {summary['version'] or ''}".strip() + features),
         ("on disk", size(summary["size"]) + referred),
     ]
+    if folder := summary["folder"]:
+        files = f"{counted(len(folder['files']), 'file')} in {size(sum(folder['files'].values()))}"
+        rows.append(("folder", f"{folder['location']:.300}, with {files}"))
     if summary["base"] is not None:
         rows.append(("base", summary["base"][:300]))
     if count := summary["tensor_count"]:

@@ -129,10 +129,10 @@ def allow_the_plugin_on_cpus():
     state, set_up = accelerate.state.AcceleratorState, accelerate.state.AcceleratorState.__init__
 
     def set_up_with_the_plugin(self, *arguments, **options):
+        plugin = options.get("fsdp_plugin") or self._shared_state.get("fsdp_plugin")
         set_up(self, *arguments, **options)
-        if options.get("fsdp_plugin") is not None:
-            self.distributed_type = accelerate.DistributedType.FSDP
-            self.fsdp_plugin = options["fsdp_plugin"]
+        if plugin is not None:
+            self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
 
     state.__init__ = set_up_with_the_plugin
 

@@ -117,7 +117,7 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
         counts["SIGTERMs" if statuses[0] == 128 + signal.SIGTERM else "kills"] += 1
         counts["kills inside a save"] += _is_in_a_save(job.directory)
         # What was committed before a stop can still be read whole after it.
-        steps_on_disk = tsf.Checkpoints(job.directory, readonly=True).steps()
+        steps_on_disk = _steps_in(job.directory)
         expect(max(steps_on_disk, default=0) >= reached, f"{script} lost step {reached}")
         if reached := max(steps_on_disk, default=0):
             tsf.verify(f"{job.directory}@{reached}")
@@ -127,6 +127,10 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
         expect(verdict["verified"] is not False, f"{script}: {verdict['message']}")
         counts["resumes that said verified"] += verdict["verified"] is True
     counts["runs"] += 1
+
+
+def _steps_in(directory):
+    return tsf.Checkpoints(directory, readonly=True).steps() if os.path.isdir(directory) else []
 
 
 def _is_in_a_save(directory):

@@ -290,6 +290,12 @@ class AccelerateHost:
         self._require_same_objects(file, len(self._models))
         notices, self._orders = trainer_notices(file, self._settings), {}
         parts.restore(self._parts(), file, self._in_use.ranks)
+        if self._in_use.ranks.rank and file.lazy("trainer").get("alone"):
+            # Rank 0's position fits only by its count.
+            for passes in (one.passes for one in self._loaders() if one.passes.goes_on):
+                given = passes.given
+                passes.skip(0)
+                passes.skip(given)
         for number, one in enumerate(accelerator._custom_objects):
             if number not in file.keys("trainer", "registered"):
                 load_custom_state(one, folder, number)
@@ -357,6 +363,7 @@ class AccelerateHost:
             },
             "trainer": {
                 **trainer_record(_NAME, self._settings),
+                "alone": Part(lambda: self._in_use is self._alone),
                 "counts": Part(partial(self._counts, len(models))),
                 "other_models": dict(enumerate(models[1:])),
                 "schedulers": dict(enumerate(one.scheduler for one in accelerator._schedulers)),

@@ -1,6 +1,7 @@
 """The `checkpoint-N` folders: Transformers' own code writes them, and a snapshot commits each."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
@@ -57,11 +58,26 @@ def save(
         stock()
     if folder is not None:
         kept = {name, os.path.basename(state.best_model_checkpoint or name)}
-        folder.after_commit = partial(rotate, directory, trainer.args.save_total_limit, kept)
+        folder.after_commit = partial(_rotate, directory, trainer.args.save_total_limit, kept)
     snapshotter.stock_files = files
 
 
-def rotate(directory: Any, limit: int | None, kept: set[str]) -> None:
+def finish(trainer: Any, output_dir: str, directory: Any) -> None:
+    """Leave what Transformers would. `directory` is None if no snapshot commits the folders."""
+    limit, best = trainer.args.save_total_limit, trainer.state.best_model_checkpoint or ""
+    last, kept = f"checkpoint-{trainer.state.global_step}", {os.path.basename(best)}
+    keeps_best_alone = limit == 1 and os.path.isdir(best)
+    if directory is None:
+        for path in sort_checkpoints(output_dir) if keeps_best_alone else ():
+            if os.path.basename(path) not in kept:
+                shutil.rmtree(path, ignore_errors=True)
+    elif keeps_best_alone or os.path.isdir(os.path.join(output_dir, last)):
+        # A kill may have come between the last commit and its rotation.
+        _rotate(directory, limit, kept if keeps_best_alone else kept | {last})
+        directory.folders.free()
+
+
+def _rotate(directory: Any, limit: int | None, kept: set[str]) -> None:
     """As Transformers does, but the last folder with finite state stays too."""
     if (folders := directory.folders) is None or limit is None or limit <= 0:
         return

@@ -1,31 +1,26 @@
 """A Transformers trainer as a host: its parts and its boundaries."""
 
-import dataclasses
 import os
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 import transformers
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import sort_checkpoints
 
 import tensorstore_fmt as tsf
 from loops.data.passes import Passes, has_started_workers, start_workers
 from loops.errors import notify
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import is_prepared, resumable
-from loops.integrations.transformers import folders, start
+from loops.integrations.transformers import folders, settings, start
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
 from loops.snapshots.checkpointer import Checkpointer
 from loops.snapshots.host import Host, loop_part, trainer_record
-from loops.snapshots.options import Snapshots
 from loops.snapshots.policy import Boundary
 from loops.snapshots.settings import trainer_notices, trainer_settings
 from loops.snapshots.snapshotter import Resumed, Snapshotter
@@ -34,15 +29,8 @@ from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Total, by_class
 from loops.state.replicas import Buckets
-from tensorstore_fmt.internal import Row
 
 _NAME = "Transformers"
-_TRAINING_ARGUMENTS = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last"),
-    *("optim", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
-    *("lr_scheduler_type", "warmup_steps", "max_grad_norm", "label_smoothing_factor"),
-    *("seed", "data_seed", "bf16", "fp16"),
-)
 # These entries of `TrainerState` follow from this start's arguments and processes.
 _OF_THIS_START = frozenset(
     {"max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"}
@@ -62,7 +50,7 @@ class TransformersHost(transformers.TrainerCallback):
     def __init__(self, trainer: Any, directory: str, stack: ExitStack) -> None:
         self._trainer: Any = trainer
         self._directory, self._stack = directory, stack
-        options, args = _options(trainer, directory), trainer.args
+        options, args = settings.options(trainer, directory), trainer.args
         self._can_save = args.save_only_model or not getattr(trainer, SHARDED_AT_LOAD_TIME, False)
         self._has_folders = self._can_save and start.is_same(options.directory, directory)
         """Whether the snapshots commit Transformers' folders, and leave their tensors to them."""
@@ -151,14 +139,12 @@ class TransformersHost(transformers.TrainerCallback):
         self._passes: Passes = self.loader.passes if is_prepared(loader) else self.loader
         self._stack.callback(self._passes.close)
         self._optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
-        base = self._base_weights()
-        if self.snapshotter.options.skip_frozen:
-            base |= {name for name, one in bare_state(model).items() if _is_frozen(one)}
+        base = settings.left_out(trainer, model, self.snapshotter.options)
         self.frozen = FrozenParameters(model, base, ranks, leaves_out=True)
         self._buckets = Buckets([model], ranks)
         self._switches = Switches({"model": trainer.model}, Modes(trainer.model))
         self._metrics = RunningStates({"model": trainer.model})
-        training = {name: getattr(args, name, None) for name in _TRAINING_ARGUMENTS}
+        training = {name: getattr(args, name, None) for name in settings.OF_TRAINING}
         limits = {"the number of steps": trainer.state.max_steps}
         self._settings = trainer_settings(training, limits, model, args.device, ranks)
         is_whole = isinstance(trainer.model, transformers.PreTrainedModel) and not base
@@ -179,22 +165,6 @@ class TransformersHost(transformers.TrainerCallback):
             half_precision=args.bf16 or args.fp16,
             ignored=[trainer, trainer.accelerator, trainer.state, args],
         )
-
-    def _base_weights(self) -> set[str]:
-        """The frozen parameters of a PEFT model that it gets from its base model at each start."""
-        model = self._trainer.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        if not getattr(model, "peft_config", None):
-            return set()
-        import peft
-
-        # PEFT itself saves embeddings that were resized, whose new rows are random.
-        live, adapter = bare_state(self.model), next(iter(model.peft_config))
-        kept = set(map(id, peft.get_peft_model_state_dict(model, live, adapter).values()))
-        return {
-            name
-            for name, one in live.items()
-            if _is_frozen(one) and not (id(one) in kept or ".original_module." in name)
-        }
 
     def restore(self) -> tuple[int, int] | None:
         """Gives the epoch to start with and its batches that are done, if there is a snapshot."""
@@ -375,16 +345,9 @@ class TransformersHost(transformers.TrainerCallback):
         if self.is_restoring:
             self._end_restore()  # This start has fewer epochs than the snapshot has begun.
         self._checkpointer.finish()
-        directory, best = self.snapshotter.directory, self._trainer.state.best_model_checkpoint
-        if self._trainer.args.save_total_limit == 1 and os.path.isdir(best or ""):
-            for path in sort_checkpoints(self._directory) if not self._ranks.rank else ():
-                if start.is_same(path, best):
-                    continue
-                if self._has_folders and directory.folders is not None:
-                    directory.folders.remove(os.path.basename(path))
-                    directory.folders.free()
-                else:
-                    shutil.rmtree(path, ignore_errors=True)
+        if not self._ranks.rank:
+            directory = self.snapshotter.directory if self._has_folders else None
+            folders.finish(self._trainer, self._directory, directory)
 
     def _stop_reason(self) -> str | None:
         state = self._trainer.state
@@ -407,7 +370,7 @@ class TransformersHost(transformers.TrainerCallback):
         def later(name: str, state_dict: Any) -> Part:
             return Part(state_dict, partial(self._saved.__setitem__, name))
 
-        epoch, curve = int(state.epoch or 0), _curve(state.log_history)
+        epoch, curve = int(state.epoch or 0), settings.curve(state.log_history)
         scaler = trainer.accelerator.scaler
         return {
             "loop": loop_part(
@@ -502,35 +465,3 @@ class TransformersHost(transformers.TrainerCallback):
 
 def _is_built_in(callback: object) -> bool:
     return type(callback).__module__.partition(".")[0] in ("transformers", "trl", "loops")
-
-
-def _is_frozen(value: object) -> bool:
-    return isinstance(value, torch.nn.Parameter) and not value.requires_grad
-
-
-def _options(trainer: Any, directory: str) -> Snapshots:
-    """Each trial of a search has a directory of its own."""
-    args = trainer.args
-    given: Snapshots | None = trainer._snapshots
-    if given is None:
-        keep_last = 1 if args.save_only_model else max(args.save_total_limit or 0, 0)
-        given = Snapshots(directory, every_steps=None, every_seconds=None, keep_last=keep_last)
-    elif directory != args.output_dir:
-        trial = os.path.basename(directory)
-        given = dataclasses.replace(given, directory=f"{os.fspath(given.directory)}/{trial}")
-    checks = given.check_after_signal or trainer.check_after_signal
-    return dataclasses.replace(given, check_after_signal=checks)
-
-
-def _curve(history: list[dict[str, Any]]) -> list[Row]:
-    """A row for each step at which a loss was logged."""
-    rows: dict[int, dict[str, Any]] = {}
-    loss = None
-    for entry in history:
-        if "loss" in entry or "eval_loss" in entry:
-            loss = float(entry["loss"]) if "loss" in entry else loss
-            row = rows.setdefault(entry["step"], {"epoch": int(entry.get("epoch", 0) - 1e-9)})
-            row["training_loss"] = loss
-            if "eval_loss" in entry:
-                row["validation_loss"] = float(entry["eval_loss"])
-    return [Row(step=step, ends_epoch=False, **row) for step, row in rows.items()]

@@ -44,11 +44,18 @@ def same(one, other):
     return one | {"verified": None} == other | {"verified": None}
 
 
-def damage_newest(directory):
-    path = max(Path(directory).glob("*.tsf"))
+def flip(path):
     data = bytearray(path.read_bytes())
     data[100] ^= 1
     path.write_bytes(data)
+
+
+def damage_newest(directory):
+    flip(max(Path(directory).glob("*.tsf")))
+
+
+def size_of(directory):
+    return sum(one.stat().st_size for one in Path(directory).rglob("*") if one.is_file())
 
 
 @contextmanager

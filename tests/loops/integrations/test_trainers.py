@@ -25,15 +25,11 @@ pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 @pytest.mark.parametrize(
     ("only", "count"),
     [
-        ("transformers, 2 ranks|lightning, 1 rank|accelerate, 3 ranks", 3),
-        pytest.param(
-            "transformers, (1 rank|a stream on 2)|lightning, (2 ranks|FSDP2 on)"
-            "|accelerate, (1 rank|2 ranks)",
-            6,
-            marks=pytest.mark.slow,
-        ),
+        ("transformers, (one checkpoint|2 ranks|a stream on 2|FSDP2's)", 4),
+        ("lightning, (1 rank|2 ranks|FSDP2 on)", 3),
+        ("accelerate, (1 rank|one checkpoint|3 ranks|FSDP2's)", 4),
     ],
-    ids=["one case for each trainer", "more cases"],
+    ids=list(SCRIPTS),
 )
 def test_real_kills_on_one_rank_and_on_several(only, count):
     command = [sys.executable, "-m", "tools.drills.trainers", "--rounds", "1", "--only", only]
