@@ -260,8 +260,9 @@ def _is_stock(folder: Path) -> bool:
 def _is_overwritten(path: Path) -> bool:
     if not path.is_dir() or RunDirectory.is_saving(path):
         return False
-    with tsf.open(path) as file:
+    with suppress(tsf.Error), tsf.open(path) as file:  # All ranks meet that error as they load.
         return RunDirectory.is_overwritten(file)
+    return False
 
 
 def _settled(path: Path) -> Path:
