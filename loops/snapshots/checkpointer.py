@@ -8,7 +8,7 @@ from typing import NoReturn, Self
 from loops.errors import say
 from loops.runtime.ranks import RankGroup
 from loops.runtime.signals import Interrupted, RunSignals
-from loops.snapshots.policy import Boundary, Facts, Work, decide
+from loops.snapshots.policy import Boundary, Facts, Standby, Work, decide
 from loops.snapshots.snapshotter import Snapshotter
 
 
@@ -25,6 +25,7 @@ class Checkpointer:
         self._is_rehearsed = self._stands_by = False
         self._stopping: tuple[int, float] | None = None
         self._took: dict[Work, float] = {}
+        self._longest: dict[Work, float] = {}
         self._copy_seconds, self._copied_at = 0.0, time.monotonic()
         self._note_start(0, None)
 
@@ -78,6 +79,11 @@ class Checkpointer:
         snapshotter = self._snapshotter
         agreed = agreed or self.agree(at.next)
         number, count, dropped, overdue, next_seconds, copy_seconds, since_copy, *_ = agreed
+        if at.runs_hooks:
+            # No cheap copy stands by, so a short time proves nothing once the work has been long.
+            longest = self._longest.get(at.next)
+            next_seconds = -1 if longest is None else max(next_seconds, longest)
+            self._longest[at.next] = next_seconds
         facts = Facts(
             number,
             count,
@@ -116,7 +122,7 @@ class Checkpointer:
                 if snapshotter.directory.dropped:
                     self.save(at, "signal" if number else "end", waits=True)
             if decision.standby:
-                self._stand_by(snapshotter, at, or_write=decision.standby == "copy or write")
+                self._stand_by(snapshotter, at, decision.standby)
         self._last_step, self._seen_step = self._last_step if at.provisional else at.step, at.step
         if decision.stops:
             self._stop()
@@ -180,9 +186,9 @@ class Checkpointer:
         say(f"Stopped by {received.name} at step {step}. {outcome}")
         raise Interrupted(received)
 
-    def _stand_by(self, snapshotter: Snapshotter, at: Boundary, *, or_write: bool) -> None:
+    def _stand_by(self, snapshotter: Snapshotter, at: Boundary, how: Standby) -> None:
         self._stands_by = True
-        if at.step != self._saved_step and snapshotter.options.background:
+        if at.step != self._saved_step and snapshotter.options.background and how != "write":
             began = time.monotonic()
             snapshotter.host.before_save(None)
             is_copied = snapshotter.save(
@@ -191,7 +197,7 @@ class Checkpointer:
             self._copy_seconds, self._copied_at = time.monotonic() - began, began
             if is_copied:
                 return
-        if at.step != self._saved_step and or_write:
-            self.save(at, "seconds", waits=True)
+        if at.step != self._saved_step and how != "copy":
+            self.save(at, "seconds", waits=how != "write")
         if at.step == self._saved_step and at.next == "evaluation":
             snapshotter.directory.stand_by_last(self.signals.peek)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from loops.snapshots.options import Snapshots
 
 Work = Literal["step", "evaluation", "hooks"]
+Standby = Literal["copy", "copy or write", "write"]
 
 STEPS_AFTER_A_SIGNAL = 2
 LONG_SECONDS = 5.0
@@ -34,6 +35,8 @@ class Boundary(NamedTuple):
     """The next work needs processes that a signal to the whole job would end."""
     position: object = None
     """The same object for as long as the run has not moved, if the host can tell that."""
+    runs_hooks: bool = False
+    """Taking a snapshot calls the script's save hooks, so none is taken that is not written."""
 
 
 class Facts(NamedTuple):
@@ -47,7 +50,7 @@ class Facts(NamedTuple):
     seconds_overdue: float
     """How long ago `every_seconds` ran out. It is negative until then."""
     next_seconds: float
-    """How long the next kind of work took last time, or -1."""
+    """How long the next kind of work took last time, or -1. With hooks, the longest time."""
     copy_seconds: float
     """How long the last copy for a standby took."""
     seconds_since_copy: float
@@ -75,7 +78,7 @@ class Decision(NamedTuple):
     """Try a snapshot without writing it, so that a value which cannot be stored shows now."""
     waits: bool = False
     """The position must be on disk before the run goes on."""
-    standby: Literal["copy", "copy or write"] | None = None
+    standby: Standby | None = None
     """Have a snapshot ready during the next work, which a signal commits without waiting for it."""
     stops: bool = False
 
@@ -93,7 +96,7 @@ def decide(options: Snapshots | None, at: Boundary, facts: Facts) -> Decision:
         records = options.check_after_signal and reason is not None and not at.ends
         return Decision(keeps_weights, reason, waits=True, stops=bool(facts.signal) and not records)
     has_stepped = at.step > facts.last_step and not at.provisional
-    rehearses = has_stepped and not (reason or facts.is_rehearsed)
+    rehearses = has_stepped and not (reason or facts.is_rehearsed or at.runs_hooks)
     return Decision(keeps_weights, reason, rehearses, standby=_standby(at, facts))
 
 
@@ -121,8 +124,11 @@ def _reaches(every: int | None, before: int, now: int) -> bool:
     return every is not None and now // every > before // every
 
 
-def _standby(at: Boundary, facts: Facts) -> Literal["copy", "copy or write"] | None:
+def _standby(at: Boundary, facts: Facts) -> Standby | None:
     is_long = facts.next_seconds > LONG_SECONDS
+    if at.runs_hooks:
+        may_be_long = is_long or facts.next_seconds < 0
+        return "write" if at.next != "step" and (may_be_long or at.has_workers) else None
     if at.next == "step" and not is_long:
         return None
     if at.next != "step" and (is_long or (facts.next_seconds < 0 and at.next == "evaluation")):
