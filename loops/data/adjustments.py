@@ -37,6 +37,14 @@ class EpochSetter:
         if self.can_be_set and not self._is_scripts:
             self.target.set_epoch(epoch)
 
+    def leave_to_script(self) -> None:
+        """Call `set_epoch` no more, except to restore the epoch that something else had set."""
+        self._is_scripts = True
+
+    @property
+    def shows_its_epoch(self) -> bool:
+        return self._now() is not None
+
     def note(self) -> None:
         self._left_at = self._now()
 
