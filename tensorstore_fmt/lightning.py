@@ -12,6 +12,7 @@ from .errors import UnsupportedValue, missing_extra, some, warn
 from .file import load_with_classes
 from .foreign.streams import as_file
 from .format.descriptors import Compress
+from .format.lightning_layout import UNSTORED, as_checkpoint
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -24,7 +25,8 @@ __all__ = ["TsfCheckpointIO"]
 class TsfCheckpointIO(CheckpointIO):
     """A Lightning plugin that saves atomically and with checksums, and never runs a file's code.
 
-    It also reads what Lightning saved before the plugin was added, so that such a run resumes.
+    It also reads what Lightning saved before the plugin was added, so that such a run resumes, and
+    the snapshots of `loops.integrations.lightning.Trainer`.
 
     Args:
         compress: As for `tsf.save`.
@@ -40,7 +42,10 @@ class TsfCheckpointIO(CheckpointIO):
             raise TypeError("TsfCheckpointIO takes no storage_options. Configure fsspec instead.")
         store, name = storage.locate(path)
         store.make_directory(os.path.dirname(store.absolute(name)))
-        api.save(storable(checkpoint), path, compress=self.compress)
+        checkpoint = storable(checkpoint)
+        if names := [str(name) for one in checkpoint.get(UNSTORED, {}).values() for name in one]:
+            warn(f"These hyperparameters cannot be stored, and are left out: {some(names)}.")
+        api.save(checkpoint, path, compress=self.compress)
 
     def load_checkpoint(
         self, path: storage.Location, map_location: Any = None, weights_only: bool | None = None
@@ -51,7 +56,7 @@ class TsfCheckpointIO(CheckpointIO):
         checkpoint: Any
         try:
             with api.open(path) as file:
-                checkpoint = load_with_classes(file, device=map_location)
+                checkpoint = as_checkpoint(load_with_classes(file, device=map_location))
         except UnsupportedValue as refusal:
             # Lightning's own file may hold classes that the user has declared safe for torch.load.
             with closing(storage.open_reader(path)) as reader:
@@ -69,7 +74,10 @@ class TsfCheckpointIO(CheckpointIO):
 
 
 def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """A hyperparameter may be any object. A resume does not read it, so it is never refused."""
+    """The checkpoint without hyperparameters that cannot be stored, which a resume does not read.
+
+    Their reprs go under a key of their own, where nothing takes them for the values.
+    """
     # With OmegaConf, Lightning adds the class of the hyperparameters, and code is never stored.
     found = {
         key: value for key, value in checkpoint.items() if not str(key).endswith("hparams_type")
@@ -77,10 +85,9 @@ def storable(checkpoint: dict[str, Any]) -> dict[str, Any]:
     for key in ("hyper_parameters", "datamodule_hyper_parameters"):
         if isinstance(given := found.get(key), dict):
             texts = {name: repr(value) for name, value in given.items() if not _can_be_saved(value)}
-            found[key] = given | texts
             if texts:
-                names = some(list(map(str, texts)))
-                warn(f"These hyperparameters cannot be stored, so their repr is: {names}.")
+                found[key] = {name: value for name, value in given.items() if name not in texts}
+                found[UNSTORED] = found.get(UNSTORED, {}) | {key: texts}
     return found
 
 

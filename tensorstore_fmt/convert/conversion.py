@@ -24,6 +24,7 @@ from ..foreign.document import (
 from ..foreign.formats import open_document
 from ..format import limits
 from ..format.descriptors import Compress, ScalarType
+from ..format.lightning_layout import as_checkpoint, with_unstored_marked
 from ..format.loop_record import cast, is_snapshot
 from ..format.tensors import LazyTensor
 from ..format.tree import (
@@ -85,7 +86,8 @@ def convert(
 
     Args:
         source: Anything that `tsf.load` reads, or a vocabulary's file.
-        target: A path or a URL. One that ends in "/" is a Hugging Face model directory.
+        target: A path or a URL. One that ends in "/" is a Hugging Face model directory. A
+            snapshot of a Lightning run becomes Lightning's own checkpoint in a ".ckpt".
         *keys: The path to a subtree to convert in place of the whole.
         to: The target's format, where its suffix does not tell.
         weights: Take one of a run's models: "final", "best", "average", "ema" or "last".
@@ -112,6 +114,8 @@ def convert(
     to, output = target_at(target, to, overwrite, compress, shard_bytes)
     with open_document(source, pattern=pattern, base=base) as document:
         tree = pick(document, keys, weights)
+        if to == "torch" and os.fspath(target).endswith(".ckpt"):
+            tree = with_unstored_marked(as_checkpoint(tree))
         if dtype is not None:
             tree = _cast(tree, dtype)
             document = replace(document, metadata=_with_dtype(document.metadata, dtype))
