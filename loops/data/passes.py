@@ -1,5 +1,6 @@
 """Passes over data that behave as a plain loader's, down to its draws from torch's generator."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from loops.data.loader import ResumableLoader
-from loops.data.source import samplers_of
+from loops.data.seeding import DataSeeds
+from loops.data.source import Stateful, can_be_rebuilt, samplers_of
 from loops.data.sources import Sources
 from loops.runtime.rng import draw_seed, seeds
 
@@ -97,13 +99,16 @@ class Passes:
     def end_pass(self) -> None:
         if not self.under_way:
             return
-        loader = self.loader
-        if loader.epoch == self.epoch and loader.position == loader.length:
-            # Its end may change a sampler or a stream, and lets persistent workers stay.
-            next(loader._rest_of_epoch(), None)
+        if self.loader.epoch == self.epoch:
+            self._leave()
         self.epoch, self.under_way, self.goes_on = self.epoch + 1, False, False
         self._newest = None
-        loader.seek(self.epoch)
+        self.loader.seek(self.epoch)
+
+    def _leave(self) -> None:
+        if self.loader.position == self.loader.length:
+            # Its end may change a sampler or a stream, and lets persistent workers stay.
+            next(self.loader._rest_of_epoch(), None)
 
     def __iter__(self) -> Iterator[Any]:
         if not self.goes_on:
@@ -154,6 +159,60 @@ class Passes:
     def close(self) -> None:
         if self._loader is not None:
             self._loader.close()
+
+
+class PlainPasses(Passes):
+    """Passes for a trainer that calls `set_epoch` itself, and saves a loader's own state.
+
+    A pass that is left early leaves a stream where it is, as `break` does in a plain loop.
+    """
+
+    def __init__(self, data: Any, seeds: DataSeeds) -> None:
+        super().__init__(data, seeds.order)
+        self._seeds = seeds
+
+    @property
+    def loader(self) -> ResumableLoader[Any]:
+        data = self.data
+        if self._loader is None and not isinstance(data, ResumableLoader):
+            is_stateful = isinstance(data, Stateful) and can_be_rebuilt(data)
+            loader = _AsDivided(_ReadItself(data) if is_stateful else data, self._seed, share=False)
+            loader._adopt_seeds(loader._sources.state_dict() | {"seeds": self._seeds})
+            for setter in loader._adjustments.setters:
+                setter.leave_to_script()
+            self._loader = loader
+        return super().loader
+
+    def _leave(self) -> None:
+        self.loader._end_pass()
+
+    def state_of_data(self) -> Any:
+        """The data's own state after the latest batch, though the next may have been read early."""
+        loader = self._loader
+        cursor = None if loader is None or loader is self.data else loader._frozen().cursor
+        lanes = cursor.get("lanes") if cursor else None
+        state = lanes[0]["dataset"] if lanes else None
+        return self.data.state_dict() if state is None else copy.deepcopy(state)
+
+
+class _ReadItself:
+    """Keeps a stateful `DataLoader` from being rebuilt, which would leave its state unmoved."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        # Its iterator has the loader's state too, which must not be loaded twice.
+        return (batch for batch in self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def state_dict(self) -> Any:
+        return self._loader.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._loader.load_state_dict(state)
 
 
 def difference_in(all_passes: Iterable[Passes]) -> str | None:

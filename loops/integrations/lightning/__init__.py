@@ -6,26 +6,32 @@ for guessing where a checkpoint was taken.
 """
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from typing import Any
 
+import tensorstore_fmt as tsf
 from loops.integrations.patching import replaced, require_version
 from loops.runtime import rng
 from loops.snapshots.options import Snapshots, as_options
-from tensorstore_fmt.internal import missing_extra
+from tensorstore_fmt.internal import LIGHTNING, Row, missing_extra, resolve, trainer_of
 
 try:
     require_version("lightning", "2.6")
     import lightning.pytorch as pl
     from lightning.pytorch import strategies
+    from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
     from lightning.pytorch.loops.fit_loop import _FitLoop
     from lightning.pytorch.loops.training_epoch_loop import _TrainingEpochLoop
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from lightning.pytorch.utilities.argparse import _parse_env_variables
 
+    from loops.integrations.lightning.callbacks import FINDERS
+    from loops.integrations.lightning.files import RunFiles
     from loops.integrations.lightning.host import LightningHost
+    from tensorstore_fmt.lightning import TsfCheckpointIO
 except ImportError as error:
-    raise missing_extra("This Trainer", "'lightning>=2.6'") from error
+    raise missing_extra("This Trainer", "'lightning>=2.6,<2.7'") from error
 
 __all__ = ["Trainer"]
 
@@ -55,17 +61,33 @@ class Trainer(pl.Trainer):
 
     fast_dev_run: int
     _start: "LightningHost | None" = None
+    _curve: list[Row] | None = None
+    """That of this trainer's latest `fit`, if it took steps and returned."""
 
     def __init__(
         self, *, snapshots: str | os.PathLike[str] | Snapshots | None = None, **options: Any
     ) -> None:
         self.snapshots = as_options(snapshots)
-        super().__init__(**vars(_parse_env_variables(pl.Trainer)) | options)
+        # LightningCLI finds the other options by reading how `options` is passed on.
+        for name, value in vars(_parse_env_variables(pl.Trainer)).items():
+            options.setdefault(name, value)
+        super().__init__(**options)
+        self._checkpoint_connector.__class__ = _SnapshotConnector
         if self.snapshots is not None:
             self._refuse_unsupported()
+            self._files = RunFiles(self, self.snapshots.directory)
             self.fit_loop.__class__ = _ResumableFitLoop
             self.fit_loop.epoch_loop.__class__ = _ResumableEpochLoop
-            self._checkpoint_connector.__class__ = _SnapshotConnector
+            self.fit_loop.epoch_loop.val_loop.__class__ = _ResumableValidationLoop
+
+    def save_checkpoint(
+        self, filepath: Any, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        """Write Lightning's own checkpoint, with the arguments of Lightning's own method."""
+        is_on_exception = self.interrupted and self.state.stage is not None
+        if self.snapshots is not None and (_run_of(self) or is_on_exception):
+            self._files.before_checkpoint(filepath)
+        super().save_checkpoint(filepath, weights_only, storage_options)
 
     def _refuse_unsupported(self) -> None:
         found = [name for kind, name in _UNSUPPORTED.items() if isinstance(self.strategy, kind)]
@@ -80,17 +102,27 @@ class Trainer(pl.Trainer):
     def _run(
         self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
     ) -> Any:
-        if self.snapshots is None or self.state.fn != "fit" or self.fast_dev_run:
+        options = self.snapshots
+        is_tuning = any(isinstance(one, FINDERS) and one._early_exit for one in self.callbacks)
+        if options is None or self.state.fn != "fit" or self.fast_dev_run or is_tuning:
             return super()._run(model, ckpt_path, weights_only)
-        with ExitStack() as stack:
-            stack.enter_context(replaced(self, _start=LightningHost(self, self.snapshots, stack)))
-            return super()._run(model, ckpt_path, weights_only)
+        curve, self._curve = self._curve, None
+        if _is_snapshot(ckpt_path) and options.resume == "auto" and options.start_from is None:
+            options, ckpt_path, curve = replace(options, start_from=ckpt_path), None, None
+        if curve is None:
+            ckpt_path = self._files.rejoin(ckpt_path, _is_snapshot(options.directory))
+        run = LightningHost(self, options, self._files, curve)
+        with closing(run), replaced(self, _start=run):
+            result = super()._run(model, ckpt_path, weights_only)
+        self._curve = run.curve if run.has_stepped else curve
+        return result
 
     def _run_stage(self) -> Any:
         if (run := self._start) is None:
             return super()._run_stage()
         try:
             with ExitStack() as stack:
+                stack.callback(run.loaders.close)
                 run.begin(stack)
                 super()._run_stage()
                 run.finish()
@@ -105,7 +137,29 @@ def _run_of(trainer: Any) -> "LightningHost | None":
     return run if run is not None and run.is_training else None
 
 
+def _is_snapshot(location: Any) -> bool:
+    """Whether it is a snapshot of a Lightning run, `RUN@STEP`, or a directory that has one."""
+
+    def read(found: Any) -> bool:
+        with found.open() as file:
+            return trainer_of(file.lazy()) == LIGHTNING
+
+    if not isinstance(location, str | os.PathLike) or os.fspath(location).endswith(".ckpt"):
+        return False
+    try:
+        return resolve(location, read)
+    except (OSError, tsf.Error):
+        return False  # Whoever reads it next says what is wrong.
+
+
 class _SnapshotConnector(_CheckpointConnector):
+    def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
+        if _is_snapshot(checkpoint_path):
+            self._ckpt_path = checkpoint_path
+            self._loaded_checkpoint = TsfCheckpointIO().load_checkpoint(checkpoint_path)
+        else:
+            super().resume_start(checkpoint_path, weights_only)
+
     def _restore_modules_and_callbacks(
         self, checkpoint_path: Any = None, weights_only: bool | None = None
     ) -> None:
@@ -123,10 +177,16 @@ class _SnapshotConnector(_CheckpointConnector):
 
 
 class _ResumableFitLoop(_FitLoop):
-    @property
-    def restarted_mid_epoch(self) -> bool:
-        run = _run_of(self.trainer)
-        return bool(run and run.resumes_mid_epoch) or super().restarted_mid_epoch
+    _is_running = False
+
+    def run(self) -> None:
+        """A finder may run its trials from a hook of the training itself."""
+        run = _run_of(self.trainer) if self._is_running else None
+        with (
+            replaced(self, _is_running=True),
+            replaced(run, is_training=False) if run else nullcontext(),
+        ):
+            super().run()
 
     @property
     def done(self) -> bool:
@@ -140,21 +200,26 @@ class _ResumableFitLoop(_FitLoop):
         run = _run_of(self.trainer)
         return not (run and run.is_restoring) and super().skip
 
+    def setup_data(self) -> None:
+        run = self.trainer._start  # type: ignore[attr-defined]
+        is_due = self._combined_loader is None or self._should_reload_train_dl
+        with run.loaders.making(self._data_source) if run and is_due else nullcontext():
+            super().setup_data()
+
     def _load_combined_loader_states(self) -> None:
         """This is called on each new set of loaders, just before their first iterator is made."""
         super()._load_combined_loader_states()
         if (run := self.trainer._start) is not None:  # type: ignore[attr-defined]
-            run.stand_in_for(self._combined_loader)
+            run.loaders.stand_in(self._combined_loader)
 
-    def on_save_checkpoint(self) -> dict[str, Any]:
-        """Lightning's own checkpoints stay readable by its own trainer, whose loaders are plain."""
-        state, run = super().on_save_checkpoint(), _run_of(self.trainer)
-        return state if run is None else {k: v for k, v in state.items() if k != "combined_loader"}
-
-    def on_advance_start(self) -> None:
+    def on_run_start(self) -> None:
+        super().on_run_start()
         if (run := _run_of(self.trainer)) is not None:
             run.end_restore()
-        super().on_advance_start()
+
+    def on_advance_start(self) -> None:
+        if not ((run := _run_of(self.trainer)) and run.resumes_mid_epoch):
+            super().on_advance_start()
 
     def on_advance_end(self) -> None:
         if (run := _run_of(self.trainer)) is None:
@@ -175,12 +240,8 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
         if run is None or not run.resumes_mid_epoch:
             super().on_run_start(data_fetcher)
         else:
-            # Reading ahead may start a loader's next cycle, whose draw came before the snapshot.
-            with rng.preserved(), run.unread_if_past_the_last_batch():
-                if self.trainer.current_epoch == 0:
-                    iter(data_fetcher)  # Lightning does so in the later epochs.
-                super().on_run_start(data_fetcher)
-        if run is not None and (validates := run.begin_epoch(data_fetcher)) is not None:
+            run.loaders.begin_resumed_epoch(data_fetcher, super().on_run_start)
+        if run is not None and (validates := run.begin_epoch()) is not None:
             # The snapshot was taken between a batch and the validation that it set off.
             with replaced(self, _should_check_val_fx=lambda fetcher: validates):
                 self.on_advance_end(data_fetcher)
@@ -190,7 +251,7 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
             super().advance(data_fetcher)
             return
         before = self.global_step
-        run.before_batch(data_fetcher)
+        run.loaders.before_batch(data_fetcher)
         super().advance(data_fetcher)
         run.after_batch(self.global_step - before)
 
@@ -198,7 +259,8 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
         if (run := _run_of(self.trainer)) is None:
             super().on_advance_end(data_fetcher)
             return
-        trainer, was_stopping = self.trainer, self.trainer.should_stop
+        trainer, was_asked = self.trainer, self.trainer.should_stop
+        was_stopping = was_asked and trainer.fit_loop._can_stop_early
         with replaced(trainer, should_stop=False):
             is_planned = self._should_check_val_fx(data_fetcher)
         if is_planned or (was_stopping and trainer.enable_validation):
@@ -206,6 +268,14 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
         # A run that is paused gets a validation that an unbroken one does not have.
         with rng.preserved() if was_stopping and not is_planned else nullcontext():
             super().on_advance_end(data_fetcher)
-        run.stopped_early |= trainer.should_stop and not was_stopping
+        run.stopped_early |= trainer.should_stop and not was_asked
         if not self._num_ready_batches_reached() and (self.done or not self._should_accumulate()):
             run.between_steps(mid_epoch=True, last=self.done)
+
+
+class _ResumableValidationLoop(_EvaluationLoop):
+    def setup_data(self) -> None:
+        run = self.trainer._start  # type: ignore[attr-defined]
+        is_due = self._combined_loader is None or self._should_reload_val_dl
+        with run.loaders.making(self._data_source) if run and is_due else nullcontext():
+            super().setup_data()

@@ -2,17 +2,21 @@
 
 import math
 import signal
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch import strategies
-from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 
 import tensorstore_fmt as tsf
-from loops.data.passes import Passes, difference_in, has_started_workers, start_workers
+from loops.data.passes import difference_in
+from loops.integrations.lightning.callbacks import BuiltIns, has_save_hooks
+from loops.integrations.lightning.files import RunFiles
+from loops.integrations.lightning.loaders import Loaders
 from loops.integrations.lightning.logged import logged_totals, restore_logged_totals
 from loops.integrations.patching import replaced
 from loops.machine.transitions import best_of
@@ -29,42 +33,56 @@ from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, OfEachRank, Part, Parts, Stored
 from loops.state.replicas import Buckets, pending_gradients, set_gradients
-from tensorstore_fmt.internal import RankedStep, Row, load_with_classes, require_loop
+from tensorstore_fmt.internal import (
+    LIGHTNING,
+    RankedStep,
+    Row,
+    key_of_model,
+    load_with_classes,
+    require_loop,
+)
 from tensorstore_fmt.lightning import storable
 
-_NAME = "Lightning"
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
 class LightningHost(pl.Callback):
     """One call of `fit`: its parts, and its place in Lightning's loops."""
 
-    def __init__(self, trainer: Any, options: Snapshots, stack: ExitStack) -> None:
+    def __init__(
+        self, trainer: Any, options: Snapshots, files: RunFiles, curve: list[Row] | None
+    ) -> None:
+        """With the `curve` of an earlier `fit`, the trainer goes on from its live state."""
         self._trainer: Any = trainer
-        self._options, self._stack = options, stack
-        self.snapshotter = Snapshotter(Host(_NAME, self._objects, self._parts, self._load))
+        self._options, self._files, self.loaders = options, files, Loaders(trainer)
+        self.snapshotter = Snapshotter(Host(LIGHTNING, self._objects, self._parts, self._load))
         self._is_sharded = isinstance(trainer.strategy, strategies.ModelParallelStrategy)
         self.is_training = self.resumes_mid_epoch = self.stopped_early = False
-        self._passes: list[Passes] = []
-        self._positions: list[dict[str, Any]] | None = None
-        """Those after the latest batch, where Lightning has read one more."""
+        self._is_live, self.curve = curve is not None, curve or []
+        self.has_stepped = self._is_out_of_time = False
+        self._wants_snapshot = False
+        self._stack, self._start_up = ExitStack(), ExitStack()
         self._resumed: Resumed | None = None
         self._saved: dict[str, Any] = {}
         """This rank's state in the snapshot, until the loop has come to its place."""
         self._checkpoint: dict[str, Any] | None = None
-        self._curve: list[Row] = []
         self._losses: list[Any] = [0.0, 0]
+        self._losses_before = 0
         self._best: tuple[RankedStep, ...] = ()
         self._mid_epoch, self._is_cut = True, False
         self._validates: bool | None = None
         """Between a batch and its validation: whether an unbroken run has that validation too."""
+
+    def close(self) -> None:
+        with self._stack, self._start_up:
+            self.loaders.close()
 
     @property
     def is_restoring(self) -> bool:
         return bool(self._saved)
 
     def _objects(self) -> UserObjects:
-        trainer, data = self._trainer, [one.data for one in self._passes]
+        trainer, data = self._trainer, [one.data for one in self.loaders.passes]
         own = (
             c
             for c in trainer.callbacks
@@ -103,8 +121,18 @@ class LightningHost(pl.Callback):
         state = bare_state(module) if self._options.skip_frozen else {}
         names = {name for name, one in state.items() if not getattr(one, "requires_grad", True)}
         self._frozen = FrozenParameters(module, names, ranks, leaves_out=True)
-        self._resumed = self.snapshotter.resume()
+        self._built_ins = BuiltIns(trainer)
+        self._resumed = None if self._is_live else self.snapshotter.resume()
         checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is not None:
+            self.loaders.expect_restore(self._saved)
+            self._built_ins.prepare(self._saved, checkpoint, self._start_up)
+            if not self.snapshotter.is_new_branch:
+                self._files.keep_folders(checkpoint["callbacks"])
+            # The positions hold the loaders' own states.
+            checkpoint["loops"]["fit_loop"]["state_dict"].pop("combined_loader", None)
+            if trainer.precision == "64-true":
+                module.double()  # Lightning does so only after it has loaded the weights.
         return checkpoint
 
     def _refuse_unsupported(self) -> None:
@@ -131,15 +159,15 @@ class LightningHost(pl.Callback):
             file.load_into(self._optimizers(), "optimizer")
         else:
             left_out = self._frozen.missing_from(file).items()
-            checkpoint["state_dict"] = load_with_classes(file, "model")
-            checkpoint["state_dict"].update({name: one.detach() for name, one in left_out})
+            model = checkpoint[key_of_model(checkpoint)] = load_with_classes(file, "model")
+            model.update({name: one.detach() for name, one in left_out})
             checkpoint["optimizer_states"] = list(load_with_classes(file, "optimizer").values())
         has_gradients = same_ranks and not self._is_sharded
         saved["gradients"] = file.load("trainer", "gradients") if has_gradients else {}
         if ranks.rank and not same_ranks:
             saved["torchmetrics"] = {}
         self._saved, self._checkpoint = saved, checkpoint
-        self._curve = require_loop(file.lazy(), file.path).progress.curve
+        self.curve = require_loop(file.lazy(), file.path).progress.curve
         return notices
 
     def modules_restored(self) -> None:
@@ -149,31 +177,41 @@ class LightningHost(pl.Callback):
     def begin(self, stack: ExitStack) -> None:
         """The strategy is set up, and Lightning has restored what it knows of."""
         trainer, saved, loop = self._trainer, self._saved, self._trainer.fit_loop
+        self._start_up.close()
         # Lightning's own handler would wait for ranks that may have had no signal.
         if (own := trainer._signal_connector._original_handlers.get(signal.SIGTERM)) is not None:
             trainer._signal_connector._register_signal(signal.SIGTERM, own)
         self._checkpointer = stack.enter_context(Checkpointer(self.snapshotter, self._ranks))
         stack.enter_context(replaced(self, is_training=True))
-        stack.callback(self._close_passes)
+        self._files.begin(stack)
         trainer.callbacks.insert(0, self)
         stack.callback(trainer.callbacks.remove, self)
         if self._options.keep_best:
             judge = trainer.checkpoint_callback
             rank = partial(self._rank, judge.check_monitor_top_k)
             stack.enter_context(replaced(judge, check_monitor_top_k=rank))
+        self._runs_hooks = bool(self._ranks.max(has_save_hooks(trainer))[0])
         self._metrics = RunningStates({"model": trainer.lightning_module})
         self._buckets = Buckets([trainer.strategy.model], self._ranks)
         self._frozen.note()  # They may have been moved to a device, or cast.
         self._checkpointer.start(trainer.global_step)
         if self._resumed is None:
+            if not self._is_live:
+                self._files.load_state_dict(None)
+            # The run may overwrite the checkpoint that it began from.
+            self._wants_snapshot = self._files.began_from is not None and not self._is_live
             return
+        is_branch = self.snapshotter.is_new_branch
+        self._files.load_state_dict({} if is_branch else saved.get("files", {}))
+        trainer._checkpoint_connector._ckpt_path = self._files.began_from
         epochs = loop.epoch_loop
         optimizations = epochs.automatic_optimization, epochs.manual_optimization
         for one in (loop, epochs, epochs.val_loop, *optimizations):
             one.on_iteration_done()  # This turns off Lightning's own rules for a restart.
         stack.enter_context(replaced(trainer, num_sanity_val_steps=0))
         self.resumes_mid_epoch, self.stopped_early = saved["mid_epoch"], saved["stopped_early"]
-        trainer.should_stop = self.stopped_early
+        self._is_out_of_time = trainer.should_stop and self._built_ins.is_out_of_time
+        trainer.should_stop |= self.stopped_early or saved.get("stop_is_pending", False)
         self._losses, self._validates = saved["losses"], saved.get("validates")
         alone = [] if saved["best"] is None else [(-1, saved["best"])]
         self._best = tuple(RankedStep(*one) for one in saved.get("best_steps", alone))
@@ -181,6 +219,8 @@ class LightningHost(pl.Callback):
             getattr(trainer._logger_connector, name).update(saved[name])
         self._buckets.regroup(saved["buckets"])
         self.snapshotter.announce(self._resumed)
+        self._built_ins.load_state_dict(saved, early=True)
+        self.loaders.remake(saved, are_outdated=self._built_ins.has_finder)
 
     def end_restore(self) -> None:
         """Set what `on_train_start` or the making of the loaders may have changed."""
@@ -188,23 +228,11 @@ class LightningHost(pl.Callback):
         if not saved:
             return
         loop, module, self._saved = trainer.fit_loop, trainer.lightning_module, {}
-        if saved["validation_workers"] is not None and trainer.enable_validation:
-            trainer.validating = True
-            loop.epoch_loop.val_loop.setup_data()
-            trainer.training = True
-            for loader, started in zip(
-                self._validation_loaders() or (), saved["validation_workers"], strict=False
-            ):
-                if started:
-                    start_workers(loader)
-        self._put_passes_in(loop._combined_loader)
-        self._used_up = saved["used_up"]
-        loop._last_train_dl_reload_epoch = saved["loaders_made_in"]
-        if not loop._should_reload_train_dl:
-            for passes, position in zip(self._passes, saved["data"], strict=True):
-                passes.load_state_dict(position)
-            self._positions = saved["data"] if self.resumes_mid_epoch else None
-        trainer.accumulate_grad_batches = saved["accumulate"] or trainer.accumulate_grad_batches
+        self.loaders.load_state_dict(saved)
+        self._built_ins.load_state_dict(saved, early=False)
+        # After a start from a .ckpt or a finder, Lightning skips that epoch's plateau schedulers.
+        loop._restarting = saved.get("restarting", False)
+        loop.epoch_loop.val_loop._seen_batches_per_dataloader.update(saved.get("validated", {}))
         restore_logged_totals(trainer, saved["logged"])
         self._metrics.load_sum([saved["torchmetrics"]])
         self._switches.load_state_dict(saved["switches"])
@@ -212,86 +240,61 @@ class LightningHost(pl.Callback):
         assert self._resumed is not None
         self._resumed.set_generators()
 
-    # The data
-
-    def stand_in_for(self, combined: Any) -> None:
-        """Stand in for the loaders. `trainer.train_dataloader` still gives the user's own."""
-        self._close_passes()
-        loaders = [one.data if isinstance(one, Passes) else one for one in combined.flattened]
-        combined.flattened = loaders
-        self._passes = [Passes(loader, number=number) for number, loader in enumerate(loaders)]
-        for passes in self._passes:
-            passes.set_epoch(self._trainer.current_epoch)
-        self._put_passes_in(combined)
-        if self._saved:
-            combined._flattened = [_Unread(passes) for passes in self._passes]
-
-    def unread_if_past_the_last_batch(self) -> AbstractContextManager[None]:
-        loop = self._trainer.fit_loop
-        if not loop.epoch_loop._num_ready_batches_reached():
-            return nullcontext()
-        return replaced(loop._combined_loader, _flattened=list(map(_Unread, self._passes)))
-
-    def _put_passes_in(self, combined: Any) -> None:
-        combined._flattened = list(self._passes)
-
-    def _close_passes(self) -> None:
-        for passes in self._passes:
-            passes.close()
-
-    def _validation_loaders(self) -> list[Any] | None:
-        combined = self._trainer.fit_loop.epoch_loop.val_loop._combined_loader
-        return None if combined is None else list(combined.flattened)
-
     # Lightning's loops
 
-    def begin_epoch(self, fetcher: Any) -> bool | None:
+    def begin_epoch(self) -> bool | None:
         """Gives `_validates`, if the run resumes just before a validation."""
-        trainer = self._trainer
+        trainer, epochs = self._trainer, self._trainer.fit_loop.epoch_loop
         if self.resumes_mid_epoch:
-            iterator = fetcher.combined_loader._iterator
-            if self._used_up is not None:
-                iterator._consumed = [
-                    a or b for a, b in zip(iterator._consumed, self._used_up, strict=True)
-                ]
             for bar in (one for one in trainer.callbacks if isinstance(one, ProgressBar)):
                 bar.on_train_epoch_start(trainer, trainer.lightning_module)
-        validates, self._validates = self._validates, None
-        self._is_cut, self.resumes_mid_epoch = False, False
-        return validates
-
-    def before_batch(self, fetcher: Any) -> None:
-        has_read_ahead = bool(getattr(fetcher, "batches", None))
-        self._positions = (
-            [passes.state_dict() for passes in self._passes] if has_read_ahead else None
+        self._is_cut = (
+            self.resumes_mid_epoch and epochs.done and not epochs._num_ready_batches_reached()
         )
+        validates, self._validates, self.resumes_mid_epoch = self._validates, None, False
+        return validates
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._losses_before = self._losses[1]
         self.snapshotter.check.before_batch(batch)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
         self.snapshotter.after_forward(loss)
-        scale = trainer.accumulate_grad_batches if pl_module.automatic_optimization else 1
+        self._add_loss(loss)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any) -> None:
+        """A batch may have no backward pass that Lightning knows of, as in SWA's last epoch."""
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
+        if self._losses[1] == self._losses_before and isinstance(loss, torch.Tensor):
+            self._add_loss(loss)
+
+    def _add_loss(self, loss: torch.Tensor) -> None:
+        trainer = self._trainer
+        is_divided = trainer.lightning_module.automatic_optimization
+        scale = trainer.accumulate_grad_batches if is_divided else 1
         self._losses = [self._losses[0] + loss.detach().float().mean() * scale, self._losses[1] + 1]
 
     def after_batch(self, steps: int) -> None:
+        self.has_stepped = True
         if self._trainer.fit_loop.epoch_loop._num_ready_batches_reached():
-            self._positions = None
+            self.loaders.after_last_batch()
         for _ in range(steps):
-            self.snapshotter.check.after_step(difference_in(self._passes))
+            self.snapshotter.check.after_step(difference_in(self.loaders.passes))
 
     def before_validation(self, is_planned: bool) -> None:
         # No snapshot holds FSDP2's gradients.
         if not (self._is_sharded and self._trainer.fit_loop._should_accumulate()):
-            loaders = self._validation_loaders() or ()
+            loaders = self.loaders.validation or ()
             has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
             with replaced(self, _validates=is_planned):
                 self._boundary(True, next="evaluation", provisional=True, has_workers=has_workers)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        self._boundary(True, next="evaluation", provisional=True)
+        # No step has been taken, so nothing is saved. Its few batches must not be timed either.
+        with replaced(self, _runs_hooks=False):
+            self._boundary(True, next="evaluation", provisional=True)
 
     def on_validation_batch_end(self, *arguments: Any, **options: Any) -> None:
         self._checkpointer.poll()
@@ -301,37 +304,38 @@ class LightningHost(pl.Callback):
 
     def after_epoch(self) -> None:
         trainer, (total, count) = self._trainer, self._losses
-        stoppers = (one for one in trainer.callbacks if isinstance(one, EarlyStopping))
-        self.stopped_early |= trainer.should_stop and any(
-            one.stopping_reason.value for one in stoppers
-        )
+        self.stopped_early |= trainer.should_stop and self._built_ins.has_stopped_early
         if self._is_cut:
             return  # With a higher limit, the run goes on from the snapshot inside this epoch.
         validation = trainer.callback_metrics.get("val_loss")
         total, count = self._ranks.sum(float(total), count)
-        row = Row(
-            trainer.current_epoch - 1,
-            total / count if count else torch.nan,
-            validation_loss=None if validation is None else float(validation),
-            step=trainer.global_step,
-        )
-        self._curve = [*self._curve, self._ranks.broadcast(row)]
-        self._losses, self._positions = [0.0, 0], None
-        for passes in self._passes:
-            passes.end_pass()
-        self.between_steps(
-            mid_epoch=False, last=self._stop_reason(False) is not None or trainer.should_stop
-        )
+        if count:
+            row = Row(
+                trainer.current_epoch - 1,
+                total / count,
+                validation_loss=None if validation is None else float(validation),
+                step=trainer.global_step,
+            )
+            self.curve = [*self.curve, self._ranks.broadcast(row)]
+        self._losses = [0.0, 0]
+        self.loaders.end_epoch()
+        stops = trainer.should_stop and trainer.fit_loop._can_stop_early
+        self.between_steps(mid_epoch=False, last=self._stop_reason(False) is not None or stops)
 
     def between_steps(self, *, mid_epoch: bool, last: bool) -> None:
         self._is_cut = mid_epoch and last
-        self._boundary(mid_epoch, ends=last)
+        if last and self._trainer.should_stop:
+            self._is_out_of_time = self._ranks.broadcast(self._built_ins.is_out_of_time)
+        requested, self._wants_snapshot = self._wants_snapshot, False
+        self._boundary(mid_epoch, ends=last, requested=requested)
 
     def _boundary(self, mid_epoch: bool, **more: Any) -> None:
         step, best = self._trainer.global_step, [one.step for one in self._best]
         self._mid_epoch = mid_epoch
         self._checkpointer.between_steps(
-            Boundary(step, is_best=step in best, best_steps=best, **more)
+            Boundary(
+                step, is_best=step in best, best_steps=best, runs_hooks=self._runs_hooks, **more
+            )
         )
 
     def _rank(self, judge: Any, trainer: Any, current: Any = None) -> Any:
@@ -353,7 +357,9 @@ class LightningHost(pl.Callback):
             return "steps"
         if not mid_epoch and 0 <= trainer.max_epochs <= trainer.current_epoch:
             return "epochs"
-        return "patience" if self.stopped_early and trainer.fit_loop._can_stop_early else None
+        if not trainer.fit_loop._can_stop_early:
+            return None
+        return "patience" if self.stopped_early else "max_seconds" if self._is_out_of_time else None
 
     # The parts of a snapshot
 
@@ -375,7 +381,11 @@ class LightningHost(pl.Callback):
         with replaced(trainer.strategy, **in_place if self._is_sharded else {}):
             checkpoint = storable(trainer._checkpoint_connector.dump_checkpoint(False))
         self._frozen.find_moved()
-        model = self._frozen.without_left_out(checkpoint.pop("state_dict"))
+        is_averaged = "current_model_state" in checkpoint and not self._is_sharded
+        model = checkpoint.pop("current_model_state" if is_averaged else "state_dict")
+        model = self._frozen.without_left_out(model)
+        averages = self._built_ins.averages(checkpoint, model)
+        final = averages.pop("final", {})
         # With ZeRO, only rank 0 has the optimizers' state.
         optimizers = dict(zip(self._optimizers(), checkpoint.pop("optimizer_states"), strict=True))
         datamodule = type(trainer.datamodule).__qualname__
@@ -389,12 +399,13 @@ class LightningHost(pl.Callback):
         frozen = self._frozen.left_out()
         step, epoch = trainer.global_step, trainer.current_epoch
         return {
-            "loop": loop_part(step, epoch, stop_reason=reason, curve=self._curve, left_out=frozen),
+            "loop": loop_part(step, epoch, stop_reason=reason, curve=self.curve, left_out=frozen),
             "model": Part(lambda: model),
             "optimizer": Part(lambda: optimizers),
-            "final": Part(lambda: reason and {}),
+            **{name: Part(partial(averages.get, name)) for name in averages},
+            "final": Part(lambda: reason and final),
             "trainer": {
-                **trainer_record(_NAME, self._settings),
+                **trainer_record(LIGHTNING, self._settings),
                 "frozen": Part(lambda: frozen),
                 "checkpoint": Part(lambda: checkpoint),
                 "gradients": Part(lambda: gradients),
@@ -404,19 +415,16 @@ class LightningHost(pl.Callback):
 
     def _own_state(self) -> dict[str, Any]:
         trainer, loop = self._trainer, self._trainer.fit_loop
-        validation = self._validation_loaders()
-        is_scheduled = any(
-            isinstance(one, pl.callbacks.GradientAccumulationScheduler) for one in trainer.callbacks
-        )
         return {
             "mid_epoch": self._mid_epoch,
             "stopped_early": self.stopped_early,
+            "stop_is_pending": trainer.should_stop and not loop._can_stop_early,
+            "restarting": loop.restarting and self._mid_epoch,
+            "validated": dict(loop.epoch_loop.val_loop._seen_batches_per_dataloader),
             "random": RANDOM.state_dict(),
-            "data": self._positions or [passes.state_dict() for passes in self._passes],
-            "used_up": getattr(loop._combined_loader._iterator, "_consumed", None),
-            "loaders_made_in": loop._last_train_dl_reload_epoch,
-            "validation_workers": validation and list(map(has_started_workers, validation)),
-            "accumulate": trainer.accumulate_grad_batches if is_scheduled else None,
+            **self.loaders.state_dict(),
+            **self._built_ins.state_dict(),
+            "files": self._files.state_dict(),
             "switches": self._switches.state_dict(),
             "buckets": self._buckets.state_dict(),
             "logged": logged_totals(loop.epoch_loop._results),
@@ -427,16 +435,3 @@ class LightningHost(pl.Callback):
             **({} if self._validates is None else {"validates": self._validates}),
             **{name: dict(getattr(trainer._logger_connector, name)) for name in _METRICS},
         }
-
-
-class _Unread:
-    """Gives Lightning a loader's length, and no batch."""
-
-    def __init__(self, passes: Passes) -> None:
-        self._passes = passes
-
-    def __len__(self) -> int:
-        return len(self._passes)
-
-    def __iter__(self) -> Any:
-        return iter(())

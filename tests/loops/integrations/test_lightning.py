@@ -44,7 +44,7 @@ def script_with(kind=Module, data=None, more=dict):
         usual = {"train_dataloaders": loader(job), "val_dataloaders": validation}
         trainer.fit(module, **usual if data is None else data(job))
         return outcome(
-            module, trainer.optimizers[0], trainer.global_step, trainer, log=module.history
+            module, trainer.optimizers[0], trainer.global_step, trainer, log=module.history.item()
         )
 
     return script
@@ -264,7 +264,7 @@ def test_lightnings_own_checkpoints_go_both_ways_and_a_snapshot_comes_first(job,
     _, path = fit(job(stock=True, epochs=1))
     os.rename(path, first := tmp_path / "first.ckpt")
     steps, path = fit(ours := job(epochs=2), first)
-    assert steps == 14 and steps_in(ours) == [9, 12, 14]
+    assert steps == 14 and steps_in(ours) == [8, 9, 12, 14]
     assert fit(job(stock=True, epochs=4, options={"max_steps": 18}), path)[0] == 18
     first.unlink()
     assert fit(ours, first)[0] == 14
@@ -291,7 +291,7 @@ def test_the_tuner_and_other_stages_take_no_snapshots(job):
     lightning_trainer(replace(tuned, options={})).validate(
         Tuned(tuned), loader(tuned), verbose=False
     )
-    assert steps_in(tuned) == []
+    assert not os.path.exists(tuned.directory)
 
 
 def test_under_slurm_the_job_is_put_back_in_the_queue_after_the_snapshot(job, monkeypatch):
@@ -311,7 +311,7 @@ def test_under_slurm_the_job_is_put_back_in_the_queue_after_the_snapshot(job, mo
     assert calls == [(["scontrol", "requeue", "12"], [3, 4])]
 
 
-def test_an_unstorable_state_shows_after_the_first_step(job):
+def test_an_unstorable_state_shows_at_the_first_snapshot(job):
     class Odd(Module):
         def on_save_checkpoint(self, checkpoint):
             checkpoint["odd"] = nn.functional.relu
@@ -319,7 +319,7 @@ def test_an_unstorable_state_shows_after_the_first_step(job):
     steps = []
     with pytest.raises(tsf.UnsupportedValue, match="odd"):
         script_with(Odd)(job(every=1000, after_step=steps.append))
-    assert steps == [1]
+    assert steps == [1, 2]  # That before the first validation.
 
 
 def test_deepspeed_is_refused(tmp_path):
