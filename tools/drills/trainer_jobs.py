@@ -249,7 +249,8 @@ class Module(lightning.LightningModule):
     def __init__(self, job):
         super().__init__()
         self.model, self.job = Model(job), job
-        self.history = []
+        # A save hook could keep the numbers too, but no snapshot then stands by.
+        self.register_buffer("history", torch.zeros((), dtype=torch.float64))
 
     def configure_model(self):
         if self.job.sharded:
@@ -268,14 +269,7 @@ class Module(lightning.LightningModule):
             self.job.after_step(self.global_step)
 
     def on_train_epoch_end(self):
-        metrics = self.trainer.callback_metrics
-        self.history.append({name: float(value) for name, value in metrics.items()})
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["history"] = self.history
-
-    def on_load_checkpoint(self, checkpoint):
-        self.history = checkpoint["history"]
+        self.history.mul_(0.5).add_(sum(sorted(map(float, self.trainer.callback_metrics.values()))))
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters(), 0.01)
@@ -315,7 +309,8 @@ def with_lightning(job):
     loops.seed_everything(0)
     module, trainer = Module(job), lightning_trainer(job)
     trainer.fit(module, loader(job), evaluation_loader(job))
-    return outcome(module, trainer.optimizers[0], trainer.global_step, trainer, log=module.history)
+    log = module.history.item()
+    return outcome(module, trainer.optimizers[0], trainer.global_step, trainer, log=log)
 
 
 class Counters:

@@ -91,15 +91,17 @@ OVERRIDDEN = {
     },
     "lightning.Trainer": {"_run": "model, ckpt_path, weights_only", "_run_stage": ""},
     "lightning._SnapshotConnector": {
-        "_restore_modules_and_callbacks": "checkpoint_path, weights_only"
+        "_restore_modules_and_callbacks": "checkpoint_path, weights_only",
+        "resume_start": "checkpoint_path, weights_only",
     },
     "lightning._ResumableFitLoop": dict.fromkeys(
         (
             *("_load_combined_loader_states", "done", "on_advance_end", "on_advance_start"),
-            *("on_save_checkpoint", "restarted_mid_epoch", "skip"),
+            *("on_run_start", "run", "setup_data", "skip"),
         ),
         "",
     ),
+    "lightning._ResumableValidationLoop": {"setup_data": ""},
     "lightning._ResumableEpochLoop": {
         **dict.fromkeys(("advance", "on_advance_end", "on_run_start"), "data_fetcher"),
         "reset": "",
