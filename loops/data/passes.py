@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from loops.data.loader import ResumableLoader
+from loops.data.memory import LARGEST_OF_A_DATASET, Changes, Memory, undo
 from loops.data.seeding import DataSeeds
 from loops.data.source import Stateful, can_be_rebuilt, samplers_of
 from loops.data.sources import Sources
@@ -170,6 +171,8 @@ class PlainPasses(Passes):
     def __init__(self, data: Any, seeds: DataSeeds) -> None:
         super().__init__(data, seeds.order)
         self._seeds = seeds
+        self._read_early: Changes = {}
+        """What reading the next batch for a snapshot has changed in a stream."""
 
     @property
     def loader(self) -> ResumableLoader[Any]:
@@ -185,6 +188,29 @@ class PlainPasses(Passes):
 
     def _leave(self) -> None:
         self.loader._end_pass()
+
+    def _batches(self, token: object) -> Iterator[Any]:
+        for batch in super()._batches(token):
+            self._read_early = {}
+            yield batch
+
+    def last_state_dict(self) -> dict[str, Any]:
+        """`state_dict`, whose reading of a stream's next batch `close` takes back."""
+        stream = self._loader and self._loader._sources.stream
+        if (
+            not (stream and isinstance(stream.dataset, Stateful))
+            or type(stream.dataset) is _ReadItself
+        ):
+            return self.state_dict()
+        before = Memory([stream.dataset], largest=LARGEST_OF_A_DATASET)
+        state = self.state_dict()
+        self._read_early = before.changes() | self._read_early
+        return state
+
+    def close(self) -> None:
+        super().close()
+        changes, self._read_early = self._read_early, {}
+        undo(changes)
 
     def state_of_data(self) -> Any:
         """The data's own state after the latest batch, though the next may have been read early."""

@@ -120,6 +120,7 @@ def is_valid(s):
         s.data == "endless stream" and ("limited epochs" not in options or searches),
         # Lightning reads one batch ahead, and so trains on a buffer that has been refilled.
         s.data.startswith("refilled"),
+        s.data.startswith("list"),  # Lightning takes a list for several loaders.
         s.data not in _SIZED and (has_swa or "batch size finder" in chosen),
         "overfitting" in options and s.data != "loader",
         len(chosen & (_FINDERS | _REWRITE_THE_MODEL)) + s.tunes > 1,

@@ -274,8 +274,25 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
 
 
 class _ResumableValidationLoop(_EvaluationLoop):
+    def on_run_start(self) -> None:
+        if (run := _run_of(self.trainer)) is not None and self.trainer.sanity_checking:
+            run.before_sanity_check()
+        super().on_run_start()
+
+    def _evaluation_step(
+        self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any
+    ) -> None:
+        super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+        if (run := _run_of(self.trainer)) is not None:
+            run.after_validation_batch()
+
     def setup_data(self) -> None:
         run = self.trainer._start  # type: ignore[attr-defined]
         is_due = self._combined_loader is None or self._should_reload_val_dl
         with run.loaders.making(self._data_source) if run and is_due else nullcontext():
             super().setup_data()
+
+
+# A profiler's report has these names. Pickle goes by the qualified ones, which stay.
+for _loop in (_ResumableFitLoop, _ResumableEpochLoop, _ResumableValidationLoop):
+    _loop.__name__ = _loop.__bases__[0].__name__

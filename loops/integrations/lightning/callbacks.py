@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_set
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import prune
 
+from loops.integrations.lightning.wrapping import wrapped
 from loops.integrations.patching import replaced
 from loops.state.parts import by_class
 
@@ -233,20 +234,24 @@ class BuiltIns:
 
     def prepare(self, saved: State, checkpoint: State, start: ExitStack) -> None:
         """Fit a snapshot's checkpoint to a new model, and hold the finders until `start` closes."""
+        states = checkpoint["callbacks"]
+        for key in (one.state_key for one in self._trainer.callbacks):
+            if str(key) in states:
+                states[key] = states.pop(str(key))
         for one in self._of(callbacks.SpikeDetection):
-            checkpoint["callbacks"].pop(one.state_key, None)  # Its load_state_dict raises.
+            states.pop(one.state_key, None)  # Its load_state_dict raises.
         if self._of(callbacks.ModelPruning):
             self._of(callbacks.ModelPruning)[0].make_pruning_permanent(
                 self._trainer.lightning_module
             )
             _without_masks(checkpoint.get("state_dict", {}))
+        # A search would start from trained weights, and end by dropping the loaded checkpoint.
         for name, one, _ in self._each():
-            # A search would start from trained weights, and end by dropping the loaded checkpoint.
-            is_found = name in saved.get("callbacks", {})
+            is_found = name in saved.get("callbacks", {})  # Release 1.1 kept no batch size.
             if isinstance(one, callbacks.LearningRateFinder):
-                start.enter_context(replaced(one, lr_find=lambda *_: None))
+                start.enter_context(wrapped(one, "lr_find", lambda *_: None))
             elif isinstance(one, callbacks.BatchSizeFinder) and is_found:
-                start.enter_context(replaced(one, scale_batch_size=lambda *_: None))
+                start.enter_context(wrapped(one, "scale_batch_size", lambda *_: None))
 
     def load_state_dict(self, saved: State, *, early: bool) -> None:
         trainer = self._trainer
@@ -278,6 +283,11 @@ def _without_masks(state: State) -> None:
         if f"{name}_orig" in state:
             state[name] = state.pop(f"{name}_orig")
             del state[f"{name}_mask"]
+
+
+def with_keys_as_text(states: dict[Any, Any]) -> State:
+    """An older callback has its class as its `state_key`, and code is never stored."""
+    return {str(key): state for key, state in states.items()}
 
 
 def has_save_hooks(trainer: Any) -> bool:

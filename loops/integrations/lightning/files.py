@@ -8,7 +8,6 @@ import csv
 import io
 import os
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -18,7 +17,7 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import rank_zero_only
 
 import tensorstore_fmt as tsf
-from loops.integrations.patching import replaced
+from loops.integrations.lightning.wrapping import wrapped
 
 RECORD = "lightning-files"
 
@@ -29,7 +28,7 @@ class RunFiles:
     def __init__(self, trainer: Any, directory: str | os.PathLike[str]) -> None:
         self._trainer, self._path = trainer, f"{os.fspath(directory).rstrip('/')}/{RECORD}"
         self._unversioned = [one for one in self._loggers() if one._version is None]
-        self._unplaced = [one for one in self._savers() if one.dirpath is None]
+        self._unplaced = [one for one in self._savers() if getattr(one, "dirpath", "") is None]
         self._record: dict[str, Any] = {}
         self._written: set[str] = set()
         """The checkpoints so far. The record also has those of steps that are to be repeated."""
@@ -86,15 +85,15 @@ class RunFiles:
             record = {"began_from": self.began_from, "checkpoints": []} | self._record
             self._write(record | {"versions": versions})
         for saver in self._savers():
-            exists = partial(self._exists, saver.file_exists)
-            stack.enter_context(replaced(saver, file_exists=exists))
+            stack.enter_context(wrapped(saver, "file_exists", self._exists))
 
-    def _exists(self, exists: Any, path: str, trainer: Any) -> bool:
+    def _exists(self, exists: Any, filepath: str, trainer: Any) -> bool:
         """A repeated step's checkpoint replaces the first attempt's, and gets no "-v1"."""
-        name = _real(path)
+        if not exists(filepath, trainer):
+            return False
+        name = _real(filepath)
         is_abandoned = name in self._record.get("checkpoints", ()) and name not in self._written
-        is_abandoned = trainer.strategy.broadcast(is_abandoned)
-        return bool(exists(path, trainer)) and not is_abandoned
+        return not trainer.strategy.broadcast(is_abandoned)
 
     def before_checkpoint(self, path: Any) -> None:
         self._written.add(name := _real(path))

@@ -2,22 +2,22 @@
 
 import math
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import lightning.pytorch as pl
 import torch
 from lightning.pytorch import strategies
 from lightning.pytorch.callbacks import ProgressBar
 
 import tensorstore_fmt as tsf
 from loops.data.passes import difference_in
-from loops.integrations.lightning.callbacks import BuiltIns, has_save_hooks
+from loops.integrations.lightning.callbacks import BuiltIns, has_save_hooks, with_keys_as_text
 from loops.integrations.lightning.files import RunFiles
 from loops.integrations.lightning.loaders import Loaders
 from loops.integrations.lightning.logged import logged_totals, restore_logged_totals
+from loops.integrations.lightning.wrapping import copied_as, wrapped
 from loops.integrations.patching import replaced
 from loops.machine.transitions import best_of
 from loops.metrics.accumulators import RunningStates
@@ -46,7 +46,7 @@ from tensorstore_fmt.lightning import storable
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
-class LightningHost(pl.Callback):
+class LightningHost:
     """One call of `fit`: its parts, and its place in Lightning's loops."""
 
     def __init__(
@@ -72,6 +72,9 @@ class LightningHost(pl.Callback):
         self._mid_epoch, self._is_cut = True, False
         self._validates: bool | None = None
         """Between a batch and its validation: whether an unbroken run has that validation too."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied_as(None)
 
     def close(self) -> None:
         with self._stack, self._start_up:
@@ -184,12 +187,17 @@ class LightningHost(pl.Callback):
         self._checkpointer = stack.enter_context(Checkpointer(self.snapshotter, self._ranks))
         stack.enter_context(replaced(self, is_training=True))
         self._files.begin(stack)
-        trainer.callbacks.insert(0, self)
-        stack.callback(trainer.callbacks.remove, self)
+        # No callback of ours, since scripts copy and count the trainer's.
+        epochs = loop.epoch_loop
+        optimizations = epochs.automatic_optimization, epochs.manual_optimization
+        self._follow(stack, trainer._logger_connector, "on_batch_start", self._before_batch)
+        self._follow(stack, trainer.strategy, "pre_backward", self._before_backward)
+        for one in optimizations:
+            self._follow(stack, one, "run", self._after_training_step)
         if self._options.keep_best:
-            judge = trainer.checkpoint_callback
-            rank = partial(self._rank, judge.check_monitor_top_k)
-            stack.enter_context(replaced(judge, check_monitor_top_k=rank))
+            stack.enter_context(
+                wrapped(trainer.checkpoint_callback, "check_monitor_top_k", self._rank)
+            )
         self._runs_hooks = bool(self._ranks.max(has_save_hooks(trainer))[0])
         self._metrics = RunningStates({"model": trainer.lightning_module})
         self._buckets = Buckets([trainer.strategy.model], self._ranks)
@@ -204,8 +212,6 @@ class LightningHost(pl.Callback):
         is_branch = self.snapshotter.is_new_branch
         self._files.load_state_dict({} if is_branch else saved.get("files", {}))
         trainer._checkpoint_connector._ckpt_path = self._files.began_from
-        epochs = loop.epoch_loop
-        optimizations = epochs.automatic_optimization, epochs.manual_optimization
         for one in (loop, epochs, epochs.val_loop, *optimizations):
             one.on_iteration_done()  # This turns off Lightning's own rules for a restart.
         stack.enter_context(replaced(trainer, num_sanity_val_steps=0))
@@ -254,17 +260,28 @@ class LightningHost(pl.Callback):
         validates, self._validates, self.resumes_mid_epoch = self._validates, None, False
         return validates
 
-    def on_train_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    def _follow(
+        self, stack: ExitStack, holder: Any, name: str, action: Callable[[Any, Any], None]
     ) -> None:
+        """In training, give `action` the first argument and the result of each call of a method."""
+
+        def followed(method: Any, first: Any, *more: Any, **options: Any) -> Any:
+            result = method(first, *more, **options)
+            if self.is_training and self._trainer.training:
+                action(first, result)
+            return result
+
+        stack.enter_context(wrapped(holder, name, followed))
+
+    def _before_batch(self, batch: Any, _: None) -> None:
         self._losses_before = self._losses[1]
         self.snapshotter.check.before_batch(batch)
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: torch.Tensor) -> None:
+    def _before_backward(self, loss: torch.Tensor, _: None) -> None:
         self.snapshotter.after_forward(loss)
         self._add_loss(loss)
 
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, *batch: Any) -> None:
+    def _after_training_step(self, _: Any, outputs: Any) -> None:
         """A batch may have no backward pass that Lightning knows of, as in SWA's last epoch."""
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
         if self._losses[1] == self._losses_before and isinstance(loss, torch.Tensor):
@@ -291,12 +308,12 @@ class LightningHost(pl.Callback):
             with replaced(self, _validates=is_planned):
                 self._boundary(True, next="evaluation", provisional=True, has_workers=has_workers)
 
-    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+    def before_sanity_check(self) -> None:
         # No step has been taken, so nothing is saved. Its few batches must not be timed either.
         with replaced(self, _runs_hooks=False):
             self._boundary(True, next="evaluation", provisional=True)
 
-    def on_validation_batch_end(self, *arguments: Any, **options: Any) -> None:
+    def after_validation_batch(self) -> None:
         self._checkpointer.poll()
 
     def before_epoch_hooks(self) -> None:
@@ -388,6 +405,7 @@ class LightningHost(pl.Callback):
         final = averages.pop("final", {})
         # With ZeRO, only rank 0 has the optimizers' state.
         optimizers = dict(zip(self._optimizers(), checkpoint.pop("optimizer_states"), strict=True))
+        checkpoint["callbacks"] = with_keys_as_text(checkpoint["callbacks"])
         datamodule = type(trainer.datamodule).__qualname__
         own_keys = [one for one in checkpoint if one in ("callbacks", "loops", datamodule)]
         own = self._own_state() | {"checkpoint": {key: checkpoint.pop(key) for key in own_keys}}

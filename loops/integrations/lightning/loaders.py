@@ -12,6 +12,7 @@ from loops.data.adjustments import EpochSetter
 from loops.data.passes import Passes, PlainPasses, has_started_workers, start_workers
 from loops.data.seeding import DataSeeds
 from loops.data.source import samplers_of
+from loops.integrations.lightning.wrapping import copied_as
 from loops.integrations.patching import replaced
 from loops.runtime import rng
 
@@ -154,7 +155,7 @@ class Loaders:
     def state_dict(self) -> dict[str, Any]:
         loop, validation = self._trainer.fit_loop, self.validation
         return {
-            "data": self._positions or [passes.state_dict() for passes in self.passes],
+            "data": self._positions or list(map(_position_of, self.passes)),
             "data_seeds": self._seeds and list(map(list, self._seeds)),
             "used_up": getattr(loop._combined_loader._iterator, "_consumed", None),
             "loaders_made_in": loop._last_train_dl_reload_epoch,
@@ -208,6 +209,10 @@ class Loaders:
             self._positions = saved["data"] if saved["mid_epoch"] else None
 
 
+def _position_of(passes: Passes) -> dict[str, Any]:
+    return passes.last_state_dict() if isinstance(passes, PlainPasses) else passes.state_dict()
+
+
 def _announce(loader: Any, first: int, epoch: int, is_begun: bool) -> None:
     """Repeat Lightning's calls of `set_epoch`: all of them, if the sampler may count them."""
     setters = [one for one in map(EpochSetter, samplers_of(loader)) if one.can_be_set]
@@ -238,7 +243,21 @@ class _StandIn:
         return len(self._passes)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._loaders.batches_of(self._passes)
+        return _Batches(self._loaders.batches_of(self._passes))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied_as(self._passes.data)
+
+
+class _Batches(Iterator[Any]):
+    def __init__(self, batches: Iterator[Any]) -> None:
+        self._batches = batches
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied_as(None)  # As Lightning does with a DataLoader's iterator.
 
 
 class _StatefulStandIn(_StandIn):

@@ -101,7 +101,10 @@ OVERRIDDEN = {
         ),
         "",
     ),
-    "lightning._ResumableValidationLoop": {"setup_data": ""},
+    "lightning._ResumableValidationLoop": {
+        **dict.fromkeys(("on_run_start", "setup_data"), ""),
+        "_evaluation_step": "batch, batch_idx, dataloader_idx, dataloader_iter",
+    },
     "lightning._ResumableEpochLoop": {
         **dict.fromkeys(("advance", "on_advance_end", "on_run_start"), "data_fetcher"),
         "reset": "",
