@@ -78,14 +78,15 @@ class Configured(Regression):
         (pathlib.Path("data"), {"setting": pathlib.Path("data")}),
         ([argparse.Namespace(a=1)], {"setting": [argparse.Namespace(a=1)]}),
         (OmegaConf.create({"a": [1], "b": "${a}"}), {"a": [1], "b": [1]}),
-        (torch.nn.ReLU, {"setting": "<class 'torch.nn.modules.activation.ReLU'>"}),
+        (torch.nn.ReLU, {}),
     ],
 )
-def test_any_hyperparameter_is_saved_and_the_run_resumes(setting, stored, recwarn):
+def test_a_hyperparameter_is_saved_or_left_out_and_the_run_resumes(setting, stored, recwarn):
     options = {"plugins": [TsfCheckpointIO()], "make": lambda: Configured(setting)}
     fit(1, "run", **options)
-    assert stored.items() <= tsf.load("run/epoch=0.ckpt")["hyper_parameters"].items()
-    assert any("repr" in str(w.message) for w in recwarn) == (setting is torch.nn.ReLU)
+    found = tsf.load("run/epoch=0.ckpt")["hyper_parameters"]
+    assert {name: one for name, one in found.items() if name != "width"} == stored
+    assert any("left out" in str(w.message) for w in recwarn) == (setting is torch.nn.ReLU)
     assert_same_bits(fit(2, "run", resume="run/epoch=0.ckpt", **options), fit(2, "unbroken"))
 
 

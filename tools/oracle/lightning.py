@@ -1,5 +1,6 @@
 """Running one set-up under Lightning's own trainer and under ours, unbroken and killed."""
 
+import gc
 import importlib
 import logging
 import os
@@ -138,8 +139,11 @@ def is_valid(s):
 
 def import_libraries():
     """Once, rather than in each process."""
-    for name in ("datasets", "torch._dynamo", "torch.utils.tensorboard"):
+    for name in ("datasets", "s3fs", "torch._dynamo", "torch.utils.tensorboard"):
         importlib.import_module(name)
+    with tempfile.TemporaryDirectory() as root:
+        _quietly(SetUp(checkpoints=True), root, stock=True)  # Lightning imports more as it goes.
+    gc.freeze()  # A collection in each process would copy all of this one's memory.
 
 
 def compare(s):
