@@ -50,6 +50,11 @@ class Interrupted(SystemExit):
         super().__init__(128 + number)
         self.signal = signal.Signals(number)
 
+    def plain(self) -> "Interrupted":
+        """The same, but no `KeyboardInterrupt`, which Lightning would turn into the status 1."""
+        (plain := SystemExit.__new__(Interrupted)).__init__(self.signal)  # type: ignore[misc]
+        return plain
+
     def __str__(self) -> str:
         return f"Interrupted by {self.signal.name}"
 

@@ -13,6 +13,7 @@ from typing import Any
 import tensorstore_fmt as tsf
 from loops.integrations.patching import replaced, require_version
 from loops.runtime import rng
+from loops.runtime.signals import Interrupted
 from loops.snapshots.options import Snapshots, as_options
 from tensorstore_fmt.internal import LIGHTNING, Row, missing_extra, resolve, trainer_of
 
@@ -126,6 +127,8 @@ class Trainer(pl.Trainer):
                 run.begin(stack)
                 super()._run_stage()
                 run.finish()
+        except Interrupted as stop:
+            raise stop.plain() from None
         finally:
             self.resume_verified = run.snapshotter.check.verified
         return None
