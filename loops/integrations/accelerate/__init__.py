@@ -188,8 +188,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 if folder == found[0]:
                     raise
                 notify(f"{folder} is damaged, so the checkpoint before it is used. {error}")
-        if numbered:
-            config.iteration = _number(numbered[-1]) + 1
+        # A save that was cut off is made again under its number.
+        saved = () if ranks.rank else filter(_holds_checkpoint, reversed(numbered))
+        if (newest := ranks.broadcast(next(iter(saved), None))) is not None:
+            config.iteration = _number(newest) + 1
 
     def wait_for_everyone(self) -> None:
         """As Accelerate does, and also until the latest `save_state` is on disk."""

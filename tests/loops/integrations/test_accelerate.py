@@ -149,8 +149,8 @@ def test_numbered_folders_are_pruned_after_a_commit_and_fall_back(tmp_path):
     with pytest.warns(loops.Notice, match="checkpoint_3 is damaged"):
         second = script().loaded()
     assert second.model.weight.equal(weights[2])
-    assert second.accelerator.save_state().name == "checkpoint_5"
-    (third := script()).accelerator.project_configuration.iteration = 5
+    assert second.accelerator.save_state().name == "checkpoint_4"
+    (third := script()).accelerator.project_configuration.iteration = 4
     with pytest.raises(ValueError, match="already exists"):
         third.accelerator.save_state()
 
