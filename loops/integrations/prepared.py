@@ -14,7 +14,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Seedab
 from accelerate.utils import send_to_device, synchronize_rng_states
 
 from loops.data.passes import Passes
-from loops.data.source import samplers_of
+from loops.data.source import can_be_rebuilt, samplers_of
+from loops.integrations import stateful
 
 _SUPPORTED = "One device, DDP and FSDP2 are supported."
 
@@ -57,6 +58,13 @@ class _ReadAhead(Passes):
                 self.positions.append(self.state_dict())
             yield batch
 
+    def _draw_as_torch_does(self) -> None:
+        # A stateful loader makes its first iterator, and that draw, when it is prepared.
+        if getattr(self.data, "_initial_iter_for_state_dict", False) and not self._started_before:
+            self._started_before = True
+        else:
+            super()._draw_as_torch_does()
+
 
 class PreparedLoader:
     """What `prepare` gives, with `state_dict` and `load_state_dict`. Make one with `resumable`."""
@@ -98,6 +106,8 @@ class PreparedLoader:
 
     def _pass(self) -> Iterator[Any]:
         passes = self.passes
+        if read := stateful.take_loaded_position(passes.data):
+            self.skip(read // passes.reads)
         if (on_guess := self.on_guess) is not None:
             self.end_pass()  # The pass is a full one, as with Accelerate's own loader.
             on_guess()
@@ -113,6 +123,7 @@ class PreparedLoader:
                 passes.under_way, passes.goes_on, self.given = True, False, self.given + 1
                 is_behind = passes.positions and not self.end_of_dataloader
                 self._position = passes.positions.popleft() if is_behind else None
+                self._tell_stock(self._position)
                 yield batch
         self.end_pass()
 
@@ -121,13 +132,41 @@ class PreparedLoader:
         self.on_guess = None
         self.given, self._position, self._first = 0, None, None
         self.iteration = self.passes.epoch
+        self._tell_stock()
+
+    def _tell_stock(self, position: dict[str, Any] | None = None) -> None:
+        """Accelerate saves a stateful loader's state, from which the stock class can go on."""
+        if not self.stock.use_stateful_dataloader:
+            return
+        data = self.passes.data
+        state = stateful.state_after(
+            vars(self)["dl_state_dict"],
+            self.given * self.passes.reads,
+            data.batch_size or getattr(data.batch_sampler, "batch_size", 1),
+            is_finished=self.end_of_dataloader if self.given else self.passes.epoch > 0,
+        )
+        self.stock.dl_state_dict = stateful.with_stream(state, position and position["loader"])
 
     def set_epoch(self, epoch: int) -> None:
         self.on_guess = None
         if epoch != self.passes.next_epoch:
             self.end_pass()
             self.passes.set_epoch(epoch)
-        super().set_epoch(epoch)  # type: ignore[misc]
+        if self._has_self_seeding_sampler():
+            self.iteration = epoch
+        else:
+            super().set_epoch(epoch)  # type: ignore[misc]
+
+    def _has_self_seeding_sampler(self) -> bool:
+        """Whether a sampler may seed its generator in `set_epoch`, and only once for each epoch.
+
+        TRL's does. The pass seeds that generator and then sets the epoch, so for the sampler's
+        own order to hold, that call must be the first.
+        """
+        return can_be_rebuilt(self.passes.data) and any(
+            hasattr(one, "set_epoch") and hasattr(one, "seed") and hasattr(one, "generator")
+            for one in samplers_of(self.passes.data)
+        )
 
     def skip(self, batches: int) -> None:
         """Make the next iterator begin after this many batches, unless it does already."""
@@ -142,6 +181,7 @@ class PreparedLoader:
             self.end_of_dataloader = self.passes.loader.length is not None and batches >= len(
                 self.stock
             )
+            self._tell_stock()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -158,6 +198,7 @@ class PreparedLoader:
         self.passes.load_state_dict(state["feed"])
         self.given, self.end_of_dataloader = state["given"], state["ended"]
         self._position, self._first, self.iteration = None, state["first"], self.passes.epoch
+        self._tell_stock(state["feed"] if self.given and not self.end_of_dataloader else None)
 
     def _seedable(self) -> list[Any]:
         """Such a sampler takes torch's seed, which differs at each start unless it is set."""
