@@ -1,0 +1,55 @@
+"""A seeded sample of scripts beside the stock trainers, and proof that it finds put-back faults."""
+
+import importlib
+import sys
+from functools import partial
+from unittest import mock
+
+import pytest
+
+from tests import processes
+from tools.oracle.checks import described, disagreement
+from tools.starts import on_ranks
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
+
+SAMPLES = {"transformers": (0,), "accelerate": (0,)}
+_LOADER = "loops.integrations.prepared.PreparedLoader"
+# The oracle, a set-up of its sample, the method that does nothing, and what is found different.
+FAULTS = {
+    "a sampler's own seeding is lost": (
+        *("transformers", 3),
+        *(f"{_LOADER}._has_self_seeding_sampler", "the weights:"),
+    ),
+    "a stateful loader's file is stale": (
+        *("accelerate", 1),
+        *(f"{_LOADER}._tell_stock", "the files:"),
+    ),
+    "a loader's position is not restored": (
+        *("accelerate", 0),
+        *(f"{_LOADER}.load_state_dict", "the logs after a kill:"),
+    ),
+}
+
+
+def disagreements(rank):
+    """In a process of its own, since one with threads must not fork."""
+    oracles = {name: importlib.import_module(f"tools.oracle.{name}") for name in SAMPLES}
+    for oracle in oracles.values():
+        oracle.import_libraries()
+    found = {name: {} for name in SAMPLES}
+    for name, oracle in oracles.items():
+        for set_up in map(oracle.generate, SAMPLES[name]):
+            found[name][described(set_up)] = disagreement(oracle.compare, set_up)
+    for fault, (name, number, method, _) in FAULTS.items():
+        put_back = partial(mock.patch, method, return_value=None)
+        found[fault] = disagreement(oracles[name].compare, oracles[name].generate(number), put_back)
+    return found
+
+
+def test_generated_scripts_agree_with_the_stock_classes_and_each_fault_is_found():
+    """One test, because importing the libraries takes a quarter of its time."""
+    (found,) = on_ranks(1, disagreements, method=processes.context.get_start_method())
+    assert {one: what for name in SAMPLES for one, what in found[name].items() if what} == {}
+    for fault, (name, number, _, what) in FAULTS.items():
+        assert number in SAMPLES[name] and str(found[fault]).startswith(what), fault
