@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
@@ -76,6 +76,7 @@ class PreparedLoader:
     given: int
     """How many batches of this pass it has given."""
     _position: dict[str, Any] | None
+    _rank: int
     _first: Any
     _cut_first: bool
     dataset: Any
@@ -158,14 +159,14 @@ class PreparedLoader:
             super().set_epoch(epoch)  # type: ignore[misc]
 
     def _has_self_seeding_sampler(self) -> bool:
-        """Whether a sampler may seed its generator in `set_epoch`, and only once for each epoch.
+        """Whether it has TRL's sampler, which seeds its generator when it first hears of an epoch.
 
-        TRL's does. The pass seeds that generator and then sets the epoch, so for the sampler's
-        own order to hold, that call must be the first.
+        The pass seeds that generator and then sets the epoch, so for the sampler's own order to
+        hold, that call must be the first.
         """
+        kinds = (kind for one in samplers_of(self.passes.data) for kind in type(one).__mro__)
         return can_be_rebuilt(self.passes.data) and any(
-            hasattr(one, "set_epoch") and hasattr(one, "seed") and hasattr(one, "generator")
-            for one in samplers_of(self.passes.data)
+            kind.__name__ == "RepeatSampler" for kind in kinds
         )
 
     def skip(self, batches: int) -> None:
@@ -186,6 +187,7 @@ class PreparedLoader:
     def state_dict(self) -> dict[str, Any]:
         return {
             "feed": self._position or self.passes.state_dict(),
+            "rank": self._rank,
             "given": self.given,
             "ended": bool(self.given) and self.end_of_dataloader,
             "first": self._first,
@@ -195,7 +197,8 @@ class PreparedLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for sampler, seed in zip(self._seedable(), state["sampler_seeds"], strict=False):
             sampler.initial_seed = seed
-        self.passes.load_state_dict(state["feed"])
+        is_own = state.get("rank", self._rank) == self._rank
+        self.passes.load_state_dict(state["feed"] if is_own else _of_any_rank(state["feed"]))
         self.given, self.end_of_dataloader = state["given"], state["ended"]
         self._position, self._first, self.iteration = None, state["first"], self.passes.epoch
         self._tell_stock(state["feed"] if self.given and not self.end_of_dataloader else None)
@@ -224,6 +227,14 @@ class _Dispatcher(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]
         return send_to_device(self._first, self.state.device)
 
 
+def _of_any_rank(passes: dict[str, Any]) -> dict[str, Any]:
+    """A position without the digest of its rank's indices, which no other rank would draw."""
+    position = passes["loader"]
+    if position is None or "drawn" not in (position["mark"] or {}):
+        return passes
+    return passes | {"loader": position | {"mark": position["mark"] | {"drawn": None}}}
+
+
 def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedLoader:
     """A twin of a prepared loader, which is left as it is."""
     dispatches = isinstance(stock, DataLoaderDispatcher)
@@ -232,7 +243,7 @@ def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedL
     passes = _ReadAhead(stock.base_dataloader, seed, number, reads)
     own = {"stock": stock, "passes": passes, "base_dataloader": passes, "rng_types": None}
     vars(twin).update({name: value for name, value in vars(stock).items() if name != "slice_fn"})
-    vars(twin).update(own)
+    vars(twin).update(own, _rank=PartialState().process_index)
     twin.end_pass()
     return twin
 

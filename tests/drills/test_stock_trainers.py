@@ -13,9 +13,12 @@ from tools.starts import on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
 
-SAMPLES = {"transformers": (0,), "accelerate": (0,)}
+SAMPLES = {
+    "transformers": (3, 13, 32, 42, 45, 47, 54, 55),
+    "accelerate": (0, 1, 43, 58, 65, 69),
+}
 _LOADER = "loops.integrations.prepared.PreparedLoader"
-# The oracle, a set-up of its sample, the method that does nothing, and what is found different.
+# The oracle, a set-up of its sample, the function that is disabled, and what is found different.
 FAULTS = {
     "a sampler's own seeding is lost": (
         *("transformers", 3),
@@ -25,11 +28,20 @@ FAULTS = {
         *("accelerate", 1),
         *(f"{_LOADER}._tell_stock", "the files:"),
     ),
+    "one rank's digest is expected of another": (
+        *("accelerate", 43),
+        *("loops.integrations.prepared._of_any_rank", "the verdict:"),
+    ),
     "a loader's position is not restored": (
         *("accelerate", 0),
         *(f"{_LOADER}.load_state_dict", "the logs after a kill:"),
     ),
 }
+
+
+def disabled(first, *others):
+    """A method gives None, and a function gives its argument back unchanged."""
+    return first if isinstance(first, dict) else None
 
 
 def disagreements(rank):
@@ -41,8 +53,8 @@ def disagreements(rank):
     for name, oracle in oracles.items():
         for set_up in map(oracle.generate, SAMPLES[name]):
             found[name][described(set_up)] = disagreement(oracle.compare, set_up)
-    for fault, (name, number, method, _) in FAULTS.items():
-        put_back = partial(mock.patch, method, return_value=None)
+    for fault, (name, number, function, _) in FAULTS.items():
+        put_back = partial(mock.patch, function, disabled)
         found[fault] = disagreement(oracles[name].compare, oracles[name].generate(number), put_back)
     return found
 

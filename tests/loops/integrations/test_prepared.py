@@ -85,7 +85,7 @@ def repeating(kind):
     return accelerator, accelerator.prepare(DataLoader(data, 2, sampler=sampler))
 
 
-def test_a_sampler_that_seeds_itself_once_an_epoch_keeps_its_order_across_a_restore(tmp_path):
+def test_trls_sampler_keeps_its_own_order_across_a_restore(tmp_path):
     _, stock = repeating(accelerate.Accelerator)
     expected = [item for _ in range(3) for item in items(stock)]
     accelerator, loader = repeating(Accelerator)
