@@ -9,12 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
 from loops.data.passes import Passes
-from loops.data.source import samplers_of
+from loops.data.source import can_be_rebuilt, samplers_of
+from loops.integrations import stateful
 
 _SUPPORTED = "One device, DDP and FSDP2 are supported."
 
@@ -57,6 +58,13 @@ class _ReadAhead(Passes):
                 self.positions.append(self.state_dict())
             yield batch
 
+    def _draw_as_torch_does(self) -> None:
+        # A stateful loader makes its first iterator, and that draw, when it is prepared.
+        if getattr(self.data, "_initial_iter_for_state_dict", False) and not self._started_before:
+            self._started_before = True
+        else:
+            super()._draw_as_torch_does()
+
 
 class PreparedLoader:
     """What `prepare` gives, with `state_dict` and `load_state_dict`. Make one with `resumable`."""
@@ -68,6 +76,7 @@ class PreparedLoader:
     given: int
     """How many batches of this pass it has given."""
     _position: dict[str, Any] | None
+    _rank: int
     _first: Any
     _cut_first: bool
     dataset: Any
@@ -98,6 +107,8 @@ class PreparedLoader:
 
     def _pass(self) -> Iterator[Any]:
         passes = self.passes
+        if read := stateful.take_loaded_position(passes.data):
+            self.skip(read // passes.reads)
         if (on_guess := self.on_guess) is not None:
             self.end_pass()  # The pass is a full one, as with Accelerate's own loader.
             on_guess()
@@ -113,6 +124,7 @@ class PreparedLoader:
                 passes.under_way, passes.goes_on, self.given = True, False, self.given + 1
                 is_behind = passes.positions and not self.end_of_dataloader
                 self._position = passes.positions.popleft() if is_behind else None
+                self._tell_stock(self._position)
                 yield batch
         self.end_pass()
 
@@ -121,13 +133,41 @@ class PreparedLoader:
         self.on_guess = None
         self.given, self._position, self._first = 0, None, None
         self.iteration = self.passes.epoch
+        self._tell_stock()
+
+    def _tell_stock(self, position: dict[str, Any] | None = None) -> None:
+        """Accelerate saves a stateful loader's state, from which the stock class can go on."""
+        if not self.stock.use_stateful_dataloader:
+            return
+        data = self.passes.data
+        state = stateful.state_after(
+            vars(self)["dl_state_dict"],
+            self.given * self.passes.reads,
+            data.batch_size or getattr(data.batch_sampler, "batch_size", 1),
+            is_finished=self.end_of_dataloader if self.given else self.passes.epoch > 0,
+        )
+        self.stock.dl_state_dict = stateful.with_stream(state, position and position["loader"])
 
     def set_epoch(self, epoch: int) -> None:
         self.on_guess = None
         if epoch != self.passes.next_epoch:
             self.end_pass()
             self.passes.set_epoch(epoch)
-        super().set_epoch(epoch)  # type: ignore[misc]
+        if self._has_self_seeding_sampler():
+            self.iteration = epoch
+        else:
+            super().set_epoch(epoch)  # type: ignore[misc]
+
+    def _has_self_seeding_sampler(self) -> bool:
+        """Whether it has TRL's sampler, which seeds its generator when it first hears of an epoch.
+
+        The pass seeds that generator and then sets the epoch, so for the sampler's own order to
+        hold, that call must be the first.
+        """
+        kinds = (kind for one in samplers_of(self.passes.data) for kind in type(one).__mro__)
+        return can_be_rebuilt(self.passes.data) and any(
+            kind.__name__ == "RepeatSampler" for kind in kinds
+        )
 
     def skip(self, batches: int) -> None:
         """Make the next iterator begin after this many batches, unless it does already."""
@@ -142,10 +182,12 @@ class PreparedLoader:
             self.end_of_dataloader = self.passes.loader.length is not None and batches >= len(
                 self.stock
             )
+            self._tell_stock()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "feed": self._position or self.passes.state_dict(),
+            "rank": self._rank,
             "given": self.given,
             "ended": bool(self.given) and self.end_of_dataloader,
             "first": self._first,
@@ -155,9 +197,11 @@ class PreparedLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for sampler, seed in zip(self._seedable(), state["sampler_seeds"], strict=False):
             sampler.initial_seed = seed
-        self.passes.load_state_dict(state["feed"])
+        is_own = state.get("rank", self._rank) == self._rank
+        self.passes.load_state_dict(state["feed"] if is_own else _of_any_rank(state["feed"]))
         self.given, self.end_of_dataloader = state["given"], state["ended"]
         self._position, self._first, self.iteration = None, state["first"], self.passes.epoch
+        self._tell_stock(state["feed"] if self.given and not self.end_of_dataloader else None)
 
     def _seedable(self) -> list[Any]:
         """Such a sampler takes torch's seed, which differs at each start unless it is set."""
@@ -183,6 +227,14 @@ class _Dispatcher(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]
         return send_to_device(self._first, self.state.device)
 
 
+def _of_any_rank(passes: dict[str, Any]) -> dict[str, Any]:
+    """A position without the digest of its rank's indices, which no other rank would draw."""
+    position = passes["loader"]
+    if position is None or "drawn" not in (position["mark"] or {}):
+        return passes
+    return passes | {"loader": position | {"mark": position["mark"] | {"drawn": None}}}
+
+
 def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedLoader:
     """A twin of a prepared loader, which is left as it is."""
     dispatches = isinstance(stock, DataLoaderDispatcher)
@@ -191,7 +243,7 @@ def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedL
     passes = _ReadAhead(stock.base_dataloader, seed, number, reads)
     own = {"stock": stock, "passes": passes, "base_dataloader": passes, "rng_types": None}
     vars(twin).update({name: value for name, value in vars(stock).items() if name != "slice_fn"})
-    vars(twin).update(own)
+    vars(twin).update(own, _rank=PartialState().process_index)
     twin.end_pass()
     return twin
 
