@@ -18,7 +18,6 @@ from .file import load_with_classes
 from .format import encoding
 from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
-from .format.lightning_layout import LIGHTNING, key_of_model
 from .format.loop_record import (
     LoopRecord,
     PhaseProgress,

@@ -12,7 +12,9 @@ from .errors import UnsupportedValue, missing_extra, some, warn
 from .file import load_with_classes
 from .foreign.streams import as_file
 from .format.descriptors import Compress
+from .format.lightning_layout import LIGHTNING as LIGHTNING
 from .format.lightning_layout import UNSTORED, as_checkpoint
+from .format.lightning_layout import key_of_model as key_of_model
 
 try:
     from lightning.fabric.plugins import CheckpointIO

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from loops.data.loader import ResumableLoader
 from loops.data.memory import LARGEST_OF_A_DATASET, Changes, Memory, undo
 from loops.data.seeding import DataSeeds
-from loops.data.source import Stateful, can_be_rebuilt, samplers_of
+from loops.data.source import Stateful, can_be_rebuilt, owned_generators, samplers_of
 from loops.data.sources import Sources
-from loops.runtime.rng import draw_seed, seeds
+from loops.runtime.rng import draw_seed, reseed, seeds
 
 
 class _AsDivided(ResumableLoader[Any]):
@@ -228,6 +228,7 @@ class _ReadItself:
         self._loader = loader
 
     def __iter__(self) -> Iterator[Any]:
+        self._begin_pass()
         # Its iterator has the loader's state too, which must not be loaded twice.
         return (batch for batch in self._loader)
 
@@ -235,10 +236,26 @@ class _ReadItself:
         return len(self._loader)
 
     def state_dict(self) -> Any:
+        if self._loader._iterator is None:
+            self._begin_pass()  # Asking for the state begins a pass.
         return self._loader.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
         self._loader.load_state_dict(state)
+
+    def _begin_pass(self) -> None:
+        """Its state lacks the workers' generators, so a resume may have to read the pass again.
+
+        The reader has seeded torch from the pass's number, and the order now follows from that too.
+        """
+        loader = self._loader
+        if loader.num_workers and not getattr(loader, "_initial_iter_for_state_dict", False):
+            if not isinstance(loader.dataset, IterableDataset):
+                loader._iterator = None  # Workers that stayed would depend on all earlier passes.
+            roots = [loader.generator, *samplers_of(loader)]
+            owned = owned_generators(roots, "loader", skip=loader.dataset)
+            for number, generator in enumerate(owned.values()):
+                reseed(generator, seeds((torch.initial_seed(), number))[1])
 
 
 def difference_in(all_passes: Iterable[Passes]) -> str | None:

@@ -14,7 +14,7 @@ import tensorstore_fmt as tsf
 from loops.integrations.patching import replaced, require_version
 from loops.runtime import rng
 from loops.snapshots.options import Snapshots, as_options
-from tensorstore_fmt.internal import LIGHTNING, Row, missing_extra, resolve, trainer_of
+from tensorstore_fmt.internal import Row, missing_extra, resolve, trainer_of
 
 try:
     require_version("lightning", "2.6")
@@ -26,10 +26,10 @@ try:
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
     from lightning.pytorch.utilities.argparse import _parse_env_variables
 
-    from loops.integrations.lightning.callbacks import FINDERS
+    from loops.integrations.lightning.callbacks import is_tuning
     from loops.integrations.lightning.files import RunFiles
     from loops.integrations.lightning.host import LightningHost
-    from tensorstore_fmt.lightning import TsfCheckpointIO
+    from tensorstore_fmt.lightning import LIGHTNING, TsfCheckpointIO
 except ImportError as error:
     raise missing_extra("This Trainer", "'lightning>=2.6,<2.7'") from error
 
@@ -103,8 +103,7 @@ class Trainer(pl.Trainer):
         self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
     ) -> Any:
         options = self.snapshots
-        is_tuning = any(isinstance(one, FINDERS) and one._early_exit for one in self.callbacks)
-        if options is None or self.state.fn != "fit" or self.fast_dev_run or is_tuning:
+        if options is None or self.state.fn != "fit" or self.fast_dev_run or is_tuning(self):
             return super()._run(model, ckpt_path, weights_only)
         curve, self._curve = self._curve, None
         if _is_snapshot(ckpt_path) and options.resume == "auto" and options.start_from is None:
@@ -148,7 +147,7 @@ def _is_snapshot(location: Any) -> bool:
         return False
     try:
         return resolve(location, read)
-    except (OSError, tsf.Error):
+    except (OSError, ImportError, ValueError, tsf.Error):
         return False  # Whoever reads it next says what is wrong.
 
 

@@ -15,7 +15,7 @@ from loops.integrations.lightning.wrapping import wrapped
 from loops.integrations.patching import replaced
 from loops.state.parts import by_class
 
-FINDERS = (callbacks.LearningRateFinder, callbacks.BatchSizeFinder)
+_FINDERS = (callbacks.LearningRateFinder, callbacks.BatchSizeFinder)
 State = dict[str, Any]
 
 
@@ -109,7 +109,7 @@ def _put_swa(swa: Any, trainer: Any, state: State) -> None:
 
 
 def _pruning(pruner: Any, trainer: Any) -> State:
-    found = {}
+    found: State = {}
     for number, (layer, name) in enumerate(pruner._parameters_to_prune):
         own = found[str(number)] = {}
         if hasattr(layer, f"{name}_mask"):
@@ -127,7 +127,7 @@ def _put_pruning(pruner: Any, trainer: Any, state: State) -> None:
         if "mask" in own:
             live = getattr(layer, f"{name}_orig", getattr(layer, name))
             live.detach().copy_(own["unpruned"])
-            prune.custom_from_mask(layer, name, own["mask"].to(live.device))  # type: ignore[no-untyped-call]
+            prune.custom_from_mask(layer, name, own["mask"].to(live.device))
             setattr(layer, name, own["product"].to(live.device))
         if "ticket" in own and (ticket := _ticket(pruner, layer, name)) is not None:
             # On a CPU, Lightning's reset makes the parameter share its first values' memory.
@@ -212,7 +212,7 @@ class BuiltIns:
 
     @property
     def has_finder(self) -> bool:
-        return bool(self._of(FINDERS))
+        return bool(self._of(_FINDERS))
 
     @property
     def has_stopped_early(self) -> bool:
@@ -283,6 +283,11 @@ def _without_masks(state: State) -> None:
         if f"{name}_orig" in state:
             state[name] = state.pop(f"{name}_orig")
             del state[f"{name}_mask"]
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether this `fit` is only the `Tuner`'s way of running a finder."""
+    return any(isinstance(one, _FINDERS) and one._early_exit for one in trainer.callbacks)
 
 
 def with_keys_as_text(states: dict[Any, Any]) -> State:

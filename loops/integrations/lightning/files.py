@@ -7,11 +7,11 @@ record beside the snapshots says where they are and which are the run's own.
 import csv
 import io
 import os
+import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import rank_zero_only
@@ -53,8 +53,9 @@ class RunFiles:
             for logger in self._loggers(CSVLogger):
                 if logger._experiment is None and getattr(rank_zero_only, "rank", 0) == 0:
                     logger._experiment = _KeepingWriter(logger.log_dir)
+            cli = sys.modules.get("lightning.pytorch.cli")  # Importing it configures jsonargparse.
             for one in self._trainer.callbacks:
-                if isinstance(one, SaveConfigCallback):
+                if cli is not None and isinstance(one, cli.SaveConfigCallback):
                     one.overwrite = True  # The file that it finds is its own.
         # Such a file lacks the generators and the place in the data, so the steps are repeated.
         is_own = ckpt_path and _real(ckpt_path) in self._record.get("checkpoints", ())
@@ -82,8 +83,8 @@ class RunFiles:
         """The run holds its directory, and is about to take steps."""
         if self._trainer.is_global_zero:
             versions = {_name_of(one): one.version for one in self._unversioned}
-            record = {"began_from": self.began_from, "checkpoints": []} | self._record
-            self._write(record | {"versions": versions})
+            first: dict[str, Any] = {"began_from": self.began_from, "checkpoints": []}
+            self._write(first | self._record | {"versions": versions})
         for saver in self._savers():
             stack.enter_context(wrapped(saver, "file_exists", self._exists))
 

@@ -33,15 +33,8 @@ from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, OfEachRank, Part, Parts, Stored
 from loops.state.replicas import Buckets, pending_gradients, set_gradients
-from tensorstore_fmt.internal import (
-    LIGHTNING,
-    RankedStep,
-    Row,
-    key_of_model,
-    load_with_classes,
-    require_loop,
-)
-from tensorstore_fmt.lightning import storable
+from tensorstore_fmt.internal import RankedStep, Row, load_with_classes, require_loop
+from tensorstore_fmt.lightning import LIGHTNING, key_of_model, storable
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 

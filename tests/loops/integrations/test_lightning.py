@@ -10,6 +10,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 from torchmetrics import MeanMetric
 
 import loops
@@ -153,7 +154,17 @@ def persistent(job):
     }
 
 
+def stateful(**options):
+    def data(job):
+        samples = Samples(26, augments=True)
+        return {"train_dataloaders": StatefulDataLoader(samples, 4, shuffle=True, **options)}
+
+    return script_with(data=data, more=lambda: {"limit_val_batches": 0})
+
+
 SET_UPS = {
+    "a stateful loader with workers": stateful(num_workers=1),
+    "a stateful loader with persistent workers": stateful(num_workers=1, persistent_workers=True),
     "validation at the end of an epoch": script_with(more=lambda: {"val_check_interval": 1.0}),
     "validation across epochs": script_with(
         more=lambda: {"val_check_interval": 5, "check_val_every_n_epoch": None, "max_steps": 11}
