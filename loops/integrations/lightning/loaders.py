@@ -265,8 +265,10 @@ class _StatefulStandIn(_StandIn):
 
     def state_dict(self) -> Any:
         passes = self._passes
-        is_followed = isinstance(passes, PlainPasses)
-        return passes.state_of_data() if is_followed else passes.data.state_dict()
+        if isinstance(passes, PlainPasses):
+            return passes.state_of_data()
+        with rng.preserved():  # A loader that has been rebuilt begins a pass to answer.
+            return passes.data.state_dict()
 
     def load_state_dict(self, state: Any) -> None:
         self._passes.data.load_state_dict(state)
