@@ -4,58 +4,22 @@ import copy
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from loops.data.hugging_face import is_unshuffled
+from loops.data.epochs import NAMES_OF_THE_EPOCH, EpochSetter
 from loops.data.memory import refill
 from loops.data.source import can_be_rebuilt, samplers_of
 
-_NAMES_OF_THE_EPOCH = ("epoch", "_epoch", "current_epoch")
 _ABSENT = object()
 _SCALARS = (bool, int, float, str, type(None), np.generic)
 _CONTAINERS = (list, tuple, dict, set, deque)
 _ALWAYS_COMPARED, _COMPARED_FOR_AN_INDEX = 4096, 64
 """A larger attribute is compared once enough has been drawn to pay for that."""
-
-
-class EpochSetter:
-    """Calls an object's `set_epoch`, until the script is seen to do so with other numbers."""
-
-    def __init__(self, target: Any) -> None:
-        self.target = target
-        self.can_be_set = callable(getattr(target, "set_epoch", None))
-        # Hugging Face's set_epoch reorders even a stream that asks for no shuffling.
-        self._is_scripts = is_unshuffled(target)
-        self.note()
-
-    def __call__(self, epoch: int) -> None:
-        if self.can_be_set and not self._is_scripts:
-            self.target.set_epoch(epoch)
-
-    def note(self) -> None:
-        self._left_at = self._now()
-
-    def look(self, epoch: int) -> None:
-        """See whether something else has set the epoch since `note`."""
-        self._is_scripts |= self._now() not in (self._left_at, epoch)
-
-    def state_dict(self) -> int | None:
-        return self._now() if self._is_scripts else None
-
-    def load_state_dict(self, epoch: int | None) -> None:
-        self._is_scripts |= epoch is not None
-        if epoch is not None and epoch != self._now():
-            self.target.set_epoch(epoch)
-
-    def _now(self) -> int | None:
-        names = _NAMES_OF_THE_EPOCH if self.can_be_set else ()
-        found = (getattr(self.target, name, None) for name in names)
-        return next((int(one) for one in found if isinstance(one, int | np.integer)), None)
 
 
 class SamplerAttributes:
@@ -75,7 +39,7 @@ class SamplerAttributes:
         self._epochs = {
             f"{number}.{name}"
             for number, one in enumerate(samplers)
-            for name in _NAMES_OF_THE_EPOCH
+            for name in NAMES_OF_THE_EPOCH
             if hasattr(one, "set_epoch")
         }
         self._at_start = self._copies()
@@ -144,7 +108,7 @@ class SamplerAttributes:
 
 
 class Adjustments:
-    """Both of those, for one loader."""
+    """Those, and the epochs that the script sets, for one loader."""
 
     def __init__(self, loader: Any) -> None:
         is_known = can_be_rebuilt(loader)
@@ -153,22 +117,41 @@ class Adjustments:
         self.samplers = [one for one in map(EpochSetter, samplers) if one.can_be_set]
         self.attributes = SamplerAttributes(samplers, self.dataset.target)
         self.setters = [one for one in (self.dataset, *self.samplers) if one.can_be_set]
+        self._was_automatic = False
 
     def look(self, epoch: int) -> None:
         for setter in self.setters:
             setter.look(epoch)
+
+    def begin(self, epoch: int) -> bool:
+        """A pass is opened. Gives whether the script has just taken over the dataset's epoch."""
+        for setter in self.setters:
+            setter.begin(epoch)
+        if any(setter.is_scripts for setter in self.samplers):
+            for setter in self.samplers:  # One may pass the call on to another.
+                setter.leave_to_the_script()
+        before, self._was_automatic = self._was_automatic, self.dataset.is_automatic
+        return before and not self._was_automatic
+
+    def forget_calls(self, epoch: int) -> None:
+        for setter in self.setters:
+            setter.forget_call(epoch)
 
     def note(self) -> None:
         for setter in self.setters:
             setter.note()
 
     def state_dict(self) -> dict[str, Any]:
-        epochs = [setter.state_dict() for setter in self.setters]
-        return {"epochs": epochs, "sampler": self.attributes.state_dict()}
+        return {
+            "epochs": [setter.state_dict() for setter in self.setters],
+            "asked": [setter.asked for setter in self.setters],
+            "sampler": self.attributes.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for setter, epoch in zip(self.setters, state.get("epochs", ()), strict=False):
-            setter.load_state_dict(epoch)
+        saved = zip(state.get("epochs", ()), state.get("asked", repeat(None)), strict=False)
+        for setter, epochs in zip(self.setters, saved, strict=False):
+            setter.load_state_dict(*epochs)
         self.attributes.load_state_dict(state.get("sampler", {}))
         self.note()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from loops.data.adjustments import EpochSetter
+from loops.data.epochs import EpochSetter
 from loops.data.order import Drawing, Drawn, Order
 from loops.data.rounds import Indices, after, assign_to_ranks, chunks
 from loops.data.source import Batches, Position, RankSlice

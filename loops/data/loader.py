@@ -100,6 +100,13 @@ class ResumableLoader(Generic[B]):
             raise AttributeError(name)
         return getattr(self.data, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name[0] == "_" or name in ("data", "fingerprint") or hasattr(type(self), name)
+        if is_own or not hasattr(vars(self).get("data"), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.data, name, value)
+
     @property
     def seed(self) -> int:
         """The seed that was given, drawn or restored."""
@@ -164,7 +171,12 @@ class ResumableLoader(Generic[B]):
 
     def _rest_of_epoch(self) -> Iterator[B]:
         """For a consumer that starts each epoch itself."""
-        while (batch := self._advance()) is not _END:
+        while True:
+            epoch, batch = self._position.epoch, self._advance()
+            # Its call of `set_epoch` is for this epoch, and it may leave the next to the loader.
+            self._adjustments.forget_calls(epoch)
+            if batch is _END:
+                return
             yield batch
 
     def _can_be_left(self) -> bool:
@@ -234,6 +246,9 @@ class ResumableLoader(Generic[B]):
         if adjustments:
             adjustments.look(self._position.epoch)
         if self._batches is None:
+            if self._adjustments.begin(self._position.epoch):
+                self._sources.current.close()  # Workers that stay would go on setting it.
+            self._is_fresh = makes_new_batches(self.data)
             self._batches = self._sources.open(self._position)
         try:
             with signals.reading:

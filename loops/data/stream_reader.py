@@ -13,9 +13,12 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+from torch.utils.data import DataLoader
+
+from loops.data.hugging_face import draws_at_random
 from loops.data.memory import LARGEST_OF_A_DATASET, Memory, undo
 from loops.data.repeats import Loaded, beginning
-from loops.data.source import Stateful, owned_generators
+from loops.data.source import Stateful, makes_new_batches, owned_generators
 from loops.runtime.digests import chained, host_digest
 from loops.runtime.nested import copy_of
 from loops.runtime.rng import Key, ScopedRng
@@ -35,7 +38,7 @@ READ_ONCE = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Stream:
     """The user's iterable, and how its items become batches."""
 
@@ -48,6 +51,10 @@ class Stream:
     """True: never use the stream's own state. False: always use it."""
     is_fresh: bool
     """Whether a batch is sure to stay as it is when the next is read."""
+
+    def collate_as(self, loader: DataLoader[Any]) -> None:
+        """A script may give its loader another `collate_fn` between two passes."""
+        self.collate, self.is_fresh = loader.collate_fn, makes_new_batches(loader)
 
     def state_of(self, holder: object) -> Any:
         if self.replay or not isinstance(holder, Stateful):
@@ -220,11 +227,13 @@ class StreamReader:
         samples, size = cursor["samples"], self._stream.batch_size or 1
         while self._samples < samples:
             # A stream may do something at its end, so that is reached again if it was before.
-            ahead, most = (
-                self._ahead is not None,
-                None if cursor["ended"] else samples - self._samples,
-            )
-            self._count(*(self._take_ahead() if ahead else self._read(most)))
+            most = None if cursor["ended"] else samples - self._samples
+            try:
+                self._count(*(self._read(most) if self._ahead is None else self._take_ahead()))
+            except Exception:
+                if on_trial:
+                    return False  # The stream may not take the state that it was given.
+                raise
             if on_trial and self._batches == 1 and cursor["opening"] not in (None, self._opening):
                 return False
             if self._ended and self._samples < samples:
@@ -248,6 +257,11 @@ class StreamReader:
             if owned
             else "It probably depends on the clock, on an unseeded generator or on changing files"
         )
+        if draws_at_random(self._stream.dataset):
+            cause = (
+                "A Hugging Face stream ignores the global generators, so each shuffle() and "
+                "interleave_datasets() needs a seed= of its own"
+            )
         if by_state and self._stream.replay is False:
             cause = (
                 "Its state_dict leaves something out, such as a shuffle buffer; pass replay=True"

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from loops.data.adjustments import EpochSetter
+from loops.data.epochs import EpochSetter, unshare_epoch
+from loops.data.hugging_face import accept_a_workers_state
 from loops.data.source import Batches, Position, RankSlice, length_of
 from loops.data.stream_reader import READ_ONCE, Cursor, Keys, Stream, StreamReader
 from loops.data.workers import Workers, pinning, unchanged
@@ -41,7 +42,6 @@ class StreamSource:
         self.latest = 0
         """A digest of the latest round, which ranks that were found to share must all have."""
         self._stream, self._loader, self._compared = stream, loader, compared
-        self._worker_count = 0 if loader is None else loader.num_workers
         self._seed, self._given_share = seed, share
         keys = self._keys_for(shared)
         self._announce = _Announcer(set_epoch, keys.opening)
@@ -52,6 +52,10 @@ class StreamSource:
         """The position after the last epoch, for as long as the readers stand there."""
         self._is_at: int | None = None
         """The epoch that was opened last."""
+
+    @property
+    def _worker_count(self) -> int:
+        return 0 if self._loader is None else self._loader.num_workers
 
     def divide(self, shared: bool) -> None:
         """Without workers, this may change after the first batch of a stream that is compared."""
@@ -80,6 +84,8 @@ class StreamSource:
         again, self._is_at, self.difference = self._is_at is not None, epoch, None
         if again and self._stream.is_one_shot:
             raise ValueError(READ_ONCE)
+        if self._loader is not None:
+            self._stream.collate_as(self._loader)
         ended_at, self._ended_at = self._ended_at, None
         goes_on = ended_at is not None and ended_at[0] == epoch and ended_at[1] is cursor
         skipped = batch if cursor is None else 0
@@ -246,6 +252,9 @@ class _WorkerJob(IterableDataset[Any]):
         if reader is None:
             if info.id < self.turn:
                 yield None  # torch always starts with worker 0.
+            accept_a_workers_state(self.dataset)
+            if self.stays and self.announce.set_epoch.is_automatic:
+                unshare_epoch(self.dataset)
             reader = self._reader = StreamReader(self.stream, self.keys, info.id, self._prepare)
             self.start.move(reader, info.id)
         else:

@@ -248,9 +248,5 @@ DATA = {
     **DIVIDED,
 }
 WITH_WORKERS = {*_LOADERS, *ADAPTIVE}
-RESHUFFLED = (
-    "loader with epochs",
-    "shuffled Hugging Face stream",
-    "interleaved Hugging Face stream",
-)
-"""A plain loop calls `set_epoch` on these."""
+RESHUFFLED = ("loader with epochs", "shuffled Hugging Face stream")
+"""A plain loop calls `set_epoch` on these. On the interleaved stream it would take other rows."""

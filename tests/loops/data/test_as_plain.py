@@ -1,5 +1,6 @@
 """Unbroken, a `ResumableLoader` behaves as the loader that it wraps."""
 
+import copy
 import random
 from itertools import islice
 
@@ -208,3 +209,58 @@ def test_a_sampler_that_is_asked_batch_by_batch_has_the_draws_of_one_that_is_ask
         return torch.cat(list(loader)).tolist()
 
     assert order(1) == order(30)
+
+
+class Staged:
+    """As a sampler or a dataset, it keeps its epoch under a name of its own."""
+
+    stage = 0
+
+    def set_epoch(self, epoch):
+        self.stage = epoch
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(range(self.stage, self.stage + 4))
+
+    def __getitem__(self, index):
+        return index + self.stage
+
+
+@pytest.mark.parametrize("numbers", [(0, 0, 1, 1), (0, 0, 0), (None, 0, 1), (1, 2), (0, None)])
+@pytest.mark.parametrize("role", ["sampler", "dataset"])
+def test_each_pass_has_the_epoch_that_the_script_has_set_also_after_a_restart(role, numbers):
+    def make():
+        if role == "dataset":
+            return DataLoader(Staged(), 2)
+        return DataLoader(range(9), 2, sampler=Staged())
+
+    def passes(loader, first=0, begun=False):
+        for epoch, number in list(enumerate(numbers))[first:]:
+            if number is not None and not (begun and epoch == first):
+                getattr(loader, role).set_epoch(number)
+            yield from (batch.tolist() for batch in loader)
+
+    expected, loader = list(passes(make())), ResumableLoader(make())
+    for done, batch in enumerate(passes(loader), 1):
+        resumed = ResumableLoader(make())
+        resumed.load_state_dict(stored(loader.state_dict()))
+        assert [batch, *passes(resumed, resumed.epoch, begun=True)] == expected[done - 1 :]
+
+
+def test_a_copy_of_a_sampler_has_an_epoch_of_its_own():
+    loader = ResumableLoader(DataLoader(range(9), 4, sampler=Staged()))
+    copy.copy(loader.sampler).set_epoch(5)
+    assert [listed(loader) for _ in range(2)] == [[[0, 1, 2, 3]], [[1, 2, 3, 4]]]
+
+
+@pytest.mark.parametrize("dataset", [lambda: Noisy(11), Plain])
+def test_an_attribute_that_is_set_goes_to_the_wrapped_loader(dataset):
+    loader = ResumableLoader(DataLoader(dataset(), 4))
+    listed(loader)
+    loader.collate_fn = len
+    assert list(loader) == [4, 4, 3]
+    with pytest.raises(ValueError, match="batch_size attribute should not be set"):
+        loader.batch_size = 2

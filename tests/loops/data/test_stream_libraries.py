@@ -1,5 +1,6 @@
 """Streams of other libraries: they keep their order, and resume exactly in bounded time."""
 
+import multiprocessing
 import random
 from itertools import islice
 
@@ -9,7 +10,7 @@ import torch
 from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from loops import ResumableLoader
+from loops import Notice, ResumableLoader
 from tests.loops.data.support import assert_resumes_everywhere, stored
 
 pytestmark = pytest.mark.filterwarnings("error::loops.errors.Notice")
@@ -133,3 +134,87 @@ def test_a_stream_whose_state_only_its_own_loader_can_take_is_read_again():
         [0, 1, 2, 3],
         [4, 5, 6],
     ]
+
+
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_workers_that_stay_resume_around_an_epochs_end_though_they_share_the_epoch(sets_epoch):
+    def make():
+        shards = {"shards": [0, 1, 2, 3]}
+        stream = datasets.IterableDataset.from_generator(numbers, gen_kwargs=shards)
+        return DataLoader(shuffled(stream, shards=4), 16, num_workers=2, persistent_workers=True)
+
+    def passes(loader, first=0):
+        for epoch in range(first, 2):
+            if sets_epoch or isinstance(loader, DataLoader):
+                loader.dataset.set_epoch(epoch)
+            yield from (batch["n"].tolist() for batch in loader)
+
+    expected = list(passes(make()))
+    with ResumableLoader(make(), 0) as loader:
+        got, states = zip(*((b, stored(loader.state_dict())) for b in passes(loader)), strict=True)
+    assert list(got) == expected
+    for done in (5, 6, 7, 7, 8):
+        with ResumableLoader(make(), 0) as loader:
+            loader.load_state_dict(states[done - 1])
+            assert list(passes(loader, loader.epoch)) == expected[done:]
+
+
+def test_a_worker_with_few_of_the_shards_reads_a_few_buffers_to_resume():
+    class Counted(Wrapper):
+        count = multiprocessing.Value("i")
+
+        def __iter__(self):
+            for row in self.stream:
+                self.count.value += 1
+                yield row["n"]
+
+    def make():
+        stream = datasets.IterableDataset.from_generator(long, gen_kwargs={"shards": [0, 1, 2, 3]})
+        loader = DataLoader(Counted(shuffled(stream, shards=4)), 100, num_workers=2)
+        return ResumableLoader(loader, 0)
+
+    with make() as unbroken, make() as again:
+        list(islice(rest := iter(unbroken), 60))
+        again.load_state_dict(stored(unbroken.state_dict()))
+        expected = next(rest).tolist()
+        unbroken.close()
+        Counted.count.value = 0
+        assert next(iter(again)).tolist() == expected and Counted.count.value < 1500
+
+
+def long(shards):
+    yield from ({"n": 2000 * shard + row} for shard in shards for row in range(2000))
+
+
+def test_the_notice_for_a_shuffle_without_a_seed_asks_for_one():
+    first, again = (ResumableLoader(plain(shuffled(generated(), None))) for _ in "ab")
+    list(islice(rest := iter(first), 3))
+    again.load_state_dict(stored(first.state_dict()))
+    with pytest.warns(Notice, match="needs a seed= of its own"):
+        assert next(iter(again)) != next(rest)
+
+
+class PassesItsEpochOn(Wrapper):
+    def set_epoch(self, epoch):
+        self.stream.set_epoch(epoch)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda stream: shuffled(stream).take(30),
+        lambda stream: shuffled(shuffled(stream).skip(70)),
+        lambda stream: PassesItsEpochOn(shuffled(stream).take(30)),
+        lambda stream: shuffled(stream.filter(lambda _, n: n < 30, with_indices=True), shards=1),
+    ],
+)
+def test_a_part_that_is_chosen_by_position_has_the_same_rows_in_every_pass(part):
+    stream = datasets.Dataset.from_dict({"n": range(100)}).to_iterable_dataset(5)
+    expected, loader = list(plain(part(stream))), ResumableLoader(plain(part(stream)))
+    assert [list(loader) for _ in range(3)] == [expected] * 3
+
+
+def test_a_part_that_is_taken_before_the_shuffle_is_shuffled_anew():
+    loader = ResumableLoader(plain(shuffled(generated().take(30))))
+    first, second = ([n for batch in loader for n in batch] for _ in range(2))
+    assert first != second and sorted(first) == sorted(second) == list(range(30))
