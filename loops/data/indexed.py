@@ -10,11 +10,14 @@ from torch.utils.data import DataLoader
 from loops.data.epochs import EpochSetter
 from loops.data.order import Drawing, Drawn, Order
 from loops.data.rounds import Indices, after, assign_to_ranks, chunks
+from loops.data.seeding import PassSeeds
 from loops.data.source import Batches, Position, RankSlice
 from loops.data.workers import Workers, pinning
-from loops.runtime.rng import ScopedRng, Seeds, seeds
+from loops.runtime.rng import ScopedRng, Seeds
 
-FetchTask = tuple[int, Seeds, Indices]
+Epoch = tuple[int, Seeds]
+"""An epoch, and the seeds under which the dataset is told of it."""
+FetchTask = tuple[Epoch, Seeds, Indices]
 """A batch's epoch, seeds and indices."""
 Cursor = tuple[int, Drawing | None]
 
@@ -42,7 +45,7 @@ class IndexedSource:
         self,
         loader: DataLoader[Any],
         order: Order,
-        seed: int,
+        seeds: PassSeeds,
         set_epoch: EpochSetter,
         share: RankSlice,
         shared: bool,
@@ -54,10 +57,10 @@ class IndexedSource:
         self.difference: str | None = None
         self._loader = loader
         self._order = order
-        self._seed = seed
+        self._seeds = seeds
         self._rank = share.rank
         self._share = share if shared else RankSlice(0, 1, share.even)
-        self._fetch = _Fetch(seed, set_epoch, loader.batch_sampler is not None, loader.collate_fn)
+        self._fetch = _Fetch(set_epoch, loader.batch_sampler is not None, loader.collate_fn)
         self._keys = _Keys()
         self._workers: Workers | None = None
         self._recent: deque[tuple[int, int, Indices]] = deque(maxlen=256)
@@ -95,7 +98,7 @@ class IndexedSource:
 
     def open(self, position: Position) -> Batches:
         self._fetch.collate = self._loader.collate_fn
-        self._fetch.enter(position.epoch)
+        self._fetch.enter(self._epoch(position.epoch))
         tasks = self._tasks(position)
         if self._order.is_fixed:
             tasks = chain.from_iterable(chunks(tasks, TASKS_AT_A_TIME))
@@ -137,9 +140,12 @@ class IndexedSource:
         if workers is not None:
             workers.close()
 
+    def _epoch(self, epoch: int) -> Epoch:
+        return epoch, self._seeds.for_pass(("dataset",), epoch)
+
     def _tasks(self, position: Position) -> Iterator[tuple[FetchTask | None, Cursor]]:
         epoch, first, order = position.epoch, position.batch, self._order
-        saved = self.freeze_cursor(position.cursor)
+        saved, entered = self.freeze_cursor(position.cursor), self._epoch(epoch)
         used, batches = saved["samples"] or 0, self._find(position, saved)
         self._early.clear()
         if not order.is_fixed:
@@ -157,7 +163,7 @@ class IndexedSource:
             task = None
             if number % self._turn[1] == self._turn[0]:
                 self._recent.append((epoch, number, indices))
-                task = epoch, seeds((self._seed, self._rank, epoch, number)), indices
+                task = entered, self._seeds.for_batch((self._rank,), epoch, number), indices
             yield task, (used, order.drawing)
 
     def _find(self, position: Position, saved: dict[str, Any]) -> Iterator[Indices]:
@@ -206,7 +212,7 @@ class IndexedSource:
                 self._loader,
                 self._fetch,
                 count=self._loader.num_workers,
-                seed=seeds((self._seed, "workers", self._rank, epoch))[0],
+                seed=self._seeds.for_pass(("workers", self._rank), epoch)[0],
                 keys=self._keys,
                 persistent=self._loader.persistent_workers,
             )
@@ -232,16 +238,16 @@ class _Fetch:
     """A dataset of whole batches, in the main process or in a worker."""
 
     def __init__(
-        self, seed: int, set_epoch: EpochSetter, batched: bool, collate: Callable[[Any], Any]
+        self, set_epoch: EpochSetter, batched: bool, collate: Callable[[Any], Any]
     ) -> None:
         self.dataset, self.collate = set_epoch.target, collate
-        self._seed, self._set_epoch, self._batched = seed, set_epoch, batched
+        self._set_epoch, self._batched = set_epoch, batched
         self._rng = ScopedRng()
-        self._epoch: int | None = None
+        self._epoch: Epoch | None = None
 
-    def enter(self, epoch: int) -> None:
+    def enter(self, epoch: Epoch) -> None:
         self._epoch = epoch
-        self._rng.call((self._seed, "dataset", epoch), self._set_epoch, epoch)
+        self._rng.call_seeded(epoch[1], self._set_epoch, epoch[0])
 
     def __getitem__(self, task: FetchTask) -> Any:
         epoch, batch_seeds, indices = task

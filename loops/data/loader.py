@@ -43,8 +43,8 @@ class ResumableLoader(Generic[B]):
 
     Args:
         loader: A `DataLoader`, a list of batches or any other iterable of batches.
-        seed: The random seed for the order and the augmentation. By default it is drawn from
-            torch's generator and from the loader's own, and a saved position brings its seed back.
+        seed: The random seed for the order and the augmentation. By default it follows from the
+            global generators and the loader's own, and a saved position brings its seed back.
         share: Whether the data is divided among the ranks here. By default it is if all have the
             same, for which they must make the loader together.
         even: Give every rank the same number of batches, as training needs. With False, as for
@@ -58,6 +58,7 @@ class ResumableLoader(Generic[B]):
 
     Raises:
         TypeError: If `loader` is not an iterable of batches.
+        ValueError: If the ranks have different parts of one dataset that overlap.
     """
 
     _SOURCES = Sources
@@ -94,6 +95,7 @@ class ResumableLoader(Generic[B]):
         self._difference: str | None = None
         """Why the data does not go on as it was saved, if it does not."""
         self._reports = True
+        self._keeps_seeds = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "data":
@@ -156,8 +158,10 @@ class ResumableLoader(Generic[B]):
         may_roll = self._leaves_at is not None and self._position.batch > 0
         self._pass = own = _Pass(evaluates=not torch.is_grad_enabled())
         try:
+            self._follow_the_script()
             batch = self._advance()
             if batch is _END and may_roll:
+                self._follow_the_script()
                 batch = self._advance()
             while batch is not _END:
                 yield batch
@@ -178,6 +182,14 @@ class ResumableLoader(Generic[B]):
             if batch is _END:
                 return
             yield batch
+
+    def _follow_the_script(self) -> None:
+        if self._position.batch == 0 and self._batches is None and not self._keeps_seeds:
+            self._sources.follow_the_script(self._position.epoch)
+
+    def _keep_seeds(self, keeps: bool) -> None:
+        """A run seeds the global generators itself, which must not count as the script's doing."""
+        self._keeps_seeds = keeps
 
     def _can_be_left(self) -> bool:
         """An iterator goes on after a `break`, in a plain loop too."""
@@ -295,12 +307,14 @@ class ResumableLoader(Generic[B]):
         self._adjustments.look(position.epoch)
         with signals.reading:
             cursor = self._sources.current.freeze_cursor(position.cursor)
+        reseeding = None if self._keeps_seeds else self._sources.reseeding
         return {
             "epoch": position.epoch,
             "position": position.batch,
             "kind": self._kind(),
             "mark": cursor,
             **self._sources.state_dict(),
+            "reseeding": reseeding and reseeding.state_dict(),
             "fingerprint": dict(self.fingerprint),
             "adjustments": self._adjustments.state_dict(),
             "leaves_at": self._leaves_at,
@@ -321,6 +335,11 @@ class ResumableLoader(Generic[B]):
                 f"This is not the state of a ResumableLoader: it lacks {sorted(missing)}."
             )
         self._adopt_seeds(state)
+        if self._sources.reseeding is not None and not self._keeps_seeds:
+            if state.get("reseeding") is None:
+                self._sources.reseeding = None
+            else:
+                self._sources.reseeding.load_state_dict(state["reseeding"])
         saved = {"kind": state["kind"], **state["fingerprint"]}
         now = {"kind": self._kind(), **self.fingerprint}
         if self._sources.given_seed is not None:

@@ -19,10 +19,10 @@ from torch.utils.data import (
 from loops.data.adjustments import Adjustments
 from loops.data.memory import Changes, Memory, undo
 from loops.data.rounds import Indices, chunks
-from loops.data.seeding import DataSeeds
+from loops.data.seeding import PassSeeds
 from loops.data.source import length_of, nested_samplers, owned_generators
 from loops.runtime.digests import chained, sampled_digest
-from loops.runtime.rng import Key, OngoingRng, ScopedRng, reseed, seeds
+from loops.runtime.rng import OngoingRng, ScopedRng, reseed
 
 # A sampler may be endless, so its generators are seeded anew for each block of its items. Changing
 # these sizes changes the order of runs in progress.
@@ -64,7 +64,7 @@ class Order:
     def __init__(
         self,
         loader: DataLoader[Any],
-        seeds: DataSeeds,
+        seeds: PassSeeds,
         adjustments: Adjustments,
         *,
         of_all_ranks: bool = True,
@@ -198,9 +198,9 @@ class Order:
 
     def _pieces(self, epoch: int, at_once: int) -> Iterator[list[Any]]:
         """The sampler's items: the first `at_once` in few draws, and the rest batch by batch."""
-        key, size, step = (self._seeds.order, "order", epoch), self._block_size(), self.batch_size
+        seeds, size, step = self._seeds, self._block_size(), self.batch_size
         block: list[Any] = []
-        blocks, earlier, given, rng = 1, 0, 0, OngoingRng((*key, 0))
+        blocks, earlier, given, rng = 1, 0, 0, OngoingRng(seeds.for_order(epoch, 0))
 
         def draw() -> list[Any]:
             wanted = at_once - given if given < at_once else (at_once - given) % (step or 1)
@@ -210,7 +210,7 @@ class Order:
             return piece
 
         with self.attributes.starting_an_epoch():
-            iterator, before = self._start(epoch, key)
+            iterator, before = self._start(epoch)
             piece = draw()
         self._note_changes(before)
         for number in count(1):
@@ -225,23 +225,24 @@ class Order:
             if number.bit_count() == 1:
                 self.attributes.look()
             if len(block) == size:
-                earlier, rng = self.drawing.digested().digest, OngoingRng((*key, blocks))
+                earlier = self.drawing.digested().digest
+                rng = OngoingRng(seeds.for_order(epoch, blocks))
                 block, blocks = [], blocks + 1
             piece = draw()
         self._note_changes(before)
         self.ends = True
 
-    def _start(self, epoch: int, key: Key) -> tuple[Iterator[Any], Memory]:
+    def _start(self, epoch: int) -> tuple[Iterator[Any], Memory]:
         owned = owned_generators(self._sampler, "sampler", skip=self._dataset)
         for index, generator in enumerate(owned.values()):
-            reseed(generator, seeds((self._seeds.own, "order", epoch, "own", index))[1])
+            reseed(generator, self._seeds.for_own_generator(epoch, index))
         for setter in self._setters:
-            self._rng.call((*key, "epoch"), setter, epoch)
+            self._rng.call_seeded(self._seeds.for_order(epoch, "epoch"), setter, epoch)
         self._epochs_drawn = epoch + 1
         sampler = _of_all_ranks(self._sampler) if self._is_whole else self._sampler
         before = Memory(nested_samplers(sampler), skip=[self._dataset, *owned.values()])
         self.has_memory |= before.holds_iterator
-        items = self._rng.call(key, iter, sampler)
+        items = self._rng.call_seeded(self._seeds.for_order(epoch), iter, sampler)
         return items if type(items).__module__ == "builtins" else _going_on(items), before
 
     def _note_changes(self, before: Memory) -> None:

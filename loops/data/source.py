@@ -155,6 +155,30 @@ def fingerprint(loader: Any) -> dict[str, Any]:
     }
 
 
+def chosen_samples(loader: Any) -> tuple[int | None, np.ndarray | None]:
+    """The length of the dataset that a loader has a part of, and which samples those are, if any."""
+    length, chosen = _part_of(loader.dataset)
+    if (inner := _chosen_by(loader.sampler)) is not None:
+        chosen = inner if chosen is None else chosen[inner]
+    return length, None if chosen is None else np.unique(chosen)
+
+
+def _part_of(dataset: Any) -> tuple[int | None, np.ndarray | None]:
+    if not any(True for _ in _subsets(dataset)):
+        return length_of(dataset), None
+    if isinstance(dataset, ConcatDataset):
+        total, parts = 0, []
+        for length, chosen in map(_part_of, dataset.datasets):
+            parts.append(total + (np.arange(length or 0) if chosen is None else chosen))
+            total += length or 0
+        return total, np.concatenate(parts)
+    length, chosen = _part_of(dataset.dataset)
+    if not isinstance(dataset, Subset):
+        return length, chosen
+    indices = np.asarray(dataset.indices, dtype="<i8")
+    return length, indices if chosen is None else chosen[indices]
+
+
 def _subsets(dataset: object) -> Iterator[Any]:
     if isinstance(dataset, Subset):
         yield dataset.indices

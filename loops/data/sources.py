@@ -11,7 +11,7 @@ from loops.data.adjustments import Adjustments
 from loops.data.comparison import Comparison, together
 from loops.data.indexed import IndexedSource
 from loops.data.order import Order, sampler_of
-from loops.data.seeding import DataSeeds
+from loops.data.seeding import DataSeeds, PassSeeds, Reseeding, draws_nothing, fixed_in_workers
 from loops.data.source import (
     Batches,
     BatchSource,
@@ -56,7 +56,14 @@ class Sources:
         distributed = dist.is_available() and dist.is_initialized()
         self.process = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self.share = RankSlice(*self.process, even)
+        self.reseeding = Reseeding(given) if seed is None and not draws_nothing(given) else None
+        """None where the passes do not follow the script's seeding."""
         self.seeds = DataSeeds.of(given, seed)
+        self._reseeds: list[tuple[int, DataSeeds]] = []
+        self._of_workers: list[int | None] | None = None if seed is None else []
+        """None until `worker_init_fn` has been tried."""
+        self._draws_its_own = False
+        """The ranks have the same data, and each takes a random sample of it."""
         self.was_peeked_at = False
         """Its first epoch was begun again after one batch, under other seeds."""
         self.is_compared = False
@@ -68,7 +75,30 @@ class Sources:
     def length(self) -> int | None:
         return None if self.shared is None else self.current.length()
 
+    def follow_the_script(self, epoch: int) -> None:
+        """Take new seeds for a pass that begins, if the script has seeded a generator."""
+        if self.reseeding is None or self._must_draw_alike():
+            return
+        if epoch and self.stream and self._passes.workers_stay:
+            return  # They go on with the seeds that they began with, as a plain loader's do.
+        if found := self.reseeding.seeds_after(*self._passes.at(epoch)):
+            found = found.others("rank", self.share.rank) if self._draws_its_own else found
+            earlier = [one for one in self._reseeds if one[0] < epoch]
+            self._reseeds[:] = [*earlier, (epoch, found)]
+
+    def _must_draw_alike(self) -> bool:
+        """Whether the ranks rely on having the same seeds."""
+        if self.stream is None and type(sampler_of(self._data)) is DistributedSampler:
+            return False
+        return self.process[1] > 1 and (self.shared is not False or self.is_compared)
+
     def open(self, position: Position) -> Batches:
+        if self._of_workers is None:
+            loader = self._loader
+            may_fix = loader is not None and loader.num_workers and loader.worker_init_fn
+            is_tried = may_fix and not (self.stream and self._must_draw_alike())
+            self._of_workers = fixed_in_workers(self._data) if is_tried else []
+            self._passes.of_workers = self._of_workers
         if self.shared is not None:
             return self.current.open(position)
 
@@ -82,12 +112,15 @@ class Sources:
 
     def after_a_peek(self) -> None:
         self.was_peeked_at = True
+        self._reseeds = [(epoch, one.others("again")) for epoch, one in self._reseeds]
         self._renew()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "seed": self.seeds.order,
             "seeds": list(self.seeds),
+            "reseeds": [[epoch, *one] for epoch, one in self._reseeds],
+            "of_workers": self._of_workers,
             "peeked": self.was_peeked_at,
             "ranks": self.share.ranks,
             "shared": self.shared,
@@ -101,6 +134,8 @@ class Sources:
         needs_own = self.given_share is False and state["ranks"] != self.share.ranks
         if self.given_seed in (None, state["seed"]) and not needs_own:
             self.seeds = DataSeeds(*state.get("seeds", [state["seed"]] * 3))
+            self._reseeds = [(one[0], DataSeeds(*one[1:])) for one in state.get("reseeds", ())]
+            self._of_workers = state.get("of_workers", [])
         if self.is_compared and state["shared"] is not None:
             self.shared = state["shared"] if self.shared is None else self.shared
             self.is_compared = self.shared or state.get("compared", False)
@@ -119,20 +154,25 @@ class Sources:
         return Stream(self._dataset, *batching, replay, is_fresh)
 
     def _renew(self) -> None:
-        self.current = self._make(self.share, bool(self.shared))
+        seeds = self.seeds.others("again") if self.was_peeked_at else self.seeds
+        seeds = seeds.others("rank", self.share.rank) if self._draws_its_own else seeds
+        stay = self._loader is not None and self._loader.persistent_workers
+        self._passes = PassSeeds(seeds, self._reseeds, self._of_workers or (), stay)
+        self.current = self._make(self._passes, self.share, bool(self.shared), self._turn())
 
-    def _make(self, share: RankSlice, shared: bool, turn: tuple[int, int] = (0, 1)) -> BatchSource:
-        given = self._seeds_in_use().loading, self.adjustments.dataset, share, shared
+    def _turn(self) -> tuple[int, int]:
+        return 0, 1
+
+    def _make(
+        self, seeds: PassSeeds, share: RankSlice, shared: bool, turn: tuple[int, int]
+    ) -> BatchSource:
+        given = seeds, self.adjustments.dataset, share, shared
         if self.stream is None:
-            return IndexedSource(self._data, self._order(), *given, turn)
+            return IndexedSource(self._data, self._order(seeds), *given, turn)
         return StreamSource(self.stream, self._loader, *given, self.is_compared)
 
-    def _order(self) -> Order:
-        seeds = self._seeds_in_use()
+    def _order(self, seeds: PassSeeds) -> Order:
         return Order(self._data, seeds, self.adjustments, of_all_ranks=self.divides_anew)
-
-    def _seeds_in_use(self) -> DataSeeds:
-        return self.seeds.others() if self.was_peeked_at else self.seeds
 
     def _divides_itself(self) -> bool:
         is_split = hugging_face.is_split_by_node(self._dataset)
@@ -150,18 +190,28 @@ class Sources:
         if share is not None and self.given_seed is not None:
             return share
         with together() as ranks:
-            common = ranks.broadcast(self.seeds)
-            self.seeds = common if self.given_seed is None else self.seeds
+            own, common = self.seeds, ranks.broadcast(self.seeds)
+            self.seeds = common if self.given_seed is None else own
             if share is not None:
                 return share
             alone = RankSlice(0, 1, False)
             found = Comparison(
-                ranks, self._loader, self.adjustments, lambda: self._make(alone, True)
+                ranks,
+                self._loader,
+                self.adjustments,
+                PassSeeds(self.seeds),
+                lambda seeds, turn: self._make(seeds, alone, True, turn),
+                self._order,
             )
-            if self.stream is None:
-                return found.of_indexed(fingerprint(self._given), self._order())
-            self.is_compared = True
-            return found.of_stream()
+            self.is_compared = self.stream is not None
+            shared = (
+                found.of_stream() if self.stream else found.of_indexed(fingerprint(self._given))
+            )
+            may_be_own = shared and self.divides_anew and not ranks.agree_on(own[:3])
+            if may_be_own and found.is_a_random_sample(PassSeeds(own), self.stream is not None):
+                self._draws_its_own, self.is_compared = True, False
+                return False
+            return shared
 
 
 class TurnTakingSources(Sources):
@@ -187,8 +237,8 @@ class TurnTakingSources(Sources):
         self.share = RankSlice(0, 1, False)
         return True
 
-    def _renew(self) -> None:
-        self.current = self._make(self.share, True, self.process)
+    def _turn(self) -> tuple[int, int]:
+        return self.process
 
 
 def _report_generators(**owners: object) -> None:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 from loops.data.hugging_face import draws_at_random
 from loops.data.memory import LARGEST_OF_A_DATASET, Memory, undo
 from loops.data.repeats import Loaded, beginning
+from loops.data.seeding import PassSeeds
 from loops.data.source import Stateful, makes_new_batches, owned_generators
 from loops.runtime.digests import chained, host_digest
 from loops.runtime.nested import copy_of
@@ -78,6 +79,7 @@ class Stream:
 class Keys(NamedTuple):
     """What a stream's generators are seeded from."""
 
+    seeds: PassSeeds
     opening: Key
     """For the start of each pass and its first batch, where a stream may shuffle its whole data."""
     rest: Key
@@ -319,9 +321,8 @@ class StreamReader:
         self._pristine = self._pristine or self._memory()
         self._prepare(epoch)
         self._at_start = None if self._has_memory else self._memory()
-        self._items = self._rng.call(
-            (*self.keys.opening, epoch, self._number), self._iterator, cursor
-        )
+        seeds = self.keys.seeds.for_batch(self.keys.opening, epoch, self._number)
+        self._items = self._rng.call_seeded(seeds, self._iterator, cursor)
 
     def _iterator(self, cursor: Cursor) -> Iterator[Any]:
         dataset, self._loaded = self._stream.dataset, None
@@ -430,8 +431,8 @@ class StreamReader:
     def _read(self, most: int | None = None) -> tuple[list[Any], int, int]:
         """The next batch in a list, which is empty at the end, with its size and its digest."""
         key = self.keys.rest if self._batches else self.keys.opening
-        key = (*key, self._epoch, self._number, self._batches)
-        batch, samples = self._rng.call(key, self._collated, most)
+        seeds = self.keys.seeds.for_batch(key, self._epoch, self._number, self._batches)
+        batch, samples = self._rng.call_seeded(seeds, self._collated, most)
         if batch and self._loaded and self._loaded.after_a_batch is None:
             self._loaded.after_a_batch = self._state()
         batch = list(map(copy_of, batch)) if self._copies else batch

@@ -10,13 +10,14 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loops.data.epochs import EpochSetter, unshare_epoch
 from loops.data.hugging_face import accept_a_workers_state
+from loops.data.seeding import PassSeeds
 from loops.data.source import Batches, Position, RankSlice, length_of
 from loops.data.stream_reader import READ_ONCE, Cursor, Keys, Stream, StreamReader
 from loops.data.workers import Workers, pinning, unchanged
 from loops.errors import notify
 from loops.runtime.digests import host_digest
 from loops.runtime.nested import copy_of
-from loops.runtime.rng import Key, ScopedRng, seeds
+from loops.runtime.rng import ScopedRng
 
 
 class StreamSource:
@@ -31,7 +32,7 @@ class StreamSource:
         self,
         stream: Stream,
         loader: DataLoader[Any] | None,
-        seed: int,
+        seeds: PassSeeds,
         set_epoch: EpochSetter,
         share: RankSlice,
         shared: bool,
@@ -42,9 +43,9 @@ class StreamSource:
         self.latest = 0
         """A digest of the latest round, which ranks that were found to share must all have."""
         self._stream, self._loader, self._compared = stream, loader, compared
-        self._seed, self._given_share = seed, share
+        self._seeds, self._given_share = seeds, share
         keys = self._keys_for(shared)
-        self._announce = _Announcer(set_epoch, keys.opening)
+        self._announce = _Announcer(set_epoch, keys)
         self._reader = StreamReader(stream, keys, 0, self._announce)
         self.divide(shared)
         self._workers: Workers | None = None
@@ -65,8 +66,10 @@ class StreamSource:
 
     def _keys_for(self, shared: bool) -> Keys:
         """Ranks that share a stream must all read the same one."""
-        common, own = ((self._seed, "stream", rank) for rank in (0, self._given_share.rank))
-        return Keys(common if shared or self._compared else own, common if shared else own)
+        common, own = (("stream", rank) for rank in (0, self._given_share.rank))
+        return Keys(
+            self._seeds, common if shared or self._compared else own, common if shared else own
+        )
 
     def length(self) -> int | None:
         batches = length_of(self._stream.dataset if self._loader is None else self._loader)
@@ -185,7 +188,7 @@ class StreamSource:
         if not goes_on or self._workers is None:
             self.close()
             job = _WorkerJob(self._stream, self._keys, self._announce, start, turn, stays)
-            seed = seeds((*self._keys.rest, 0 if stays else start.epoch))[0]
+            seed = self._seeds.for_pass(self._keys.rest, 0 if stays else start.epoch)[0]
             self._workers = Workers(self._loader, job, count=count, seed=seed, persistent=stays)
         lanes, last = list(start.lanes) or [None] * count, {}
         for item in self._workers:
@@ -207,10 +210,11 @@ class StreamSource:
 @dataclass(frozen=True)
 class _Announcer:
     set_epoch: EpochSetter
-    key: Key
+    keys: Keys
 
     def __call__(self, epoch: int) -> None:
-        ScopedRng().call((*self.key, epoch), self.set_epoch, epoch)
+        seeds = self.keys.seeds.for_pass(self.keys.opening, epoch)
+        ScopedRng().call_seeded(seeds, self.set_epoch, epoch)
 
 
 @dataclass(frozen=True)
@@ -267,7 +271,8 @@ class _WorkerJob(IterableDataset[Any]):
         """Give a worker that stays what a new one would be started with."""
         if self.stays:
             info: Any = get_worker_info()
-            generator = torch.Generator().manual_seed(seeds((*self.keys.rest, epoch))[0])
+            seed = self.keys.seeds.for_pass(self.keys.rest, epoch)[0]
+            generator = torch.Generator().manual_seed(seed)
             base = int(torch.empty((), dtype=torch.int64).random_(generator=generator))
             object.__setattr__(info, "seed", base + info.id)
             self.announce(epoch)

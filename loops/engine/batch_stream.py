@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from loops.batches import on_device, to_device
+from loops.data.comparison import differs_between_ranks
 from loops.data.indexed import ELSEWHERE
 from loops.data.loader import ResumableLoader, TurnTakingLoader
 from loops.runtime.nested import copy_of
@@ -70,11 +71,10 @@ class BatchStream:
             raise self._empty()
         differs = self.loader.fingerprint != ranks.broadcast(self.loader.fingerprint)
         if ranks.max(self.loader.shared and differs)[0]:
-            raise ValueError(
-                f"The {name} data differs between the ranks, so it cannot be divided among them. "
-                "Seed any random split alike on all ranks. If each rank is meant to have its own "
-                "data, pass loops.ResumableLoader(loader, share=False)."
-            )
+            raise differs_between_ranks(f"{name} data")
+        if name == "training" and data is self.loader:
+            self.loader._follow_the_script()
+        self.loader._keep_seeds(True)
 
     def _empty(self) -> ValueError:
         return ValueError(
@@ -161,6 +161,7 @@ class BatchStream:
 
     def close(self) -> None:
         self._batches = None
+        self.loader._keep_seeds(False)
         self.loader.close()
 
 

@@ -110,10 +110,10 @@ class ScopedRng:
 
 
 class OngoingRng:
-    """A `ScopedRng` with one key, in which each call goes on where the one before it stopped."""
+    """A `ScopedRng` with one set of seeds, in which each call goes on where the one before it stopped."""
 
-    def __init__(self, key: Key) -> None:
-        self._scope, self._seeds = ScopedRng(), seeds(key)
+    def __init__(self, seeds: Seeds) -> None:
+        self._scope, self._seeds = ScopedRng(), seeds
         self._left: tuple[Callable[[], None], Any, Any] | None = None
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:

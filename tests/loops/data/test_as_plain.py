@@ -27,13 +27,12 @@ def listed(batches, most=None):
 
 def test_the_seed_follows_the_scripts_and_a_position_brings_it_back():
     def make(seed):
-        torch.manual_seed(seed)
+        loops.seed_everything(seed)
         return ResumableLoader(DataLoader(Noisy(20), 4, shuffle=True))
 
     assert listed(make(1)) == listed(make(1)) != listed(make(2))
-    first, other = make(1), make(2)
-    listed(first, 2)
-    other.load_state_dict(stored(first.state_dict()))
+    listed(first := make(1), 2)
+    (other := make(2)).load_state_dict(stored(first.state_dict()))
     assert listed(other) == listed(make(1))[2:]
 
 
@@ -69,6 +68,112 @@ def test_two_loaders_with_one_generator_have_other_orders():
     plain = DataLoader(range(20), 20, shuffle=True, generator=torch.Generator().manual_seed(1))
     first, second = ResumableLoader(plain), ResumableLoader(plain)
     assert listed(first) != listed(second)
+
+
+def pattern(values):
+    return [values.index(one) for one in values]
+
+
+def draws(batches):
+    """Of a pass: the order, and the first draw from torch, numpy and Python."""
+    return [indices(batches), *batches[0][0][1:]]
+
+
+def seed_torch_and_draw(loader, epoch):
+    torch.manual_seed(123), torch.rand(3)
+
+
+RESEEDS = {
+    "everything alike": lambda loader, epoch: loops.seed_everything(123),
+    "everything by turns": lambda loader, epoch: loops.seed_everything(epoch % 2),
+    "once": lambda loader, epoch: epoch or loops.seed_everything(123),
+    "torch alone": seed_torch_and_draw,
+    "its generator": lambda loader, epoch: loader.generator.manual_seed(5),
+}
+
+
+@pytest.mark.parametrize("how", RESEEDS)
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_after_the_script_seeds_passes_are_equal_where_plain_ones_are_and_resume(how, is_stream):
+    def make(wrap):
+        generator = torch.Generator().manual_seed(1) if how == "its generator" else None
+        dataset = Plain() if is_stream else Noisy(11)
+        return wrap(DataLoader(dataset, 4, shuffle=not is_stream, generator=generator))
+
+    def passes(loader, first=0, states=None):
+        for epoch in range(first, 4):
+            RESEEDS[how](loader, epoch)
+            yield listed(loader)
+            if states is not None:
+                states.append(stored([loader.state_dict(), loops.RandomState().state_dict()]))
+
+    def equalities(found):
+        return [pattern(part) for part in zip(*map(draws, found), strict=True)]
+
+    got = list(passes(make(ResumableLoader), states=(states := [])))
+    assert equalities(got) == equalities(passes(make(lambda loader: loader)))
+    loops.seed_everything(9)
+    (resumed := make(ResumableLoader)).load_state_dict(states[1][0])
+    loops.RandomState().load_state_dict(states[1][1])
+    assert list(passes(resumed, 2)) == got[2:]
+
+
+def test_a_seed_after_the_loader_is_made_decides_its_passes_and_does_not_spoil_a_resume():
+    def make(before, after):
+        loops.seed_everything(before)
+        loader = ResumableLoader(DataLoader(Noisy(20), 4, shuffle=True))
+        loops.seed_everything(after)
+        return loader
+
+    assert pattern([listed(make(*seeds)) for seeds in ((1, 0), (2, 0), (1, 3))]) == [0, 0, 2]
+    listed(first := make(1, 0))
+    state, expected = stored(first.state_dict()), [listed(first), listed(first)]
+    (resumed := make(2, 0)).load_state_dict(state)
+    assert [listed(resumed), listed(resumed)] == expected
+
+
+def test_a_position_of_an_earlier_release_keeps_its_seed_whatever_the_script_seeds():
+    given = ResumableLoader(DataLoader(Noisy(20), 4, shuffle=True), 7)
+    new = ("seeds", "reseeds", "reseeding", "of_workers")
+    resumed = ResumableLoader(DataLoader(Noisy(20), 4, shuffle=True))
+    resumed.load_state_dict({k: v for k, v in given.state_dict().items() if k not in new})
+    for _ in range(2):
+        torch.manual_seed(123)
+        assert listed(resumed) == listed(given)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_seeds_of_numpy_and_python_count_where_they_do_for_a_plain_loader(workers):
+    def equalities(wrap):
+        runs = []
+        for for_numpy, for_python in ((0, 0), (1, 0), (0, 1), (0, 0)):
+            torch.manual_seed(0), np.random.seed(for_numpy), random.seed(for_python)
+            runs.append(draws(listed(wrap(DataLoader(Noisy(8), 4, True, num_workers=workers)))))
+        return [pattern(part) for part in zip(*runs, strict=True)]
+
+    assert equalities(ResumableLoader) == equalities(lambda loader: loader)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda worker: torch.manual_seed(7 + worker),
+        lambda worker: np.random.seed(torch.initial_seed() % 2**32),
+    ],
+)
+@pytest.mark.parametrize("dataset", [lambda: Noisy(11), Plain])
+def test_passes_repeat_the_draws_that_a_worker_init_fn_fixes_and_resume(start, dataset):
+    def make():
+        return DataLoader(dataset(), 4, num_workers=1, worker_init_fn=start)
+
+    def equalities(loader):
+        return [one == other for one, other in zip(*(draws(listed(loader)) for _ in "ab"))]  # noqa: B905
+
+    with ResumableLoader(make()) as loader, ResumableLoader(make()) as resumed:
+        assert equalities(loader) == equalities(make())
+        next(rest := iter(loader))
+        resumed.load_state_dict(stored(loader.state_dict()))
+        assert listed(resumed) == listed(rest)
 
 
 # Passes

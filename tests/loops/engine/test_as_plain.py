@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils import data
 from torch.utils.data import DataLoader
 
 import loops
@@ -272,6 +273,74 @@ class ShufflesAndThenDivides:
 @pytest.mark.parametrize("make", [same_generator, own_generator, ShufflesAndThenDivides])
 def test_the_ranks_see_each_batch_of_a_stream_once_whether_or_not_it_divides_itself(ranks, make):
     assert sorted(itertools.chain(*ranks(2, batches_of, make))) == list(range(6))
+
+
+ROWS = torch.arange(1600.0)[:, None].expand(-1, 3)
+
+
+class Synthetic(data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return ROWS[torch.randint(len(ROWS), ())]
+
+
+class SyntheticStream(data.IterableDataset):
+    def __iter__(self):
+        return (Synthetic()[index] for index in range(8))
+
+
+class Episodes:
+    def __iter__(self):
+        return iter(torch.randint(len(ROWS), (8,)).tolist())
+
+
+def loaders_of(rank):
+    own, rows = range(rank, 16, 2), ROWS[:16]
+    split = data.random_split(rows, [12, 4])[0]
+    return {
+        "subset": DataLoader(data.Subset(rows, own)),
+        "subset sampler": DataLoader(rows, sampler=data.SubsetRandomSampler(own)),
+        "odd length": DataLoader(rows[:15][rank::2]),
+        "same start": DataLoader(rows[[0, 0, *own[2:]]], 2),
+        "synthetic": DataLoader(Synthetic()),
+        "synthetic stream": DataLoader(SyntheticStream()),
+        "replacement": DataLoader(ROWS, sampler=data.RandomSampler(ROWS, True, 8)),
+        "episodes": DataLoader(ROWS, sampler=Episodes()),
+        "shuffled": DataLoader(rows, shuffle=True),
+        "unseeded split": DataLoader(data.Subset(split, range(rank, 12, 2))),
+        "other batch size": DataLoader(rows, 1 + rank),
+    }
+
+
+def samples_of_each(rank):
+    torch.distributed.is_initialized() or torch.distributed.init_process_group("gloo")
+    torch.manual_seed(100 + rank)
+    found = {}
+    for name, plain in loaders_of(rank).items():
+        try:
+            found[name] = [int(row[0]) for batch in loops.ResumableLoader(plain) for row in batch]
+        except ValueError as error:
+            found[name] = str(error)
+    return found, batches_of(rank, lambda rank: loaders_of(rank)["odd length"])
+
+
+def test_data_that_is_one_ranks_is_left_whole_and_an_unseeded_split_is_refused(ranks):
+    (first, trained), (second, _) = ranks(2, samples_of_each)
+    for name in ("subset", "subset sampler"):
+        assert (sorted(first[name]), sorted(second[name])) == (
+            [*range(0, 16, 2)],
+            [*range(1, 16, 2)],
+        )
+    assert trained == first["odd length"] == [*range(0, 15, 2)]
+    assert second["odd length"] == [*range(1, 15, 2)]
+    assert second["same start"] == [0, 0, *range(5, 16, 2)]
+    for name in ("synthetic", "synthetic stream", "replacement", "episodes"):
+        assert len(first[name]) == len(second[name]) == 8 and first[name][0] != second[name][0]
+    assert sorted(first["shuffled"] + second["shuffled"]) == [*range(16)]
+    for name in ("unseeded split", "other batch size"):
+        assert "differs between the ranks" in first[name] == second[name]
 
 
 def test_a_stream_that_only_begins_alike_on_the_ranks_is_refused(ranks):
