@@ -1,23 +1,18 @@
 """What a script changes in its sampler and its dataset while it trains, which a position holds."""
 
-import copy
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice, repeat
+from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+from loops.data.curriculum import Curriculum
 from loops.data.epochs import NAMES_OF_THE_EPOCH, EpochSetter
-from loops.data.memory import refill
 from loops.data.source import can_be_rebuilt, samplers_of
+from loops.data.values import ABSENT, SCALARS, copy_of_value, filled, is_plain, is_same, size_of
 
-_ABSENT = object()
-_SCALARS = (bool, int, float, str, type(None), np.generic)
-_CONTAINERS = (list, tuple, dict, set, deque)
 _ALWAYS_COMPARED, _COMPARED_FOR_AN_INDEX = 4096, 64
 """A larger attribute is compared once enough has been drawn to pay for that."""
 
@@ -45,8 +40,10 @@ class SamplerAttributes:
         self._at_start = self._copies()
         self._as_given: dict[str, Any] = {}
         """The first value of each that training has changed."""
-        self._own: set[str] = set()
-        """Those that drawing changes, and that drawing again brings back."""
+        self._own: dict[str, Any] = {}
+        """The first value of each that an epoch's start changes, as drawing again does too."""
+        self._as_started: dict[str, Any] = {}
+        """What that has left in those that are no scalars. They are saved if they move on."""
         self.drawn = 0
         """How many indices have been drawn since the large ones were compared."""
 
@@ -56,11 +53,14 @@ class SamplerAttributes:
     def look(self, *, at_all: bool = False) -> None:
         most = _ALWAYS_COMPARED + _COMPARED_FOR_AN_INDEX * self.drawn
         for name, now in self._live().items():
-            is_known = name in self._as_given or name in self._own
-            if not is_known and (at_all or _size(now) <= most):
-                self.drawn *= _size(now) <= _ALWAYS_COMPARED
-                if not _is_same(before := self._at_start.get(name, _ABSENT), now):
-                    self._as_given[name] = before
+            is_known = name in self._as_given or (
+                name in self._own and name not in self._as_started
+            )
+            if not is_known and (at_all or size_of(now) <= most):
+                self.drawn *= size_of(now) <= _ALWAYS_COMPARED
+                before = self._at_start.get(name, ABSENT)
+                if not is_same(self._as_started.get(name, before), now):
+                    self._as_given[name] = self._own.get(name, before)
 
     @contextmanager
     def starting_an_epoch(self) -> Iterator[None]:
@@ -68,12 +68,19 @@ class SamplerAttributes:
         self.look(at_all=True)
         self._at_start = self._copies()
         yield
-        changed = (
-            n
-            for n, now in self._live().items()
-            if not _is_same(self._at_start.get(n, _ABSENT), now)
-        )
-        self._own |= set(changed) - self._as_given.keys()
+        for name, now in self._live().items():
+            before = self._at_start.get(name, ABSENT)
+            if name in self._as_given or (name not in self._own and is_same(before, now)):
+                continue
+            self._own.setdefault(name, before)
+            if isinstance(now, torch.Tensor) and now.is_floating_point():
+                self._as_given[name] = before  # These are scores, and no order.
+            elif not isinstance(now, SCALARS):
+                self._as_started[name] = copy_of_value(now)
+
+    def forget_start(self) -> None:
+        """What drawing had changed has been put back."""
+        self._as_started.clear()
 
     def at_start(self) -> dict[str, Any]:
         self.look()
@@ -81,34 +88,36 @@ class SamplerAttributes:
 
     def state_dict(self) -> dict[str, Any]:
         self.look()
-        return {name: _copy(now) for name, now in self._live().items() if name in self._as_given}
+        return {
+            name: copy_of_value(now) for name, now in self._live().items() if name in self._as_given
+        }
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         """Those that `values` lacks go back to what they were before training changed them."""
         for name in values.keys() - self._as_given.keys():
-            self._as_given[name] = self._at_start.get(name, _ABSENT)
+            self._as_given[name] = self._own.get(name, self._at_start.get(name, ABSENT))
         for path, value in {**self._as_given, **values}.items():
             number, dot, name = path.partition(".")
             holder = self._holders.get(number + dot, {})
-            if value is _ABSENT:
+            if value is ABSENT:
                 holder.pop(name, None)
             else:
-                holder[name] = _filled(holder.get(name), value)
+                holder[name] = filled(holder.get(name), value)
 
     def _live(self) -> dict[str, Any]:
         return {
             prefix + name: value
             for prefix, holder in self._holders.items()
             for name, value in holder.items()
-            if value is not self._dataset and prefix + name not in self._epochs and _is_plain(value)
+            if value is not self._dataset and prefix + name not in self._epochs and is_plain(value)
         }
 
     def _copies(self) -> dict[str, Any]:
-        return {name: _copy(value) for name, value in self._live().items()}
+        return {name: copy_of_value(value) for name, value in self._live().items()}
 
 
 class Adjustments:
-    """Those, and the epochs that the script sets, for one loader."""
+    """All that a script changes in a loader. Call `look` before each read, and `note` after."""
 
     def __init__(self, loader: Any) -> None:
         is_known = can_be_rebuilt(loader)
@@ -117,9 +126,11 @@ class Adjustments:
         self.samplers = [one for one in map(EpochSetter, samplers) if one.can_be_set]
         self.attributes = SamplerAttributes(samplers, self.dataset.target)
         self.setters = [one for one in (self.dataset, *self.samplers) if one.can_be_set]
+        self.curriculum = Curriculum(loader)
         self._was_automatic = False
 
     def look(self, epoch: int) -> None:
+        self.curriculum.look()
         for setter in self.setters:
             setter.look(epoch)
 
@@ -138,6 +149,7 @@ class Adjustments:
             setter.forget_call(epoch)
 
     def note(self) -> None:
+        self.curriculum.note()
         for setter in self.setters:
             setter.note()
 
@@ -146,51 +158,14 @@ class Adjustments:
             "epochs": [setter.state_dict() for setter in self.setters],
             "asked": [setter.asked for setter in self.setters],
             "sampler": self.attributes.state_dict(),
+            "curriculum": self.curriculum.state_dict(),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, in_mid_pass: bool) -> None:
+        self.curriculum.reset()
         saved = zip(state.get("epochs", ()), state.get("asked", repeat(None)), strict=False)
         for setter, epochs in zip(self.setters, saved, strict=False):
             setter.load_state_dict(*epochs)
         self.attributes.load_state_dict(state.get("sampler", {}))
+        self.curriculum.load_state_dict(state.get("curriculum", {}), in_mid_pass=in_mid_pass)
         self.note()
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in _CONTAINERS:
-        items = (*islice(value, 8), *islice(value.values() if type(value) is dict else (), 8))
-        return all(isinstance(item, _SCALARS) for item in items)
-    if type(value) is np.ndarray:
-        return value.dtype.kind in "biuf"
-    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-    return is_dense or isinstance(value, _SCALARS)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return int(np.prod(value.shape))
-    return len(value) if type(value) in _CONTAINERS else 1
-
-
-def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if type(one) is not type(other) or getattr(one, "shape", ()) != getattr(other, "shape", ()):
-        return False
-    if isinstance(one, torch.Tensor | np.ndarray):
-        return bool(((one == other) | ((one != one) & (other != other))).all())
-    return one is other or bool(one == other)
-
-
-def _filled(live: Any, value: Any) -> Any:
-    """The value, in the live object if it fits, since the loss may hold that too."""
-    is_alike = type(live) is type(value)
-    if is_alike and isinstance(live, list | dict | set | deque):
-        refill(live, value)
-    elif is_alike and isinstance(live, torch.Tensor | np.ndarray) and live.shape == value.shape:
-        (live.detach() if isinstance(live, torch.Tensor) else live)[...] = value
-    else:
-        return _copy(value)
-    return live

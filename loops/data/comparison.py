@@ -162,6 +162,7 @@ class Comparison:
         finally:
             attributes.look(at_all=True)
             attributes.load_state_dict({})
+            attributes.forget_start()
             samplers.put_back()
             loading.put_back()
             self.adjustments.note()
@@ -169,7 +170,7 @@ class Comparison:
 
 def differs_between_ranks(what: str) -> ValueError:
     return ValueError(
-        f"The {what} differs between the ranks, so it cannot be divided among them. Seed any random "
-        "split alike on all ranks, and give all the same batch size. If each rank is meant to have "
-        "its own data, pass loops.ResumableLoader(loader, share=False)."
+        f"The {what} differs between the ranks, so it cannot be divided among them. Seed any "
+        "random split alike on all ranks, and give all the same batch size. If each rank is meant "
+        "to have its own data, pass loops.ResumableLoader(loader, share=False)."
     )

@@ -34,7 +34,7 @@ _watched: weakref.WeakValueDictionary[int, _Calls] = weakref.WeakValueDictionary
 class _Noticed:
     """A class's `set_epoch`, which notes the calls on the objects that a loader watches.
 
-    It is in the class, since one in the object would go with its copies, and still set the original.
+    It is in the class, since one in the object would go with its copies and set the original.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -62,7 +62,7 @@ def _calls_on(target: object) -> _Calls:
 
 
 class EpochSetter:
-    """Calls an object's `set_epoch`, until a pass begins for which the script has another number."""
+    """Calls an object's `set_epoch`, until the script has set another number for a pass."""
 
     def __init__(self, target: Any) -> None:
         self.target = target

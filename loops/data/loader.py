@@ -254,11 +254,10 @@ class ResumableLoader(Generic[B]):
 
     def _read(self) -> tuple[Any, Any]:
         """The next batch and the cursor after it, or `_END` and the next epoch's cursor."""
-        adjustments = self._adjustments if self._adjustments.setters else None
-        if adjustments:
-            adjustments.look(self._position.epoch)
+        adjustments, opens = self._adjustments, self._batches is None
+        adjustments.look(self._position.epoch)
         if self._batches is None:
-            if self._adjustments.begin(self._position.epoch):
+            if adjustments.begin(self._position.epoch):
                 self._sources.current.close()  # Workers that stay would go on setting it.
             self._is_fresh = makes_new_batches(self.data)
             self._batches = self._sources.open(self._position)
@@ -272,11 +271,13 @@ class ResumableLoader(Generic[B]):
             self.close()
             raise
         finally:
-            if adjustments:
-                adjustments.note()
-        if (
-            difference := self._sources.current.difference
-        ) is not None and self._difference is None:
+            adjustments.note()
+        if opens and (lost := adjustments.curriculum.lost()):
+            # The next batches may be the same as before, so a run's verdict may not tell of it.
+            self._difference = lost
+            notify(lost, of_this_rank=True)
+        difference = self._sources.current.difference
+        if difference is not None and self._difference is None:
             self._difference = difference
             if self._reports:
                 notify(difference, of_this_rank=True)
@@ -307,6 +308,7 @@ class ResumableLoader(Generic[B]):
         self._adjustments.look(position.epoch)
         with signals.reading:
             cursor = self._sources.current.freeze_cursor(position.cursor)
+        self._adjustments.note()
         reseeding = None if self._keeps_seeds else self._sources.reseeding
         return {
             "epoch": position.epoch,
@@ -358,7 +360,8 @@ class ResumableLoader(Generic[B]):
         if state["kind"] != self._kind():
             position = Position(position.epoch)
         self._move(self._for_these_ranks(position, state["ranks"], bool(state["shared"])))
-        self._adjustments.load_state_dict(state.get("adjustments", {}))
+        in_mid_pass = position.batch > 0 and position.comparable
+        self._adjustments.load_state_dict(state.get("adjustments", {}), in_mid_pass=in_mid_pass)
         self._leaves_at = state.get("leaves_at", 0 if state.get("stops_early") else None)
         self._was_left = state.get("left", False)
 

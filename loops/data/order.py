@@ -154,6 +154,7 @@ class Order:
     def _forget(self) -> None:
         """Put back what drawing has changed in the sampler."""
         undo(self._changes)
+        self.attributes.forget_start()
         self._epochs_drawn = 0
 
     def _is_finite(self) -> bool:

@@ -62,8 +62,8 @@ class PassSeeds:
     first: DataSeeds
     reseeds: list[tuple[int, DataSeeds]] = field(default_factory=list)
     """Each epoch before which the script has seeded anew. Passes are counted from there."""
-    of_workers: Sequence[int | None] = ()
-    """For torch, numpy and Python, the state that `worker_init_fn` gives it, if that is fixed."""
+    of_workers: Sequence[int | None] | None = None
+    """The state that `worker_init_fn` fixes for torch, numpy and Python. None until it is tried."""
     workers_stay: bool = False
 
     def at(self, epoch: int) -> tuple[DataSeeds, int]:
@@ -84,7 +84,7 @@ class PassSeeds:
 
     def for_batch(self, name: Key, epoch: int, *key: int) -> Seeds:
         found = self.for_pass(name, epoch, *key)
-        if not any(self.of_workers):
+        if not self.of_workers or not any(self.of_workers):
             return found
         place = (*name, epoch if self.workers_stay else 0, *key)
         for_torch, for_numpy, for_python = (
@@ -216,7 +216,7 @@ def _state_of(generator: object) -> int:
 
 
 def _torchs_seed() -> int:
-    return torch.initial_seed() % 2**63
+    return int(torch.initial_seed()) % 2**63
 
 
 def _salt() -> int:

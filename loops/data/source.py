@@ -156,7 +156,7 @@ def fingerprint(loader: Any) -> dict[str, Any]:
 
 
 def chosen_samples(loader: Any) -> tuple[int | None, np.ndarray | None]:
-    """The length of the dataset that a loader has a part of, and which samples those are, if any."""
+    """The length of a loader's whole dataset, and the samples in its part, if it has only one."""
     length, chosen = _part_of(loader.dataset)
     if (inner := _chosen_by(loader.sampler)) is not None:
         chosen = inner if chosen is None else chosen[inner]

@@ -33,7 +33,7 @@ from loops.runtime.digests import digest
 
 
 class Sources:
-    """Holds one loader's `current` source, and makes a new one whenever its seeds change."""
+    """Holds one loader's `current` source, and makes a new one whenever its first seeds change."""
 
     divides_anew = True
     """Whether a `DistributedSampler`'s data is divided here, where no sample need be repeated."""
@@ -59,15 +59,14 @@ class Sources:
         self.reseeding = Reseeding(given) if seed is None and not draws_nothing(given) else None
         """None where the passes do not follow the script's seeding."""
         self.seeds = DataSeeds.of(given, seed)
-        self._reseeds: list[tuple[int, DataSeeds]] = []
-        self._of_workers: list[int | None] | None = None if seed is None else []
-        """None until `worker_init_fn` has been tried."""
         self._draws_its_own = False
         """The ranks have the same data, and each takes a random sample of it."""
         self.was_peeked_at = False
         """Its first epoch was begun again after one batch, under other seeds."""
         self.is_compared = False
         """It is a stream whose first batches on the ranks decide whether it is shared."""
+        stay = loader is not None and loader.persistent_workers
+        self._passes = PassSeeds(self.seeds, [], None if seed is None else [], stay)
         self.shared = self._decide_sharing(share)
         """None until the first batch, where that cannot be read twice."""
         self._renew()
@@ -83,8 +82,8 @@ class Sources:
             return  # They go on with the seeds that they began with, as a plain loader's do.
         if found := self.reseeding.seeds_after(*self._passes.at(epoch)):
             found = found.others("rank", self.share.rank) if self._draws_its_own else found
-            earlier = [one for one in self._reseeds if one[0] < epoch]
-            self._reseeds[:] = [*earlier, (epoch, found)]
+            earlier = [one for one in self._passes.reseeds if one[0] < epoch]
+            self._passes.reseeds = [*earlier, (epoch, found)]
 
     def _must_draw_alike(self) -> bool:
         """Whether the ranks rely on having the same seeds."""
@@ -93,12 +92,11 @@ class Sources:
         return self.process[1] > 1 and (self.shared is not False or self.is_compared)
 
     def open(self, position: Position) -> Batches:
-        if self._of_workers is None:
+        if self._passes.of_workers is None:
             loader = self._loader
             may_fix = loader is not None and loader.num_workers and loader.worker_init_fn
             is_tried = may_fix and not (self.stream and self._must_draw_alike())
-            self._of_workers = fixed_in_workers(self._data) if is_tried else []
-            self._passes.of_workers = self._of_workers
+            self._passes.of_workers = fixed_in_workers(self._data) if is_tried else []
         if self.shared is not None:
             return self.current.open(position)
 
@@ -112,15 +110,15 @@ class Sources:
 
     def after_a_peek(self) -> None:
         self.was_peeked_at = True
-        self._reseeds = [(epoch, one.others("again")) for epoch, one in self._reseeds]
+        self._passes.reseeds = [(epoch, one.others("again")) for epoch, one in self._passes.reseeds]
         self._renew()
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "seed": self.seeds.order,
             "seeds": list(self.seeds),
-            "reseeds": [[epoch, *one] for epoch, one in self._reseeds],
-            "of_workers": self._of_workers,
+            "reseeds": [[epoch, *one] for epoch, one in self._passes.reseeds],
+            "of_workers": self._passes.of_workers,
             "peeked": self.was_peeked_at,
             "ranks": self.share.ranks,
             "shared": self.shared,
@@ -129,19 +127,22 @@ class Sources:
 
     def adopt(self, state: Mapping[str, Any], close: Callable[[], None]) -> None:
         """Take on the seeds of a saved position. It calls `close` before it replaces the source."""
-        before = self.state_dict()
+        before, basis = self.state_dict(), (self.seeds, self.shared, self.is_compared)
         # On another number of ranks all get rank 0's state, and these need seeds of their own.
         needs_own = self.given_share is False and state["ranks"] != self.share.ranks
         if self.given_seed in (None, state["seed"]) and not needs_own:
             self.seeds = DataSeeds(*state.get("seeds", [state["seed"]] * 3))
-            self._reseeds = [(one[0], DataSeeds(*one[1:])) for one in state.get("reseeds", ())]
-            self._of_workers = state.get("of_workers", [])
+            reseeds = state.get("reseeds", ())
+            self._passes.reseeds = [(one[0], DataSeeds(*one[1:])) for one in reseeds]
+            self._passes.of_workers = state.get("of_workers", [])
         if self.is_compared and state["shared"] is not None:
             self.shared = state["shared"] if self.shared is None else self.shared
             self.is_compared = self.shared or state.get("compared", False)
         self.was_peeked_at = state.get("peeked", False)
         if self.state_dict() != before:
             close()
+        is_same = basis == (self.seeds, self.shared, self.is_compared)
+        if not is_same or self.was_peeked_at != before["peeked"]:
             self._renew()
 
     def _stream(self, replay: bool | None) -> Stream:
@@ -156,8 +157,7 @@ class Sources:
     def _renew(self) -> None:
         seeds = self.seeds.others("again") if self.was_peeked_at else self.seeds
         seeds = seeds.others("rank", self.share.rank) if self._draws_its_own else seeds
-        stay = self._loader is not None and self._loader.persistent_workers
-        self._passes = PassSeeds(seeds, self._reseeds, self._of_workers or (), stay)
+        self._passes.first = seeds
         self.current = self._make(self._passes, self.share, bool(self.shared), self._turn())
 
     def _turn(self) -> tuple[int, int]:

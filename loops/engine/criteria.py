@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from loops.batches import on_host
-from loops.engine.loss import Loss, Output, kind_of
+from loops.engine.loss import Loss, Output, Total, kind_of
 from loops.metrics.accuracy import mark_as_logits
 
 _OVER_CLASSES = {F.cross_entropy, F.nll_loss}
@@ -23,7 +23,8 @@ def supervised(criterion: Callable[[Any, Any], torch.Tensor]) -> Loss:
 
     Several inputs can stand before the targets. If the criterion gives the result of one of
     torch's own, a batch weighs as much as the targets that count in it, without padding and by
-    their classes' weights. Otherwise it weighs as much as its samples.
+    their classes' weights. Otherwise it weighs as much as its samples. With
+    `reduction="sum"`, the gradients of a step's micro-batches are added up.
 
     Args:
         criterion: A function of (predictions, targets), such as `F.cross_entropy`.
@@ -45,6 +46,8 @@ def supervised(criterion: Callable[[Any, Any], torch.Tensor]) -> Loss:
             mean = criterion(predictions, targets)
         if means.takes_logits:
             mark_as_logits(predictions)
+        if any(one is mean for one in means.totals):
+            return Total(mean, 1, predictions, targets)
         return Output(mean, means.count_of(mean), predictions, targets)
 
     return loss
@@ -55,12 +58,15 @@ class _Means(TorchFunctionMode):
 
     def __init__(self) -> None:
         self._calls: list[tuple[torch.Tensor, Any, Any, Mapping[str, Any]]] = []
+        self.totals: list[torch.Tensor] = []
         self.takes_logits = False
 
     def __torch_function__(
         self, function: Any, types: Any, arguments: Any = (), options: Any = None
     ) -> Any:
         result = function(*arguments, **options or {})
+        if options and options.get("reduction") == "sum":
+            self.totals.append(result)
         if function in _OVER_CLASSES or function in _OVER_ELEMENTS:
             self._calls.append((result, function, arguments, options))
             self.takes_logits |= function is F.binary_cross_entropy_with_logits

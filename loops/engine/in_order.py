@@ -16,7 +16,7 @@ from torch import nn
 from loops.batches import to_device
 from loops.engine.batch_stream import MicroBatches
 from loops.engine.logs import Logs
-from loops.engine.loss import LossWeights, Output, Sums
+from loops.engine.loss import LossWeights, Output, Sums, Total
 from loops.errors import notify
 from loops.metrics import Accumulators
 from loops.runtime import wrappers
@@ -101,7 +101,7 @@ class InOrder:
             terms[number] = own = Terms(self, output, group.batches[index], key)
             share = own.weight / guess(own.weight * (number == first))
             with self._sum.taking():
-                backward(output.loss, share)
+                backward(output.loss, 1.0 if isinstance(output, Total) else share)
 
         self._sum.start(parameters)
         self._before.copy(self._buffers())

@@ -34,6 +34,11 @@ class Output:
     logs: Mapping[str, float | torch.Tensor] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Total(Output):
+    """A loss that is a sum over its batch, with a weight of 1. A step adds these up."""
+
+
 Loss = Callable[[Any, Any], torch.Tensor | Output]
 
 

@@ -21,6 +21,7 @@ from loops.engine.loss import (
     Output,
     Precision,
     Sums,
+    Total,
     as_output,
     autocast,
     autocast_dtype,
@@ -128,12 +129,13 @@ class TrainingStep:
                     # The total weight is not known yet. This guess keeps the gradients at their
                     # usual size, which float16 needs, and is right for batches of equal weight.
                     guess = count * self.ranks.sum(weight)[0] or 1.0
-                self.backward(output.loss, weight * self.ranks.size / guess)
+                is_total = isinstance(output, Total)
+                self.backward(output.loss, weight if is_total else weight * self.ranks.size / guess)
             if counts and index < real:
                 self.update_metrics(output)
                 self.log(output.logs, weight)
         sums = self.over_ranks(own)
-        return sums, 1.0 if count == 1 else guess / (sums.weight or 1.0)
+        return sums, 1.0 if count == 1 or is_total else guess / (sums.weight or 1.0)
 
     def is_finite_again(self, loss: Loss, micro_batches: MicroBatches) -> bool:
         """Repeat the forward and backward passes of a step that has made no update."""

@@ -110,7 +110,7 @@ class ScopedRng:
 
 
 class OngoingRng:
-    """A `ScopedRng` with one set of seeds, in which each call goes on where the one before it stopped."""
+    """A `ScopedRng` that is seeded once. Each call goes on where the one before it stopped."""
 
     def __init__(self, seeds: Seeds) -> None:
         self._scope, self._seeds = ScopedRng(), seeds

@@ -7,8 +7,8 @@ from unittest import mock
 
 import loops
 from loops.data import repeats
-from loops.data.epochs import EpochSetter
 from loops.data.comparison import Comparison
+from loops.data.epochs import EpochSetter
 from loops.data.order import Order
 from loops.engine import criteria, listeners
 from loops.runtime import ranks

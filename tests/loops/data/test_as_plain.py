@@ -1,6 +1,7 @@
 """Unbroken, a `ResumableLoader` behaves as the loader that it wraps."""
 
 import copy
+import io
 import random
 from itertools import islice
 
@@ -369,3 +370,51 @@ def test_an_attribute_that_is_set_goes_to_the_wrapped_loader(dataset):
     assert list(loader) == [4, 4, 3]
     with pytest.raises(ValueError, match="batch_size attribute should not be set"):
         loader.batch_size = 2
+
+
+class LowersItsScores:
+    def __init__(self, scores):
+        self.scores = scores
+
+    def __len__(self):
+        return 9
+
+    def __iter__(self):
+        for _ in range(9):
+            best = max(range(9), key=lambda index: self.scores[index])
+            self.scores[best] //= 2
+            yield best
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("kind", [torch.Tensor, torch.tensor, np.array, list])
+def test_a_sampler_that_updates_its_scores_as_it_yields_resumes_anywhere(kind, trains):
+    def run(wrap, state=None):
+        sampler = LowersItsScores(kind([*range(100, 1000, 100)]))
+        loader = wrap(DataLoader(range(9), 2, sampler=sampler))
+        if state:
+            loader.load_state_dict(state)
+        for _ in range(loader.epoch if state else 0, 3):
+            for batch in loader:
+                sampler.scores[batch[0]] += 170 * trains
+                yield batch.tolist(), wrap is ResumableLoader and stored(loader.state_dict())
+
+    batches, states = zip(*run(ResumableLoader), strict=True)
+    assert list(batches) == [batch for batch, _ in run(lambda loader: loader)]
+    for done, state in enumerate(states, 1):
+        assert tuple(batch for batch, _ in run(ResumableLoader, state)) == batches[done:]
+
+
+def test_a_flag_that_comes_with_what_cannot_be_saved_is_not_restored():
+    class Lazy(Noisy):
+        is_open = False
+
+        def __getitem__(self, index):
+            if not self.is_open:
+                self.is_open, self.file = True, io.BytesIO(b"abcd")
+            return self.file.getvalue()[index]
+
+    first, resumed = (ResumableLoader(DataLoader(Lazy(4), 2)) for _ in "ab")
+    first.dataset[0], next(iter(first))
+    resumed.load_state_dict(stored(first.state_dict()))
+    assert listed(resumed) == [[99, 100]]

@@ -158,6 +158,20 @@ def test_padded_batches_give_the_update_and_the_loss_of_one_large_batch(criterio
     assert result.last_loss == pytest.approx(expected.item())
 
 
+@pytest.mark.parametrize("option", ["accumulate", "global_accumulate"])
+def test_a_criterion_that_sums_gives_the_update_of_a_plain_loop(option):
+    batches = [(torch.randn(size, 3), torch.randn(size, 1)) for size in (4, 4, 1)]
+    model, criterion = nn.Linear(3, 1), nn.MSELoss(reduction="sum")
+    plain = copy.deepcopy(model)
+    losses = torch.stack([criterion(plain(inputs), targets) for inputs, targets in batches])
+    losses.sum().backward()
+    torch.optim.SGD(plain.parameters(), 0.1).step()
+    options = {"loss": loops.supervised(criterion), "plan": loops.Simple(1), option: 4}
+    result = loops.fit(model, torch.optim.SGD(model.parameters(), 0.1), batches, **options)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    assert result.last_loss == pytest.approx(losses.mean().item())
+
+
 def test_sequences_of_other_lengths_weigh_by_their_elements():
     pairs = [(torch.randn(2, length, 1), torch.randn(2, length, 1)) for length in (1, 7)]
     expected = F.mse_loss(*(torch.cat(part, 1) for part in zip(*pairs, strict=True)))
@@ -371,3 +385,81 @@ def with_empty_batches(rank, size, kind):
 def test_a_batch_of_weight_0_counts_on_two_ranks_as_on_one(ranks, kind):
     for found in ranks(2, with_empty_batches, 2, kind):
         torch.testing.assert_close(found, with_empty_batches(0, 1, kind), atol=1e-6, rtol=0)
+
+
+# Curricula
+
+
+class Scaled:
+    factor = 1.0
+
+    def __call__(self, row):
+        return row * self.factor
+
+
+class Lessons(data.Dataset):
+    def __init__(self):
+        self.rows, self.transform = list(range(16)), Scaled()
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.transform(torch.full((3,), self.rows[index] / 20)), torch.ones(1)
+
+
+CURRICULA = {
+    "rows": lambda loader, epoch: setattr(loader.dataset, "rows", range(16 + 4 * epoch)),
+    "batch size": lambda loader, epoch: setattr(loader.batch_sampler, "batch_size", 4 - epoch),
+    "transform": lambda loader, epoch: setattr(
+        loader.dataset.transform, "factor", loader.dataset.transform.factor / 2
+    ),
+}
+
+
+def with_curriculum(change, directory=None, fails_at=None):
+    loader = DataLoader(Lessons(), 4)
+
+    def listener(event):
+        if isinstance(event, events.EpochStarted):
+            change(loader, event.epoch)
+        if isinstance(event, events.StepEnded) and event.step == fails_at:
+            raise OSError
+
+    torch.manual_seed(0)
+    model, snapshots = nn.Linear(3, 1), directory and loops.Snapshots(directory, every_steps=3)
+    options = {
+        "loss": loops.supervised(F.mse_loss),
+        "listeners": [listener],
+        "snapshots": snapshots,
+    }
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    return model, loops.fit(model, optimizer, loader, plan=loops.Simple(3), **options)
+
+
+@pytest.mark.parametrize("kind", CURRICULA)
+def test_what_a_listener_sets_in_the_data_holds_after_a_resume_in_mid_epoch(kind, tmp_path):
+    torch.manual_seed(0)
+    plain, loader = nn.Linear(3, 1), DataLoader(Lessons(), 4)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+    for epoch in range(3):
+        CURRICULA[kind](loader, epoch)
+        for inputs, targets in loader:
+            optimizer.zero_grad()
+            F.mse_loss(plain(inputs), targets).backward()
+            optimizer.step()
+    with pytest.raises(OSError):
+        with_curriculum(CURRICULA[kind], tmp_path, fails_at=8)
+    model, result = with_curriculum(CURRICULA[kind], tmp_path)
+    assert result.resumed_from and result.resume_verified
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_a_resume_gives_a_notice_if_the_dataset_had_grown_in_place(tmp_path):
+    def grow(loader, epoch):
+        loader.dataset.rows.extend(range(4 * epoch))
+
+    with pytest.raises(OSError):
+        with_curriculum(grow, tmp_path, fails_at=8)
+    with pytest.warns(loops.Notice, match="had 20 samples before the restart, and has 16"):
+        with_curriculum(grow, tmp_path)
