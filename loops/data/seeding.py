@@ -220,7 +220,13 @@ def _torchs_seed() -> int:
 
 
 def _salt() -> int:
-    of_numpy, of_python = (_state_of(one) % 2**_SALT_BITS for one in GLOBAL_GENERATORS[1:])
+    """It is 0 after `seed_everything`, which keeps such a run the same with and without workers."""
+    seed = torch.initial_seed()
+    alike = np.random.RandomState(seed % 2**32), random.Random(seed)
+    of_numpy, of_python = (
+        (_state_of(one) ^ _state_of(other)) % 2**_SALT_BITS
+        for one, other in zip(GLOBAL_GENERATORS[1:], alike, strict=True)
+    )
     return of_numpy << _SALT_BITS | of_python
 
 
