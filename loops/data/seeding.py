@@ -227,7 +227,7 @@ def _salt() -> int:
         (_state_of(one) ^ _state_of(other)) % 2**_SALT_BITS
         for one, other in zip(GLOBAL_GENERATORS[1:], alike, strict=True)
     )
-    return of_numpy << _SALT_BITS | of_python
+    return int(of_numpy << _SALT_BITS | of_python)
 
 
 def _salted(found: Seeds, salt: int) -> Seeds:
