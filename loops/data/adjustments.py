@@ -1,69 +1,20 @@
 """What a script changes in its sampler and its dataset while it trains, which a position holds."""
 
-import copy
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from loops.data.hugging_face import is_unshuffled
-from loops.data.memory import refill
+from loops.data.curriculum import Curriculum
+from loops.data.epochs import NAMES_OF_THE_EPOCH, EpochSetter
 from loops.data.source import can_be_rebuilt, samplers_of
+from loops.data.values import ABSENT, SCALARS, copy_of_value, filled, is_plain, is_same, size_of
 
-_NAMES_OF_THE_EPOCH = ("epoch", "_epoch", "current_epoch")
-_ABSENT = object()
-_SCALARS = (bool, int, float, str, type(None), np.generic)
-_CONTAINERS = (list, tuple, dict, set, deque)
 _ALWAYS_COMPARED, _COMPARED_FOR_AN_INDEX = 4096, 64
 """A larger attribute is compared once enough has been drawn to pay for that."""
-
-
-class EpochSetter:
-    """Calls an object's `set_epoch`, until the script is seen to do so with other numbers."""
-
-    def __init__(self, target: Any) -> None:
-        self.target = target
-        self.can_be_set = callable(getattr(target, "set_epoch", None))
-        # Hugging Face's set_epoch reorders even a stream that asks for no shuffling.
-        self._is_scripts = is_unshuffled(target)
-        self.note()
-
-    def __call__(self, epoch: int) -> None:
-        if self.can_be_set and not self._is_scripts:
-            self.target.set_epoch(epoch)
-
-    def leave_to_script(self) -> None:
-        """Call `set_epoch` no more, except to restore the epoch that something else had set."""
-        self._is_scripts = True
-
-    @property
-    def shows_its_epoch(self) -> bool:
-        return self._now() is not None
-
-    def note(self) -> None:
-        self._left_at = self._now()
-
-    def look(self, epoch: int) -> None:
-        """See whether something else has set the epoch since `note`."""
-        self._is_scripts |= self._now() not in (self._left_at, epoch)
-
-    def state_dict(self) -> int | None:
-        return self._now() if self._is_scripts else None
-
-    def load_state_dict(self, epoch: int | None) -> None:
-        self._is_scripts |= epoch is not None
-        if epoch is not None and epoch != self._now():
-            self.target.set_epoch(epoch)
-
-    def _now(self) -> int | None:
-        names = _NAMES_OF_THE_EPOCH if self.can_be_set else ()
-        found = (getattr(self.target, name, None) for name in names)
-        return next((int(one) for one in found if isinstance(one, int | np.integer)), None)
 
 
 class SamplerAttributes:
@@ -83,14 +34,16 @@ class SamplerAttributes:
         self._epochs = {
             f"{number}.{name}"
             for number, one in enumerate(samplers)
-            for name in _NAMES_OF_THE_EPOCH
+            for name in NAMES_OF_THE_EPOCH
             if hasattr(one, "set_epoch")
         }
         self._at_start = self._copies()
         self._as_given: dict[str, Any] = {}
         """The first value of each that training has changed."""
-        self._own: set[str] = set()
-        """Those that drawing changes, and that drawing again brings back."""
+        self._own: dict[str, Any] = {}
+        """The first value of each that an epoch's start changes, as drawing again does too."""
+        self._as_started: dict[str, Any] = {}
+        """What that has left in those that are no scalars. They are saved if they move on."""
         self.drawn = 0
         """How many indices have been drawn since the large ones were compared."""
 
@@ -100,11 +53,14 @@ class SamplerAttributes:
     def look(self, *, at_all: bool = False) -> None:
         most = _ALWAYS_COMPARED + _COMPARED_FOR_AN_INDEX * self.drawn
         for name, now in self._live().items():
-            is_known = name in self._as_given or name in self._own
-            if not is_known and (at_all or _size(now) <= most):
-                self.drawn *= _size(now) <= _ALWAYS_COMPARED
-                if not _is_same(before := self._at_start.get(name, _ABSENT), now):
-                    self._as_given[name] = before
+            is_known = name in self._as_given or (
+                name in self._own and name not in self._as_started
+            )
+            if not is_known and (at_all or size_of(now) <= most):
+                self.drawn *= size_of(now) <= _ALWAYS_COMPARED
+                before = self._at_start.get(name, ABSENT)
+                if not is_same(self._as_started.get(name, before), now):
+                    self._as_given[name] = self._own.get(name, before)
 
     @contextmanager
     def starting_an_epoch(self) -> Iterator[None]:
@@ -112,12 +68,19 @@ class SamplerAttributes:
         self.look(at_all=True)
         self._at_start = self._copies()
         yield
-        changed = (
-            n
-            for n, now in self._live().items()
-            if not _is_same(self._at_start.get(n, _ABSENT), now)
-        )
-        self._own |= set(changed) - self._as_given.keys()
+        for name, now in self._live().items():
+            before = self._at_start.get(name, ABSENT)
+            if name in self._as_given or (name not in self._own and is_same(before, now)):
+                continue
+            self._own.setdefault(name, before)
+            if isinstance(now, torch.Tensor) and now.is_floating_point():
+                self._as_given[name] = before  # These are scores, and no order.
+            elif not isinstance(now, SCALARS):
+                self._as_started[name] = copy_of_value(now)
+
+    def forget_start(self) -> None:
+        """What drawing had changed has been put back."""
+        self._as_started.clear()
 
     def at_start(self) -> dict[str, Any]:
         self.look()
@@ -125,34 +88,36 @@ class SamplerAttributes:
 
     def state_dict(self) -> dict[str, Any]:
         self.look()
-        return {name: _copy(now) for name, now in self._live().items() if name in self._as_given}
+        return {
+            name: copy_of_value(now) for name, now in self._live().items() if name in self._as_given
+        }
 
     def load_state_dict(self, values: Mapping[str, Any]) -> None:
         """Those that `values` lacks go back to what they were before training changed them."""
         for name in values.keys() - self._as_given.keys():
-            self._as_given[name] = self._at_start.get(name, _ABSENT)
+            self._as_given[name] = self._own.get(name, self._at_start.get(name, ABSENT))
         for path, value in {**self._as_given, **values}.items():
             number, dot, name = path.partition(".")
             holder = self._holders.get(number + dot, {})
-            if value is _ABSENT:
+            if value is ABSENT:
                 holder.pop(name, None)
             else:
-                holder[name] = _filled(holder.get(name), value)
+                holder[name] = filled(holder.get(name), value)
 
     def _live(self) -> dict[str, Any]:
         return {
             prefix + name: value
             for prefix, holder in self._holders.items()
             for name, value in holder.items()
-            if value is not self._dataset and prefix + name not in self._epochs and _is_plain(value)
+            if value is not self._dataset and prefix + name not in self._epochs and is_plain(value)
         }
 
     def _copies(self) -> dict[str, Any]:
-        return {name: _copy(value) for name, value in self._live().items()}
+        return {name: copy_of_value(value) for name, value in self._live().items()}
 
 
 class Adjustments:
-    """Both of those, for one loader."""
+    """All that a script changes in a loader. Call `look` before each read, and `note` after."""
 
     def __init__(self, loader: Any) -> None:
         is_known = can_be_rebuilt(loader)
@@ -161,61 +126,46 @@ class Adjustments:
         self.samplers = [one for one in map(EpochSetter, samplers) if one.can_be_set]
         self.attributes = SamplerAttributes(samplers, self.dataset.target)
         self.setters = [one for one in (self.dataset, *self.samplers) if one.can_be_set]
+        self.curriculum = Curriculum(loader)
+        self._was_automatic = False
 
     def look(self, epoch: int) -> None:
+        self.curriculum.look()
         for setter in self.setters:
             setter.look(epoch)
 
+    def begin(self, epoch: int) -> bool:
+        """A pass is opened. Gives whether the script has just taken over the dataset's epoch."""
+        for setter in self.setters:
+            setter.begin(epoch)
+        if any(setter.is_scripts for setter in self.samplers):
+            for setter in self.samplers:  # One may pass the call on to another.
+                setter.leave_to_the_script()
+        before, self._was_automatic = self._was_automatic, self.dataset.is_automatic
+        return before and not self._was_automatic
+
+    def forget_calls(self, epoch: int) -> None:
+        for setter in self.setters:
+            setter.forget_call(epoch)
+
     def note(self) -> None:
+        self.curriculum.note()
         for setter in self.setters:
             setter.note()
 
     def state_dict(self) -> dict[str, Any]:
-        epochs = [setter.state_dict() for setter in self.setters]
-        return {"epochs": epochs, "sampler": self.attributes.state_dict()}
+        return {
+            "epochs": [setter.state_dict() for setter in self.setters],
+            "asked": [setter.asked for setter in self.setters],
+            "sampler": self.attributes.state_dict(),
+            "curriculum": self.curriculum.state_dict(),
+        }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for setter, epoch in zip(self.setters, state.get("epochs", ()), strict=False):
-            setter.load_state_dict(epoch)
+    def load_state_dict(self, state: Mapping[str, Any], *, in_mid_pass: bool) -> None:
+        self.curriculum.reset()
+        saved = zip(state.get("epochs", ()), state.get("asked", repeat(None)), strict=False)
+        for setter, epochs in zip(self.setters, saved, strict=False):
+            setter.load_state_dict(*epochs)
         self.attributes.load_state_dict(state.get("sampler", {}))
+        self.curriculum.load_state_dict(state.get("curriculum", {}), in_mid_pass=in_mid_pass)
         self.note()
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) in _CONTAINERS:
-        items = (*islice(value, 8), *islice(value.values() if type(value) is dict else (), 8))
-        return all(isinstance(item, _SCALARS) for item in items)
-    if type(value) is np.ndarray:
-        return value.dtype.kind in "biuf"
-    is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-    return is_dense or isinstance(value, _SCALARS)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return int(np.prod(value.shape))
-    return len(value) if type(value) in _CONTAINERS else 1
-
-
-def _copy(value: Any) -> Any:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    if type(one) is not type(other) or getattr(one, "shape", ()) != getattr(other, "shape", ()):
-        return False
-    if isinstance(one, torch.Tensor | np.ndarray):
-        return bool(((one == other) | ((one != one) & (other != other))).all())
-    return one is other or bool(one == other)
-
-
-def _filled(live: Any, value: Any) -> Any:
-    """The value, in the live object if it fits, since the loss may hold that too."""
-    is_alike = type(live) is type(value)
-    if is_alike and isinstance(live, list | dict | set | deque):
-        refill(live, value)
-    elif is_alike and isinstance(live, torch.Tensor | np.ndarray) and live.shape == value.shape:
-        (live.detach() if isinstance(live, torch.Tensor) else live)[...] = value
-    else:
-        return _copy(value)
-    return live

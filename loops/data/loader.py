@@ -43,8 +43,8 @@ class ResumableLoader(Generic[B]):
 
     Args:
         loader: A `DataLoader`, a list of batches or any other iterable of batches.
-        seed: The random seed for the order and the augmentation. By default it is drawn from
-            torch's generator and from the loader's own, and a saved position brings its seed back.
+        seed: The random seed for the order and the augmentation. By default it follows from the
+            global generators and the loader's own, and a saved position brings its seed back.
         share: Whether the data is divided among the ranks here. By default it is if all have the
             same, for which they must make the loader together.
         even: Give every rank the same number of batches, as training needs. With False, as for
@@ -58,6 +58,7 @@ class ResumableLoader(Generic[B]):
 
     Raises:
         TypeError: If `loader` is not an iterable of batches.
+        ValueError: If the ranks have different parts of one dataset that overlap.
     """
 
     _SOURCES = Sources
@@ -94,11 +95,19 @@ class ResumableLoader(Generic[B]):
         self._difference: str | None = None
         """Why the data does not go on as it was saved, if it does not."""
         self._reports = True
+        self._keeps_seeds = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "data":
             raise AttributeError(name)
         return getattr(self.data, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name[0] == "_" or name in ("data", "fingerprint") or hasattr(type(self), name)
+        if is_own or not hasattr(vars(self).get("data"), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.data, name, value)
 
     @property
     def seed(self) -> int:
@@ -149,8 +158,10 @@ class ResumableLoader(Generic[B]):
         may_roll = self._leaves_at is not None and self._position.batch > 0
         self._pass = own = _Pass(evaluates=not torch.is_grad_enabled())
         try:
+            self._follow_the_script()
             batch = self._advance()
             if batch is _END and may_roll:
+                self._follow_the_script()
                 batch = self._advance()
             while batch is not _END:
                 yield batch
@@ -164,8 +175,21 @@ class ResumableLoader(Generic[B]):
 
     def _rest_of_epoch(self) -> Iterator[B]:
         """For a consumer that starts each epoch itself."""
-        while (batch := self._advance()) is not _END:
+        while True:
+            epoch, batch = self._position.epoch, self._advance()
+            # Its call of `set_epoch` is for this epoch, and it may leave the next to the loader.
+            self._adjustments.forget_calls(epoch)
+            if batch is _END:
+                return
             yield batch
+
+    def _follow_the_script(self) -> None:
+        if self._position.batch == 0 and self._batches is None and not self._keeps_seeds:
+            self._sources.follow_the_script(self._position.epoch)
+
+    def _keep_seeds(self, keeps: bool) -> None:
+        """A run seeds the global generators itself, which must not count as the script's doing."""
+        self._keeps_seeds = keeps
 
     def _can_be_left(self) -> bool:
         """An iterator goes on after a `break`, in a plain loop too."""
@@ -230,10 +254,12 @@ class ResumableLoader(Generic[B]):
 
     def _read(self) -> tuple[Any, Any]:
         """The next batch and the cursor after it, or `_END` and the next epoch's cursor."""
-        adjustments = self._adjustments if self._adjustments.setters else None
-        if adjustments:
-            adjustments.look(self._position.epoch)
+        adjustments, opens = self._adjustments, self._batches is None
+        adjustments.look(self._position.epoch)
         if self._batches is None:
+            if adjustments.begin(self._position.epoch):
+                self._sources.current.close()  # Workers that stay would go on setting it.
+            self._is_fresh = makes_new_batches(self.data)
             self._batches = self._sources.open(self._position)
         try:
             with signals.reading:
@@ -245,11 +271,13 @@ class ResumableLoader(Generic[B]):
             self.close()
             raise
         finally:
-            if adjustments:
-                adjustments.note()
-        if (
-            difference := self._sources.current.difference
-        ) is not None and self._difference is None:
+            adjustments.note()
+        if opens and (lost := adjustments.curriculum.lost()):
+            # The next batches may be the same as before, so a run's verdict may not tell of it.
+            self._difference = lost
+            notify(lost, of_this_rank=True)
+        difference = self._sources.current.difference
+        if difference is not None and self._difference is None:
             self._difference = difference
             if self._reports:
                 notify(difference, of_this_rank=True)
@@ -280,12 +308,15 @@ class ResumableLoader(Generic[B]):
         self._adjustments.look(position.epoch)
         with signals.reading:
             cursor = self._sources.current.freeze_cursor(position.cursor)
+        self._adjustments.note()
+        reseeding = None if self._keeps_seeds else self._sources.reseeding
         return {
             "epoch": position.epoch,
             "position": position.batch,
             "kind": self._kind(),
             "mark": cursor,
             **self._sources.state_dict(),
+            "reseeding": reseeding and reseeding.state_dict(),
             "fingerprint": dict(self.fingerprint),
             "adjustments": self._adjustments.state_dict(),
             "leaves_at": self._leaves_at,
@@ -306,6 +337,11 @@ class ResumableLoader(Generic[B]):
                 f"This is not the state of a ResumableLoader: it lacks {sorted(missing)}."
             )
         self._adopt_seeds(state)
+        if self._sources.reseeding is not None and not self._keeps_seeds:
+            if state.get("reseeding") is None:
+                self._sources.reseeding = None
+            else:
+                self._sources.reseeding.load_state_dict(state["reseeding"])
         saved = {"kind": state["kind"], **state["fingerprint"]}
         now = {"kind": self._kind(), **self.fingerprint}
         if self._sources.given_seed is not None:
@@ -324,7 +360,8 @@ class ResumableLoader(Generic[B]):
         if state["kind"] != self._kind():
             position = Position(position.epoch)
         self._move(self._for_these_ranks(position, state["ranks"], bool(state["shared"])))
-        self._adjustments.load_state_dict(state.get("adjustments", {}))
+        in_mid_pass = position.batch > 0 and position.comparable
+        self._adjustments.load_state_dict(state.get("adjustments", {}), in_mid_pass=in_mid_pass)
         self._leaves_at = state.get("leaves_at", 0 if state.get("stops_early") else None)
         self._was_left = state.get("left", False)
 

@@ -182,7 +182,7 @@ class PlainPasses(Passes):
             loader = _AsDivided(_ReadItself(data) if is_stateful else data, self._seed, share=False)
             loader._adopt_seeds(loader._sources.state_dict() | {"seeds": self._seeds})
             for setter in loader._adjustments.setters:
-                setter.leave_to_script()
+                setter.never_call()
             self._loader = loader
         return super().loader
 

@@ -8,7 +8,7 @@ from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.types import _Stateful
 from torch.utils.data import DataLoader
 
-from loops.data.adjustments import EpochSetter
+from loops.data.epochs import EpochSetter
 from loops.data.passes import Passes, PlainPasses, has_started_workers, start_workers
 from loops.data.seeding import DataSeeds
 from loops.data.source import samplers_of
@@ -101,7 +101,7 @@ class Loaders:
         if number == len(self._seeds):
             with rng.preserved():  # The passes make the draws that the loader itself would.
                 found = DataSeeds.of(loader, None)
-            self._seeds.append(DataSeeds(*(rng.seeds((one, number))[0] for one in found)))
+            self._seeds.append(found.others(number))
         return PlainPasses(loader, self._seeds[number])
 
     def batches_of(self, passes: Passes) -> Iterator[Any]:
