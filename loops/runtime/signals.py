@@ -50,7 +50,7 @@ class Interrupted(SystemExit):
         super().__init__(128 + number)
         self.signal = signal.Signals(number)
 
-    def plain(self) -> "Interrupted":
+    def _plain(self) -> "Interrupted":
         """The same, but no `KeyboardInterrupt`, which Lightning would turn into the status 1."""
         (plain := SystemExit.__new__(Interrupted)).__init__(self.signal)  # type: ignore[misc]
         return plain

@@ -229,7 +229,7 @@ class SelfCheck:
             with self._guarded():
                 given = self._objects(), self._first, attempt, self._before["weights"]
                 found = Comparison(*given, self._thorough).difference()
-        if in_data and (not self._last or (found and found.part == "batch")):
+        if in_data and (not self._last or not found or found.part == "batch"):
             found = Verdict(
                 False, start, found.step if found else start + 1, "batch", None, in_data
             )

@@ -23,16 +23,13 @@ from ..pipeline.folder_files import digest_of
 from ..runtime.threads import cores, map_on_threads
 from ..storage import OutputStream, WriteOptions
 from ..storage.local import LocalStore, sync_directory, sync_file
-from . import history
-from .checks import CHECKS
 from .directory import Directory
 from .history import Entry
-from .kept import WEIGHTS
 
 WRITING = ".writing"
 _MARK = ".mark"
 _HOOKS_NANOSECONDS = 600 * 10**9
-_OF_THE_RUN = (WRITING, REPLACED, CHECKS, WEIGHTS, history.DATA, ".lock")
+_OF_THE_RUN = re.compile(r"\.lock|.*\.tsf(\.damaged|-partial)?")
 _WRITTEN_WHOLE = (".safetensors", ".bin", ".pt", ".pth", ".pkl", ".ckpt", ".distcp", ".metadata")
 
 Stamp = tuple[int, int, int] | None
@@ -298,7 +295,8 @@ def _token() -> str:
 def _files_in(path: Path, root: Path) -> Iterator[str]:
     for top, folders, names in os.walk(path):
         if Path(top) == root:
-            folders[:] = (name for name in folders if name not in _OF_THE_RUN)
-            names[:] = (name for name in names if ".tsf" not in name and name not in _OF_THE_RUN)
+            folders[:] = (name for name in folders if name not in (WRITING, REPLACED))
+        if path == root:
+            names[:] = (name for name in names if not _OF_THE_RUN.fullmatch(name))
         relative = (Path(top, name).relative_to(path).as_posix() for name in names)
         yield from filter(is_location, relative)

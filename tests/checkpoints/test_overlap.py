@@ -103,8 +103,8 @@ def test_work_that_follows_a_dropped_snapshot_is_not_told_of_a_commit(tmp_path, 
     with RunDirectory(tmp_path) as run:
         run.save(1, [weight], background=True, overlap=[weight])
         weight.mul_(2)
-        run.unlock_behind(lambda: commits.append(True))
+        run._saves.afterwards(commits.append)
         go.set()
         assert not run.wait_for_copy()
         run.wait()
-    assert commits == []
+    assert commits == [False]

@@ -265,6 +265,8 @@ class AccelerateHost:
         }
         together = torch.nn.ModuleList(accelerator._models)
         self._settings = trainer_settings(training, None, together, accelerator.device, ranks)
+        if is_alone:
+            self._settings["environment"]["the number of ranks"] = str(accelerator.num_processes)
         if is_alone and not (readonly or hasattr(snapshotter, "directory")):
             notify(
                 "Only the main process has called save_state, so the others' random generators are "
@@ -290,7 +292,11 @@ class AccelerateHost:
         self._require_same_objects(file, len(self._models))
         notices, self._orders = trainer_notices(file, self._settings), {}
         parts.restore(self._parts(), file, self._in_use.ranks)
-        if self._in_use.ranks.rank and file.lazy("trainer").get("alone"):
+        if (was_alone := file.lazy("trainer").get("alone")) and self._in_use.ranks.distributed:
+            notices.append(
+                "The main process saved this alone, so the others' random draws are new ones."
+            )
+        if was_alone and self._in_use.ranks.rank:
             # Rank 0's position fits only by its count.
             for passes in (one.passes for one in self._loaders() if one.passes.goes_on):
                 given = passes.given

@@ -127,7 +127,7 @@ class Trainer(pl.Trainer):
                 super()._run_stage()
                 run.finish()
         except Interrupted as stop:
-            raise stop.plain() from None
+            raise stop._plain() from None
         finally:
             self.resume_verified = run.snapshotter.check.verified
         return None

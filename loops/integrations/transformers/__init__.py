@@ -221,7 +221,6 @@ class ExactResume(transformers.Trainer):
         reasons = {
             "tensor parallelism": self.get_tp_size() > 1 and "DDP and FSDP2 are supported.",
             "save_on_each_node": args.save_on_each_node and "All ranks need one directory.",
-            "enable_jit_checkpoint": args.enable_jit_checkpoint and "SIGTERM saves the run anyway.",
         }
         for name, reason in reasons.items():
             if reason:

@@ -318,7 +318,8 @@ class TransformersHost(transformers.TrainerCallback):
     def _before_save(self, reason: str | None) -> None:
         """What a subclass loads by itself must be saved by it, also on a signal."""
         lacks_folder = self._has_folders and self.snapshotter.stock_files is None
-        if reason is not None and lacks_folder and self._has_own_loading:
+        is_just_in_time = reason == "signal" and self._trainer.args.enable_jit_checkpoint
+        if reason is not None and lacks_folder and (self._has_own_loading or is_just_in_time):
             write = partial(self._stock_save, self.model, self._trainer._trial)
             folders.save(self._trainer, self.snapshotter, write, is_undisturbed=False)
         if reason is not None:

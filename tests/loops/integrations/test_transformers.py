@@ -20,8 +20,9 @@ from loops.integrations.transformers import ExactResume, Trainer
 from loops.runtime.digests import digest
 from tensorstore_fmt.convert import convert
 from tools.drills.trainer_jobs import transformers_outcome, transformers_trainer, with_transformers
+from tools.starts import Start
 
-from .stops import Crash, crash, crashing, reads, same, terminate
+from .stops import Crash, crash, crashing, reads, same, signalled, terminate
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 BEST = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
@@ -178,11 +179,21 @@ def test_it_takes_over_from_the_newest_whole_stock_checkpoint(job):
     assert folders_in(broken) == ["checkpoint-21"] and steps_in(broken) == [21]
 
 
-@pytest.mark.parametrize("name", ["save_on_each_node", "enable_jit_checkpoint"])
-def test_options_that_rule_out_a_resume_are_refused(job, name, monkeypatch):
-    monkeypatch.setattr("signal.signal", mock.Mock())  # The last sets a handler, for good.
-    with pytest.raises(NotImplementedError, match=name):
-        train(job(options={name: True}))
+def test_a_directory_for_each_node_is_refused(job):
+    with pytest.raises(NotImplementedError, match="save_on_each_node"):
+        train(job(options={"save_on_each_node": True}))
+
+
+def test_a_just_in_time_checkpoint_is_a_folder(job):
+    def start(job):
+        return Start([lambda rank: with_transformers(job)])
+
+    broken = job(options={"enable_jit_checkpoint": True})
+    with start(signalled(broken, 5)) as stopped:
+        assert stopped.join() == [143]
+    assert folders_in(broken) == ["checkpoint-3", "checkpoint-5"]
+    with start(broken) as resumed, start(job()) as unbroken:
+        assert same(*resumed.results(), *unbroken.results())
 
 
 def test_deepspeed_is_refused_before_the_first_step(job):
