@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate import Accelerator, PartialState
+from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
@@ -76,7 +76,6 @@ class PreparedLoader:
     given: int
     """How many batches of this pass it has given."""
     _position: dict[str, Any] | None
-    _rank: int
     _first: Any
     _cut_first: bool
     dataset: Any
@@ -187,7 +186,6 @@ class PreparedLoader:
     def state_dict(self) -> dict[str, Any]:
         return {
             "feed": self._position or self.passes.state_dict(),
-            "rank": self._rank,
             "given": self.given,
             "ended": bool(self.given) and self.end_of_dataloader,
             "first": self._first,
@@ -197,8 +195,7 @@ class PreparedLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for sampler, seed in zip(self._seedable(), state["sampler_seeds"], strict=False):
             sampler.initial_seed = seed
-        is_own = state.get("rank", self._rank) == self._rank
-        self.passes.load_state_dict(state["feed"] if is_own else _of_any_rank(state["feed"]))
+        self.passes.load_state_dict(state["feed"])
         self.given, self.end_of_dataloader = state["given"], state["ended"]
         self._position, self._first, self.iteration = None, state["first"], self.passes.epoch
         self._tell_stock(state["feed"] if self.given and not self.end_of_dataloader else None)
@@ -227,14 +224,6 @@ class _Dispatcher(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]
         return send_to_device(self._first, self.state.device)
 
 
-def _of_any_rank(passes: dict[str, Any]) -> dict[str, Any]:
-    """A position without the digest of its rank's indices, which no other rank would draw."""
-    position = passes["loader"]
-    if position is None or "drawn" not in (position["mark"] or {}):
-        return passes
-    return passes | {"loader": position | {"mark": position["mark"] | {"drawn": None}}}
-
-
 def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedLoader:
     """A twin of a prepared loader, which is left as it is."""
     dispatches = isinstance(stock, DataLoaderDispatcher)
@@ -243,7 +232,7 @@ def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedL
     passes = _ReadAhead(stock.base_dataloader, seed, number, reads)
     own = {"stock": stock, "passes": passes, "base_dataloader": passes, "rng_types": None}
     vars(twin).update({name: value for name, value in vars(stock).items() if name != "slice_fn"})
-    vars(twin).update(own, _rank=PartialState().process_index)
+    vars(twin).update(own)
     twin.end_pass()
     return twin
 

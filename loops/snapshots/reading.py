@@ -39,7 +39,8 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
 
     def read(file: tsf.File, record: LoopRecord, found: Any) -> LoopState:
         tree = file.lazy()
-        select_weights(tree, "last", file.path)  # It refuses a snapshot without a model.
+        if tree.get("model") != {}:
+            select_weights(tree, "last", file.path)  # It refuses a model that is malformed.
         wanted = {
             key: tree[key] for key in ("model", "optimizer", "best", "average") if key in tree
         }

@@ -100,6 +100,8 @@ class CheckFiles:
                 self.error = error
 
     def _commit(self, name: str, tree: Any) -> None:
+        if self._store.requests == 1 and not self._store.is_directory(self._root):
+            return  # The script has deleted that checkpoint, which must not come back in part.
         if not self._made:
             self._store.make_directory(self._folder)
             self._made = True

@@ -16,10 +16,12 @@ from ..storage import Location, Store
 from . import history
 from .coordinator import Coordinator, SingleProcess
 from .directory import Directory
+from .folders import WRITING
 from .history import Entry
 from .kept import by_step, list_kept
 
 Result = TypeVar("Result")
+STOCK_FOLDER = re.compile(r"checkpoint-([0-9]+)")
 
 
 class Resolved(NamedTuple):
@@ -64,6 +66,7 @@ def resolve(
         return attempt(Resolved(store, store.join(path, name), names))
 
     if history.entries_in(names) and (found := newest(Directory(location), attempt_at)):
+        _warn_of_later_folders(names, str(store.public(path)))
         return found[1]
     for pattern in main_files:
         matches = sorted(name for name in names if re.fullmatch(pattern, name))
@@ -76,6 +79,16 @@ def resolve(
         "Holds no checkpoint and no model" if main_files else "Holds no snapshot or checkpoint"
     )
     raise FileNotFoundError(errno.ENOENT, problem, str(store.public(path)))
+
+
+def _warn_of_later_folders(names: Sequence[str], run: str) -> None:
+    last = max(entry.step for entry in history.entries_in(names))
+    steps = [int(found[1]) for found in map(STOCK_FOLDER.fullmatch, names) if found]
+    if max(steps, default=0) > last and WRITING not in names:
+        warn(
+            f"{run} stands for its snapshots, which end at step {last}. The stock trainer has gone "
+            f"on since: for its weights, give the folder checkpoint-{max(steps)}."
+        )
 
 
 def file_at(location: Location, main_files: Sequence[str] = ()) -> Resolved:

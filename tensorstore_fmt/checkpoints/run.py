@@ -398,6 +398,17 @@ class RunDirectory(Checkpoints):
         return str(aside if aside.exists() else root / files.record.location)
 
     @staticmethod
+    def changed_files(file: File) -> list[str]:
+        """Those of a snapshot's folder that it does not need. Any other is an error."""
+        if (files := folder_files(file)) is None:
+            return []
+        problems, linked = files.problems(), {link.file for link in files.record.links}
+        for name, error in problems.items():
+            if name in linked or name.endswith(".distcp"):
+                raise error
+        return [os.path.join(files.record.location, name) for name in problems]
+
+    @staticmethod
     def is_saving(path: Path) -> bool:
         """Whether a trainer's save in this directory is under way, or was killed."""
         return (path / WRITING).exists()

@@ -1,5 +1,6 @@
 """`tsf verify`."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Annotated, Any
@@ -9,7 +10,7 @@ import typer
 from .. import storage
 from ..checkpoints import history
 from ..checkpoints.kept import list_kept
-from ..checkpoints.resolve import Resolved, file_at
+from ..checkpoints.resolve import STOCK_FOLDER, Resolved, file_at
 from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
@@ -85,6 +86,11 @@ def _files(location: str) -> tuple[list[str], bool]:
         return [store.join(path, name) for name in (*names, *kept)], True
     if kept:
         return [store.join(path, name) for name in kept], True
+    run, name = os.path.split(store.absolute(path).rstrip("/"))
+    if step := STOCK_FOLDER.fullmatch(name):
+        own = [one for one in history.entries_in(store.names(run)) if one.step == int(step[1])]
+        if own:  # Its checksums are in the snapshot beside it.
+            return [store.join(run, entry.name) for entry in own], False
     found = [store.join(path, name) for name in sorted(names) if name.endswith(".tsf")]
     return found or [file_at(location, MAIN_FILES).path], False
 

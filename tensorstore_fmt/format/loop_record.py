@@ -350,8 +350,14 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
         raise Mismatch(f"{source} has only the weights of its step, and no {which} weights.")
     if overlay is None:
         others = [name for name in CHOICES if name == "last" or tree.get(name) is not None]
+        why = _WHY_ABSENT[which]
+        if which == "best" and trainer_of(tree):
+            why = "the trainer has named none in its snapshots, though its own files may have one"
+        raise Mismatch(f"{source} has no {which} weights: {why}. It has: {', '.join(others)}.")
+    if model == {} and trainer_of(tree) and not loop.left_out:
         raise Mismatch(
-            f"{source} has no {which} weights: {_WHY_ABSENT[which]}. It has: {', '.join(others)}."
+            f"{source} has no model. If a hook of the script saved it, read the file that the hook "
+            "wrote in that folder."
         )
     if not isinstance(model, dict) or not isinstance(overlay, dict):
         raise CorruptFile(f"{source} is malformed: its model or {which} weights are not a dict.")

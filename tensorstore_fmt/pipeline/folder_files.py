@@ -61,7 +61,7 @@ class FolderFiles:
             fill, identity = partial(self._read, link), (id(self), *link[1:])
             holder[link.path[-1]] = LazyTensor(link.dims, link.data_type, fill, identity=identity)
 
-    def problems(self) -> list[CorruptFile]:
+    def problems(self) -> dict[str, CorruptFile]:
         """One for each file that is not as it was written."""
 
         def problem(name: str) -> CorruptFile | None:
@@ -71,10 +71,12 @@ class FolderFiles:
                 return error
             return None
 
-        return list(filter(None, map_on_threads(problem, list(self.record.files), min(cores(), 8))))
+        names = list(self.record.files)
+        found = zip(names, map_on_threads(problem, names, min(cores(), 8)), strict=True)
+        return {name: error for name, error in found if error is not None}
 
     def verify(self) -> None:
-        for problem in self.problems():
+        for problem in self.problems().values():
             raise problem
 
     def open(self, name: str) -> Reader:

@@ -28,10 +28,6 @@ FAULTS = {
         *("accelerate", 1),
         *(f"{_LOADER}._tell_stock", "the files:"),
     ),
-    "one rank's digest is expected of another": (
-        *("accelerate", 43),
-        *("loops.integrations.prepared._of_any_rank", "the verdict:"),
-    ),
     "a loader's position is not restored": (
         *("accelerate", 0),
         *(f"{_LOADER}.load_state_dict", "the logs after a kill:"),
@@ -39,9 +35,8 @@ FAULTS = {
 }
 
 
-def disabled(first, *others):
-    """A method gives None, and a function gives its argument back unchanged."""
-    return first if isinstance(first, dict) else None
+def disabled(*arguments):
+    return None
 
 
 def disagreements(rank):

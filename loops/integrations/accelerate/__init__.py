@@ -168,8 +168,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         parent = Path(self.project_dir, "checkpoints") if automatic else None
         numbered = ranks.broadcast(_numbered_folders(parent) if parent else [])
         named = [_folder_or_file(input_dir)] if input_dir else []
+        was_saving = not ranks.rank and any(map(RunDirectory.is_saving, named))
         whole = () if ranks.rank else filter(_holds_checkpoint, map(_settled, named or numbered))
         found = ranks.broadcast(list(whole))
+        if not found and ranks.broadcast(was_saving and _set_aside(named[0])):
+            raise _NoCheckpoint(
+                f"The save to {input_dir} was cut off, so that folder has been set aside. Start "
+                "the script again, and it finds the checkpoint before it as the latest."
+            )
         if not found:
             where = input_dir or parent
             raise _NoCheckpoint(
@@ -211,6 +217,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             super().load_state(str(folder), load_kwargs, **options)
         finally:
             self._dataloaders = loaders
+        self._run.count_on()
         notify(
             f"{folder} is a stock checkpoint, which holds no loader's position. Use "
             "skip_first_batches to go on inside an epoch."
@@ -265,6 +272,19 @@ def _is_overwritten(path: Path) -> bool:
     with suppress(tsf.Error), tsf.open(path) as file:  # All ranks meet that error as they load.
         return RunDirectory.is_overwritten(file)
     return False
+
+
+def _set_aside(folder: Path) -> bool:
+    """Scripts resume from the folder with the highest number, which must not stay a torn one."""
+    stem = folder.name.rstrip("0123456789")
+    others = (one for one in folder.parent.iterdir() if one.name.rstrip("0123456789") == stem)
+    if stem == folder.name or RunDirectory.is_saving(folder):
+        return False
+    if not any(map(_holds_checkpoint, others)):
+        return False
+    shutil.rmtree(torn := folder.with_name(f".{folder.name}.torn"), ignore_errors=True)
+    folder.rename(torn)
+    return True
 
 
 def _settled(path: Path) -> Path:

@@ -256,6 +256,12 @@ class AccelerateHost:
             if is_at_end and loader.passes.epoch not in epochs:
                 loader.on_guess = partial(snapshotter.check.withhold, _UNKNOWN_EPOCH)
 
+    def count_on(self) -> None:
+        """A stock checkpoint has no count of updates, but most optimizers do."""
+        states = (s for one in self._accelerator._optimizers for s in one.optimizer.state.values())
+        steps = (one["step"] for one in states if isinstance(one, dict) and "step" in one)
+        self._updates = int(next(steps, self._updates))
+
     def _open(self, folder: Path, ranks: RankGroup, *, readonly: bool) -> Snapshotter:
         accelerator, is_alone = self._accelerator, ranks is not self._ranks
         snapshotter = self._in_use = self._alone if is_alone else self.snapshotter
@@ -275,7 +281,9 @@ class AccelerateHost:
         if not readonly:
             snapshotter.check.conclude()
         group = None if is_alone else self._group
-        snapshotter.open(Snapshots(folder, keep_last=1), ranks, readonly=readonly, group=group)
+        # The self-check writes into the folder within a step, since the script may remove it next.
+        options = Snapshots(folder, keep_last=1, background=False)
+        snapshotter.open(options, ranks, readonly=readonly, group=group)
         return snapshotter
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:

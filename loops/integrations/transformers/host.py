@@ -201,12 +201,17 @@ class TransformersHost(transformers.TrainerCallback):
             state.best_model_checkpoint = folder
         elif "@" in (state.best_model_checkpoint or "") and self.start.elsewhere is None:
             state.best_model_checkpoint = f"{directory.name}@{state.best_global_step}"
-        elif not os.path.isdir(state.best_model_checkpoint or ""):
+        elif state.best_model_checkpoint and not os.path.isdir(state.best_model_checkpoint):
+            notify(f"The best checkpoint is gone, and is ignored: {state.best_model_checkpoint}")
             state.best_model_checkpoint = None
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
         notices = trainer_notices(file, self._settings)
-        self.snapshotter.directory.folder_of(file)
+        if changed := self.snapshotter.directory.changed_files(file):
+            notify(
+                f"These files are not as they were saved: {', '.join(changed)}. The run takes "
+                "nothing from them, and goes on from the state in its snapshot."
+            )
         self.frozen.check(file.load("trainer", "frozen"), str(file.path))
         parts.restore(self._parts(), file, self._ranks)
         return notices

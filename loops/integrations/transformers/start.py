@@ -71,9 +71,10 @@ def choose(resume: str | bool | None, output_dir: str, snapshotter: Snapshotter)
 
 
 def verify(folder: str) -> None:
-    """Check a `checkpoint-N` against its snapshot, if it has one."""
+    """Check the weights in a `checkpoint-N` against its snapshot, if it has one."""
     if (file := _snapshot_at(folder)) is not None:
-        tsf.verify(file)
+        with tsf.open(file) as opened:
+            opened.load("model")
 
 
 def is_same(one: Any, other: Any) -> bool:

@@ -149,6 +149,34 @@ def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path, befo
     assert outcomes == sorted(outcomes, reverse=True) and set(outcomes) == {"old", "new"}
 
 
+def test_a_script_may_delete_its_last_folder_at_any_step(tmp_path):
+    script = Script()
+    for step in range(14):
+        script.train(1)
+        if step:
+            shutil.rmtree(tmp_path / f"checkpoint-{step - 1}")
+            script.train(1)
+        script.accelerator.save_state(tmp_path / f"checkpoint-{step}")
+    assert os.listdir(tmp_path) == ["checkpoint-13"]
+
+
+def test_a_torn_folder_does_not_stay_the_latest(tmp_path):
+    (script := with_hooks(Script(shuffle=False))).train(2)
+    script.accelerator.save_state(tmp_path / "checkpoint-2")
+    with Start([lambda rank: save_until_killed(tmp_path / "checkpoint-4", 8)]) as start:
+        assert start.join() == [-signal.SIGKILL]
+    with pytest.raises(FileNotFoundError, match="Start the script again"):
+        Script().loaded(max(tmp_path.glob("checkpoint*")))
+    assert state(Script(shuffle=False).loaded(max(tmp_path.glob("checkpoint*")))) == state(script)
+
+
+def test_a_model_that_a_hook_has_taken_is_not_read_as_an_empty_one(tmp_path):
+    (script := Script()).accelerator.register_save_state_pre_hook(lambda _, given, at: given.pop())
+    script.accelerator.save_state(tmp_path)
+    with pytest.raises(tsf.Mismatch, match="If a hook of the script saved it"):
+        loops.read_weights(tmp_path, "last")
+
+
 def test_a_log_in_the_folder_is_no_part_of_the_checkpoint(tmp_path):
     script, log = Script(), tmp_path / "train.log"
     log.write_text("begun")

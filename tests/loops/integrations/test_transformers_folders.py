@@ -80,7 +80,7 @@ def test_the_stock_class_goes_on_from_ours_and_ours_from_it(job):
     assert steps_in(mixed) == [18, 21]
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
 @pytest.mark.parametrize("harm", [flip, os.remove], ids=["flipped", "missing"])
 def test_damage_in_any_file_is_named_and_the_run_falls_back(job, name, harm):
     crash(with_transformers, broken := job(), 11)
@@ -89,6 +89,28 @@ def test_damage_in_any_file_is_named_and_the_run_falls_back(job, name, harm):
     assert shown.exit_code == 1 and name in shown.output.replace("\n", "")
     with pytest.warns(UserWarning, match=f"{name}.*Using step 6"):
         assert same(with_transformers(broken), with_transformers(job()))
+
+
+def test_a_finished_run_may_be_tidied(job):
+    options = {"options": BEST | {"greater_is_better": True}}
+    unbroken = with_transformers(run := job(**options))
+    Path(run.directory, "checkpoint-3", "optimizer.pt").unlink()
+    flip(Path(run.directory, "checkpoint-21", "trainer_state.json"))
+    for step, status in {3: 1, 6: 0, 21: 1}.items():
+        shown = CliRunner().invoke(app, ["verify", f"{run.directory}/checkpoint-{step}"])
+        assert shown.exit_code == status
+    with pytest.warns(loops.Notice, match=r"not as they were saved: checkpoint-21.trainer_state"):
+        assert same(with_transformers(replace(run, in_forward=pytest.fail)), unbroken)
+        shutil.rmtree(Path(run.directory, "checkpoint-3"))
+        with pytest.warns(loops.Notice, match="The best checkpoint is gone"):
+            with_transformers(run)
+
+
+def test_readers_are_told_of_later_folders_of_the_stock_class(job):
+    crash(with_transformers, run := job(), 7)
+    train(replace(run, stock=True), True)
+    with pytest.warns(UserWarning, match="end at step 6.*checkpoint-21"):
+        loops.read_weights(run.directory, "last")
 
 
 def test_no_damaged_weight_is_ever_read(job):
