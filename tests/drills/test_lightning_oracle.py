@@ -11,7 +11,7 @@ from tools.starts import on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
 
-SAMPLE = range(8)
+SAMPLE = range(12)
 
 
 def disagreements(rank):
@@ -21,7 +21,7 @@ def disagreements(rank):
     lightning.import_libraries()
     set_ups = map(lightning.generate, SAMPLE)
     found = {described(one): disagreement(lightning.compare, one) for one in set_ups}
-    with mock.patch("loops.integrations.lightning.files.RunFiles.load_state_dict"):
+    with mock.patch("loops.integrations.lightning.files.RunFiles._move"):
         return found, disagreement(lightning.compare, lightning.SetUp(save_every=5, kill=0.8))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -298,10 +299,13 @@ def with_keys_as_text(states: dict[Any, Any]) -> State:
 def has_save_hooks(trainer: Any) -> bool:
     """Whether making a checkpoint calls code of the script's own."""
     holders = (*trainer.callbacks, trainer.datamodule, trainer.precision_plugin)
-    hooks = [
-        getattr(one, name, None) for one in holders for name in ("state_dict", "on_save_checkpoint")
-    ]
-    return any(
-        hook is not None and not str(getattr(hook, "__module__", "")).startswith("lightning.")
-        for hook in (*hooks, trainer.lightning_module.on_save_checkpoint)
-    )
+    hooks = [*product(holders, ("state_dict", "on_save_checkpoint"))]
+    return any(map(_is_scripts, [*hooks, (trainer.lightning_module, "on_save_checkpoint")]))
+
+
+def _is_scripts(hook: tuple[Any, str]) -> bool:
+    holder, name = hook
+    if (method := getattr(holder, name, None)) is None:
+        return False
+    home = str(getattr(method, "__module__", ""))
+    return name in vars(holder) or not home.startswith("lightning.")
