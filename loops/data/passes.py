@@ -12,6 +12,7 @@ from loops.data.memory import LARGEST_OF_A_DATASET, Changes, Memory, undo
 from loops.data.seeding import DataSeeds
 from loops.data.source import Stateful, can_be_rebuilt, owned_generators, samplers_of
 from loops.data.sources import Sources
+from loops.data.workers import _stop_signals_blocked
 from loops.runtime.rng import draw_seed, reseed, seeds
 
 
@@ -209,6 +210,8 @@ class PlainPasses(Passes):
 
     def close(self) -> None:
         super().close()
+        if self._loader is not None and isinstance(self._loader.data, _ReadItself):
+            self._loader.data.close()
         changes, self._read_early = self._read_early, {}
         undo(changes)
 
@@ -230,15 +233,24 @@ class _ReadItself:
     def __iter__(self) -> Iterator[Any]:
         self._begin_pass()
         # Its iterator has the loader's state too, which must not be loaded twice.
-        return (batch for batch in self._loader)
+        with _stop_signals_blocked():  # Its workers must outlive a signal to the whole job.
+            return (batch for batch in self._loader)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def state_dict(self) -> Any:
-        if self._loader._iterator is None:
-            self._begin_pass()  # Asking for the state begins a pass.
-        return self._loader.state_dict()
+        if self._loader._iterator is not None:
+            return self._loader.state_dict()
+        self._begin_pass()  # Asking for the state begins a pass.
+        with _stop_signals_blocked():
+            return self._loader.state_dict()
+
+    def close(self) -> None:
+        """The SIGTERM that Python sends them at its exit would not end the workers."""
+        if self._loader.num_workers and self._loader._iterator is not None:
+            self._loader._iterator._shutdown_workers()
+            self._loader._iterator = None
 
     def load_state_dict(self, state: Any) -> None:
         self._loader.load_state_dict(state)

@@ -11,7 +11,7 @@ from tools.starts import on_ranks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the drills need fork and /proc")
 
-SAMPLE = range(12)
+SAMPLE = range(8)
 
 
 def disagreements(rank):
@@ -19,7 +19,8 @@ def disagreements(rank):
     from tools.oracle import lightning
 
     lightning.import_libraries()
-    set_ups = map(lightning.generate, SAMPLE)
+    signalled = lightning.SetUp(data="stateful loader", workers=2, signal="SIGTERM", save_every=100)
+    set_ups = [*map(lightning.generate, SAMPLE), signalled]
     found = {described(one): disagreement(lightning.compare, one) for one in set_ups}
     with mock.patch("loops.integrations.lightning.files.RunFiles._move"):
         return found, disagreement(lightning.compare, lightning.SetUp(save_every=5, kill=0.8))

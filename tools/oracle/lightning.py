@@ -123,6 +123,10 @@ def is_valid(s):
         s.data.startswith("refilled"),
         s.data.startswith("list"),  # Lightning takes a list for several loaders.
         s.data not in _SIZED and (has_swa or "batch size finder" in chosen),
+        "spike detection" in chosen and searches,  # Stock cannot load that callback's state.
+        # Stock's lottery ticket puts float32 weights back.
+        any("pruning" in name for name in chosen) and options & {"double precision", "bfloat16"},
+        s.tunes and "TensorBoard" in options,  # A restart's search opens a version of its own.
         "overfitting" in options and s.data != "loader",
         len(chosen & (_FINDERS | _REWRITE_THE_MODEL)) + s.tunes > 1,
         len(chosen & _SAVERS) > 1 or {"progress bar", "rich progress bar"} <= chosen,

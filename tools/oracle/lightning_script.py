@@ -152,7 +152,7 @@ class Rotating(list):
 
 LOADERS = DATA | {
     "stateful loader": lambda s, samples, *_: StatefulDataLoader(
-        samples, s.batch_size, shuffle="shuffle" in s.randomness, num_workers=s.workers
+        samples, batch_size=s.batch_size, shuffle="shuffle" in s.randomness, num_workers=s.workers
     ),
     "endless stream": lambda s, samples, *_: DataLoader(Endless(samples), s.batch_size),
     "rotating sampler": lambda s, samples, *_: DataLoader(
