@@ -68,7 +68,7 @@ class EpochSetter:
         self.target = target
         self.can_be_set = callable(getattr(target, "set_epoch", None))
         self._must_keep = self.can_be_set and must_keep_its_epoch(target)
-        self.is_scripts = self._must_keep
+        self.is_scripts, self._restores = self._must_keep, True
         self.asked: int | None = None
         """The number that the script has given last."""
         self._calls = _calls_on(target) if self.can_be_set else _Calls()
@@ -99,9 +99,9 @@ class EpochSetter:
     def leave_to_the_script(self) -> None:
         self.is_scripts = True
 
-    def never_call(self) -> None:
-        """Except to restore an epoch that something else had set."""
-        self._must_keep = self.is_scripts = True
+    def never_call(self, *, restores: bool) -> None:
+        """With `restores`, a saved position still sets the epoch that something else had set."""
+        self._must_keep, self.is_scripts, self._restores = True, True, restores
 
     @property
     def shows_its_epoch(self) -> bool:
@@ -120,7 +120,7 @@ class EpochSetter:
     def load_state_dict(self, epoch: int | None, asked: int | None) -> None:
         self.is_scripts = self._must_keep or epoch is not None
         self.asked = asked if epoch is None else epoch
-        if self.asked not in (None, self._now()):
+        if self._restores and self.asked not in (None, self._now()):
             self._set(self.asked)
 
     def _set(self, epoch: int | None) -> None:

@@ -183,7 +183,7 @@ class PlainPasses(Passes):
             loader = _AsDivided(_ReadItself(data) if is_stateful else data, self._seed, share=False)
             loader._adopt_seeds(loader._sources.state_dict() | {"seeds": self._seeds})
             for setter in loader._adjustments.setters:
-                setter.never_call()
+                setter.never_call(restores=setter is loader._adjustments.dataset)
             self._loader = loader
         return super().loader
 

@@ -264,7 +264,9 @@ class RunDirectory(Checkpoints):
 
     def release_standby(self) -> None:
         if (standby := self._standby) is not None:
-            self._standby, standby.released = None, True
+            # A signal that comes later gets a snapshot of its own.
+            wanted = standby.is_wanted()
+            self._standby, standby.is_wanted, standby.released = None, lambda: wanted, True
             shielded(standby.woken.set)
 
     def standby_outcome(self) -> int:
