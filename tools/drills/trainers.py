@@ -103,7 +103,7 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
         if way != "SIGTERM":
             start.kill()
             while theirs.poll():
-                theirs.recv()
+                os.read(theirs.fileno(), 4096)  # The kill may have left half a message.
 
     def start():
         return _start(script, job, ranks, steps.pop(0) if steps else None, theirs)

@@ -1,6 +1,7 @@
 """A snapshot is copied beside the next forward and backward pass, and still holds its step."""
 
 import itertools
+import threading
 from threading import Semaphore
 
 import pytest
@@ -92,8 +93,15 @@ def test_a_change_in_the_forward_pass_drops_that_snapshot_and_ends_overlapping(
 
 
 def test_a_dropped_snapshot_is_taken_again_without_waiting_for_the_interval(stream, tmp_path):
+    def wait_for_the_proof(event):
+        if isinstance(event, loops.events.StepEnded) and event.step == 6:
+            for thread in [one for one in threading.enumerate() if one.name == "tsf-save"]:
+                thread.join()
+
+    wait_for_the_proof.observer = True
     arguments = shrinking(lambda weight: weight.data.mul_(0.9), from_step=5)
     arguments |= {"plan": loops.Simple(3), "snapshots": Snapshots(tmp_path, every_steps=4)}
+    arguments["listeners"] = [*arguments.get("listeners", ()), wait_for_the_proof]
     with pytest.warns(loops.Notice, match="taken again"):
         loops.fit(**arguments)
     first, *later = tsf.Checkpoints(tmp_path).steps()
