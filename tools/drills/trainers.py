@@ -99,7 +99,8 @@ def _stop_and_resume(script, job, ranks, unbroken, rng, counts):
         pipe.send(None)
         while way == "inside a save" and start.is_alive() and not _is_in_a_save(job.directory):
             pass
-        time.sleep(rng.uniform(0, {"at random": 0.02, "inside a save": 0.003}.get(way, 0)))
+        longest = 0.003 * (script != "lightning")  # Its save is too short to wait in.
+        time.sleep(rng.uniform(0, {"at random": 0.02, "inside a save": longest}.get(way, 0)))
         if way != "SIGTERM":
             start.kill()
             while theirs.poll():

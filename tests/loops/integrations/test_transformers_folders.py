@@ -302,7 +302,8 @@ def test_own_snapshots_alone_end_with_the_finished_run(tmp_path):
     assert loops.read_weights(tmp_path, "final") and not list(tmp_path.glob("checkpoint-*"))
 
 
-def test_a_finished_run_gives_its_best_and_its_final_weights(tmp_path):
+def test_a_finished_run_gives_its_best_and_its_final_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     options = BEST | {"eval_steps": 2, "greater_is_better": True, "logging_steps": 100}
     (trainer := language_model(tmp_path / "run", **options)).train()
     expected = digest(dict(trainer.model.state_dict()))
