@@ -2,7 +2,7 @@
 
 import array
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from loops.runtime.reachable import reachable
 from tensorstore_fmt.internal import as_bytes, fold, generator_state, is_generator, local_shard
 
 SAMPLE_SIZE = 1024
+_FEW = 32
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 ReadTensor = Callable[[torch.Tensor], Any]
 
@@ -30,6 +32,32 @@ def sampled_digest(value: Any) -> int:
 def host_digest(value: Any) -> int:
     """As `sampled_digest`, but it never waits: of a device's tensor it takes only the shape."""
     return _digest(value, lambda one: _sampled_bytes(one) if one.is_cpu else b"", whole=False)
+
+
+@torch.no_grad()
+def tensor_digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """For each tensor, a digest of a few elements from all over it.
+
+    It takes one operation for each tensor, and one wait for each device and dtype.
+    """
+    groups: dict[Any, list[tuple[int, torch.Tensor, int]]] = {}
+    for number, tensor in enumerate(tensors):
+        is_plain = type(tensor) in _PLAIN_TENSORS and tensor.layout is torch.strided
+        is_dense = is_plain and not tensor.is_quantized and tensor.data_ptr()
+        for part in (tensor,) if is_dense else dense_parts(tensor):
+            count = part.numel()
+            if count >= _FEW and part.is_contiguous():
+                picked, size = part.as_strided((_FEW,), ((count // _FEW - 1) | 1,)), _FEW
+            else:
+                size = len(picked := sample(part, _FEW))
+            groups.setdefault((part.device, part.dtype), []).append((number, picked, size))
+    found = [0] * len(tensors)
+    for (_, dtype), group in groups.items():
+        data, start = _host_bytes(torch.cat([picked for _, picked, _ in group])).tobytes(), 0
+        for number, _, size in group:
+            own, start = data[start : start + size * dtype.itemsize], start + size * dtype.itemsize
+            found[number] = xxhash.xxh3_64_intdigest(own, found[number])
+    return found
 
 
 def chained(before: int, following: int) -> int:

@@ -53,15 +53,31 @@ def reachable(root: object, name: str, skip: Iterable[object] = ()) -> Iterator[
 
 def children(value: object, most: int | None = _ITEMS_SEARCHED) -> Iterable[tuple[Any, Any]]:
     """A container's first items with their keys or numbers, or any other object's attributes."""
-    if isinstance(value, dict | list | tuple | deque | set):
+    if isinstance(value, dict | list | tuple | deque | set | frozenset):
         return islice(value.items() if isinstance(value, dict) else enumerate(value), most)
-    return list(getattr(value, "__dict__", {}).items())
+    found = list(getattr(value, "__dict__", {}).items())
+    for slot in _slots(type(value)):
+        with suppress(AttributeError):  # It has no value yet.
+            found.append((slot.__name__, slot.__get__(value)))
+    return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots(kind: type) -> list[Any]:
+    owners = (one for one in kind.__mro__ if "__slots__" in vars(one))
+    members = (member for one in owners for member in vars(one).values())
+    return [one for one in members if isinstance(one, types.MemberDescriptorType)]
+
+
+def step_to(key: object, index: int) -> str:
+    """What a container's item adds to a path."""
+    return f"[{key!r}]" if isinstance(key, str | int) else f"[item {index}]"
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, dict | list | tuple | deque):
         for index, (key, part) in enumerate(children(value)):
-            yield f"[{key!r}]" if isinstance(key, str | int) else f"[item {index}]", part
+            yield step_to(key, index), part
     elif isinstance(value, types.MethodType | types.BuiltinMethodType):
         yield ".__self__", value.__self__
     elif isinstance(value, functools.partial):

@@ -12,19 +12,24 @@ from tensorstore_fmt.internal import CHECKPOINTED, COMPILED, REPLICATED
 
 
 def _inner(module: nn.Module) -> str | None:
-    if isinstance(module, DistributedDataParallel | nn.DataParallel):
+    if not (inner := module._modules):
+        return None
+    if REPLICATED in inner and isinstance(module, (DistributedDataParallel, nn.DataParallel)):
         return REPLICATED
-    return next((name for name in (COMPILED, CHECKPOINTED) if name in module._modules), None)
+    return COMPILED if COMPILED in inner else CHECKPOINTED if CHECKPOINTED in inner else None
 
 
 def bare_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """`named_modules`, as it would be without the wrappers."""
-    while inner := _inner(module):
-        module = getattr(module, inner)
-    yield path, module
-    for name, child in module._modules.items():
-        if child is not None:
-            yield from bare_modules(child, f"{path}.{name}" if path else name)
+    left = [(path, module)]
+    while left:
+        path, module = left.pop()
+        while inner := _inner(module):
+            module = getattr(module, inner)
+        yield path, module
+        if module._modules:
+            prefix, named = f"{path}." if path else "", reversed(module._modules.items())
+            left += [(prefix + name, child) for name, child in named if child is not None]
 
 
 def bare_name(model: nn.Module, name: str) -> str:
