@@ -15,6 +15,11 @@ def is_stream(value: object) -> bool:
     return module is not None and isinstance(value, module.IterableDataset)
 
 
+def is_table(value: object) -> bool:
+    module = sys.modules.get("datasets.arrow_dataset")
+    return module is not None and isinstance(value, module.Dataset)
+
+
 def is_split_by_node(value: Any) -> bool:
     return is_stream(value) and value._distributed is not None
 
@@ -27,21 +32,21 @@ def must_keep_its_epoch(dataset: Any) -> bool:
     """
     if is_stream(dataset) and not any(_shuffles(dataset._ex_iterable)):
         return True
-    stages = (one for stream in _streams_in(dataset) for one in _stages(stream._ex_iterable))
-    return any(map(_chooses_by_position, stages))
+    found = (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
+    return any(map(_chooses_by_position, found))
 
 
 def _chooses_by_position(stage: Any) -> bool:
     if type(stage).__name__ not in ("TakeExamplesIterable", "SkipExamplesIterable"):
         return bool(getattr(stage, "with_indices", False))
     # These two hold the order of the shards, but not what is drawn before them.
-    draws = any(hasattr(one, "generator") for one in _stages(stage))
+    draws = any(hasattr(one, "generator") for one in stages(stage))
     return draws or not getattr(stage, "block_sources_order_when_shuffling", False)
 
 
 def draws_at_random(dataset: object) -> bool:
-    stages = (one for stream in _streams_in(dataset) for one in _stages(stream._ex_iterable))
-    return any(hasattr(stage, "generator") for stage in stages)
+    found = (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
+    return any(hasattr(stage, "generator") for stage in found)
 
 
 def keep_shuffle_buffers(dataset: object) -> None:
@@ -86,12 +91,12 @@ def _streams_in(value: object, depth: int = _WRAPPERS_SEARCHED) -> Iterator[Any]
 
 
 def _shuffles(stage: Any) -> Iterator[Any]:
-    return (one for one in _stages(stage) if hasattr(one, "buffer_size"))
+    return (one for one in stages(stage) if hasattr(one, "buffer_size"))
 
 
-def _stages(stage: Any) -> Iterator[Any]:
+def stages(stage: Any) -> Iterator[Any]:
     """A stage of a stream, and all that it reads from."""
     yield stage
     inner = getattr(stage, "ex_iterable", None)
     for source in getattr(stage, "ex_iterables", ()) if inner is None else [inner]:
-        yield from _stages(source)
+        yield from stages(source)
