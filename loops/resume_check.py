@@ -20,9 +20,10 @@ from loops.run import Run
 from loops.runtime.ranks import RankGroup, launched_size
 from loops.runtime.rng import preserved, seed_from
 from loops.snapshots.options import Snapshots
+from loops.state.found import FoundState
 from loops.state.objects import UserObjects
-from loops.verdict.causes import Digests, of_state
 from loops.verdict.compare import Verdict
+from loops.verdict.restored import Digests, Restored, of_state, packed, unpacked
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import RunDirectory
 
@@ -36,9 +37,10 @@ class ResumeReport:
     step: int
     """The first step that differs, counted from 1. If none does, the last that was compared."""
     part: str | None = None
-    """One of "settings", "batch", "generator", "buffer", "loss", "optimizer" and "parameter"."""
+    """One of "settings", "batch", "generator", "attribute", "buffer", "loss", "optimizer" and
+    "parameter"."""
     name: str | None = None
-    """Which generator, buffer, optimizer state or parameter."""
+    """Which generator, attribute, buffer, optimizer state or parameter."""
     cause: str | None = None
 
     def __bool__(self) -> bool:
@@ -103,7 +105,7 @@ def _check(build: Callable[[], Any], steps: int, at: int, directory: str) -> Res
             deque(islice(trial.steps, count), maxlen=0)
             trial.check.conclude()
             assert trial.check.verdict is not None
-            return trial.check.verdict, of_state(trial.objects)
+            return trial.check.verdict, of_state(trial.objects, whole=True)
 
     try:
         verdict, ending = resume()
@@ -196,7 +198,10 @@ def _by_hand(job: dict[str, Any], step: Callable[[Any], Any], directory: str) ->
         data=loader,
         code={"step": step},
         where_to_save="the job",
+        saved=[job],
     )
+    found = FoundState(saves=False)
+    found.watch(objects)
     check = SelfCheck(lambda: objects, ranks_alike=False)
 
     def steps() -> Iterator[object]:
@@ -211,13 +216,17 @@ def _by_hand(job: dict[str, Any], step: Callable[[Any], Any], directory: str) ->
             if from_start and not count:
                 return
 
+    def save() -> None:
+        found.records()
+        digests = packed(of_state(objects, whole=False) | dict(found.digests()))
+        run.save(0, {"job": job, "check": check.label_for(0), "digests": digests})
+
+    def load(file: tsf.File) -> None:
+        file.load_into(job, "job")
+        check.resumed(0, file.load("check"), None)
+        check.restored = Restored.of(unpacked(file.load("digests")), objects, found)
+
     with loader, RunDirectory(directory) as run:
         check.attach(run, RankGroup())
-        if run.restore(job) is not None:
-            check.resumed(0, run.read(lambda file: file.metadata["check"]), None)
-        yield _Trial(
-            objects,
-            check,
-            steps(),
-            lambda: run.save(0, job, metadata={"check": check.label_for(0)}),
-        )
+        run.read(load)
+        yield _Trial(objects, check, steps(), save)

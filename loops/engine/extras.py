@@ -12,7 +12,8 @@ from loops.errors import notify
 from loops.runtime.digests import digest
 from loops.runtime.ranks import RankGroup, is_parallel
 from loops.runtime.reachable import children
-from loops.snapshots.settings import describe
+from loops.snapshots.descriptions import describe
+from loops.state.objects import has_state
 from loops.state.parts import Stored
 from tensorstore_fmt.internal import (
     Growable,
@@ -23,10 +24,6 @@ from tensorstore_fmt.internal import (
 )
 
 _HOLDS_MODULES = (nn.Module, dict, list, tuple)
-
-
-def has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def _state(value: Any) -> Any:

@@ -14,7 +14,7 @@ from loops.errors import SettingsChanged, diverged, notify
 from loops.machine.transitions import Resumed as Restored
 from loops.machine.transitions import advance
 from loops.snapshots.host import LABEL, Host
-from loops.snapshots.settings import REFUSED_CHANGES, Comparison
+from loops.snapshots.settings import Comparison, note_end
 from loops.snapshots.snapshotter import Resumed
 from loops.state import parts
 from loops.state.finite import FiniteGuard
@@ -88,6 +88,9 @@ class FitHost:
         if self._state.options is not None:
             self._guard = FiniteGuard(self._state.weights.trained_floats())
 
+    def note_end(self) -> None:
+        note_end(self._settings, self._state.objects, self._state.ranks)
+
     def bad_parameters(self) -> list[str]:
         return self._guard.offenders(self._state.weights.trained_floats())
 
@@ -109,7 +112,7 @@ class FitHost:
         """Finish a restore, now that all ranks have loaded the same snapshot."""
         if resumed is not None:
             self._buckets.regroup(self._orders)
-            resumed.set_generators()
+            resumed.finish()
         return resumed
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
@@ -149,16 +152,12 @@ class FitHost:
         ending = after.before_ending is not None and not state.rules.another_phase_follows(after)
         settings = file.load("resume", "settings")
         self._adopt_seeds(settings["seed"], file.lazy("resume", "ranks", 0))
+        # What a snapshot is older than is taken to have been the default.
+        settings |= {g: one | settings[g] for g, one in defaults_of(state).items() if g in settings}
+        own_data = not state.batches.loader.shared
         notices = Comparison(
-            settings,
-            self._settings,
-            defaults_of(state),
-            path,
-            progress,
-            has_work=not ending,
-            allowed=REFUSED_CHANGES if is_new_branch else state.options.allow_changes,
-            own_data=not state.batches.loader.shared,
-        ).notices()
+            settings, self._settings, file, progress, not ending, is_new_branch, True, own_data
+        ).notices(state.options.allow_changes)
         state.weights.frozen.check(file.load("resume", "frozen"), path)
         if progress.stage in _VALIDATING and state.validation is None:
             raise SettingsChanged("The snapshot is from a validation, and this run has none.")

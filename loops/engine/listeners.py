@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from loops.engine.extras import has_state
 from loops.events import Event, Listener
 from loops.listeners import Scalars
 from loops.runtime.modes import set_modes
 from loops.runtime.ordered_sum import Flat
 from loops.runtime.rng import ScopedRng, Seed
 from loops.runtime.wrappers import saved_buffers
+from loops.state.objects import has_state
 from loops.state.parts import by_class
 
 _MODE, _FLAG = attrgetter("training"), attrgetter("requires_grad")
@@ -22,7 +22,7 @@ _LARGEST_BUFFER = 1 << 16
 """A larger one would take too long to copy at each event. Running statistics are far smaller."""
 
 
-def _is_built_in(listener: Listener) -> bool:
+def is_built_in(listener: Listener) -> bool:
     return type(listener).__module__.startswith("loops.listeners.")
 
 
@@ -75,7 +75,7 @@ class Listeners:
         self._seed, self._rng, self._guard = seed, ScopedRng(), _Guard(modules)
         # The library's own observers draw nothing, which spares them the cost of their own seeds.
         # `Scalars` runs the user's code, which gets only numbers.
-        self._users = {id(one) for one in listeners if not _is_built_in(one)}
+        self._users = {id(one) for one in listeners if not is_built_in(one)}
         self._may_draw = self._users | {id(one) for one in listeners if isinstance(one, Scalars)}
         self.run_users_code = bool(self._may_draw)
         self.only_observe = all(observes for _, observes in self._listeners)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from loops.snapshots.settings import describe
+from loops.snapshots.descriptions import describe
 from loops.state.parts import Stored
 from tensorstore_fmt.internal import NamedOptimizer
 
@@ -89,7 +89,7 @@ class Optimizers:
             raise ValueError(
                 f"{len(strangers)} of the optimizer's {len(held)} parameters are not in the model "
                 f"(the first has shape {tuple(strangers[0].shape)}). Make the optimizer from this "
-                "model's parameters, after any sharding. Give other trained modules in extras=."
+                "model's parameters, after any sharding."
             )
         return self._in_order(held)
 

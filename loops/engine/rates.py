@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from loops.engine.optimizers import Optimizers, assign, hyperparameters
 from loops.machine.plans import Phase
 from loops.schedules import StepSchedule, TorchSchedule
-from loops.snapshots.settings import describe, text_digest
+from loops.snapshots.descriptions import describe, text_digest
 from tensorstore_fmt.internal import Progress
 
 # What torch's schedulers write into a parameter group.

@@ -14,14 +14,9 @@ from loops.engine.state import TrainingState
 from loops.errors import SettingsChanged
 from loops.machine.plans import Phase
 from loops.runtime.wrappers import bare_modules
-from loops.snapshots.settings import (
-    Settings,
-    describe,
-    environment,
-    flat,
-    text_digest,
-    without_addresses,
-)
+from loops.snapshots.descriptions import Settings, describe, flat, text_digest, without_addresses
+from loops.snapshots.fingerprints import fingerprints
+from loops.snapshots.settings import environment
 from tensorstore_fmt.internal import Progress, Stage
 
 # Options of an optimizer that choose its kernels, and not what it computes.
@@ -55,7 +50,12 @@ def settings_of(state: TrainingState) -> Settings:
     settings["environment"].update(environment(state.model, state.device, state.ranks))
     if state.ranks_alike:
         settings["environment"]["the number of ranks"] = "any"
-    return dict(settings)
+    # `init` may load the weights, and does not run on resuming.
+    modules = state.objects.modules if given.init is None else {}
+    data = {"training data": given.train_loader, "validation data": given.validation}
+    code = {name: one for name, one in state.objects.code.items() if not hasattr(one, "observer")}
+    found = fingerprints(modules, data, {**code, **state.objects.modules}, state.ranks)
+    return dict(settings) | found | {"seed": settings["seed"] | found["seed"]}
 
 
 def seeds_of(state: TrainingState) -> dict[str, str]:

@@ -14,7 +14,7 @@ from loops.engine.copies import Weights
 from loops.engine.evaluation import BatchNormPass, Inference, Validation
 from loops.engine.extras import Extras
 from loops.engine.in_order import InOrder, alike_on_all_ranks, refuse_layers
-from loops.engine.listeners import Listeners
+from loops.engine.listeners import Listeners, is_built_in
 from loops.engine.logs import Logs
 from loops.engine.loss import LossWeights, Sums, autocast, autocast_dtype
 from loops.engine.optimizers import Optimizers
@@ -31,9 +31,9 @@ from loops.runtime.device import place
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import RankGroup, is_parallel, joined, launched_size
 from loops.runtime.rng import ScopedRng, Seed, draw_seed, next_seed, preserved
+from loops.snapshots.descriptions import plain_config
 from loops.snapshots.options import as_options
-from loops.snapshots.settings import plain_config
-from loops.state.objects import UserObjects
+from loops.state.objects import UserObjects, by_kind, has_state
 from tensorstore_fmt.internal import LoopRecord, Progress
 
 
@@ -131,6 +131,9 @@ class TrainingState:
             *self.extras.parameters().items(),
         ]:
             names.setdefault(id(parameter), name)
+        # They are found state, as a loss's own weights are. If all are, the model is another one.
+        for one in optimized if any(id(one) in names for one in optimized) else ():
+            names.setdefault(id(one), f"outside.{len(names)}")
         self.optimizers = Optimizers(by_name, names)
         stack.callback(self.optimizers.release)
         if self.distinct_ranks.size > 1 and self.extras.unshared_ids() & set(map(id, optimized)):
@@ -148,19 +151,19 @@ class TrainingState:
 
     def _objects(self) -> UserObjects:
         given, by_name = self.arguments, self.optimizers.by_name
-        listeners = [one for one in given.listeners or () if not getattr(one, "observer", False)]
+        listeners = [one for one in given.listeners or () if not is_built_in(one)]
+        code = {name: getattr(given, name) for name in ("loss", "step", "validation_loss", "plan")}
         return UserObjects(
             modules=self._modules,
             optimizers=by_name
             if isinstance(given.optimizer, Mapping)
             else {"optimizer": by_name["main"]},
             data=given.train_loader,
-            code={
-                name: listeners if name == "listeners" else getattr(given, name)
-                for name in ("loss", "step", "gradients", "extras", "listeners", "plan")
-            },
+            code=by_kind(listeners) | code | {"gradients": list(given.gradients)},
             where_to_save="extras=",
             half_precision=autocast_dtype(given.precision) is not None,
+            ignored=[given.validation, *(given.metrics or {}).values()],
+            saved=[self.extras.values, *filter(has_state, listeners)],
         )
 
     def _set_up_data(self, stack: ExitStack) -> None:

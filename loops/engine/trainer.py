@@ -80,7 +80,7 @@ class Trainer:
 
     def start(self) -> None:
         state, given = self.state, self.state.arguments
-        resumed = self._host.go_on(self.snapshotter.resume() if self.snapshotter else None)
+        resumed = self.snapshotter.resume() if self.snapshotter else None
         self.resumed_from = resumed.path if resumed else None
         if resumed is None:
             if state.seeds_generators:
@@ -231,6 +231,9 @@ class Trainer:
             epochs,
             state.config,
         )
+        if snapshotter is not None:
+            snapshotter.watch()
+        self._host.go_on(resumed)
 
     def _tell_verdict(self) -> None:
         verdict = self._check.verdict if self._check else None
@@ -245,6 +248,8 @@ class Trainer:
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.finished:
             self._stages.leave_stage()
+        if self._announced and self.snapshotter is not None:
+            self._host.note_end()
         if self._announced:
             reason = (
                 "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "error"

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn, Self
 
 from loops.errors import say
+from loops.runtime.ending import cut_short
 from loops.runtime.ranks import RankGroup
 from loops.runtime.signals import Interrupted, RunSignals
 from loops.snapshots.policy import Boundary, Facts, Standby, Work, decide
@@ -184,6 +185,7 @@ class Checkpointer:
         step = self._seen_step if self._stopping is None else self._stopping[0]
         self._stopping, self._stands_by = None, False
         say(f"Stopped by {received.name} at step {step}. {outcome}")
+        cut_short()
         raise Interrupted(received)
 
     def _stand_by(self, snapshotter: Snapshotter, at: Boundary, how: Standby) -> None:

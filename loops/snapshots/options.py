@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from loops.snapshots.settings import REFUSED_CHANGES
+from loops.snapshots.identity import REFUSED_CHANGES
 from tensorstore_fmt.internal import checked_compress
 
 RESUMES = ("auto", "never", "must")
@@ -23,9 +23,9 @@ class Snapshots:
         keep_best: Also save whenever the model is among the so many best, and keep those snapshots.
             True is 1.
         resume: "auto" resumes if it can. "never" refuses a used directory, and "must" an empty one.
-            The path of a snapshot goes back to it, at every start that is given it.
+            The path of one of the run's snapshots goes back to it, once.
         allow_changes: The settings that may differ on resume, although they are otherwise refused:
-            "config", "model", "data", "seed" or "vocabulary".
+            "config", "model", "data", "seed", "vocabulary" or "code".
         skip_frozen: Leave frozen parameters out, as for LoRA. Load them before `fit` at every
             start, since a fingerprint checks them.
         background: Write asynchronously, from a copy in host memory, where there is room for one.
@@ -39,6 +39,8 @@ class Snapshots:
             applies once.
         keep_weights_every: Also keep the model alone after every so many steps, for good, mostly as
             differences.
+        leave_out: Patterns for found state that is not to be saved, such as "loss.cache". The first
+            snapshot prints the paths of what it has found.
     """
 
     directory: str | os.PathLike[str]
@@ -58,6 +60,7 @@ class Snapshots:
     check_after_signal: bool = False
     start_from: str | os.PathLike[str] | None = None
     keep_weights_every: int | None = None
+    leave_out: Collection[str] = ()
 
     def __post_init__(self) -> None:
         checked_compress(self.compress)
@@ -78,8 +81,11 @@ class Snapshots:
             raise TypeError(
                 f"Snapshots: resume is {self.resume!r}; give 'auto', 'never', 'must' or a path."
             )
-        if isinstance(self.allow_changes, str):
-            object.__setattr__(self, "allow_changes", (self.allow_changes,))
+        for name in ("allow_changes", "leave_out"):
+            if isinstance(given := getattr(self, name), str):
+                object.__setattr__(self, name, (given,))
+        if not isinstance(self.leave_out, Collection) or set(map(type, self.leave_out)) - {str}:
+            raise TypeError(f"Snapshots: leave_out is {self.leave_out!r}; give a list of patterns.")
         if unknown := set(self.allow_changes) - set(REFUSED_CHANGES):
             raise ValueError(
                 f"Snapshots: allow_changes has {sorted(unknown)}; "

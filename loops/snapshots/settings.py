@@ -1,122 +1,28 @@
-"""A run's settings as text that is the same in every process, and what a change to each means."""
+"""A start's settings beside those of the snapshot that it loads: what is applied, and what not."""
 
-import argparse
 import dataclasses
-import enum
-import functools
-import os
-import re
-import types
-from collections.abc import Collection, Mapping, MutableSequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import nn
 
 import tensorstore_fmt as tsf
-from loops.errors import SettingsChanged
+from loops.errors import SettingsChanged, notify
 from loops.runtime.device import Device, device_at
 from loops.runtime.ranks import RankGroup
-from tensorstore_fmt.internal import (
-    COMPILED,
-    Progress,
-    Stage,
-    check_nesting,
-    items_of,
-    require_loop,
-    some,
-)
+from loops.snapshots import identity
+from loops.snapshots.descriptions import Settings, flat
+from loops.snapshots.fingerprints import note_trained, weights_of
+from loops.snapshots.identity import REFUSED_CHANGES, Changes, Earlier, listed
+from loops.state.objects import UserObjects
+from loops.verdict.restored import unpacked
+from tensorstore_fmt.internal import COMPILED, Progress, Stage, require_loop
 
-Settings = dict[str, dict[str, str]]
-"""Descriptions by name, in groups that are each treated in one way."""
-
-REFUSED_CHANGES = ("config", "model", "data", "seed", "vocabulary")
-_OPTION = re.compile(r"(?:, )?\b(\w+)=(?:\([^()]*\)|[^,()]*)")
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
-_SIMPLE = (bool, int, float, str, type(None))
-
-
-def describe(value: Any) -> str:
-    if isinstance(value, _SIMPLE):
-        return repr(float(value) if isinstance(value, float) else value)  # numpy's float64 is one.
-    if isinstance(value, Mapping):
-        items = sorted(f"{describe(key)}: {describe(item)}" for key, item in value.items())
-        return "{" + ", ".join(items) + "}"
-    if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(describe, value)) + "]"
-    if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(describe, value))) + "}"
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (field.name for field in dataclasses.fields(value) if field.compare)
-        settings = ", ".join(f"{name}={describe(getattr(value, name))}" for name in fields)
-        return f"{type(value).__name__}({settings})"
-    if isinstance(value, functools.partial):
-        return f"partial({describe([value.func, value.args, value.keywords])})"
-    if isinstance(value, types.FunctionType):
-        return _function(value)
-    if hasattr(value, "tolist") and not isinstance(value, type):
-        return describe(value.tolist())
-    if type(value).__repr__.__qualname__ == "object.__repr__":
-        return type(value).__name__
-    return without_addresses(repr(value))
-
-
-def _function(function: types.FunctionType) -> str:
-    """By the names and the plain constants that it uses, which is where a changed number shows."""
-    code = function.__code__
-    used = [*code.co_consts, *(function.__defaults__ or ())]
-    used += [function.__globals__.get(name) for name in code.co_names]
-    for cell in function.__closure__ or ():
-        try:
-            used.append(cell.cell_contents)
-        except ValueError:  # a variable that has no value yet
-            continue
-    numbers = [value for value in used if isinstance(value, int | float)]
-    return f"a function of {', '.join([*code.co_names, *map(repr, numbers)]) or 'its arguments'}"
-
-
-def without_addresses(text: str) -> str:
-    return _ADDRESS.sub("", text)
-
-
-def text_digest(text: str) -> str:
-    return xxhash.xxh3_64_hexdigest(text.encode())
-
-
-def plain_config(config: Any) -> dict[Any, Any]:
-    """The user's settings as a dict, from a mapping, a dataclass or parsed arguments."""
-    check_nesting(config)
-    plain = {} if config is None else _plain(config)
-    if not isinstance(plain, dict):
-        raise TypeError(
-            "config must be a dict, a dataclass or an argparse.Namespace, "
-            f"not {type(config).__name__}."
-        )
-    return plain
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        value = vars(value)
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in items_of(value).items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    if isinstance(value, MutableSequence):
-        return list(map(_plain, items_of(value).values()))
-    if isinstance(value, enum.Enum):
-        return value.name
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def flat(name: str, value: Any) -> dict[str, str]:
-    if not isinstance(value, Mapping):
-        return {name: describe(value)}
-    return {k: v for key, item in value.items() for k, v in flat(f"{name}[{key!r}]", item).items()}
+_left_by: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
+"""By a run's id, the weights that its starts in this process have left in the model."""
 
 
 def environment(model: nn.Module, device: Device, ranks: RankGroup) -> dict[str, str]:
@@ -134,125 +40,112 @@ def environment(model: nn.Module, device: Device, ranks: RankGroup) -> dict[str,
 
 
 def trainer_settings(
-    training: Mapping[str, Any],
-    limits: Mapping[str, Any] | None,
+    groups: Mapping[str, Mapping[str, Any]],
     model: nn.Module,
     device: torch.device,
     ranks: RankGroup,
 ) -> Settings:
-    """Rank 0's settings in another library's trainer. `limits` decide how long its run is."""
+    """Those of another library's trainer. Its `limits` decide how long the run is."""
     own = {
-        group: {
-            name: text for key, value in values.items() for name, text in flat(key, value).items()
-        }
-        for group, values in {"training": training, "limits": limits}.items()
-        if values is not None
+        group: {name: text for key, one in values.items() for name, text in flat(key, one).items()}
+        for group, values in groups.items()
     }
-    return ranks.broadcast(own | {"environment": environment(model, device_at(device), ranks)})
+    return own | {"environment": environment(model, device_at(device), ranks)}
 
 
-def trainer_notices(file: tsf.File, now: Settings) -> list[str]:
-    """What has changed since a trainer's snapshot. Raises if that could have no effect."""
+def note_end(settings: Settings, objects: UserObjects, ranks: RankGroup) -> None:
+    """A start that has taken steps is over. A later one may be given the same live model."""
+    note_trained(objects.trained())
+    if "run" in settings:
+        _left_by[settings["run"]["id"]].append(weights_of(objects.modules, ranks.size))
+
+
+def produced_by(settings: Settings, file: tsf.File) -> Iterator[Mapping[str, str]]:
+    """The digests of weights that a run has left in this process, and of those in a snapshot."""
+    yield from _left_by.get(settings.get("run", {}).get("id", ""), ())
+    record = "trainer" if "trainer" in file.keys() else "resume"  # noqa: SIM118 (a file is no dict)
+    if "found" in file.keys(record):
+        digests = unpacked(file.load(record, "found", "ranks", 0, "digests")).items()
+        yield {name: f"{one:016x}" for (part, name), one in digests if part == "parameter"}
+
+
+def trainer_notices(
+    file: tsf.File, now: Settings, allowed: Collection[str] = (), *, is_new_branch: bool = False
+) -> list[str]:
+    """What has changed since a trainer's snapshot. `now` takes over what its first start knew."""
     old, progress = file.load("trainer", "settings"), require_loop(file.lazy(), file.path).progress
-    has_work = progress.stage is not Stage.FINISHED or old.get("limits") != now.get("limits")
-    return Comparison(old, now, {}, str(file.path), progress, has_work, (), True).notices()
-
-
-def _same_module(one: str, other: str) -> bool:
-    """Equal but for options that only one names: torch 2.13 prints batch norm's bias, 2.11 not."""
-    both = {*_OPTION.findall(one)} & {*_OPTION.findall(other)}
-    shared = {
-        _OPTION.sub(lambda found: found[0] * (found[1] in both), text) for text in (one, other)
-    }
-    return len(shared) == 1
-
-
-def _differences(old: Settings, new: Settings, group: str) -> list[tuple[str, str]]:
-    """Each changed setting's name, and a sentence about it."""
-    before, now = old.get(group, {}), new.get(group, {})
-    return [
-        (name, f"{name} was {before.get(name, 'absent')} and is {now.get(name, 'absent')}")
-        for name in {**before, **now}
-        if before.get(name) != now.get(name)
-    ]
-
-
-def _listed(changes: list[tuple[str, str]]) -> str:
-    return some([sentence for _, sentence in changes], 6, "; ")
+    found = identity.changes(old, now, of_fit=False)
+    has_work = progress.stage is not Stage.FINISHED or "limits" in found
+    comparison = Comparison(old, now, file, progress, has_work, is_new_branch)
+    return comparison.notices([*allowed, "code"])
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """The settings of a snapshot at `path`, beside those of this start."""
+    """The settings of a snapshot beside those of this start, which `notices` completes."""
 
     old: Settings
     new: Settings
-    defaults: Settings
-    """What a setting is taken to have been if the snapshot is older than it."""
-    path: str
+    file: tsf.File
     progress: Progress
     has_work: bool
     """Whether this start will train at all."""
-    allowed: Collection[str]
-    own_data: bool
-    """Each rank has its own data, whose length depends on how many ranks there are."""
+    is_new_branch: bool
+    of_fit: bool = False
+    own_data: bool = False
 
-    def notices(self) -> list[str]:
-        """What to tell the user. Raises `SettingsChanged` if the run may not go on."""
-        if changes := self._of("optimizer"):
-            raise self._refusal(changes, "Its optimizer state does not fit this run.")
-        applied: list[tuple[str, str]] = []
-        for group in REFUSED_CHANGES:
-            changes = self._of(group)
-            if changes and group not in self.allowed:
-                advice = f"To go on from it all the same, give Snapshots allow_changes=[{group!r}]."
-                raise self._refusal(changes, _CAUSES.get(group, "") + advice)
-            applied += changes
-        limits, training = self._of("limits"), self._of("training")
-        self._sort_plan_changes(limits, training)
-        if training and not self.has_work:
-            raise self._refusal(
-                training, "That run has done all its training, so the change would have no effect."
-            )
+    def notices(self, allowed: Collection[str]) -> list[str]:
+        """What keeps the resume from being exact. Raises `SettingsChanged` if it may not go on."""
+        old, new, path = self.old, self.new, str(self.file.path)
+        is_own = identity.is_own(old, new, produced_by(old, self.file))
+        compared = new | {"weights": {}} if is_own or self.is_new_branch else new
+        found = identity.changes(old, compared, of_fit=self.of_fit, own_data=self.own_data)
+        run = Earlier(1, path, found, is_finished=not self.has_work)
+        choice = identity.decide(
+            "resume", [run], allowed=REFUSED_CHANGES if self.is_new_branch else allowed
+        )
+        if choice.action == "refuse":
+            raise SettingsChanged(choice.line)
+        self._sort_plan_changes(found)
+        if "training" in found and not self.has_work:
+            reason = "That run has done all its training, so the change would have no effect."
+            raise self._refusal(found, "training", reason)
+        if not self.is_new_branch:
+            keeps_weights = "the starting weights" not in found.get("model", {})
+            new.update(identity.carried_on(old, new, keeps_weights=keeps_weights))
+            self._mention(found)
+        applied = [kind for kind in REFUSED_CHANGES if kind != "code"]
         notices = []
-        if applied := applied + training + limits:
-            notices.append(f"Resuming with changed settings: {_listed(applied)}.")
-        if self.has_work and (changes := self._of("environment")):
-            notices.append(f"The resumed run is no longer bit-exact: {_listed(changes)}.")
+        if text := listed(found, [*applied, "order", "training", "batch", "limits"]):
+            notices.append(f"Resuming with changed settings: {text}.")
+        if self.has_work and (text := listed(found, ["environment"])):
+            notices.append(f"The resumed run is no longer bit-exact: {text}.")
         return notices
 
-    def _of(self, group: str) -> list[tuple[str, str]]:
-        defaults = self.defaults.get(group, {}) if group in self.old else {}
-        changes = _differences({group: defaults | self.old.get(group, {})}, self.new, group)
-        environment = dict(_differences(self.old, self.new, "environment"))
-        if group == "data" and self.own_data and "the number of ranks" in environment:
-            return []
-        if group == "model" and "torch's version" in environment:
-            before, now = self.old.get(group, {}), self.new.get(group, {})
-            return [c for c in changes if not _same_module(before.get(c[0], ""), now.get(c[0], ""))]
-        if group in ("training", "environment"):
-            # A new release of torch may give an optimizer a new option.
-            both = self.old.get(group, {}).keys() & self.new.get(group, {}).keys()
-            return [change for change in changes if change[0] in both]
-        return changes
+    def _mention(self, found: Changes) -> None:
+        """These may change nothing, so the steps that are repeated are still compared."""
+        if "code" in found and self.has_work:
+            notify(f"Resuming with changed code: {listed(found, ['code'])}.")
+        if "fresh" in found:
+            notify(
+                f"This start counts as the run in {self.file.path}, though "
+                f"{listed(found, ['fresh'])}. If it is meant to be another, give it another seed."
+            )
 
-    def _sort_plan_changes(self, limits: list[Any], training: list[Any]) -> None:
+    def _sort_plan_changes(self, found: Changes) -> None:
         current = len(self.progress.phases) - 1
         for number in range(2):
-            changes = self._of(f"phase {number}")
-            if changes and number < current:
-                raise self._refusal(changes, "That phase is over, and the next one has started.")
-            for change in changes:
-                only_length = change[0].endswith((" epochs", " steps", " patience"))
-                (limits if only_length or number > current else training).append(change)
+            if (group := f"phase {number}") in found and number < current:
+                raise self._refusal(
+                    found, group, "That phase is over, and the next one has started."
+                )
+            for name, sentence in found.get(group, {}).items():
+                only_length = name.endswith((" epochs", " steps", " patience"))
+                kind = "limits" if only_length or number > current else "training"
+                found.setdefault(kind, {})[name] = sentence
 
-    def _refusal(self, changes: list[tuple[str, str]], reason: str) -> SettingsChanged:
+    def _refusal(self, found: Changes, kind: str, reason: str) -> SettingsChanged:
         return SettingsChanged(
-            f"{self.path} was made with other settings: {_listed(changes)}. {reason} "
+            f"{self.file.path} was made with other settings: {listed(found, [kind])}. {reason} "
             "For a new run, use another directory."
         )
-
-
-_CAUSES = {
-    "data": "A random split changes with each start unless loops.seed_everything comes before it. "
-}

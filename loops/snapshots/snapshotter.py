@@ -14,15 +14,20 @@ from loops.runtime.device import device_at
 from loops.runtime.ranks import RankGroup
 from loops.runtime.rng import RandomState, seed_from
 from loops.snapshots.host import Host
+from loops.snapshots.identity import Choice
 from loops.snapshots.options import RESUMES, Snapshots
 from loops.state.finite import FiniteGuard, floats_in
+from loops.state.found import FoundState, shared_among
 from loops.state.model import bare_state
 from loops.state.objects import UserObjects
-from loops.state.parts import Part, state_of
+from loops.state.optimizer_objects import register_optimizer_objects
+from loops.state.parts import OfEachRank, Part, state_of
+from loops.verdict.restored import Restored, of_state, packed, unpacked
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
     RunDirectory,
     check,
+    load_with_classes,
     rank_coordinator,
     require_loop,
     some,
@@ -42,8 +47,8 @@ class Resumed:
     notices: list[str]
     label: str | None
     is_finite: bool
-    set_generators: Callable[[], None]
-    """The host calls this last, once nothing of its start-up draws any more."""
+    finish: Callable[[], None]
+    """Sets the found state and the generators. The host calls it after the start hooks."""
 
 
 class Snapshotter:
@@ -59,8 +64,11 @@ class Snapshotter:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.check = SelfCheck(host.objects, ranks_alike=host.ranks_alike)
+        self.found = FoundState()
         self.is_new_branch = False
         """The run was restored from `start_from`, and has no snapshot of its own yet."""
+        self.choice: Choice | None = None
+        """Why this start has the run that it has, where the directory may hold several."""
         self.stock_files: StockFiles | None = None
         """The trainer's own save, which the next snapshot commits."""
         self._guard, self._keeps_guard = FiniteGuard(), False
@@ -91,11 +99,19 @@ class Snapshotter:
             counts_best=counts_best,
             coordinator=rank_coordinator(group) if ranks.distributed else None,
         )
+        self._counts_best = counts_best
         if hasattr(self, "directory"):
             directory.take_memory_of(self.directory)
             self._finite_in = self._finite_in if self.directory.not_finite else self.directory
         self.options, self.ranks, self.directory = options, ranks, directory
+        self.found.leave_out = options.leave_out
         self.check.attach(directory, ranks)
+
+    def reopen(self) -> None:
+        """Another run's files are in the directory now."""
+        self.directory.close()
+        del self.directory
+        self.open(self.options, self.ranks, counts_best=self._counts_best)
 
     def close(self) -> None:
         self.directory.close()
@@ -113,6 +129,10 @@ class Snapshotter:
                 self._renew_dropout = device.renew_dropout_state
         if not self._keeps_guard:
             self._guard = FiniteGuard(_weights(modules))
+
+    def watch(self) -> None:
+        """The start hooks have run. What changes in the run's objects from here on is state."""
+        self.found.watch(self.host.objects())
 
     def after_forward(self, loss: Any) -> None:
         """Another library's loop has made a forward pass."""
@@ -132,34 +152,54 @@ class Snapshotter:
             )
         if start is not None and not directory.has_started_from(start):
             self.is_new_branch = True
-            return directory.start_from(start, self._load)
-        if resume not in RESUMES:
+            return self.start_from(start)
+        if resume not in RESUMES and not directory.has_started_from(resume):
             try:
                 directory.rewind(resume)
             except tsf.Mismatch as error:
                 advice = "To branch off from another run, give start_from=."
                 raise tsf.Mismatch(f"{error} {advice}") from None
-            notify(
-                "Snapshots(resume=PATH) goes back to that snapshot at every start, also after a "
-                "preemption. To go back once, give start_from= in its place, or run `tsf rewind`."
-            )
-        resumed = self.restore(None if resume in RESUMES else resume)
-        if resumed is None and resume == "must":
+            return self.go_back(resume, resume)
+        if (resumed := self.restore()) is None:
+            self.start_afresh()
+        return resumed
+
+    def start_afresh(self) -> None:
+        directory = self.directory
+        if self.options.resume == "must":
             raise FileNotFoundError(f"{directory.name} holds no snapshot, and resume is 'must'.")
+        directory.abandon_after(0)  # An earlier start may have kept weights, and saved no snapshot.
+        # A trainer's folder may have a final model. What a new run would overwrite has moved.
+        signs = [] if self.ranks.rank else directory.signs_of_an_earlier_run()
+        if signs := [one for one in signs if self.host.trainer is None or one.endswith("/")]:
+            notify(
+                f"{directory.name} has no snapshot, so the run starts from step 0. It does hold "
+                f"{some(signs, 4)}, which an earlier run may have written. They are left alone."
+            )
+
+    def start_from(self, start: Any) -> Resumed:
+        """Load a snapshot of any run, which this one branches off from."""
+        return self.directory.start_from(start, partial(self._load, is_new_branch=True))
+
+    def go_back(self, to: Any, given: Any) -> Resumed | None:
+        """Load one of the run's own snapshots. Later starts know by `given` that it was done."""
+        if (resumed := self.restore(to)) is not None:
+            self.directory.add_origin(given, resumed.step)
         return resumed
 
     def restore(self, at: Any = None) -> Resumed | None:
         """Load the newest intact snapshot, or go back to the one at a step or a path."""
         return self.directory.restore_snapshot(self._load, at)
 
-    def restore_elsewhere(self, path: str) -> Resumed:
-        with tsf.open(path) as file:
-            return self._load(file)
-
     def announce(self, resumed: Resumed, *, compares: bool = True) -> None:
         """Say what has changed since the snapshot, and have the steps that follow compared."""
-        if self.host.trainer is not None:
-            say(f"Resuming from {resumed.path} at step {resumed.step}.")
+        choice = self.choice or Choice("resume")
+        if choice.action == "result" and choice.line:
+            say(choice.line)
+            compares = False
+        elif self.host.trainer is not None:
+            why = choice.line * (choice.action == "resume")
+            say(f"Resuming from {resumed.path} at step {resumed.step}. {why}".rstrip())
         for notice in resumed.notices:
             notify(notice)
         why_not = "it is a new branch." if self.is_new_branch else None
@@ -173,7 +213,7 @@ class Snapshotter:
         if compares:
             self.check.resumed(resumed.step, resumed.label, why_not)
 
-    def _load(self, file: tsf.File) -> Resumed:
+    def _load(self, file: tsf.File, is_new_branch: bool = False) -> Resumed:
         host, tree = self.host, file.lazy()
         if (found := trainer_of(tree)) != host.trainer:
             raise SettingsChanged(
@@ -185,21 +225,36 @@ class Snapshotter:
         if not (is_finite := RunDirectory.is_finite(file)):
             self.note_start()  # What is about to be loaded is not so on purpose.
             self._keeps_guard = True
-        notices, record = host.load(file, self.is_new_branch), host.record
+        register_optimizer_objects()
+        notices, record = host.load(file, is_new_branch), host.record
         ranks = RankGroup() if host.ranks_alike else self.ranks
         same_ranks = len(tree[record]["ranks"]) == ranks.size
         own = ranks.rank * same_ranks
         has_generators = "random" in tree[record]["ranks"][own] and not host.ranks_alike
         random = file.load(record, "ranks", own, "random") if has_generators else None
 
-        def set_generators() -> None:
+        found, recorded = self._found_in(file, own, same_ranks)
+
+        def finish() -> None:
+            self.watch()
+            self.found.restore(found)
+            self._told |= {f"found {path}" for path in found}
             if random is not None:
                 RandomState().load_state_dict(random)
             if ranks.rank and not same_ranks:
                 seed_from(host.seed(), "training", ranks.rank, step)
+            self.check.restored = recorded and Restored.of(recorded, host.objects(), self.found)
 
         label = tree[record].get("check")
-        return Resumed(str(file.path), step, notices, label, is_finite, set_generators)
+        return Resumed(str(file.path), step, notices, label, is_finite, finish)
+
+    def _found_in(self, file: tsf.File, rank: int, same_ranks: bool) -> tuple[Any, Any]:
+        """This rank's found state, and the digests that its restore must give."""
+        if "found" not in file.keys(record := self.host.record):
+            return {}, None
+        own = load_with_classes(file, record, "found", "ranks", rank)
+        records = load_with_classes(file, record, "found", "shared") | own["own"]
+        return records, unpacked(own["digests"]) if same_ranks else None
 
     # Saving
 
@@ -219,7 +274,8 @@ class Snapshotter:
         """
         self.directory.wait()
         self.report()
-        objects, tree = self.host.objects(), self._tree()
+        objects = self.host.objects()
+        tree = self._tree(objects)
         tree[self.host.record]["check"] = self.check.label_for(step, records=standby is None)
         watched = [
             *_weights(objects.modules, tree["model"]),
@@ -247,6 +303,8 @@ class Snapshotter:
         if background and not in_background and self._is_news("memory"):
             say("A copy of the state does not fit in memory, so training waits for each snapshot.")
         self._report_replicas(objects)
+        if standby is None:
+            self._report_found()
         return in_background
 
     def keep_weights(self, step: int) -> None:
@@ -256,7 +314,7 @@ class Snapshotter:
 
     def rehearse(self) -> None:
         """Raise what a snapshot would, without writing one."""
-        tree = self._tree()
+        tree = self._tree(self.host.objects())
         check(Part(lambda: tree), compress=self.options.compress)
 
     def wait(self) -> None:
@@ -288,8 +346,34 @@ class Snapshotter:
             + (kept if path else "No earlier one is known to be finite.")
         )
 
-    def _tree(self) -> dict[str, Any]:
-        tree: dict[str, Any] = state_of(self.host.parts(), self.ranks)
+    def _report_found(self) -> None:
+        """Name what was found, each thing once."""
+        found = self.found
+        saved = [path for path in found.saved if self._is_news(f"found {path}")]
+        left = {path: one for path, one in found.left.items() if self._is_news(f"left {path}")}
+        reasons = [f"{path} ({one.reason})" for path, one in left.items()]
+        line = f"Snapshots also hold what training has changed in {some(saved, 8)}. " * bool(saved)
+        if reasons:
+            line += f"Training has changed this, and no snapshot holds it: {some(reasons, 4)}."
+        if any(one.matters for one in left.values()):
+            notify(f"{line} To resume exactly, put it in {self.host.objects().where_to_save}.")
+        elif line:
+            say(line.rstrip())
+
+    def _tree(self, objects: UserObjects) -> dict[str, Any]:
+        host, ranks = self.host, self.ranks
+        register_optimizer_objects()
+        tree: dict[str, Any] = state_of(host.parts(), ranks)
+        if not self.found.is_watching:
+            self.watch()
+        records = self.found.records()
+        shared = {path: records.pop(path) for path in shared_among(ranks, records)}
+        digests = of_state(objects, whole=False, generators=not host.ranks_alike)
+        if not host.ranks_alike:  # Those ranks' attributes follow the batches that each has had.
+            digests |= self.found.digests()
+        own = Part(lambda: {"own": records, "digests": packed(digests)})
+        each = state_of(OfEachRank(own, host.ranks_alike), ranks)  # type: ignore[arg-type]
+        tree[host.record]["found"] = {"shared": shared, "ranks": each}
         origins = list(map(asdict, self.directory.origins))
         return tree | {"origins": origins} if origins else tree
 

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from loops.state.objects import UserObjects
-from loops.verdict.causes import Baseline, Rounding, differing
-from loops.verdict.record import FIRST_STEPS, Attempt, unpacked
+from loops.verdict.record import FIRST_STEPS, Attempt
+from loops.verdict.restored import Restored, differing, unpacked
+from tensorstore_fmt.internal import some
 
-_ORDER = ("batch", "generator", "buffer", "optimizer", "loss", "parameter")
+_ORDER = ("batch", "generator", "attribute", "buffer", "optimizer", "loss", "parameter")
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,7 @@ class Verdict:
     """What a resumed run has found out about itself."""
 
     verified: bool | None
-    """None where nothing could be compared."""
+    """None where no step was compared, or where a device's kernels do not repeat their bits."""
     resumed_at: int
     step: int | None = None
     """The last step that was compared, or the first that differs."""
@@ -27,10 +29,14 @@ class Verdict:
     """The likely cause of a difference, or the reason why nothing was compared."""
     rounding: bool = False
     evidence: int = 0
-    """2 if the cause names state that a restore got wrong, 1 if it names any, and otherwise 0."""
+    """2 if the restore itself has lost state, 1 if the cause names any, and otherwise 0."""
+    is_restored: bool = False
+    """The state and the position in the data are as the snapshot recorded them."""
 
     def __str__(self) -> str:
         start = f"The resume from step {self.resumed_at} is"
+        if self.verified is None and self.is_restored:
+            return f"{start} restored: its state and its data are as they were saved. {self.cause}"
         if self.verified is None:
             return f"{start} not compared: {self.cause}"
         if self.verified:
@@ -43,6 +49,9 @@ class Verdict:
 
     @property
     def difference(self) -> str:
+        if self.evidence == 2:
+            what = self.name if self.part == "attribute" else f"the {self.part} {self.name}"
+            return f"{what} differs from what the snapshot recorded."
         what = f"the {self.part}" + (f" {self.name}" if self.name else "")
         return f"{what} differs at step {self.step}."
 
@@ -50,8 +59,9 @@ class Verdict:
     def precedence(self) -> tuple[Any, ...]:
         """The earliest difference on any rank is the one that the others follow from."""
         if self.verified is None:
-            return (1,)
-        return 0, self.step, self.rounding, _ORDER.index(self.part or ""), -self.evidence
+            return 1, self.is_restored, not self.rounding, -len(self.cause)
+        order = _ORDER.index(self.part or "")
+        return 0, self.evidence != 2, self.step, self.rounding, order, -self.evidence
 
 
 @dataclass(frozen=True)
@@ -61,9 +71,8 @@ class Comparison:
     objects: UserObjects
     first: dict[str, Any]
     second: Attempt
-    weights_before: np.ndarray
-    thorough: bool
-    """The probes have all the state, so the verdict names what was lost, and not its effect."""
+    restored: Restored | None
+    """None for a snapshot that recorded no digests."""
 
     def difference(self) -> Verdict | None:
         """Only losses and weights decide. A batch may differ in something that no one reads."""
@@ -79,50 +88,47 @@ class Comparison:
         part, name = ("loss", None) if len(unequal) and not drew_otherwise else tensors[0]
         probes = self.second.probes.items()
         batches = [n for n, probe in probes if probe["batch"] != self.first["probes"][n]["batch"]]
-        original = Baseline(unpacked(self.first["state"]), unpacked(self.first["attributes"]))
-        resumed, where_to_save = self.second.baseline, self.objects.where_to_save
-        rounding, weight = False, 0
-        assert resumed is not None
-        lost = original.lost_state(resumed, where_to_save)
-        named = original.cause_in_training(resumed, where_to_save)
+        start, others = self.second.snapshot, self.restored.others if self.restored else ()
+        if batches and (batches[0] <= at or at > FIRST_STEPS):
+            cause = (
+                "The data probably depends on the clock, a file or an unseeded generator. Draw "
+                "from the global generators of torch, numpy or random, which are seeded for each "
+                "batch. A stream's state_dict must hold all that decides its next sample."
+            )
+            return Verdict(False, start, start + min(at, batches[0]), "batch", None, cause)
         # Rounding in a step shows in its loss or its update, and not in a buffer alone.
         spreads = len(unequal) or any(one != "buffer" for one, _ in tensors)
-        may_be_rounding = spreads and not (self.thorough and (lost or named))
-        if batches and (batches[0] <= at or at > FIRST_STEPS):
-            at, part, name = min(at, batches[0]), "batch", None
-            cause = original.cause_in_data(resumed)
-        elif may_be_rounding and self._is_rounding(losses[0][at - 1], losses[1][at - 1], at):
-            rounding = True
+        is_rounding = bool(spreads) and self._is_rounding(losses[0][at - 1], losses[1][at - 1])
+        if is_rounding and self.restored is not None and not others and self._may_vary():
             cause = (
-                "The difference is no larger than rounding, so the likely cause is a kernel that "
-                "is not deterministic. See torch.use_deterministic_algorithms."
+                f"Step {start + at} agrees within rounding, which is all that this device's "
+                "kernels promise. For the same bits, see torch.use_deterministic_algorithms."
             )
-        elif lost and self.thorough:
-            (part, name, cause), weight = lost, 2
-        elif lost:
-            cause, weight = f"The {lost[0]} {lost[1]} differed before that step. {lost[2]}", 2
-        elif named:
-            cause, weight = named, 1
+            return Verdict(None, start, start + at, cause=cause, rounding=True, is_restored=True)
+        if others:
+            cause = (
+                f"This was not restored: {some(list(others), 4)}. If it is state, make it an "
+                f"attribute of the model, or put it in {self.objects.where_to_save}."
+            )
+        elif is_rounding:
+            cause = (
+                "The difference in the loss is no larger than rounding, so the likely cause is a "
+                "kernel that is not deterministic. See torch.use_deterministic_algorithms."
+            )
         else:
             cause = (
-                "That is more than rounding. The likely cause is an object missing from "
-                f"{where_to_save}, such as a counter, a scheduler or a cache, or a change to the "
-                "script."
+                "The cause may be a kernel that is not deterministic, a change to the script, or "
+                f"state that the run cannot reach, which belongs in {self.objects.where_to_save}."
             )
-        start = self.second.snapshot
-        return Verdict(False, start, start + at, part, name, cause, rounding, weight)
+        is_rounding &= not others
+        return Verdict(False, start, start + at, part, name, cause, is_rounding, bool(others))
 
-    def _is_rounding(self, one: float, other: float, at: int) -> bool:
-        trained = self.objects.trained()
-        rounding = Rounding.of(self.objects, trained)
-        if not rounding.explains_loss(float(one), float(other)):
-            return False
-        if at > FIRST_STEPS:
-            return True  # By a later probe, rounding has had many steps in which to grow.
-        then, now = self.first["probes"][at], self.second.probes[at]
-        return then["weights"].shape == now["weights"].shape and rounding.explains_update(
-            trained,
-            self.weights_before,
-            (then["weights"], now["weights"]),
-            (then["gradients"], now["gradients"]),
-        )
+    def _may_vary(self) -> bool:
+        on_a_device = any(not one.is_cpu for one in self.objects.trained())
+        return on_a_device and not torch.are_deterministic_algorithms_enabled()
+
+    def _is_rounding(self, one: float, other: float) -> bool:
+        # CUDA's convolutions round float32 inputs to 11 bits by default.
+        narrow = (one.element_size() < 4 or not one.is_cpu for one in self.objects.trained())
+        share = 1e-3 if self.objects.half_precision or any(narrow) else 3e-6
+        return bool(abs(one - other) <= share * max(abs(one), abs(other), 0.1))

@@ -1,6 +1,7 @@
 """A resume that checks itself, whichever trainer takes the steps.
 
-After each snapshot, the run records its next steps beside it. A run that was killed repeats those
+First, the restored state must have the digests that its snapshot recorded. Second, after each
+snapshot, the run records its next steps beside it. A run that was killed repeats those
 steps anyway, so it compares them with the record and gives a verdict. Every step's loss is
 recorded, and stays on its device until the next probe. Only a probe waits for the device: it also
 takes the batch's digest and a checksum of each weight.
@@ -18,13 +19,13 @@ import torch
 
 import tensorstore_fmt as tsf
 from loops.errors import notify, say
-from loops.runtime.digests import digest, sampled_digest
+from loops.runtime.digests import digest
 from loops.runtime.ranks import RankGroup
 from loops.state.objects import UserObjects
-from loops.verdict import causes
 from loops.verdict.compare import Comparison, Verdict
 from loops.verdict.record import FIRST_STEPS, PROBES, Attempt, probe
-from tensorstore_fmt.internal import RunDirectory
+from loops.verdict.restored import Restored
+from tensorstore_fmt.internal import RunDirectory, some
 
 
 class SelfCheck:
@@ -50,7 +51,11 @@ class SelfCheck:
         """The reason why they cannot be compared."""
         self._loss: Any = None
         """The sum of this step's losses so far, or None before it has begun."""
-        self._before: dict[str, Any] = {}
+        self._batch = 0
+        self._is_comparable = False
+        """The resume has the settings and the environment of its first attempt."""
+        self.restored: Restored | None = None
+        """The outcome of the latest restore, if its snapshot recorded digests."""
         self._failure: str | None = None
         self._warned = False
         self.verdict: Verdict | None = None
@@ -94,7 +99,7 @@ class SelfCheck:
         one and not with the first attempt.
         """
         self._recording, self._repeating, self.verdict = None, Attempt(step, label or ""), None
-        self._first, self._loss = {}, None
+        self._first, self._loss, self._is_comparable = {}, None, why_not is None
         if label is None:
             why_not = "the snapshot is from a release that recorded no steps."
         elif why_not is None:
@@ -105,17 +110,14 @@ class SelfCheck:
 
     def withhold(self, why_not: str) -> None:
         """Call this on all ranks before the first step, if equal steps would prove nothing."""
-        self._why_not, self._last = why_not, 0
+        self._why_not, self._last, self._is_comparable = why_not, 0, False
 
     def _read_first_attempt(self, step: int, label: str) -> str | None:
         try:
             rank = 0 if self._ranks_alike else self._ranks.rank
             self._first = self._directory.checks.read_steps(step, label, rank)
         except FileNotFoundError:
-            return (
-                "the first attempt recorded no step after this snapshot. A run that a signal "
-                "stops records two with check_after_signal=True."
-            )
+            return "the first attempt recorded no step after this snapshot."
         except (OSError, tsf.Error) as error:
             return f"the record of the first attempt cannot be read. {error}"
         return None
@@ -125,23 +127,16 @@ class SelfCheck:
         if self._loss is not None:
             return  # The first call of a step counts.
         self._loss = 0.0
-        if not (attempts := self._at_a_probe()):
+        if not self._at_a_probe():
             return
         own: list[tuple[int, int]] = []
         with self._guarded():
-            objects = self._objects()
             if self._ranks_alike:
                 own = list(zip(numbers, map(digest, batches), strict=True))
-            self._before = {"batch": None if self._ranks_alike else digest(batches)}
-            if self._repeating in attempts:
-                self._before["weights"] = causes.elements(objects.trained())
-            if new := [one for one in attempts if not one.losses]:
-                state = causes.of_state(objects, sampled_digest)
-                baseline = causes.Baseline(state, causes.of_attributes(objects))
-                for attempt in new:
-                    attempt.baseline = baseline
+            else:
+                self._batch = digest(batches)
         if self._ranks_alike:
-            self._before["batch"] = digest(sorted(chain.from_iterable(self._ranks.gather(own))))
+            self._batch = digest(sorted(chain.from_iterable(self._ranks.gather(own))))
 
     def add_loss(self, loss: Any) -> None:
         self.before_batch()
@@ -165,7 +160,7 @@ class SelfCheck:
             attempt.losses.append(loss)
         if probed and not self._failure:
             with self._guarded():
-                found = probe(self._objects(), self._before["batch"], thorough=self._thorough)
+                found = probe(self._objects(), self._batch, thorough=self._thorough)
                 for attempt in probed:
                     attempt.losses = [one() if callable(one) else one for one in attempt.losses]
                     attempt.probes[len(attempt.losses)] = found
@@ -225,16 +220,24 @@ class SelfCheck:
 
     def _judge(self, attempt: Attempt, in_data: str | None) -> None:
         found, start, steps = None, attempt.snapshot, len(attempt.losses)
+        restored = self.restored if self._is_comparable else None
         if self._last and not self._failure:
             with self._guarded():
-                given = self._objects(), self._first, attempt, self._before["weights"]
-                found = Comparison(*given, self._thorough).difference()
+                found = Comparison(self._objects(), self._first, attempt, restored).difference()
         if in_data and (not self._last or not found or found.part == "batch"):
             found = Verdict(
                 False, start, found.step if found else start + 1, "batch", None, in_data
             )
+        elif restored is not None and restored.lost:
+            cause = restored.cause(self._objects().where_to_save)
+            found = Verdict(False, start, start + 1, *restored.lost[0], cause, evidence=2)
         elif self._failure:
             found = Verdict(None, start, cause=self._failure)
+        elif not self._last and restored is not None:
+            cause = f"No step is compared, since {self._why_not}"
+            if restored.others:
+                cause += f" These values differ, if they matter: {some(list(restored.others), 4)}."
+            found = Verdict(None, start, cause=cause, is_restored=True)
         elif not self._last:
             found = Verdict(None, start, cause=self._why_not)
         elif found and self._first["without_listeners"]:
@@ -249,10 +252,11 @@ class SelfCheck:
         if findings:
             rank, found = min(findings, key=lambda finding: finding[1].precedence)
             alike = [one for _, one in findings if one.evidence == found.evidence]
-            if len(alike) < self._ranks.size or (found.part == "batch" and not self._ranks_alike):
+            is_one_ranks = found.part == "batch" and not self._ranks_alike
+            if not found.is_restored and (len(alike) < self._ranks.size or is_one_ranks):
                 where = f" That is on rank {rank}." * (self._ranks.size > 1)
                 found = replace(found, cause=found.cause + where)
-            if found.verified is False or not self.verdict:
+            if found.verified is False or found.rounding or not self.verdict:
                 self._settle(found)
         elif steps == min(self._last, FIRST_STEPS):
             self._settle(Verdict(True, start, start + steps))

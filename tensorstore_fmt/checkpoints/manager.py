@@ -307,6 +307,9 @@ class Checkpoints:
         release = weakref.finalize(self, store.lock(root))
         release.atexit = False  # A background save may still be writing then.
         self._release = release
+        self._clean()
+
+    def _clean(self) -> None:
         self._directory.clean()
 
     def _unlock(self) -> None:

@@ -4,13 +4,13 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import frameworks, storage
-from ..errors import Mismatch
+from ..errors import Error, Mismatch
 from ..file import File, folder_files
 from ..format.descriptors import Compress
 from ..format.folders import Folder
@@ -21,14 +21,16 @@ from ..runtime.threads import shielded
 from ..storage import Location
 from ..storage.local import LocalStore
 from . import history
-from .checks import CheckFiles
+from .checks import CHECKS, CheckFiles
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
 from .folders import WRITING, Folders, FolderSave
 from .history import NOT_FINITE
 from .kept import KeptWeights
 from .manager import Checkpoints
-from .resolve import Resolved, checkpoint_of, resolve, steps_with_weights
+from .origins import content_of, last_name, origin_at
+from .resolve import STOCK_FOLDER, Resolved, checkpoint_of, file_at, resolve, steps_with_weights
 from .retention import Retention
+from .runs import Runs
 
 Result = TypeVar("Result")
 NotFinite = Callable[[Mapping[int, Any]], list[str]]
@@ -105,6 +107,8 @@ class RunDirectory(Checkpoints):
         self._standby: _Standby | None = None
         self.folders: Folders | None = None
         """On the leader that owns a local directory: the trainer's own files in it."""
+        self.runs: Runs | None = None
+        """On the leader that owns the directory: the other runs in it."""
         ranks = coordinator or SingleProcess()
         leaders = ranks.lead(lambda: self.name)
         if ranks.max(lambda: self.name != leaders):
@@ -117,6 +121,10 @@ class RunDirectory(Checkpoints):
         self._open(location, retention, compress, incremental, readonly, ranks)
         if self._release is not None:
             self._kept = KeptWeights(self._directory.store, self._directory.root)
+
+    def _clean(self) -> None:
+        self.runs = Runs(self._directory.store, self._directory.root)
+        super()._clean()
 
     def _take_directory(self) -> None:
         super()._take_directory()
@@ -336,6 +344,15 @@ class RunDirectory(Checkpoints):
         if self._kept is not None:
             self._kept.cut(step)
 
+    def signs_of_an_earlier_run(self) -> list[str]:
+        """What a directory without snapshots holds that some run has written. Any rank may ask."""
+        store, root = self._directory.store, self._directory.root
+        found = [f"{history.DATA}/"] * bool(self._directory.data_files())
+        found += [f"{CHECKS}/"] * bool(store.names(store.join(root, CHECKS)))
+        suffixes = (".ckpt", ".pt", ".pth", ".safetensors", ".tsf", history.DAMAGED)
+        others = (n for n in store.names(root) if n.endswith(suffixes) or STOCK_FOLDER.fullmatch(n))
+        return found + sorted(others)
+
     def rewind_for_good(self, step: int) -> list[int]:
         """Commit a copy of a step's snapshot as the newest. Gives the steps left behind."""
         directory, before = self._directory, steps_with_weights(self._directory)
@@ -349,12 +366,26 @@ class RunDirectory(Checkpoints):
 
     def has_started_from(self, start: Location) -> bool:
         """Whether the run has applied this `start_from`, whatever has become of that since."""
-        recorded = self.read(lambda file: read_origins(file.lazy(), file.path))
-        return any(origin.given == _last_name(start) for origin in recorded or ())
+        recorded = self.read(
+            lambda file: [self._coordinator.lead(partial(Runs.has_applied, start, file))]
+        )
+        return recorded == [True]
+
+    def holds(self, start: Location) -> bool:
+        """Whether a path or `RUN@STEP` stands for one of this run's snapshots. Any rank may ask."""
+        with suppress(OSError, Error):
+            found = file_at(start)
+            return self._directory.entry_at(str(found.store.public(found.path))) is not None
+        return False
+
+    def add_origin(self, start: Location, step: int) -> None:
+        """The run begins from, or goes back to, a checkpoint that the host loads."""
+        fields = self._coordinator.lead(lambda: list(astuple(origin_at(start, step))))
+        self.origins = (*self.origins, Origin(*fields))
 
     def start_from(self, start: Location, load: Callable[[File], Result]) -> Result:
         """Call `load` on a snapshot of this run or of another, and record it as an origin."""
-        given = _last_name(start)
+        given = last_name(start)
 
         def describe(found: Resolved) -> list[Any]:
             with found.open() as file:
@@ -372,12 +403,13 @@ class RunDirectory(Checkpoints):
                     f"{self.name} holds a run that did not start from {given}. Give the branch a "
                     "directory of its own, or leave start_from out to go on with that run."
                 )
-            return [os.path.basename(folder) if history.parse(name) else name, step, path, is_own]
+            run = os.path.basename(folder) if history.parse(name) else name
+            return [run, step, path, is_own, content_of(start)]
 
         # A parent that is running may save again while the ranks look.
-        run, step, path, is_own = self._coordinator.lead(lambda: resolve(start, describe))
+        run, step, path, is_own, content = self._coordinator.lead(lambda: resolve(start, describe))
         result = self._read_at(partial(self._with_origins, load), storage.locate(start)[0], path)
-        self.origins = (*self.origins, Origin(run, step, given, path))
+        self.origins = (*self.origins, Origin(run, step, given, path, content))
         if is_own:
             self.rewind(os.path.basename(path))
             self.abandon_after(step)
@@ -433,11 +465,6 @@ class RunDirectory(Checkpoints):
         """Whether a snapshot's state was found to be finite when it was saved."""
         entry = history.parse(os.path.basename(file.path))
         return entry is None or entry.is_finite
-
-
-def _last_name(start: Location) -> str:
-    """It stays the same when the runs are moved, or mounted elsewhere."""
-    return os.path.basename(storage.without_credentials(os.fspath(start)).rstrip("/" + os.sep))
 
 
 def _address(source: Any) -> int:

@@ -91,6 +91,8 @@ class Origin:
     given: str
     """The last name in what the user gave, by which a later start knows that it was applied."""
     path: str
+    content: str | None = None
+    """The size and a digest of the file, by which it is known under another name."""
 
 
 @dataclass(frozen=True)

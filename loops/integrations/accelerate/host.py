@@ -69,8 +69,10 @@ class AccelerateHost:
         self.snapshotter = Snapshotter(Host(_NAME, self._objects, self._parts, self._load))
         self._alone = Snapshotter(self.snapshotter.host)
         """For calls that the main process makes by itself."""
+        self._alone.found = self.snapshotter.found
         self._saving: Snapshotter | None = None
-        self.passes = PassWatcher(self.snapshotter.check)
+        self.passes = PassWatcher(self._before_batch)
+        self._is_watching = False
         self._wrapped: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """A weak reference to each model in its wrappers, of which Accelerate keeps no list."""
         self._models: Sequence[Part] = ()
@@ -128,7 +130,7 @@ class AccelerateHost:
     # Steps
 
     def add_model(self, model: Any, wrapped: Any) -> None:
-        self._wrapped[model] = weakref.ref(wrapped)
+        self._wrapped[model], self._is_watching = weakref.ref(wrapped), False
         if not self._updates:
             self.snapshotter.note_start()
 
@@ -138,8 +140,15 @@ class AccelerateHost:
             self._watched.add(optimizer)
             optimizer.register_step_post_hook(self._after_update)
 
+    def _before_batch(self, batch: Any) -> None:
+        if not self._is_watching:
+            self._is_watching = True
+            self.snapshotter.watch()
+        self.snapshotter.check.before_batch(batch)
+
     def before_backward(self, loss: Any) -> None:
         self._accumulating = True
+        self._before_batch(None)
         self.snapshotter.after_forward(loss)
         active = self._accelerator.gradient_state.active_dataloader
         if active is None or isinstance(active, PreparedLoader):
@@ -247,7 +256,7 @@ class AccelerateHost:
         assert resumed is not None
         self._updates = resumed.step
         self._buckets().regroup(self._orders)
-        resumed.set_generators()
+        resumed.finish()
         snapshotter.note_start()
         snapshotter.announce(resumed)
         epochs = set(_epochs_in([one.state_dict() for one in self._accelerator._custom_objects]))
@@ -270,7 +279,9 @@ class AccelerateHost:
             "mixed_precision": accelerator.mixed_precision,
         }
         together = torch.nn.ModuleList(accelerator._models)
-        self._settings = trainer_settings(training, None, together, accelerator.device, ranks)
+        self._settings = ranks.broadcast(
+            trainer_settings({"training": training}, together, accelerator.device, ranks)
+        )
         if is_alone:
             self._settings["environment"]["the number of ranks"] = str(accelerator.num_processes)
         if is_alone and not (readonly or hasattr(snapshotter, "directory")):
@@ -346,10 +357,11 @@ class AccelerateHost:
             _named("model", accelerator._models),
             _named("optimizer", [one.optimizer for one in accelerator._optimizers]),
             loaders[0].passes.data if loaders else None,
-            {"registered": accelerator._custom_objects},
+            {},
             "register_for_checkpointing",
             half_precision=accelerator.mixed_precision != "no",
             ignored=[self, accelerator, accelerator.state, accelerator.gradient_state],
+            saved=[*accelerator._custom_objects, *accelerator._schedulers],
         )
 
     def _loaders(self) -> list[PreparedLoader]:

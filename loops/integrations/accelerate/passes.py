@@ -1,18 +1,17 @@
 """Telling the passes that train from those that evaluate, in a loop that names neither."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from weakref import WeakSet
 
 from loops.integrations.prepared import PreparedLoader
-from loops.verdict.self_check import SelfCheck
 
 
 class PassWatcher:
     """Follows the passes over the prepared loaders, to tell training from evaluation."""
 
-    def __init__(self, check: SelfCheck) -> None:
-        self._check = check
+    def __init__(self, before_batch: Callable[[Any], None]) -> None:
+        self._before_batch = before_batch
         self._under_way: list[PreparedLoader] = []
         self.training: WeakSet[PreparedLoader] | None = None
         """The loaders that were under way at the latest update. None before the first."""
@@ -30,7 +29,7 @@ class PassWatcher:
         try:
             for batch in own:
                 if self.training is None or loader in self.training:
-                    self._check.before_batch(batch)
+                    self._before_batch(batch)
                 yield batch
         finally:
             self._under_way.remove(loader)

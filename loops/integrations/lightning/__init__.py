@@ -30,6 +30,7 @@ try:
     from loops.integrations.lightning.callbacks import is_tuning
     from loops.integrations.lightning.files import RunFiles
     from loops.integrations.lightning.host import LightningHost
+    from loops.integrations.lightning.wrapping import wrapped
     from tensorstore_fmt.lightning import LIGHTNING, TsfCheckpointIO
 except ImportError as error:
     raise missing_extra("This Trainer", "'lightning>=2.6,<2.7'") from error
@@ -45,7 +46,7 @@ _UNSUPPORTED = {
 
 
 class Trainer(pl.Trainer):
-    """`lightning.Trainer`, whose `fit` goes on from the newest snapshot and ends on the same bits.
+    """`lightning.Trainer`, whose `fit` goes on with the same run if that is unfinished, exactly.
 
     On a stop signal, `fit` saves after the step and raises `loops.Interrupted`.
 
@@ -62,6 +63,8 @@ class Trainer(pl.Trainer):
 
     fast_dev_run: int
     _start: "LightningHost | None" = None
+    _names_last = False
+    _tuned: tuple[Any, ...] = ()
     _curve: list[Row] | None = None
     """That of this trainer's latest `fit`, if it took steps and returned."""
 
@@ -103,19 +106,39 @@ class Trainer(pl.Trainer):
     def _run(
         self, model: pl.LightningModule, ckpt_path: Any = None, weights_only: bool | None = None
     ) -> Any:
-        options = self.snapshots
-        if options is None or self.state.fn != "fit" or self.fast_dev_run or is_tuning(self):
+        options, names_last, self._names_last = self.snapshots, self._names_last, False
+        if is_tuning(self) and self.state.fn == "fit":
+            return self._tune(model, ckpt_path, weights_only)
+        if options is None or self.state.fn != "fit" or self.fast_dev_run:
             return super()._run(model, ckpt_path, weights_only)
         curve, self._curve = self._curve, None
+        if curve is not None and ckpt_path is None and self._is_at_its_limit():
+            self._curve = curve
+            return super()._run(model, ckpt_path, weights_only)
         if _is_snapshot(ckpt_path) and options.resume == "auto" and options.start_from is None:
-            options, ckpt_path, curve = replace(options, start_from=ckpt_path), None, None
-        if curve is None:
-            ckpt_path = self._files.rejoin(ckpt_path, _is_snapshot(options.directory))
-        run = LightningHost(self, options, self._files, curve)
-        with closing(run), replaced(self, _start=run):
+            options, ckpt_path = replace(options, start_from=ckpt_path), None
+        run = LightningHost(self, options, self._files, None if ckpt_path else curve)
+
+        def set_up(setup_environment: Any) -> None:
+            setup_environment()  # The ranks have met, and no logger has chosen its version.
+            run.choose_run(ckpt_path, names_last)
+
+        setting_up = wrapped(self.strategy, "setup_environment", set_up)
+        with closing(run), replaced(self, _start=run), setting_up:
             result = super()._run(model, ckpt_path, weights_only)
         self._curve = run.curve if run.has_stepped else curve
         return result
+
+    def _is_at_its_limit(self) -> bool:
+        epochs = -1 if self.max_epochs is None else self.max_epochs
+        return 0 <= self.max_steps <= self.global_step or 0 <= epochs <= self.current_epoch
+
+    def _tune(self, model: pl.LightningModule, *arguments: Any) -> Any:
+        """What the tuner finds may differ at each start, so it does not tell runs apart."""
+        self._tuned = ("lr", "learning_rate", "batch_size")
+        finders = (vars(one) for one in self.callbacks)
+        self._tuned += tuple(one.get("_attr_name") or one.get("_batch_arg_name") for one in finders)
+        return super()._run(model, *arguments)
 
     def _run_stage(self) -> Any:
         if (run := self._start) is None:
@@ -155,6 +178,15 @@ def _is_snapshot(location: Any) -> bool:
 
 
 class _SnapshotConnector(_CheckpointConnector):
+    def _select_ckpt_path(self, state_fn: Any, ckpt_path: Any, *more: Any, **options: Any) -> Any:
+        self.trainer._names_last = ckpt_path == "last"  # type: ignore[attr-defined]
+        return super()._select_ckpt_path(state_fn, ckpt_path, *more, **options)
+
+    def restore_training_state(self) -> None:
+        if (run := self.trainer._start) is not None and not run.is_training:  # type: ignore[attr-defined]
+            run.note_optimizers()
+        super().restore_training_state()
+
     def resume_start(self, checkpoint_path: Any = None, weights_only: bool | None = None) -> None:
         if _is_snapshot(checkpoint_path):
             self._ckpt_path = checkpoint_path
@@ -168,6 +200,7 @@ class _SnapshotConnector(_CheckpointConnector):
         """A snapshot goes before `ckpt_path`, so that the same script can be started again."""
         run = self.trainer._start  # type: ignore[attr-defined]
         if run is None or (checkpoint := run.open()) is None:
+            checkpoint_path = checkpoint_path if run is None else run.ckpt_path
             super()._restore_modules_and_callbacks(checkpoint_path, weights_only)
         else:
             self._loaded_checkpoint = checkpoint

@@ -18,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_only
 
 import tensorstore_fmt as tsf
 from loops.integrations.lightning.wrapping import wrapped
+from loops.runtime.secrets import masked_text
 
 RECORD = "lightning-files"
 
@@ -40,11 +41,20 @@ class RunFiles:
     def _savers(self) -> list[Any]:
         return [one for one in self._trainer.callbacks if isinstance(one, ModelCheckpoint)]
 
+    def wrote_last(self, ckpt_path: Any) -> bool:
+        """Whether it is the checkpoint that the directory's newest run wrote last."""
+        written = self._read().get("checkpoints", [])
+        is_last = os.path.basename(name := _real(ckpt_path)).startswith("last")
+        return name in (written if is_last else _newest_of(written))
+
+    def _read(self) -> dict[str, Any]:
+        with suppress(FileNotFoundError):
+            return dict(tsf.load(self._path))
+        return {}
+
     def rejoin(self, ckpt_path: Any, has_snapshots: bool) -> Any:
         """Take the places of the run's earlier starts, and give the checkpoint to begin from."""
-        self._record, self._written = {}, set()
-        with suppress(FileNotFoundError):
-            self._record = tsf.load(self._path)
+        self._record, self._written = self._read(), set()
         for logger in self._unversioned:
             version = self._record.get("versions", {}).get(_name_of(logger))
             if version is not None and version != logger._version:
@@ -61,7 +71,7 @@ class RunFiles:
         is_own = ckpt_path and _real(ckpt_path) in self._record.get("checkpoints", ())
         if is_own and self._record["began_from"] is None:
             ckpt_path = None
-        self.began_from = ckpt_path and str(ckpt_path)
+        self.began_from = ckpt_path and masked_text(str(ckpt_path))
         return ckpt_path
 
     def _move(self, logger: Any, version: int) -> None:
@@ -162,5 +172,11 @@ def _root_of(folder: Any) -> str:
     return os.path.dirname(os.path.dirname(str(folder)))
 
 
+def _newest_of(paths: list[str]) -> list[str]:
+    """`last.ckpt` is written after the file of the same step."""
+    named = [one for one in paths if not os.path.basename(one).startswith("last")]
+    return [one for one in named if "://" in one or os.path.exists(one)][-1:]
+
+
 def _real(path: Any) -> str:
-    return str(path) if "://" in str(path) else os.path.realpath(path)
+    return masked_text(str(path)) if "://" in str(path) else os.path.realpath(path)

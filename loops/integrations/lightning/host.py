@@ -1,9 +1,10 @@
 """A Lightning trainer as a host: its place in the loops, its parts and its boundaries."""
 
 import math
+import os
 import signal
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from lightning.pytorch.callbacks import ProgressBar
 
 import tensorstore_fmt as tsf
 from loops.data.passes import difference_in
+from loops.errors import SettingsChanged
+from loops.integrations.lightning import start
 from loops.integrations.lightning.callbacks import BuiltIns, has_save_hooks, with_keys_as_text
 from loops.integrations.lightning.files import RunFiles
 from loops.integrations.lightning.loaders import Loaders
@@ -21,20 +24,26 @@ from loops.integrations.lightning.wrapping import copied_as, wrapped
 from loops.integrations.patching import replaced
 from loops.machine.transitions import best_of
 from loops.metrics.accumulators import RunningStates
+from loops.runtime.libraries import package_of
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
+from loops.runtime.secrets import masked
 from loops.snapshots.checkpointer import Checkpointer
+from loops.snapshots.descriptions import Settings
+from loops.snapshots.fingerprints import samples_of, weights_of
 from loops.snapshots.host import Host, loop_part, trainer_record
+from loops.snapshots.identity import Earlier, changes, decide
 from loops.snapshots.options import Snapshots
 from loops.snapshots.policy import Boundary
-from loops.snapshots.settings import trainer_notices, trainer_settings
+from loops.snapshots.settings import note_end, trainer_notices
 from loops.snapshots.snapshotter import Resumed, Snapshotter
+from loops.snapshots.starts import Start, choose_run
 from loops.state.model import FrozenParameters, bare_state
-from loops.state.objects import UserObjects
+from loops.state.objects import UserObjects, has_state
 from loops.state.parts import RANDOM, OfEachRank, Part, Parts, Stored
 from loops.state.replicas import Buckets, pending_gradients, set_gradients
-from tensorstore_fmt.internal import RankedStep, Row, load_with_classes, require_loop
-from tensorstore_fmt.lightning import LIGHTNING, key_of_model, storable
+from tensorstore_fmt.internal import RankedStep, Row, items_of, load_with_classes, require_loop
+from tensorstore_fmt.lightning import LIGHTNING, UNSTORED, key_of_model, storable
 
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
@@ -59,6 +68,7 @@ class LightningHost:
         self._saved: dict[str, Any] = {}
         """This rank's state in the snapshot, until the loop has come to its place."""
         self._checkpoint: dict[str, Any] | None = None
+        self._stored: Settings = {}
         self._losses: list[Any] = [0.0, 0]
         self._losses_before = 0
         self._best: tuple[RankedStep, ...] = ()
@@ -79,46 +89,56 @@ class LightningHost:
 
     def _objects(self) -> UserObjects:
         trainer, data = self._trainer, [one.data for one in self.loaders.passes]
-        own = (
-            c
-            for c in trainer.callbacks
-            if not type(c).__module__.startswith(("lightning.", "loops."))
-        )
+        stock = [one for one in trainer.callbacks if package_of(type(one)) == "lightning"]
+        own = start.code_of(trainer)
+        schedulers = [one.scheduler for one in trainer.lr_scheduler_configs]
         return UserObjects(
             {"model": trainer.lightning_module},
             self._optimizers(),
             data[0] if len(data) == 1 else data,
-            {type(one).__name__: one for one in own},
-            "a callback or on_save_checkpoint",
+            own,
+            "an attribute of the module or a callback",
             half_precision="16" in str(trainer.precision),
-            ignored=[trainer, self],
+            ignored=[trainer, self, *stock],
+            saved=[*schedulers, *filter(has_state, own.values())],
         )
 
     # The restore
 
+    def choose_run(self, ckpt_path: Any, names_last: bool) -> None:
+        """Make the run that this start belongs to the directory's newest, and join its files."""
+        trainer, snapshotter, options = self._trainer, self.snapshotter, self._options
+        self._ranks = ranks = self._stack.enter_context(all_ranks())
+        snapshotter.open(options, ranks)
+        self._stack.callback(snapshotter.close)
+        source = ckpt_path or options.start_from
+        is_own = ckpt_path and self._files.wrote_last(ckpt_path)
+        is_own = is_own or (options.start_from and snapshotter.directory.holds(options.start_from))
+        is_asked = ranks.broadcast(bool(is_own or (names_last and not self._is_live)))
+        self._has_source = source is not None
+        settings = start.settings_of(trainer, ranks, has_source=self._has_source)
+        self._settings = ranks.broadcast(settings)
+        how = "ckpt_path", start.HOW_TO_START_AFRESH
+        elsewhere = None if is_asked or source is None else os.fspath(source)
+        asked = Start("resume" if is_asked else "auto", *how, elsewhere)
+        choose_run(snapshotter, self._settings, asked)
+        has_snapshots = ranks.broadcast(bool(snapshotter.directory.steps()))
+        self._is_live &= not has_snapshots
+        self.ckpt_path = self._files.rejoin(ckpt_path, has_snapshots)
+
     def open(self) -> dict[str, Any] | None:
         """The newest snapshot as one of Lightning's checkpoints, if there is one."""
-        trainer, module = self._trainer, self._trainer.lightning_module
+        trainer, module, ranks = self._trainer, self._trainer.lightning_module, self._ranks
         self._refuse_unsupported()
-        self._ranks = ranks = self._stack.enter_context(all_ranks())
-        self.snapshotter.open(self._options, ranks)
-        self._stack.callback(self.snapshotter.close)
-        training = {
-            "hparams": dict(module.hparams),
-            "accumulate_grad_batches": trainer.accumulate_grad_batches,
-            "gradient_clip_val": trainer.gradient_clip_val,
-            "precision": trainer.precision,
-        }
-        limits = {"max_steps": trainer.max_steps, "max_epochs": trainer.max_epochs}
-        self._settings = trainer_settings(
-            training, limits, module, trainer.strategy.root_device, ranks
-        )
+        if not (self._settings["weights"] or self._has_source):
+            self._settings["weights"] = ranks.broadcast(weights_of({"model": module}, ranks.size))
         self._switches = Switches({"model": module}, Modes(module))
         state = bare_state(module) if self._options.skip_frozen else {}
         names = {name for name, one in state.items() if not getattr(one, "requires_grad", True)}
         self._frozen = FrozenParameters(module, names, ranks, leaves_out=True)
         self._built_ins = BuiltIns(trainer)
-        self._resumed = None if self._is_live else self.snapshotter.resume()
+        with self._giving_way():
+            self._resumed = self.snapshotter.resume()
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is not None:
             self.loaders.expect_restore(self._saved)
@@ -130,6 +150,45 @@ class LightningHost:
             if trainer.precision == "64-true":
                 module.double()  # Lightning does so only after it has loaded the weights.
         return checkpoint
+
+    def note_optimizers(self) -> None:
+        """They are made only after the weights are loaded, so a difference can only be refused."""
+        trainer = self._trainer
+        if not (self._built_ins.has_finder or trainer._tuned or self._is_live):
+            self._complete("optimizer", start.optimizer_settings(trainer))
+
+    def _note_loaders(self) -> None:
+        """The same holds for the data that a hook makes."""
+        trainer = self._trainer
+        if (
+            trainer.fit_loop._data_source.is_module()
+            and not trainer.reload_dataloaders_every_n_epochs
+        ):
+            loaders = {"training data": [one.data for one in self.loaders.passes]}
+            self._complete("samples", samples_of(loaders, self._ranks))
+
+    def _complete(self, group: str, own: dict[str, str]) -> None:
+        own, before = self._ranks.broadcast(own), self._stored.get(group, {})
+        self._settings[group] = self._settings.get(group, {}) | own
+        if self._resumed is None or (group == "samples" and self.snapshotter.is_new_branch):
+            return
+        run = Earlier(1, self._resumed.path, changes({group: before}, {group: own}, of_fit=False))
+        choice = decide("resume", [run], allowed=self._options.allow_changes)
+        if choice.action == "refuse":
+            with self._giving_way():
+                raise SettingsChanged(choice.line)
+
+    @contextmanager
+    def _giving_way(self) -> Iterator[None]:
+        """A finished run that turns out to be another one must not stop the next start too."""
+        try:
+            yield
+        except SettingsChanged as error:
+            choice, runs = self.snapshotter.choice, self.snapshotter.directory.runs
+            if choice is not None and choice.action == "result" and choice.line and runs:
+                runs.forget_script()
+                error.add_note("That run has finished, so the next start trains afresh.")
+            raise
 
     def _refuse_unsupported(self) -> None:
         trainer, judge = self._trainer, self._trainer.checkpoint_callback
@@ -145,7 +204,9 @@ class LightningHost:
             )
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
-        ranks, notices = self._ranks, trainer_notices(file, self._settings)
+        ranks, allowed = self._ranks, self._options.allow_changes
+        notices = trainer_notices(file, self._settings, allowed, is_new_branch=is_new_branch)
+        self._stored = file.load("trainer", "settings")
         self._frozen.check(file.load("trainer", "frozen"), str(file.path))
         same_ranks = len(file.keys("trainer", "ranks")) == ranks.size
         saved = load_with_classes(file, "trainer", "ranks", ranks.rank * same_ranks)
@@ -196,7 +257,10 @@ class LightningHost:
         self._buckets = Buckets([trainer.strategy.model], self._ranks)
         self._frozen.note()  # They may have been moved to a device, or cast.
         self._checkpointer.start(trainer.global_step)
+        stack.callback(lambda: note_end(self._settings, self._objects(), self._ranks))
         if self._resumed is None:
+            if self.ckpt_path:
+                self.snapshotter.directory.add_origin(self.ckpt_path, trainer.global_step)
             if not self._is_live:
                 self._files.load_state_dict(None)
             # The run may overwrite the checkpoint that it began from.
@@ -224,6 +288,8 @@ class LightningHost:
     def end_restore(self) -> None:
         """Set what `on_train_start` or the making of the loaders may have changed."""
         trainer, saved = self._trainer, self._saved
+        self._note_loaders()
+        self.snapshotter.watch()
         if not saved:
             return
         loop, module, self._saved = trainer.fit_loop, trainer.lightning_module, {}
@@ -237,7 +303,7 @@ class LightningHost:
         self._switches.load_state_dict(saved["switches"])
         set_gradients(list(module.parameters()), saved["gradients"])
         assert self._resumed is not None
-        self._resumed.set_generators()
+        self._resumed.finish()
 
     # Lightning's loops
 
@@ -389,7 +455,7 @@ class LightningHost:
             "optimizer_state": lambda one: one.state_dict(),
         }
         with replaced(trainer.strategy, **in_place if self._is_sharded else {}):
-            checkpoint = storable(trainer._checkpoint_connector.dump_checkpoint(False))
+            checkpoint = _without_secrets(trainer._checkpoint_connector.dump_checkpoint(False))
         self._frozen.find_moved()
         is_averaged = "current_model_state" in checkpoint and not self._is_sharded
         model = checkpoint.pop("current_model_state" if is_averaged else "state_dict")
@@ -446,3 +512,17 @@ class LightningHost:
             **({} if self._validates is None else {"validates": self._validates}),
             **{name: dict(getattr(trainer._logger_connector, name)) for name in _METRICS},
         }
+
+
+def _without_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """A hyperparameter with a secret in it is left out, as one that cannot be stored is."""
+    checkpoint = storable(checkpoint)
+    unstored = dict(masked(checkpoint.get(UNSTORED, {})))
+    for key in ("hyper_parameters", "datamodule_hyper_parameters"):
+        given = items_of(checkpoint.get(key) or {})
+        hidden = {name: masked(one, name) for name, one in given.items()}
+        texts = {name: repr(one) for name, one in hidden.items() if one is not given[name]}
+        if texts:
+            checkpoint[key] = {name: one for name, one in hidden.items() if name not in texts}
+            unstored[key] = unstored.get(key, {}) | texts
+    return checkpoint | {UNSTORED: unstored} if unstored else checkpoint

@@ -25,7 +25,10 @@ except ImportError as error:
 
 __all__ = ["ExactResume", "Trainer"]
 
-_NOT_FOR_THE_HUB = ("*.tsf", "*.tsf.*", ".lock", ".writing", ".replaced")
+_NOT_FOR_THE_HUB = (
+    *("*.tsf", "*.tsf.*", ".lock", ".writing", ".replaced"),
+    *(".runs", ".unended-*", "earlier-runs"),
+)
 
 
 class ExactResume(transformers.Trainer):
@@ -61,11 +64,12 @@ class ExactResume(transformers.Trainer):
         self.args.save_only_model = args.save_only_model
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
-        """Train, and go on from `output_dir` where it holds a run.
+        """Train, or go on where `output_dir` holds this same run unfinished.
 
         Args:
-            resume_from_checkpoint: None resumes if it can, True must resume, and False refuses a
-                used directory. A path is a `checkpoint-N` folder, a snapshot, or `RUN@STEP`.
+            resume_from_checkpoint: None decides by what the run starts from. True continues the
+                newest run, and False starts a new one. A path is a `checkpoint-N` folder, a
+                snapshot, or `RUN@STEP`.
             *arguments: As for Transformers' own `train`.
             **options: The same.
 
@@ -75,6 +79,7 @@ class ExactResume(transformers.Trainer):
         Raises:
             Interrupted: On a stop signal, after the step is finished and saved.
             NotImplementedError: Before the first step, for a set-up that cannot resume exactly.
+            SettingsChanged: If the run to go on with has other data, weights or optimizer settings.
         """
         self._refuse_unsupported()
         if self.args.push_to_hub:
@@ -123,11 +128,11 @@ class ExactResume(transformers.Trainer):
     ) -> Any:
         with ExitStack() as stack:
             output_dir = self._get_output_dir(trial)
-            resume = start.without_newest(self._resume, output_dir)
+            names_newest = start.is_newest(self._resume, output_dir)
             run = TransformersHost(self, output_dir, stack)
             stack.enter_context(replaced(self, _run=run))
             stack.callback(lambda: setattr(self, "resume_verified", run.snapshotter.check.verified))
-            stock = run.choose_start(resume)
+            stock = run.choose_start(self._resume, names_newest, trial)
             if stock is not None and not self.is_fsdp_enabled:
                 self._load_from_checkpoint(stock)
             if args.auto_find_batch_size and batch_size is not None:

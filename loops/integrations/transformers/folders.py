@@ -72,6 +72,8 @@ def finish(trainer: Any, output_dir: str, directory: Any) -> None:
             if os.path.basename(path) not in kept:
                 shutil.rmtree(path, ignore_errors=True)
     elif keeps_best_alone or os.path.isdir(os.path.join(output_dir, last)):
+        if keeps_best_alone and last not in kept:
+            directory.runs.note_finished()
         # A kill may have come between the last commit and its rotation.
         _rotate(directory, limit, kept if keeps_best_alone else kept | {last})
         directory.folders.free()

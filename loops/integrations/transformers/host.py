@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,13 @@ from loops.integrations.patching import replaced
 from loops.integrations.prepared import is_prepared, resumable
 from loops.integrations.transformers import folders, settings, start
 from loops.metrics.accumulators import RunningStates
+from loops.runtime.device import device_at
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
 from loops.snapshots.checkpointer import Checkpointer
 from loops.snapshots.host import Host, loop_part, trainer_record
 from loops.snapshots.policy import Boundary
-from loops.snapshots.settings import trainer_notices, trainer_settings
+from loops.snapshots.settings import environment, note_end, trainer_notices
 from loops.snapshots.snapshotter import Resumed, Snapshotter
 from loops.state import parts
 from loops.state.model import FrozenParameters, bare_state
@@ -70,14 +71,11 @@ class TransformersHost(transformers.TrainerCallback):
         self.snapshotter.open(options, self._ranks, counts_best=True)
         stack.callback(self.snapshotter.close)
         if self._has_folders and (own := self.snapshotter.directory.folders) is not None:
-            own.spares = not args.save_only_model
             own.free()  # Deleting a folder is how users of Transformers go back, or start afresh.
         self._checkpointer = stack.enter_context(Checkpointer(self.snapshotter, self._ranks))
         self.epoch, self.seconds, self._began = 0, 0.0, time.time()
         self.stopped_early = self.wants_snapshot = self.has_no_steps_left = False
         self.start = start.Start()
-        self._origin: str | None = None
-        """The checkpoint outside the directory's snapshots that the run first went on from."""
         self._saved_step: int | None = None
         self._resumed: Resumed | None = None
         self._epoch_ended = self._evaluates = False
@@ -86,11 +84,14 @@ class TransformersHost(transformers.TrainerCallback):
 
     # Where to start
 
-    def choose_start(self, resume: str | bool | None) -> str | None:
+    def choose_start(self, resume: str | bool | None, names_newest: bool, trial: Any) -> str | None:
         """Gives the folder that Transformers' own code is to load, if there is one."""
-        chosen = self.start = start.choose(resume, self._directory, self.snapshotter)
-        if chosen.taken_over or chosen.elsewhere:
-            self._origin = resume if isinstance(resume, str) else chosen.taken_over
+        trainer, ranks = self._trainer, self._ranks
+        self._settings = ranks.broadcast(settings.settings_of(trainer, trial, ranks))
+        given = resume, names_newest, self._directory, self.snapshotter, self._settings
+        chosen = self.start = start.choose(*given)
+        if self._has_folders and (own := self.snapshotter.directory.folders) is not None:
+            own.spares = not trainer.args.save_only_model
         if chosen.taken_over or not self._has_own_loading:
             return chosen.taken_over
         # The snapshot has all that we know of, but a subclass may have put more in the folder.
@@ -144,9 +145,11 @@ class TransformersHost(transformers.TrainerCallback):
         self._buckets = Buckets([model], ranks)
         self._switches = Switches({"model": trainer.model}, Modes(trainer.model))
         self._metrics = RunningStates({"model": trainer.model})
-        training = {name: getattr(args, name, None) for name in settings.OF_TRAINING}
-        limits = {"the number of steps": trainer.state.max_steps}
-        self._settings = trainer_settings(training, limits, model, args.device, ranks)
+        self._settings["limits"]["the number of steps"] = str(trainer.state.max_steps)
+        self._settings["environment"] = ranks.broadcast(
+            environment(model, device_at(args.device), ranks)
+        )
+        self._stack.callback(lambda: note_end(self._settings, self._objects(), ranks))
         is_whole = isinstance(trainer.model, transformers.PreTrainedModel) and not base
         self._metadata = {"config.json": trainer.model.config.to_json_string()} if is_whole else {}
         trainer.callback_handler.callbacks.insert(0, self)
@@ -154,36 +157,38 @@ class TransformersHost(transformers.TrainerCallback):
 
     def _objects(self) -> UserObjects:
         trainer, args = self._trainer, self._trainer.args
-        callbacks = (one for one in trainer.callback_handler.callbacks if not _is_built_in(one))
         return UserObjects(
             {"model": trainer.model},
             {"optimizer": self._optimizer},
             self._passes.data,
-            {"compute_loss_func": trainer.compute_loss_func}
-            | {type(c).__name__: c for c in callbacks},
-            "the trainer's callbacks",
+            settings.code_of(trainer),
+            "an attribute of the model, the trainer or a callback",
             half_precision=args.bf16 or args.fp16,
-            ignored=[trainer, trainer.accelerator, trainer.state, args],
+            ignored=[self, trainer.accelerator, trainer.state, trainer.control, args],
+            saved=[trainer.lr_scheduler, *self._stateful_callbacks().values()],
         )
 
     def restore(self) -> tuple[int, int] | None:
         """Gives the epoch to start with and its batches that are done, if there is a snapshot."""
         trainer = self._trainer
-        chosen, origin = self.start, self._origin
+        chosen, snapshotter = self.start, self.snapshotter
         if chosen.elsewhere is not None:
-            self._resumed, self._origin = (
-                self.snapshotter.restore_elsewhere(chosen.elsewhere),
-                origin,
-            )
+            self._resumed = snapshotter.start_from(chosen.elsewhere)
         elif chosen.back_to is not None:
-            self._resumed = self.snapshotter.restore(chosen.back_to)
+            self._resumed = snapshotter.go_back(chosen.back_to, chosen.given)
         elif chosen.taken_over is None:
-            self._resumed = self.snapshotter.resume()
+            self._resumed = snapshotter.resume()
+        elif chosen.given is not None:
+            snapshotter.directory.add_origin(chosen.given, trainer.state.global_step)
         self._checkpointer.start(trainer.state.global_step)
         if self._resumed is None:
             return None
         self._saved_step = trainer.state.global_step
         self._find_best()
+        own = os.path.join(self._directory, f"checkpoint-{self._saved_step}", "trainer_state.json")
+        with suppress(OSError, ValueError, TypeError):  # The run itself takes nothing from it.
+            stored = transformers.TrainerState.load_from_json(own)
+            transformers.trainer.compare_trainer_and_checkpoint_args(trainer.args, stored)
         self._buckets.regroup(self._saved["buckets"])
         if trainer.args.restore_callback_states_from_checkpoint:
             trainer._load_callback_state()
@@ -206,7 +211,8 @@ class TransformersHost(transformers.TrainerCallback):
             state.best_model_checkpoint = None
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
-        notices = trainer_notices(file, self._settings)
+        allowed = self.snapshotter.options.allow_changes
+        notices = trainer_notices(file, self._settings, allowed, is_new_branch=is_new_branch)
         if changed := self.snapshotter.directory.changed_files(file):
             notify(
                 f"These files are not as they were saved: {', '.join(changed)}. The run takes "
@@ -265,7 +271,7 @@ class TransformersHost(transformers.TrainerCallback):
         trainer._tr_loss.copy_(running.pop("_tr_loss"))
         vars(trainer).update(running)
         self._switches.load_state_dict(saved["switches"])
-        resumed.set_generators()
+        resumed.finish()
         place: dict[str, Any] = saved["place"]
         self.stopped_early, self.seconds = place["stopped_early"], place["seconds"]
         return place
@@ -284,6 +290,10 @@ class TransformersHost(transformers.TrainerCallback):
         trainer._maybe_log_save_evaluate(trainer._tr_loss, None, *map(given.get, names))
         after, self._epoch_ended = self._place(), False
         return after
+
+    def on_epoch_begin(self, *arguments: Any, **options: Any) -> None:
+        if not self.snapshotter.found.is_watching:
+            self.snapshotter.watch()
 
     def on_optimizer_step(self, *arguments: Any, **options: Any) -> None:
         self.snapshotter.check.after_step(self._passes.difference)
@@ -394,7 +404,6 @@ class TransformersHost(transformers.TrainerCallback):
             "final": Part(lambda: {} if is_final else None),
             "trainer": {
                 **trainer_record(_NAME, self._settings),
-                "origin": Part(lambda: self._origin, partial(setattr, self, "_origin")),
                 "frozen": Part(frozen.left_out),
                 "batch_size": Part(lambda: trainer._train_batch_size),
                 "state": Part(self._trainer_state, self._set_trainer_state),
@@ -467,7 +476,3 @@ class TransformersHost(transformers.TrainerCallback):
             name: one.state() if isinstance(one, ExportableState) else one.state_dict()
             for name, one in self._stateful_callbacks().items()
         }
-
-
-def _is_built_in(callback: object) -> bool:
-    return type(callback).__module__.partition(".")[0] in ("transformers", "trl", "loops")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,14 @@ from transformers.trainer_utils import sort_checkpoints
 
 import tensorstore_fmt as tsf
 from loops.errors import notify
+from loops.runtime.secrets import masked_text
+from loops.snapshots import starts
+from loops.snapshots.descriptions import Settings
 from loops.snapshots.snapshotter import Snapshotter
 
 _STOCK_NAME = re.compile(r"checkpoint-([0-9]+)")
+_STATE = "trainer_state.json"
+_HOW_TO_START_AFRESH = "To train afresh, give resume_from_checkpoint=False."
 
 
 @dataclass
@@ -27,47 +32,97 @@ class Start:
     """A snapshot of another run."""
     back_to: str | None = None
     """The name of one of this run's snapshots."""
+    given: str | None = None
+    """What the script called that checkpoint. It applies once."""
 
 
-def without_newest(resume: str | bool | None, output_dir: str) -> str | bool | None:
+def is_newest(resume: str | bool | None, output_dir: str) -> bool:
     """What `get_last_checkpoint` gives means "go on", also if it is torn or a snapshot is later."""
     newest = next(reversed(sort_checkpoints(output_dir)), None)
-    if isinstance(resume, str) and any(is_same(resume, one) for one in (newest, output_dir) if one):
-        return None
-    return resume
+    return isinstance(resume, str) and any(is_same(resume, p) for p in (newest, output_dir) if p)
 
 
-def choose(resume: str | bool | None, output_dir: str, snapshotter: Snapshotter) -> Start:
-    ranks, directory = snapshotter.ranks, snapshotter.directory
+def choose(
+    resume: str | bool | None,
+    names_newest: bool,
+    output_dir: str,
+    snapshotter: Snapshotter,
+    settings: Settings,
+) -> Start:
+    """Find the run that this start belongs to, and its place in that run."""
+    ranks, directory, options = snapshotter.ranks, snapshotter.directory, snapshotter.options
     steps = ranks.broadcast(directory.steps())
     # Beside snapshots that lie elsewhere, a later folder is one whose snapshot was cut off.
     after = max(steps, default=-1) if is_same(directory.name, output_dir) or not steps else 1 << 62
     stock = ranks.broadcast(None if ranks.rank else _newest_stock_checkpoint(output_dir, after))
-    if resume is False and (steps or stock):
-        raise FileExistsError(
-            f"{directory.name} holds an earlier run, and resume_from_checkpoint is False. "
-            "Use another output_dir."
-        )
     if resume is True and not (steps or stock):
         raise ValueError(f"No valid checkpoint found in output directory ({output_dir})")
-    if not isinstance(resume, str):
-        return Start(taken_over=stock)
-    file = _snapshot_at(resume)
-    if file is not None and is_same(os.path.dirname(file) or ".", directory.name):
-        return Start(back_to=os.path.basename(file))
-    if steps:
-        # A path outside the run's own snapshots applies once, so the same script can restart.
-        origin = directory.read(lambda one: one.lazy().get("trainer", {}).get("origin"))
-        if origin is not None and any(is_same(origin, one) for one in (resume, _as_step(resume))):
-            return Start()
-    if file is None and not os.path.isfile(os.path.join(resume, "trainer_state.json")):
-        raise ValueError(f"Can't find a valid checkpoint at {resume}")
-    if steps:
-        raise FileExistsError(
-            f"{directory.name} holds snapshots of a run that did not start from {resume}. "
-            "Call train() to go on with that run, or use another output_dir."
-        )
-    return Start(taken_over=resume) if file is None else Start(elsewhere=file)
+    source = None if options.start_from is None else os.fspath(options.start_from)
+    found, request = Start(taken_over=stock), "afresh" if resume is False else "auto"
+    if isinstance(resume, str) and _is_inside(resume, output_dir):
+        # A command that names a folder which was then the newest must not go back to it later.
+        settings["request"] = {"checkpoint": os.path.basename(resume.rstrip("/"))}
+        asked = directory.read(lambda file: file.lazy().get("trainer", {}).get("settings", {}))
+        was_newest = (asked or {}).get("request") == settings["request"]
+    else:
+        was_newest = False
+    if resume is True or names_newest:
+        request = "resume"
+    elif isinstance(resume, str):
+        found = _named(resume, output_dir, snapshotter)
+        is_own_folder = found.taken_over and _is_inside(resume, output_dir)
+        is_applied = was_newest or directory.has_started_from(found.given or resume)
+        if found.back_to or (is_own_folder and (is_applied or _step_of(resume) > after)):
+            request, stock = "resume", None if found.back_to or is_applied else stock
+        else:
+            source = found.given
+    elif source is not None and directory.holds(source):
+        request, source = "resume", None
+    how = "resume_from_checkpoint", _HOW_TO_START_AFRESH
+    start = starts.Start(request, *how, source, output_dir, bool(stock and steps))  # type: ignore[arg-type]
+    try:
+        choice = starts.choose_run(snapshotter, settings, start)
+    except FileNotFoundError:
+        raise ValueError(f"Can't find a valid checkpoint at {masked_text(str(source))}") from None
+    if found.given is None:
+        return found if request == "resume" else Start()
+    # A finished run goes back again, as with the stock class, unless that was this script's doing.
+    is_done = choice.action == "result" and not choice.was_cut_short and request == "resume"
+    if choice.action != "new" and (source is not None or is_applied) and not is_done:
+        return Start()
+    if choice.moved_to and found.taken_over and _is_inside(found.taken_over, output_dir):
+        name = os.path.basename(found.taken_over.rstrip("/"))
+        found.taken_over = os.path.join(output_dir, choice.moved_to, name)
+    if found.taken_over and not os.path.isfile(os.path.join(found.taken_over, _STATE)):
+        raise ValueError(f"Can't find a valid checkpoint at {masked_text(found.taken_over)}")
+    return found
+
+
+def _named(resume: str, output_dir: str, snapshotter: Snapshotter) -> Start:
+    own, location = snapshotter.directory.name, _as_step(resume)
+    if _is_inside(resume, output_dir) and _step_of(resume) in snapshotter.directory.steps():
+        location = f"{os.fspath(snapshotter.options.directory)}@{_step_of(resume)}"
+    # The script has saved the model there again, in shards, so the stock class's code loads it.
+    shards = Path(resume, "model.safetensors.index.json")
+    with suppress(tsf.CorruptFile) if shards.exists() else nullcontext():
+        if _is_own(file := _snapshot_at(location), own):
+            return Start(back_to=os.path.basename(file or ""), given=location)
+        if file is not None:
+            return Start(elsewhere=location, given=location)
+    return Start(taken_over=resume, given=resume)
+
+
+def _is_own(file: str | None, directory: str) -> bool:
+    return file is not None and is_same(os.path.dirname(file) or ".", directory)
+
+
+def _is_inside(path: str, output_dir: str) -> bool:
+    return _step_of(path) >= 0 and is_same(os.path.dirname(path.rstrip("/")) or ".", output_dir)
+
+
+def _step_of(path: str) -> int:
+    named = _STOCK_NAME.fullmatch(os.path.basename(path.rstrip("/")))
+    return int(named[1]) if named else -1
 
 
 def verify(folder: str) -> None:
@@ -82,8 +137,8 @@ def is_same(one: Any, other: Any) -> bool:
 
 
 def _as_step(path: str) -> str:
-    parent, name = os.path.split(path.rstrip("/"))
-    return f"{parent or '.'}@{named[1]}" if (named := _STOCK_NAME.fullmatch(name)) else path
+    parent = os.path.dirname(path.rstrip("/")) or "."
+    return f"{parent}@{_step_of(path)}" if _step_of(path) >= 0 else path
 
 
 def _snapshot_at(path: str) -> str | None:
@@ -99,7 +154,7 @@ def _newest_stock_checkpoint(directory: str, after: int) -> str | None:
     later = {int(found[1]): one for found, one in named if found and int(found[1]) > after}
     for _, folder in sorted(later.items(), reverse=True):
         try:
-            transformers.TrainerState.load_from_json(str(folder / "trainer_state.json"))
+            transformers.TrainerState.load_from_json(str(folder / _STATE))
         except (OSError, ValueError) as error:
             notify(f"{folder} is not a whole checkpoint, so it is passed over: {error}")
             continue

@@ -1,0 +1,80 @@
+"""Telling the script's own code from that of the libraries that it uses."""
+
+import dis
+import inspect
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+_STOCK = ("torch", "transformers", "accelerate", "lightning", "loops")
+_ASSIGNED = re.compile(r"\bself\.(\w+)(?=[\w., ]*(?::[^=\n]+)? [-+|]?= )")
+
+
+def package_of(code: Any) -> str:
+    """That of a class or a function."""
+    return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
+def is_scripts(code: Any) -> bool:
+    """Whether a class or a function comes from neither Python nor an installed package."""
+    return _is_scripts(str(getattr(code, "__module__", "")))
+
+
+@lru_cache(maxsize=4096)
+def _is_scripts(module: str) -> bool:
+    package = module.partition(".")[0]
+    if package in ("loops", "tensorstore_fmt", *_STOCK) or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_installed = file.startswith(sysconfig.get_path("purelib")) or "-packages" in file
+    return module == "__main__" or not is_installed
+
+
+def methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    """Those that the class itself defines, without their decorators."""
+    for name, member in list(vars(kind).items()):
+        member = member.fget if isinstance(member, property) else member
+        if isinstance(member, types.FunctionType | staticmethod | classmethod):
+            function = inspect.unwrap(getattr(member, "__func__", member))
+            if isinstance(function, types.FunctionType):
+                yield name, function
+
+
+def globals_in(code: types.CodeType) -> Iterator[str]:
+    """The names of the module's variables that a function reads or sets."""
+    for one in dis.get_instructions(code):
+        if one.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+            yield one.argval
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from globals_in(inner)
+
+
+@lru_cache(maxsize=4096)
+def stock_attributes(kind: type) -> frozenset[str]:
+    """Those that an object has from a stock base class, whose own library looks after them.
+
+    A layer's options are not among them, since a schedule may change one, such as dropout's rate.
+    """
+    names: set[str] = set()
+    for base in kind.__mro__:
+        is_layer = base.__name__ not in ("Module", "LightningModule") and any(
+            one.__name__ == "Module" for one in base.__mro__
+        )
+        package = package_of(base)
+        if package in _STOCK and (package == "lightning" or not is_layer):
+            names |= vars(base).keys() | getattr(base, "__annotations__", {}).keys()
+            names |= _assigned_in(base.__module__)
+    return frozenset(names)
+
+
+@lru_cache(maxsize=256)
+def _assigned_in(module: str) -> frozenset[str]:
+    with suppress(OSError, TypeError):  # It was installed without its source.
+        return frozenset(_ASSIGNED.findall(inspect.getsource(sys.modules[module])))
+    return frozenset()

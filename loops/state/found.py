@@ -1,0 +1,291 @@
+"""Found state: what training has changed in the run's objects, though nobody named it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from operator import is_
+from typing import Any
+
+import torch
+from torch import nn
+
+import tensorstore_fmt as tsf
+from loops.runtime.digests import dense_parts, digest, tensor_digests
+from loops.runtime.ranks import RankGroup
+from loops.runtime.secrets import masked
+from loops.runtime.watch import SCALARS, Contents, Packing, filled, unpacked
+from loops.state.objects import UserObjects, has_state
+from loops.state.parts import Part
+from loops.state.search import ABSENT, Holder, Search, Whole
+from tensorstore_fmt.internal import check, is_dtensor
+
+_LEAST_LIMIT_BYTES = 256 << 20
+_TIMES_THE_MODEL = 4
+"""An attribute may take the larger of these. A float32 average is twice a bfloat16 model."""
+
+
+@dataclass(frozen=True)
+class LeftBehind:
+    """Something that training has changed, and that no snapshot holds."""
+
+    reason: str
+    matters: bool
+    """It is, or has, a tensor, an array or a generator of the run's. A number may be a counter."""
+
+
+class FoundState:
+    """Watches the run's objects from its start on, and saves what changes in them.
+
+    Without `saves`, whatever changes is only named.
+    """
+
+    def __init__(self, *, saves: bool = True) -> None:
+        self._search = Search(saves=saves)
+        self.leave_out: Collection[str] = ()
+        """Patterns for paths that are neither saved nor named."""
+        self._saves, self._limit, self._device = saves, _LEAST_LIMIT_BYTES, torch.device("cpu")
+        self._changed: dict[str, None] = {}
+        self._at_start: dict[str, int] = {}
+        """The digest of each place that had arrays."""
+        self.is_watching = False
+        self.saved: list[str] = []
+        self.left: dict[str, LeftBehind] = {}
+        """Those two are of the latest `records`."""
+
+    def watch(self, objects: UserObjects) -> None:
+        """Change counts from now on, for the objects that are not watched yet."""
+        search, self.is_watching = self._search, True
+        search.add(objects)
+        model = list(search.saved.values())
+        self._limit = max(self._limit, _TIMES_THE_MODEL * sum(one.nbytes for one in model))
+        self._device = next((one.device for one in model if not one.is_cpu), self._device)
+        with_arrays = [
+            holder.prefix + name
+            for holder in search.holders.values()
+            for name, watch in holder.watches.items()
+            if watch.contents.arrays
+        ]
+        for whole in search.wholes.values():
+            whole.first = self._signature(whole) if whole.first is None else whole.first
+        for path in (*with_arrays, *search.wholes):
+            if path not in self._at_start and not self._is_left_out(path):
+                self._at_start[path] = self.digest_at(path)
+
+    # Looking
+
+    def _look(self) -> None:
+        changed = self._changed
+        for holder in self._search.holders.values():
+            now = holder.read()
+            if len(now) != len(holder.last) or not all(map(is_, now.values(), holder.last)):
+                holder.last = tuple(now.values())
+                changed |= dict.fromkeys(holder.prefix + name for name in _assigned(holder, now))
+            for name, watch in holder.watches.items():
+                if watch.has_changed():
+                    changed[holder.prefix + name] = None
+        for path, whole in self._search.wholes.items():
+            if path not in changed and self._signature(whole) != whole.first:
+                changed[path] = None
+
+    def _signature(self, whole: Whole) -> object:
+        if not whole.layers:
+            return self.digest_at(whole.path)
+        tensors = list(self._search.tensors_of(whole).values())
+        return tensor_digests(tensors), [one._version for one in tensors if not one.is_inference()]
+
+    def digest_at(self, path: str) -> int:
+        """A quick one of what is at a path now. 0 stands for nothing."""
+        with suppress(Exception):  # The script's own `state_dict` may raise anything.
+            value = self._value_at(path)
+            return 0 if value is ABSENT else Contents().add([value], "", {}).digest()
+        return 0
+
+    def _value_at(self, path: str) -> Any:
+        search = self._search
+        if path in search.trained:
+            return search.trained[path]
+        if (whole := search.wholes.get(path)) is not None:
+            return search.tensors_of(whole) if whole.layers else whole.value.state_dict()
+        holder, name = search.attribute_at(path) or (None, "")
+        return ABSENT if holder is None else holder.read().get(name, ABSENT)
+
+    def _is_left_out(self, path: str) -> bool:
+        patterns = (one + end for one in self.leave_out for end in ("", ".*", "[[]*", " -> *"))
+        return path in self.leave_out or any(fnmatchcase(path, one) for one in patterns)
+
+    # Saving
+
+    def records(self) -> dict[str, Any]:
+        """What to store, by path. It also sets `saved` and `left`."""
+        self._look()
+        records, self.left = {}, {}
+        for path in (*self._search.trained, *self._changed):
+            if not self._is_left_out(path):
+                found = self._record(path)
+                if isinstance(found, LeftBehind):
+                    self.left[path] = found
+                elif found is not None:
+                    records[path] = found
+        for path in self._flags_beside_the_rest(records):
+            self.left[path] = LeftBehind("it may stand for something that is not saved", False)
+            del records[path]
+        self.saved = list(records)
+        return records
+
+    def _record(self, path: str) -> dict[str, Any] | LeftBehind | None:
+        search, whole = self._search, self._search.wholes.get(path)
+        why = "it is behind a closure or a global" if self._saves else "it is not in the checkpoint"
+        if path in search.trained:
+            if not self._saves:
+                return LeftBehind(why, True)
+            # A trainer clears only its model's gradients, so these may go on adding up.
+            gradient = search.trained[path].grad
+            return _of_tensors({"": search.trained[path]}) | {"gradient": gradient}
+        if whole is not None:
+            if not whole.can_be_saved:
+                return LeftBehind(why, True)
+            if whole.layers:
+                return _of_tensors(search.tensors_of(whole))
+            return self._packed(lambda: Packing(whole.value.state_dict(), None, None, (), 1 << 62))
+        if (place := search.attribute_at(path)) is None:
+            return None
+        holder, name = place
+        value, first = holder.read().get(name, ABSENT), holder.first.get(name, ABSENT)
+        watch = holder.watches.get(name)
+        is_log = value is first and (watch is None or watch.has_only_grown())
+        had_arrays = watch is not None and bool(watch.contents.arrays)
+        matters = had_arrays and not is_log
+        if holder.owner is None:
+            matters |= has_state(value) and value is not first and id(value) not in search.seen
+            return None if is_log else LeftBehind(why, matters)
+        if value is ABSENT:
+            return {}
+        if isinstance(value, str) and masked(value, name) is not value:
+            return None
+        found = self._packed(lambda: Packing(value, watch, first, search.seen, self._limit))
+        if isinstance(found, LeftBehind):
+            matters |= has_state(value) and id(value) not in search.seen
+            return None if is_log and isinstance(value, list) else LeftBehind(found.reason, matters)
+        is_buffer = isinstance(holder.owner, nn.Module) and name in holder.owner._buffers
+        return found | {"is_buffer": True} if is_buffer else found
+
+    def _packed(self, pack: Any) -> dict[str, Any] | LeftBehind:
+        try:
+            record: dict[str, Any] = pack().record
+            if record["marks"] or type(record["value"]) is int:
+                check(Part(lambda: record))
+        except tsf.LimitExceeded:
+            return LeftBehind(f"it has over {self._limit >> 20} MiB or too many items", True)
+        except Exception as error:  # The script's own `state_dict` may raise anything.
+            cause = str(error).partition(": ")[2] or str(error)
+            return LeftBehind(f"it cannot be stored: {cause.partition('. ')[0].rstrip('.')}", True)
+        return record
+
+    def _flags_beside_the_rest(self, records: Mapping[str, Any]) -> list[str]:
+        """A flag that came with a file handle, or a cache's length, would be untrue without it."""
+        found = []
+        for path, left in self.left.items():
+            holder, _ = self._search.attribute_at(path) or (None, "")
+            kinds = (bool, int) if "MiB" in left.reason else (bool,)
+            for name, value in holder.read().items() if holder and holder.owner else ():
+                if type(value) in kinds and holder and holder.prefix + name in records:
+                    found.append(holder.prefix + name)
+        return list(dict.fromkeys(found))
+
+    def digests(self) -> Iterator[tuple[tuple[str, str], int]]:
+        """Of the latest `records`: an `attribute` must come back, and a `value` may be no state."""
+        for path, first in self._at_start.items():
+            if path not in self._changed:
+                whole = self._search.wholes.get(path)
+                is_copy = whole is not None and whole.can_be_saved and bool(whole.layers)
+                yield ("attribute" if is_copy else "value", path), first
+        for path in (*self.saved, *self.left):
+            matters = path not in self.left or self.left[path].matters
+            yield ("attribute" if matters else "value", path), self.digest_at(path)
+
+    # Restoring
+
+    def restore(self, records: Mapping[str, Any]) -> None:
+        """Put a snapshot's records in place. What fails shows in the digests."""
+        for path in [path for path in self._changed if path not in records]:
+            # The run has gone back, in this process, to before it changed.
+            holder, name = self._search.attribute_at(path) or (None, "")
+            if holder and holder.owner is not None and path not in self._search.wholes:
+                _assign(holder.owner, name, holder.first.get(name, ABSENT), False)
+        for path, record in records.items():
+            if not self._is_left_out(path):
+                with suppress(Exception):
+                    self._put(path, record)
+                self._changed |= {} if path in self._search.trained else {path: None}
+
+    def _put(self, path: str, record: dict[str, Any]) -> None:
+        search, whole = self._search, self._search.wholes.get(path)
+        if "tensors" in record:
+            live = search.tensors_of(whole) if whole else {"": search.trained[path]}
+            for name, parts in record["tensors"].items():
+                is_plain = type(live[name]) in (torch.Tensor, nn.Parameter)
+                own = [live[name]] if is_plain else dense_parts(live[name])
+                for part, value in zip(own, parts, strict=True):
+                    if is_plain or part.shape == value.shape:
+                        filled(part, value)
+            if (gradient := record.get("gradient")) is not None:
+                live[""].grad = gradient.to(live[""].device)
+        elif whole is not None:
+            _load_state(whole.value, unpacked(None, record, self._device))
+        elif (place := search.attribute_at(path)) and place[0].owner is not None:
+            holder, name = place
+            first = holder.first.get(name)
+            value = unpacked(first, record, self._device) if record else ABSENT
+            _assign(holder.owner, name, value, record.get("is_buffer", False))
+
+
+def shared_among(ranks: RankGroup, records: Mapping[str, Any]) -> list[str]:
+    """The paths of the records that all ranks have alike. They must call this together."""
+    if ranks.size == 1:
+        return list(records)
+    # The format itself stores a whole tensor once if all have the same, and else each rank's.
+    own = {
+        path: [*record["tensors"], record.get("gradient") is None]
+        if "tensors" in record
+        else digest(record)
+        for path, record in records.items()
+        if not record.get("is_sharded")
+    }
+    first, *others = ranks.gather(own)
+    return [path for path in first if all(other.get(path) == first[path] for other in others)]
+
+
+def _of_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    parts = {name: dense_parts(one) for name, one in tensors.items()}
+    return {"tensors": parts, "is_sharded": any(map(is_dtensor, tensors.values()))}
+
+
+def _assigned(holder: Holder, now: Mapping[str, Any]) -> Iterator[str]:
+    for name in (*now, *(holder.first.keys() - now.keys())):
+        one, other = holder.first.get(name, ABSENT), now.get(name, ABSENT)
+        is_equal = type(one) is type(other) and type(one) in SCALARS and one == other
+        if one is not other and not is_equal and name not in holder.ignored:
+            yield name
+
+
+def _assign(owner: Any, name: str, value: Any, is_buffer: bool) -> None:
+    if isinstance(owner, nn.Module) and (is_buffer or name in owner._buffers):
+        owner.register_buffer(name, None if value is ABSENT else value, persistent=False)
+    elif value is ABSENT:
+        with suppress(AttributeError):
+            object.__delattr__(owner, name)
+    elif hasattr(owner, "__dict__") and not hasattr(type(owner), "__slots__"):
+        vars(owner)[name] = value
+    else:
+        object.__setattr__(owner, name, value)
+
+
+def _load_state(target: Any, state: Any) -> None:
+    """An optimizer keeps its groups, which a wrapper around it may share."""
+    groups = getattr(target, "param_groups", [])
+    target.load_state_dict(state)
+    if isinstance(target, torch.optim.Optimizer):
+        for group, loaded in zip(groups, target.param_groups, strict=True):
+            group.update(loaded)
+        target.param_groups = groups

@@ -1,0 +1,68 @@
+"""Knowing again the checkpoint that a run began from, after it has moved, moved on or vanished."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import closing, suppress
+
+from xxhash import xxh3_128
+
+from .. import storage
+from ..errors import Error
+from ..format.loop_record import Origin
+from ..storage import Location
+from . import history
+from .resolve import STOCK_FOLDER, file_at
+
+_BYTES_AT_EACH_END = 1 << 16
+_WEIGHTS = (r"(adapter_)?model(-0*1-of-[0-9]+)?\.safetensors", r"trainer_state\.json")
+
+
+def last_name(start: Location) -> str:
+    """It stays the same when the runs are moved, or mounted elsewhere."""
+    return os.path.basename(storage.without_credentials(os.fspath(start)).rstrip("/" + os.sep))
+
+
+def content_of(start: Location) -> str | None:
+    """A digest of the file's ends, where our format and zip have their checksums. None if gone."""
+    with suppress(OSError, Error, ValueError):
+        found = file_at(start, _WEIGHTS)
+        with closing(found.store.open_reader(found.path)) as reader:
+            count = min(reader.size, _BYTES_AT_EACH_END)
+            ends = reader.read(0, count) + reader.read(reader.size - count, count)
+            return f"{reader.size} {xxh3_128(ends).hexdigest()}"
+    return None
+
+
+def origin_at(start: Location, step: int) -> Origin:
+    """That of a run which begins from another library's checkpoint."""
+    store, path = storage.locate(start)
+    path = storage.without_credentials(store.absolute(path))
+    return Origin(last_name(start), step, last_name(start), path, content_of(start))
+
+
+def has_applied(start: Location, origins: Iterable[Origin]) -> bool:
+    """Whether `start` is one of the origins. One that is gone or has moved on is no evidence."""
+    if not (origins := list(origins)):
+        return False
+    content, name = content_of(start), last_name(start)
+    store, path = storage.locate(re.sub(r"@[0-9]+$", "", os.fspath(start)))
+    place = _home_of(storage.without_credentials(store.absolute(path)))
+    is_run = store.is_directory(path) and not (
+        re.search("@[0-9]+$", name) or STOCK_FOLDER.match(name)
+    )
+    for origin in origins:
+        if content is not None and content == origin.content:
+            return True
+        home = _home_of(origin.path)
+        # Without contents to compare, a run that is no longer in its place may have been moved.
+        may_have_moved = (is_run or origin.content is None) and not os.path.exists(home)
+        if origin.given == name and (content is None or home == place or may_have_moved):
+            return True
+    return False
+
+
+def _home_of(path: str) -> str:
+    """The directory of a snapshot or of a `checkpoint-N`, or any other path itself."""
+    folder, name = os.path.split(path.rstrip("/"))
+    return folder if history.parse(name) or STOCK_FOLDER.fullmatch(name) else path.rstrip("/")
