@@ -1,40 +1,90 @@
 """The `.metadata` of a torch.distributed.checkpoint folder: which values it has, and where.
 
-It is a pickle of torch's dataclasses. They are read as the records here, and never imported.
+It is a pickle of torch's dataclasses. They are read as the records here, and never imported. A
+shard's records take kilobytes, so they are packed into arrays while the pickle is still being read.
 """
 
-import io
 import os
+import pickletools
+from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from math import prod
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
-from ..format import boxes
+from ..format import boxes, limits
 from ..format.descriptors import ScalarType
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tree import TorchValue, Unreadable
 from ..storage import Reader
 from . import pickles
-from .pickles import Call
-from .streams import read_all
+from .pickles import Call, Global
+from .streams import as_file
 from .torch_pickle import Interpreter
 
 Kind = TypeVar("Kind")
-Offsets = tuple[int, ...]
+_DCP = "torch.distributed.checkpoint."
+_CHUNK, _PLACE = _DCP + "metadata.ChunkStorageMetadata", _DCP + "filesystem._StorageInfo"
 
 
-class Place(NamedTuple):
-    """Where an item lies. An item is what torch.save wrote for one shard or one other value."""
+class Boxes:
+    """A tensor's shards that have elements."""
 
-    file: str
-    offset: int
-    length: int
-    transforms: list[Any]
+    def __init__(self) -> None:
+        self.count, self.axes = 0, -1
+        self._numbers = array("q")
+
+    def add(self, chunks: list[Any]) -> None:
+        for chunk in chunks:
+            fields = _fields(chunk, _CHUNK, "a shard")
+            offsets, sizes = _sizes(fields["offsets"]), _sizes(fields["sizes"])
+            is_valid = self.axes in (-1, len(sizes)) and len(offsets) == len(sizes)
+            require(is_valid, "a shard has the wrong dimensions")
+            self.axes = len(sizes)
+            if all(sizes):
+                self._numbers.extend(offsets + sizes)
+                self.count += 1
+
+    def __getitem__(self, number: int) -> boxes.Box:
+        numbers = self._numbers[2 * self.axes * number : 2 * self.axes * (number + 1)]
+        return boxes.placed(numbers[: self.axes], numbers[self.axes :])
+
+    def __iter__(self) -> Iterator[boxes.Box]:
+        return map(self.__getitem__, range(self.count))
 
 
-class _Chunk(NamedTuple):
-    box: boxes.Box
+class Places:
+    """Where the items lie. An item is what torch.save wrote for one shard or one other value."""
+
+    def __init__(self) -> None:
+        self.files: dict[tuple[str, str | None], int] = {}
+        """The number of each file, by its name and the first transform that it went through."""
+        self._rows: defaultdict[tuple[str, int], array[int]] = defaultdict(lambda: array("q"))
+
+    def add(self, items: list[Any]) -> None:
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            index = _fields(key, _DCP + "metadata.MetadataIndex", "an item's name")
+            place = _fields(value, _PLACE, "an item's place")
+            file, offset, length = place["relative_path"], place["offset"], place["length"]
+            is_valid = type(file) is str and is_size(offset) and is_size(length)
+            require(is_valid, "an item's file, offset or length is malformed")
+            transform = None
+            if (listed := place.get("transform_descriptors")) is not None and listed.items:
+                transform = _expect(listed.items[0], str, "a transform")
+            number = self.files.setdefault((file, transform), len(self.files))
+            offsets = () if index.get("offset") is None else _sizes(index["offset"])
+            name = _expect(index["fqn"], str, "an item's name")
+            self._rows[name, len(offsets)].extend((*offsets, number, offset, length))
+
+    def take(self, name: str, shards: Iterable[boxes.Box], axes: int) -> Iterator[int]:
+        """The file's number, the offset and the length of each shard in turn."""
+        rows = self._rows.pop((name, axes), array("q"))
+        ends = {tuple(rows[at - axes : at]): at for at in range(axes, len(rows), axes + 3)}
+        for shard in shards:
+            if (at := ends.get(tuple(axis.start for axis in shard))) is None:
+                raise FormatViolation(f"it names no file for {describe(name, shard)}")
+            yield from rows[at : at + 3]
 
 
 class Tensor(NamedTuple):
@@ -42,8 +92,7 @@ class Tensor(NamedTuple):
 
     dims: tuple[int, ...]
     data_type: ScalarType
-    shards: list[boxes.Box]
-    """Those that have elements."""
+    shards: Boxes
 
 
 class Metadata(NamedTuple):
@@ -53,39 +102,85 @@ class Metadata(NamedTuple):
     """None stands for a value that is no tensor."""
     paths: dict[str, Any]
     """The keys that each name was joined from, if the planner flattened the state."""
-    places: dict[tuple[str, Offsets | None], Place]
-
-    def place(self, name: str, shard: boxes.Box | None) -> Place:
-        offsets = None if shard is None else tuple(axis.start for axis in shard)
-        if (found := self.places.get((name, offsets))) is None:
-            raise FormatViolation(f"it names no file for {describe(name, shard)}")
-        return found
+    places: Places
 
 
-def describe(name: str, shard: boxes.Box | None) -> str:
-    index = ", ".join(f"{axis.start}:{axis.stop}" for axis in shard or ())
+class _Packer(pickles._Machine):
+    """It packs each batch of shards, and keeps in its memo only what will be asked for."""
+
+    def __init__(self, wanted: set[str]) -> None:
+        super().__init__()
+        self._wanted, self._memoized = wanted, 0
+
+    def step(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
+        if opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
+            if (key := str(self._memoized if argument is None else argument)) in self._wanted:
+                self._memo[key] = self.stack[-1]
+            self._memoized += 1
+            return
+        super().step(opcode, argument)
+        if opcode.name.startswith(("APPEND", "SETITEM")):
+            container = self.stack[-1]
+            if container.state is None and container.items:
+                kind = {_CHUNK: Boxes, _PLACE: Places}.get(_class_of(container.items[-1]))
+                container.state = kind and kind()
+            if type(container.state) in (Boxes, Places):
+                container.state.add(container.items)
+                container.target, container.items = Global(_DCP + "packed"), []
+
+
+def describe(name: str, shard: boxes.Box) -> str:
+    index = ", ".join(f"{axis.start}:{axis.stop}" for axis in shard)
     return repr(name[:200]) + (index and f"[{index}]")
 
 
+def _opcodes(reader: Reader) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
+    file = as_file(reader)
+    without_tell: Any = SimpleNamespace(read=file.read, readline=file.readline)  # It is slow.
+    return pickletools.genops(without_tell)
+
+
+def _parse(reader: Reader) -> Any:
+    limits.check("manifest_bytes", reader.size, f"The size of {reader.name}")
+    allowed, free = limits.current(), reader.size * pickles._FREE_BYTES
+    try:
+        machine = _Packer({str(key) for one, key, _ in _opcodes(reader) if one.name[-3:] == "GET"})
+        for opcode, argument, _ in _opcodes(reader):
+            if opcode.name != "STOP":
+                machine.step(opcode, argument)
+            if (excess := machine.calls * pickles._CALL_BYTES - free) > allowed.parsed_bytes:
+                allowed.check("parsed_bytes", excess, f"The memory for the pickle in {reader.name}")
+        return machine.stack.pop()
+    except (
+        ValueError,
+        LookupError,
+        AttributeError,
+        TypeError,
+        OverflowError,
+        MemoryError,
+    ) as error:
+        raise FormatViolation(f"its pickle is malformed or cut short ({error!s:.100})") from None
+
+
 def read(reader: Reader) -> Metadata:
-    record = pickles.parse(io.BytesIO(read_all(reader)), reader.name).value
     nothing = Unreadable("it lies outside the pickle")
     interpreter = Interpreter(lambda key: nothing, reader.size, reader.name, makers=_MAKERS)
-    return _expect(interpreter.tree(record), Metadata, "its content")
+    return _expect(interpreter.tree(_parse(reader)), Metadata, "its content")
 
 
 def problem_with_shards(tensor: Tensor) -> str | None:
     """Why the shards do not hold each element exactly once, if they do not."""
-    for shard in tensor.shards:
+    shards = list(tensor.shards)
+    for shard in shards:
         if any(axis.stop > size for axis, size in zip(shard, tensor.dims, strict=True)):
             return f"reach past its shape {list(tensor.dims)}"
-    held, wanted = sum(prod(boxes.shape(shard)) for shard in tensor.shards), prod(tensor.dims)
+    held, wanted = sum(prod(boxes.shape(shard)) for shard in shards), prod(tensor.dims)
     if held < wanted:
         return f"hold only {held:,} of its {wanted:,} elements"
-    return None if _tile(tensor.dims, tensor.shards) else "overlap"
+    return None if _tile(tensor.dims, shards) else "overlap"
 
 
-def _tile(dims: tuple[int, ...], shards: Sequence[boxes.Box]) -> bool:
+def _tile(dims: tuple[int, ...], shards: list[boxes.Box]) -> bool:
     # Shards need not form a grid, and comparing all pairs would take too long. If every cut is
     # moved to a random place, the volumes still add up only where the shards fit exactly.
     moved: defaultdict[tuple[int, int], int] = defaultdict(lambda: int.from_bytes(os.urandom(8)))
@@ -102,8 +197,20 @@ def _expect(value: Any, kind: type[Kind], what: str) -> Kind:
     return value
 
 
-def _sizes(value: Any, itemsize: int = 1) -> tuple[int, ...]:
-    return decode_dims(list(value.value if type(value) is TorchValue else value), itemsize)
+def _class_of(record: Any) -> str:
+    return record.target.name if type(record) is Call and type(record.target) is Global else ""
+
+
+def _fields(record: Any, name: str, what: str) -> dict[str, Any]:
+    """Those of a small dataclass, still as records."""
+    if _class_of(record) != name or len(items := record.state.items) > 32:
+        raise FormatViolation(f"{what} is not what torch.distributed.checkpoint writes")
+    return {items[at]: items[at + 1] for at in range(0, len(items), 2) if type(items[at]) is str}
+
+
+def _sizes(record: Any) -> tuple[int, ...]:
+    sizes = record.arguments[0] if _class_of(record) == "torch.Size" else record
+    return decode_dims(sizes.items if type(sizes) is Call else list(sizes), 1)
 
 
 def _metadata(fields: dict[str, Any]) -> Metadata:
@@ -112,9 +219,7 @@ def _metadata(fields: dict[str, Any]) -> Metadata:
         _expect(name, str, "a value's name")
         if value is not None and type(value) is not Unreadable:
             _expect(value, Tensor, f"the entry of {name!r:.200}")
-    places = _expect(fields["storage_data"], dict, "its list of files")
-    for place in places.values():
-        _expect(place, Place, "an item's place")
+    places = _expect(fields["storage_data"] or Places(), Places, "its list of files")
     paths = fields.get("planner_data")
     return Metadata(values, paths if isinstance(paths, dict) else {}, places)
 
@@ -124,27 +229,11 @@ def _tensor(fields: dict[str, Any]) -> Tensor | Unreadable:
     if type(dtype) is not TorchValue:
         return Unreadable(f"the format has no dtype {getattr(dtype, 'parts', 'like its')!s:.40}")
     data_type = _expect(dtype.value, ScalarType, "a tensor's dtype")
-    dims = _sizes(fields["size"], data_type.itemsize)
-    shards = [_expect(chunk, _Chunk, "a shard").box for chunk in fields["chunks"]]
-    require(all(len(shard) == len(dims) for shard in shards), "a shard has the wrong dimensions")
-    return Tensor(dims, data_type, [shard for shard in shards if all(shard)])
-
-
-def _chunk(fields: dict[str, Any]) -> _Chunk:
-    return _Chunk(boxes.placed(_sizes(fields["offsets"]), _sizes(fields["sizes"])))
-
-
-def _index(fields: dict[str, Any]) -> tuple[str, Offsets | None]:
-    offset = fields.get("offset")
-    return fields["fqn"], None if offset is None else _sizes(offset)
-
-
-def _place(fields: dict[str, Any]) -> Place:
-    transforms = _expect(fields.get("transform_descriptors") or [], list, "a list of transforms")
-    place = Place(fields["relative_path"], fields["offset"], fields["length"], transforms)
-    is_valid = type(place.file) is str and is_size(place.offset) and is_size(place.length)
-    require(is_valid, "an item's file, offset or length is malformed")
-    return place
+    size = fields["size"]
+    dims = decode_dims(list(size.value if type(size) is TorchValue else size), data_type.itemsize)
+    shards = _expect(fields["chunks"] or Boxes(), Boxes, "a shard")
+    require(shards.axes in (-1, len(dims)), "a shard has the wrong dimensions")
+    return Tensor(dims, data_type, shards)
 
 
 def _from_state(make: Callable[[Any], Any]) -> Callable[[Interpreter, Call], Any]:
@@ -155,9 +244,7 @@ _CLASSES: dict[str, Callable[[Any], Any]] = {
     "metadata.Metadata": _metadata,
     "metadata.TensorStorageMetadata": _tensor,
     "metadata.TensorProperties": lambda state: state[0],  # Only the dtype is of use.
-    "metadata.ChunkStorageMetadata": _chunk,
     "metadata.BytesStorageMetadata": lambda fields: None,
-    "metadata.MetadataIndex": _index,
-    "filesystem._StorageInfo": _place,
+    "packed": lambda packed: packed,
 }
-_MAKERS = {f"torch.distributed.checkpoint.{n}": _from_state(make) for n, make in _CLASSES.items()}
+_MAKERS = {_DCP + name: _from_state(make) for name, make in _CLASSES.items()}

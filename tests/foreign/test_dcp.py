@@ -14,6 +14,7 @@ import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+import torch.utils.serialization
 from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -28,6 +29,7 @@ import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import convert
 from tests.cli.conftest import cli  # noqa: F401
 from tests.distributed.ranks import groups
+from tools.benchmarks.dcp import save_as_many_ranks
 
 from .trees import bits, random_tensor
 
@@ -179,6 +181,55 @@ def test_converting_holds_no_whole_tensor():
         tracemalloc.stop()
 
 
+def test_a_shard_costs_little_memory_even_while_the_metadata_is_read():
+    def peak(tensors):
+        save_as_many_ranks(folder := Path(str(tensors)), tensors, 64)
+        tracemalloc.start()
+        try:
+            tsf.verify(folder)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # For the imports.
+    assert peak(32) - peak(16) < 16 * 64 * 300
+
+
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_many_shards_are_read_as_torch_reads_them(protocol):
+    save_as_many_ranks(Path("f"), 1, 1001)  # A pickle has them in batches of 1,000.
+    Path("f/.metadata").write_bytes(pickle.dumps(metadata(), protocol))
+    dcp_to_torch_save("f", "stock.pt")
+    assert comparable(tsf.load("f")) == comparable(torch.load("stock.pt"))
+
+
+def test_shards_of_one_shape_can_differ_in_their_layout():
+    plain = random_tensor(torch.complex64, (4, 4))
+    state = dict(zip("abcde", [plain, plain.t(), plain + 1, plain.conj(), plain + 2], strict=True))
+    save(state)
+    expected = {name: tensor.resolve_conj() for name, tensor in state.items()}
+    assert comparable(tsf.load("f")) == comparable(expected)
+    tsf.verify("f")
+
+
+@pytest.mark.parametrize("part", [b"_rebuild_tensor", b"little", b"PK\1\2", b"PK\5\6"])
+def test_damage_around_the_elements_is_found_after_a_shard_of_the_same_shape(part):
+    save({"a": torch.ones(3), "b": torch.zeros(3)})
+    data = bytearray(DATA.read_bytes())
+    data[data.rindex(part)] ^= 1
+    DATA.write_bytes(data)
+    with tsf.open("f") as file:
+        file.load("a")
+        with pytest.raises(tsf.CorruptFile, match=r"at 'b'.* damaged"):
+            file.load("b")
+
+
+def test_shards_without_checksums_are_read():
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        save(state := {"a": torch.ones(3), "b": torch.zeros(3)})
+    assert comparable(tsf.load("f")) == comparable(state)
+
+
 def test_torch_is_not_imported(folder):
     code = (
         "import sys, tensorstore_fmt as tsf; file = tsf.open('f'); file.verify();"
@@ -239,7 +290,10 @@ def test_damage_is_found_by_whatever_reads_that_shard(folder, name, first, last)
                 read()
     with pytest.raises(tsf.CorruptFile, match="bad CRC"):
         convert("f", "a.tsf")
-    tsf.load("f", verify=False)
+    with tsf.open("f", verify=False) as file:
+        file.load()
+        with pytest.raises(tsf.CorruptFile, match="bad CRC"):
+            file.verify()
 
 
 @pytest.mark.parametrize(

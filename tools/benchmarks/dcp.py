@@ -1,16 +1,20 @@
 """Reading a torch.distributed.checkpoint folder, beside torch's own reader.
 
-python -m tools.benchmarks.dcp [--rounds N] [--directory PATH]
+python -m tools.benchmarks.dcp [--rounds N] [--tensors N] [--ranks N] [--directory PATH]
 """
 
 import argparse
+import io
+import pickle
 import tempfile
 import warnings
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -37,6 +41,26 @@ def save(rank: int, name: str, folder: Path) -> None:
         for n, shape in enumerate(shapes)
     }
     dcp.save(state, checkpoint_id=folder)
+
+
+def save_as_many_ranks(folder: Path, tensors: int, ranks: int) -> None:
+    """A folder like that of more ranks than can be started. Rank r's rows hold the number r."""
+    folder.mkdir()
+    size, properties = torch.Size([4 * ranks, 16]), TensorProperties(torch.float32)
+    values = {
+        f"model.layers.{n}.weight": dcp.TensorStorageMetadata(properties, size, [])
+        for n in range(tensors)
+    }
+    places = {}
+    for rank in range(ranks):
+        torch.save(torch.full((4, 16), float(rank)), item := io.BytesIO())
+        length = (folder / (file := f"__{rank}_0.distcp")).write_bytes(item.getvalue() * tensors)
+        length //= tensors
+        for n, (name, value) in enumerate(values.items()):
+            at = [4 * rank, 0]
+            value.chunks.append(dcp.ChunkStorageMetadata(torch.Size(at), torch.Size([4, 16])))
+            places[MetadataIndex(name, at, rank)] = _StorageInfo(file, n * length, length)
+    (folder / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(values, None, places)))
 
 
 def memory_to_convert(rank: int, folder: Path, target: Path) -> float:
@@ -85,15 +109,24 @@ def measure(name: str, directory: Path, rounds: int) -> None:
     remove(folder)
 
 
+def measure_many_ranks(directory: Path, tensors: int, ranks: int) -> None:
+    save_as_many_ranks(folder := directory / "dcp", tensors, ranks)
+    (memory,) = on_ranks(1, memory_to_convert, folder, directory / "out.tsf", method="spawn")
+    print(f"{tensors:,} tensors from {ranks} ranks\n  memory to convert   {memory:6.0f} MiB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tensors", type=int, default=3000)
+    parser.add_argument("--ranks", type=int, default=64)
     parser.add_argument("--directory", type=Path)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "torch.distributed is")
     with tempfile.TemporaryDirectory(dir=arguments.directory) as directory:
         for name in STATES:
             measure(name, Path(directory), arguments.rounds)
+        measure_many_ranks(Path(directory), arguments.tensors, arguments.ranks)
 
 
 if __name__ == "__main__":
