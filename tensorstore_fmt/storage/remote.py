@@ -1,25 +1,19 @@
-"""What all remote stores share: retries, reading by ranges, and one writer without locks."""
+"""What all remote stores share: reading by ranges, and one writer without locks."""
 
 from __future__ import annotations
 
 import errno
-import math
 import os
-import random
 import re
 import shutil
 import tempfile
-import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ..errors import Locked, UnsupportedValue
 from ..runtime.memory import Scratch
-from ..runtime.threads import sleep
 from . import locks
 from .protocols import OutputStream, Reader, WriteOptions
 from .urls import Address, remember
@@ -41,6 +35,10 @@ class Found(NamedTuple):
     tail: bytes
 
 
+def replaced(path: str) -> OSError:
+    return OSError(errno.ESTALE, "It was replaced while it was being read. Open it again", path)
+
+
 class RemoteStore(ABC):
     """A `Store` whose paths are URLs without credentials. A subclass speaks one protocol."""
 
@@ -56,11 +54,12 @@ class RemoteStore(ABC):
         """An object's size and its last bytes, never from a cache."""
 
     @abstractmethod
-    def read(self, path: str, version: str | None, offset: int, out: memoryview) -> None: ...
+    def read(self, path: str, version: str | None, offset: int, out: memoryview) -> None:
+        """Fill `out` from this version of the object, or raise `replaced`."""
 
     @abstractmethod
     def upload(
-        self, path: str, exclusive: bool, replacing: str | None = None
+        self, path: str, exclusive: bool, replacing: str | None = None, size: int = 0
     ) -> AbstractContextManager[OutputStream]:
         """`create`, whoever owns the directory. With `replacing`, only over that version."""
 
@@ -97,7 +96,7 @@ class RemoteStore(ABC):
             except FileNotFoundError:
                 exclusive = True
         try:
-            with self.upload(path, exclusive, replacing) as output:
+            with self.upload(path, exclusive, replacing, options.size) as output:
                 yield output
                 self._check_ownership()
         except (FileExistsError, FileNotFoundError):
@@ -270,92 +269,3 @@ def _lives_here(token: str) -> bool:
         return False
     shutil.rmtree(_liveness_lock(token), ignore_errors=True)
     return False
-
-
-Result = TypeVar("Result")
-
-# A server that has never answered is more often a wrong address than an outage.
-_UNTIL_FIRST_ANSWER_SECONDS = 10.0
-_LONGEST_PAUSE_SECONDS = 5.0
-
-_BY_STATUS = {
-    401: errno.EACCES,
-    403: errno.EACCES,
-    404: errno.ENOENT,
-    412: errno.ESTALE,
-    416: errno.ERANGE,
-    501: errno.ENOSYS,
-}
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-
-_jitter = random.SystemRandom()  # The global generator belongs to the training run.
-
-
-@dataclass(frozen=True)
-class Fault:
-    """What a failed request means, whichever library made it."""
-
-    code: int
-    text: str
-    passing: bool = False
-    """Whether the same request may well work in a moment."""
-
-    @classmethod
-    def of_status(cls, status: int, text: str) -> Fault:
-        return cls(_BY_STATUS.get(status, errno.EIO), text, status in _PASSING_STATUSES)
-
-    @classmethod
-    def of(cls, error: BaseException) -> Fault:
-        """For an error that is no store's own."""
-        text = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        if isinstance(error, ConnectionError | TimeoutError):
-            return cls(error.errno or errno.EIO, text, passing=True)
-        for kind, code in _BY_CLASS.items():
-            if isinstance(error, kind):
-                return cls(code, os.strerror(code))
-        return cls((isinstance(error, OSError) and error.errno) or errno.EIO, text)
-
-
-_BY_CLASS = {
-    FileNotFoundError: errno.ENOENT,
-    FileExistsError: errno.EEXIST,
-    PermissionError: errno.EACCES,
-    IsADirectoryError: errno.EISDIR,
-    NotImplementedError: errno.ENOSYS,
-}
-
-
-@dataclass
-class Retries:
-    """Makes the requests to one server, and repeats those that fail for a passing reason."""
-
-    judge: Callable[[Exception], Fault]
-    scrub: Callable[[str], str]
-    has_answered: threading.Event = field(default_factory=threading.Event)
-    """Set once the server has answered this process."""
-
-    def __call__(self, path: str, request: Callable[[], Result], *, once: bool = False) -> Result:
-        patience = 0.0 if once else locks.patience()
-        began: float | None = None
-        attempts, pause = 0, 0.05
-        while True:
-            try:
-                result = request()
-            except Exception as error:
-                fault = self.judge(error)
-            else:
-                self.has_answered.set()
-                return result
-            # Out here the library's error is not chained to ours. It may hold a signed URL.
-            attempts += 1
-            began = time.monotonic() if began is None else began
-            waited = time.monotonic() - began
-            most = math.inf if self.has_answered.is_set() else _UNTIL_FIRST_ANSWER_SECONDS
-            allowed = min(patience, most)
-            if not fault.passing or waited >= allowed:
-                text = self.scrub(fault.text).rstrip(". ")
-                if fault.passing and attempts > 1:
-                    text += f" (gave up after {attempts} attempts in {waited:.0f} s)"
-                raise OSError(fault.code, text, path)
-            sleep(min(pause * _jitter.uniform(0.5, 1), allowed - waited))
-            pause = min(pause * 2, _LONGEST_PAUSE_SECONDS)

@@ -1,15 +1,20 @@
 """S3 and the servers that speak its protocol, through botocore. Nothing is cached."""
 
+import base64
 import errno
+import hashlib
 import io
 import os
 import re
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import botocore.session
 import fsspec
@@ -19,7 +24,8 @@ from botocore.config import Config
 from ..errors import warn
 from ..runtime.threads import Worker
 from .protocols import OutputStream
-from .remote import OWN_NAMES, Fault, Found, RemoteStore, Retries
+from .remote import OWN_NAMES, Found, RemoteStore, replaced
+from .retries import Causes, Fault, Retries, UploadLost
 from .urls import Address
 
 MAX_PARTS = 10_000
@@ -27,17 +33,22 @@ _FIRST_PART_BYTES = 8 << 20
 _LARGEST_PART_BYTES = 5 << 30
 _IN_FLIGHT_BYTES = 32 << 20
 _MARK = "tsf-upload"
+_CONFLICT = "ConditionalRequestConflict"
 # An access point's name stands in the bucket's place, and has slashes of its own.
 _BUCKET_AND_KEY = re.compile(
     r"s3a?://(arn:[^/]*?(?:outpost[/:][^/:]+[/:])?(?:accesspoint|bucket)[/:][^/]+|[^/]*)/?(.*)",
     re.DOTALL,
 )
-# S3 sends these with a status of 200, 400 or 409, which would otherwise be final.
+_AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+_R2, _ASSUMED_ON_R2 = ".r2.cloudflarestorage.com", 500 << 30
+# S3 sends these with a status of 200, 400, 403 or 409, which would otherwise be final.
 _PASSING_CODES = frozenset(
-    {"BadDigest", "ConditionalRequestConflict", "IncompleteBody", "InternalError"}
-    | {"OperationAborted", "RequestTimeout", "ServiceUnavailable", "SlowDown"}
-    | {"XAmzContentSHA256Mismatch"}
+    {"BadDigest", _CONFLICT, "IncompleteBody", "InternalError"}
+    | {"OperationAborted", "RequestTimeout", "RequestTimeTooSkewed", "ServiceUnavailable"}
+    | {"SlowDown", "XAmzContentSHA256Mismatch"}
 )
+# The answer to a HEAD has no body, so its only code is its status.
+_EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired", "400")
 _NETWORK_ERRORS = (boto.ConnectionError, boto.HTTPClientError, boto.IncompleteReadError)
 _CONFIG = {"max_pool_connections": 32, "connect_timeout": 5, "read_timeout": 15}
 
@@ -56,13 +67,17 @@ class S3Store(RemoteStore):
                 "and set AWS_ENDPOINT_URL, AWS_PROFILE and the like in the environment."
             )
         given = fsspec.config.conf.get("s3", {})
-        environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-        self._client, has_answered = _connect(key, secret, repr((os.getpid(), environment, given)))
         self._defaults = dict(given.get("s3_additional_kwargs") or {})
         if _is_set(given.get("requester_pays")):
             self._defaults["RequestPayer"] = "requester"
         secrets = [given.get(name) for name in ("key", "secret", "token", "username", "password")]
-        self._retry = Retries(_judge, lambda text: address.scrub(text, *secrets), has_answered)
+
+        def scrub(text: str) -> str:
+            return address.scrub(text, *secrets)
+
+        connect = partial(_connect, key, secret, _settings())
+        self._connection = Retries(_judge, scrub)(address.path, connect)
+        self._retry = Retries(_judge, scrub, self._connection.has_answered)
 
     def find(self, path: str, tail: int) -> Found:
         try:
@@ -82,6 +97,8 @@ class S3Store(RemoteStore):
         def fetch() -> None:
             answer = self._send("get_object", **_split(path), **request)
             with closing(answer["Body"]) as body:
+                if version and answer.get("ETag", version) != version:
+                    raise replaced(path)  # This server ignores the condition.
                 if answer["ContentLength"] != len(out):
                     raise OSError(errno.EIO, "The server did not send the range that was asked for")
                 filled = 0
@@ -92,17 +109,17 @@ class S3Store(RemoteStore):
         try:
             self._retry(path, fetch)
         except OSError as error:
-            if error.errno == errno.ESTALE:
-                error.strerror = "It was replaced while it was being read. Open it again"
-            raise
+            raise (replaced(path) if error.errno == errno.ESTALE else error) from None
 
     @contextmanager
     def upload(
-        self, path: str, exclusive: bool, replacing: str | None = None
+        self, path: str, exclusive: bool, replacing: str | None = None, size: int = 0
     ) -> Iterator[OutputStream]:
         if not _split(path)["Key"]:
             raise IsADirectoryError(errno.EISDIR, "Is a bucket. Name a file in it", path)
-        upload = Upload(path, partial(self._call, path), exclusive, replacing)
+        if not size and _host(self._connection.client).endswith(_R2):
+            size = _ASSUMED_ON_R2  # Parts cannot grow there.
+        upload = Upload(path, partial(self._call, path), exclusive, replacing, size)
         try:
             yield upload
             upload.commit()
@@ -150,7 +167,11 @@ class S3Store(RemoteStore):
                     "upload_part_copy", PartNumber=number, CopySource=source, CopySourceRange=span
                 )
                 parts.append({"PartNumber": number, "ETag": answer["CopyPartResult"]["ETag"]})
-            call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+            try:
+                call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+            except FileNotFoundError:  # The answer to a first attempt may have been lost.
+                if self._call(target, "head_object")["ContentLength"] != size:
+                    raise
         self.delete(path)
 
     def clean(self, directory: str) -> None:
@@ -179,12 +200,19 @@ class S3Store(RemoteStore):
 
     def _send(self, method: str, **arguments: Any) -> Any:
         """One attempt, with those of the user's default arguments that this operation takes."""
-        meta = self._client.meta
+        meta = (client := self._connection.client).meta
         operation = meta.service_model.operation_model(meta.method_to_api_mapping[method])
         defaults = {k: v for k, v in self._defaults.items() if k in operation.input_shape.members}
         if isinstance(body := arguments.get("Body"), io.BytesIO):
             body.seek(0)
-        return getattr(self._client, method)(**defaults | arguments)
+        if body is not None and not _host(client).endswith(_AMAZON):
+            arguments["ContentMD5"] = _md5(body)
+        try:
+            return getattr(client, method)(**defaults | arguments)
+        except (boto.ClientError, boto.NoCredentialsError) as error:
+            if isinstance(error, boto.NoCredentialsError) or _code(error) in _EXPIRED_CODES:
+                self._connection.renew()
+            raise
 
     def _call(self, path: str, method: str, *, once: bool = False, **arguments: Any) -> Any:
         request = partial(self._send, method, **_split(path), **arguments)
@@ -220,9 +248,29 @@ def _is_set(flag: object) -> bool:
     return str(flag).lower() not in ("none", "false", "0", "no", "")
 
 
-@lru_cache(maxsize=16)
-def _connect(key: str, secret: str, all_settings: str) -> tuple[Any, threading.Event]:
-    """One client for each process and set of settings, and whether its server has answered."""
+def _settings() -> str:
+    """All that a client is made from, apart from files and a URL's login."""
+    environment = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    return repr((os.getpid(), environment, fsspec.config.conf.get("s3", {})))
+
+
+class _Connection:
+    """The client for one process and set of settings, and whether its server has answered."""
+
+    def __init__(self, key: str, secret: str, settings: str) -> None:
+        self._login, self._settings = (key, secret), settings
+        self.client, self.has_answered = _new_client(key, secret), threading.Event()
+
+    def renew(self) -> None:
+        """Look for credentials again. botocore reads their file only once, and keeps a "none"."""
+        if _settings() == self._settings:  # Others might lead to another server.
+            self.client = _new_client(*self._login)
+
+
+_connect = lru_cache(maxsize=16)(_Connection)
+
+
+def _new_client(key: str, secret: str) -> Any:
     given = fsspec.config.conf.get("s3", {})
     arguments = {
         "endpoint_url": given.get("endpoint_url"),
@@ -240,44 +288,76 @@ def _connect(key: str, secret: str, all_settings: str) -> tuple[Any, threading.E
     if _is_set(given.get("anon")):
         config["signature_version"] = botocore.UNSIGNED
     session = botocore.session.Session(profile=given.get("profile"))
-    try:
-        return session.create_client("s3", config=Config(**config), **arguments), threading.Event()
-    except boto.BotoCoreError as error:
-        fault = _judge(error)
-        raise OSError(fault.code, fault.text) from None
+    client = session.create_client("s3", config=Config(**config), **arguments)
+    if not _host(client).endswith(_AMAZON):
+        # GCS, B2 and older MinIO refuse botocore's CRC32 headers. All servers take Content-MD5.
+        client.meta.config.request_checksum_calculation = "when_required"
+        client.meta.config.response_checksum_validation = "when_required"
+    return client
 
 
-def _judge(error: Exception) -> Fault:
-    if isinstance(error, boto.ClientError):
-        details = error.response.get("Error", {})
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        code = details.get("Code") or status
-        fault = Fault.of_status(status, f"{details.get('Message') or 'Failed'} ({code})")
-        return Fault(fault.code, fault.text, fault.passing or code in _PASSING_CODES)
+def _host(client: Any) -> str:
+    return urlsplit(client.meta.endpoint_url).hostname or ""
+
+
+def _md5(body: bytes | io.BytesIO) -> str:
+    data = body.getbuffer() if isinstance(body, io.BytesIO) else body
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+def _code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code") or "")
+
+
+def _judge(causes: Causes) -> Fault:
+    error = causes[0]
     if isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
         advice = "Set AWS_PROFILE or AWS_ACCESS_KEY_ID, or FSSPEC_S3_ANON=true for a public bucket"
-        return Fault(errno.EACCES, f"{error}. {advice}")
+        # "None" is also what botocore makes of a metadata service that is slow to answer.
+        return Fault(errno.EACCES, f"{error}. {advice}", isinstance(error, boto.NoCredentialsError))
+    if _is_from_credentials(error) and not isinstance(error, boto.SSLError | boto.ProfileNotFound):
+        return Fault(errno.EACCES, f"Credentials could not be got: {error}", passing=True)
+    if isinstance(error, boto.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code, message = _code(error) or status, error.response.get("Error", {}).get("Message")
+        status = 501 if code == "NotImplemented" else status
+        fault = Fault.of_status(status, f"{message or 'Failed'} ({code})")
+        if (code, error.operation_name) == (_CONFLICT, "CompleteMultipartUpload"):
+            return replace(fault, code=errno.EBUSY)  # Only a new upload can succeed.
+        return replace(fault, passing=fault.passing or code in {*_PASSING_CODES, *_EXPIRED_CODES})
     if isinstance(error, _NETWORK_ERRORS) and not isinstance(error, boto.SSLError):
         return Fault(errno.EIO, str(error) or type(error).__name__, passing=True)
-    return Fault.of(error)
+    return Fault.of(causes)
 
 
-def part_bytes(number: int) -> int:
+def _is_from_credentials(error: BaseException) -> bool:
+    """No class tells: a lost token file is a FileNotFoundError, and STS gives a ClientError."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") == "botocore.credentials" for frame, _ in frames)
+
+
+def part_bytes(number: int, size: int = 0) -> int:
     """The size of a part, counted from 1. S3 takes 10,000 parts of 5 MiB to 5 GiB.
 
-    The total is not known in advance, so parts grow: after 39 GiB they double every 500.
+    R2 wants them equal, so they are made for the file's `size` and a quarter more. Only if that
+    is unknown do they grow: after 39 GiB they double every 500.
     """
-    doublings = max(0, (number - 4501) // 500)
-    return min(_FIRST_PART_BYTES << doublings, _LARGEST_PART_BYTES)
+    doublings = 0 if size else max(0, (number - 4501) // 500)
+    return min(max(_FIRST_PART_BYTES << doublings, size // 8000), _LARGEST_PART_BYTES)
 
 
 class Upload:
     """An object that is sent part by part while it is written, and appears only when whole."""
 
     def __init__(
-        self, path: str, call: Callable[..., Any], exclusive: bool, replacing: str | None = None
+        self,
+        path: str,
+        call: Callable[..., Any],
+        exclusive: bool,
+        replacing: str | None = None,
+        size: int = 0,
     ) -> None:
-        self._path, self._call, self._exclusive = path, call, exclusive
+        self._path, self._call, self._exclusive, self._size = path, call, exclusive, size
         self._condition = {"IfMatch": replacing} if replacing else {}
         self._condition |= {"IfNoneMatch": "*"} if exclusive else {}
         self._mark = {_MARK: os.urandom(16).hex()}
@@ -293,7 +373,7 @@ class Upload:
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
         while rest:
-            room = part_bytes(self._count + 1) - self._filling.tell()
+            room = part_bytes(self._count + 1, self._size) - self._filling.tell()
             if not room:
                 self._send()
             self._filling.write(rest[:room])
@@ -323,7 +403,9 @@ class Upload:
         if self._id is None:
             self._id = self._call("create_multipart_upload", Metadata=self._mark)["UploadId"]
         self._count += 1
-        free = self._wait_for_parts(max(0, _IN_FLIGHT_BYTES // part_bytes(self._count) - 1))
+        # Parts that are made for the size are a tiny share of it, so as many go at once as ever.
+        each = _FIRST_PART_BYTES if self._size else part_bytes(self._count)
+        free = self._wait_for_parts(max(0, _IN_FLIGHT_BYTES // each - 1))
         self._filling.truncate()
         # As a file, because the HTTP client would make a copy of bytes.
         part = Worker(partial(self._send_part, self._count, self._filling))
@@ -356,11 +438,14 @@ class Upload:
                     raise self._exists() from None
                 self._call(method, **arguments)
         except OSError as error:
-            if error.errno not in (errno.ESTALE, errno.ENOENT):
+            if error.errno not in (errno.ESTALE, errno.ENOENT, errno.EBUSY):
                 raise
             # If the answer to a first attempt was lost, the second one has met our own object.
-            if self._mark_there() != self._mark[_MARK]:
-                raise (self._exists() if error.errno == errno.ESTALE else error) from None
+            if (mark := self._mark_there()) == self._mark[_MARK]:
+                return
+            if error.errno == errno.EBUSY and not (self._exclusive and mark is not None):
+                raise UploadLost(error.errno, error.strerror, self._path) from None
+            raise (error if error.errno == errno.ENOENT else self._exists()) from None
 
     def _mark_there(self) -> str | None:
         """None if there is no such object, or if we may not know."""

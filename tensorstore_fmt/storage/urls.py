@@ -7,12 +7,18 @@ from urllib.parse import unquote
 
 # A password can hold "/", as AWS's secrets do. But "host:8000/" starts none, except on S3, which
 # has no ports; and neither does an access point's "arn:".
-_USER = r"(?:(?<=s3://)(?!arn:)[^/:@\s]*:|(?<!s3://)[^/:@\s]*:(?![0-9]+/))"
-_LOGIN = rf"(?:{_USER}[^@\s]*(?:@[^/@\s]*)*|[^/\s]*)@"
+_ON_S3 = r"(?i:(?<=s3://)|(?<=s3a://))"
+_USER = rf"(?:{_ON_S3}(?!arn:)[^/:@\s]*:|(?!{_ON_S3})[^/:@\s]*:(?![0-9]+[/\s]))"
+_NO_CHAIN = r"(?!:(?:[\w+.-]+::)*[\w+.-]+://)"
+_LOGIN = rf"(?:{_USER}{_NO_CHAIN}(?:[^@\s]*|[^/@\n]*)(?:@[^/@\s]*)*|[^/\s]*)@"
 _LINK = re.compile(rf"([A-Za-z][A-Za-z0-9+.-]*)://({_LOGIN})?([^?]*)(\?.*)?", re.DOTALL)
 _BETWEEN_LINKS = re.compile(r"::(?=[A-Za-z][A-Za-z0-9+.-]*(?:://|::)|/)")
 _LOGIN_IN_TEXT = re.compile(rf"(?<=://){_LOGIN}")
-_QUERY_IN_TEXT = re.compile(r"(://[^\s?'\"]*)\?[^\s'\"]*")
+# A query may hold spaces before its last field. A quote ends it only at the end of a word.
+_QUERY = r"\?(?:(?:(?!://).)*&[\w.-]+=)?(?:[^\s'\"]|['\"](?=[\w%&=]))+"
+_QUERY_IN_TEXT = re.compile(rf"(://[^?\n]*){_QUERY}")
+# Libraries also print a path and its query without the host.
+_BARE_QUERY = re.compile(rf"(?=\?[\w.-]+=){_QUERY}")
 # There, "container@account" is the place and not a login.
 _AZURE = ("abfs", "abfss", "az", "wasb", "wasbs")
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|FSSPEC|GOOGLE|HF)_.*(KEY|SECRET|TOKEN|PASSWORD).*")
@@ -53,12 +59,19 @@ class Address:
 
     def scrub(self, text: str, *others: object) -> str:
         """A library's message, without anything that could be a credential."""
-        values = re.findall(r"=([^&]{8,})", self.query)
-        secrets = {*self.login.removesuffix("@").split(":"), *self.user_and_password, *values}
-        secrets |= {unquote(value) for value in values}
+        links = [
+            self,
+            *(parse(link) for link in _BETWEEN_LINKS.split(self.after) if _LINK.fullmatch(link)),
+        ]
+        logins, queries = [link.login for link in links], [link.query for link in links]
+        # A library may take a URL apart in the middle of a password, and print one piece.
+        secrets = {piece for login in logins for piece in re.split(r"[:/@?#]", login)}
+        secrets |= {part for link in links for part in link.user_and_password}
+        secrets |= {value for query in queries for value in re.findall(r"=([^&]{8,})", query)}
+        secrets |= {unquote(secret) for secret in secrets}
         secrets |= {value for name, value in os.environ.items() if _SECRET_VARIABLE.match(name)}
         secrets |= {other for other in others if isinstance(other, str)}
-        text = without_credentials(text)
+        text = _BARE_QUERY.sub("", without_credentials(text))
         for secret in sorted(secrets, key=len, reverse=True):
             if len(secret) > 3:
                 text = text.replace(secret, "***")
@@ -97,5 +110,13 @@ def parse(url: str) -> Address:
     return found
 
 
+def refuse_if_collapsed(path: str) -> None:
+    """`Path` makes "s3:/" of "s3://". A URL's credentials would become the name of a folder."""
+    url = re.sub(r"^((?:[\w+.-]+::)*[A-Za-z][\w+.-]+:/)(?!/)", r"\1/", path)
+    if url != path and (shown := without_credentials(url)) != url:
+        raise ValueError(f"{shown} is given with one slash. Give a URL as a str, not as a Path.")
+
+
 def without_credentials(text: str) -> str:
+    """A URL, or any text with URLs in it, without their logins and queries."""
     return _QUERY_IN_TEXT.sub(r"\1", _LOGIN_IN_TEXT.sub("", text))
