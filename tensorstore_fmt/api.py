@@ -245,11 +245,14 @@ def pack(
         tree = subtree(document.tree, keys, document.path)
         encoded = encode_tree(tree, document.metadata, frameworks.adapt)
         # The target may be the source, and Windows cannot replace a file that is open.
+        # An upload that is lost at its commit needs the source again.
+        store, path = storage.locate(target)
         write_file(
             encoded,
-            *storage.locate(target),
+            store,
+            path,
             compress=compress,
-            before_commit=opened.close,
+            before_commit=(lambda: None) if "://" in path else opened.close,
             base=formats.base_at(base),
         )
 

@@ -30,6 +30,7 @@ from ..runtime import core, memory
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, check_cancelled, cores, shielded
 from ..storage import OutputStream, Store, WriteOptions
+from ..storage.retries import repeat_if_lost
 from . import bases
 from .bases import Base
 
@@ -83,7 +84,7 @@ def write_file(
             before_commit()
             return written
 
-    return shielded(write)
+    return shielded(lambda: repeat_if_lost(write))
 
 
 def opened_base(

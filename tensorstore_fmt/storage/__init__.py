@@ -40,6 +40,7 @@ def locate(location: Location) -> tuple[Store, str]:
         return LocalStore(), path[1:] if has_drive else path
     if _URL.match(path):
         return _connect(urls.parse(path))
+    urls.refuse_if_collapsed(path)
     return LocalStore(), os.path.expanduser(path)
 
 
