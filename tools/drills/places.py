@@ -3,9 +3,10 @@
 import multiprocessing
 import os
 import shutil
+import tempfile
 import uuid
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ from .disk import Disk
 from .jobs import Receipts, Saves, expect
 
 BUCKET = "drills"
+SERVERS = ("moto", "seaweedfs")
 
 
 @dataclass(frozen=True)
@@ -92,9 +94,11 @@ _clients = {}
 def _client():
     import boto3
 
-    key = os.getpid(), os.environ["AWS_ENDPOINT_URL"]
+    key = os.getpid(), os.environ["AWS_ENDPOINT_URL"], os.environ["AWS_CA_BUNDLE"]
     if key not in _clients:
-        _clients[key] = boto3.client("s3", aws_access_key_id="CHECKER", aws_secret_access_key="-")
+        _clients[key] = boto3.client(
+            "s3", aws_access_key_id="CHECKER", aws_secret_access_key="secret"
+        )
     return _clients[key]
 
 
@@ -108,35 +112,39 @@ def _download(directory):
 
 
 @contextmanager
-def s3(*, apart=False):
-    """moto's server, with this process pointed at it and at nothing else.
+def s3(name="moto", *, apart=False):
+    """One of `SERVERS`, with this process pointed at it and at nothing else.
 
     apart: run it in a process of its own, so that this one has no threads and may fork.
     """
     import fsspec
 
     from .s3_server import Server
+    from .seaweedfs import seaweedfs
 
-    with _in_a_child(Server) if apart else nullcontext(Server()) as server:
-        environment = server if apart else server.environment
+    if name not in SERVERS:
+        raise ValueError(f"There is no server {name!r}. Choose from {SERVERS}.")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3-")))
+        answer = None if name == "moto" else stack.enter_context(seaweedfs(folder))
+        if apart:
+            server = environment = stack.enter_context(_in_a_child(lambda: Server(folder, answer)))
+        else:
+            server = Server(folder, answer)
+            stack.callback(server.stop)
+            environment = server.environment
         others = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "FSSPEC_"))}
-        try:
-            with (
-                mock.patch.dict(os.environ, others | environment, clear=True),
-                mock.patch.dict(fsspec.config.conf, clear=True),
-            ):
-                _client().create_bucket(Bucket=BUCKET)
-                yield server
-        finally:
-            if not apart:
-                server.stop()
+        stack.enter_context(mock.patch.dict(os.environ, others | environment, clear=True))
+        stack.enter_context(mock.patch.dict(fsspec.config.conf, clear=True))
+        _client().create_bucket(Bucket=BUCKET)
+        yield server
 
 
 @contextmanager
-def _in_a_child(server_class):
+def _in_a_child(make_server):
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    child = context.Process(target=lambda: theirs.send(server_class().environment))
+    child = context.Process(target=lambda: theirs.send(make_server().environment))
     child.start()
     try:
         yield ours.recv()

@@ -5,7 +5,8 @@
 After a failure or a cut, every visible checkpoint must be intact, the last one that the job was
 told of must be there, and the job must go on to the bits of an unbroken one. A job whose call
 failed also loses power after it has gone on, since a failure can leave a name unsynced.
-On two ranks and on S3, each call or request fails in turn, without power cuts.
+On two ranks and on S3, each call or request fails in turn, without power cuts. A
+connection to S3 that is dropped once must not even fail the job.
 """
 
 import os
@@ -13,6 +14,8 @@ import random
 import shutil
 import warnings
 from collections import Counter
+from functools import partial
+from itertools import product
 from unittest import mock
 
 from . import command
@@ -55,13 +58,14 @@ WORST_CUTS = [
 ]
 
 
-def drill(root, seed, every, only=-1):
+def drill(root, seed, every, only=-1, server="moto"):
     """`only` is one job's number. Seeds 0 to `every` - 1 each try their share of the calls."""
     counts = Counter()
     for job in JOBS if only < 0 else [JOBS[only]]:
         if not isinstance(job, OnS3 | OnTwoRanks):
             counts += power_cuts(job, root, seed, every)
-        fail = {OnS3: failed_requests, OnTwoRanks: failures_on_a_rank}.get(type(job), failures)
+        on_s3 = partial(failed_requests, name=server)
+        fail = {OnS3: on_s3, OnTwoRanks: failures_on_a_rank}.get(type(job), failures)
         found = fail(job, root, lambda call, fault: (call + seed) % every == 0)
         expect(found["failures"], f"no call of {job} was made to fail")
         counts += found
@@ -138,34 +142,39 @@ def failures_on_a_rank(job, root, among):
     return counts
 
 
-def failed_requests(job, root, among):
-    """A request is refused, or it takes effect and its answer is lost. It is not tried again."""
+def failed_requests(job, root, among, name):
+    """A request is refused, or it takes effect and its answer is lost, and is not tried again.
+
+    Or its connection is dropped, before or after it takes effect, and it is tried again.
+    """
     from .s3_server import refusal
 
     live, counts = _fresh(root / "live"), Counter()
-    with s3() as server, mock.patch.dict(os.environ, TSF_RETRY_SECONDS="0"):
+    with s3(name) as server:
 
         def own_requests():
             return [r for r in server.requests if "CHECKER" not in r.environ["HTTP_AUTHORIZATION"]]
 
         def meddle(request, serve):
             if not struck and len(own := own_requests()) > call and own[call] is request:
-                struck.append(serve() if fault == "lost answer" else None)
-                return refusal(500, "InternalError")
+                struck.append(serve() if "answer" in fault else None)
+                return request.drop() if "dropped" in fault else refusal(500, "InternalError")
 
         expected, clean = job.run(live / "run", Receipts()), own_requests()
         counts["parts uploaded"] = sum(request.is_part for request in clean)
-        trials = [(n, "refusal") for n in range(len(clean))]
-        trials += [
-            (n, "lost answer") for n, r in enumerate(clean) if r.method not in ("GET", "HEAD")
-        ]
+        writes = [n for n, request in enumerate(clean) if request.method not in ("GET", "HEAD")]
+        trials = [*product(range(len(clean)), ("refusal", "dropped request"))]
+        trials += product(writes, ("lost answer", "dropped answer"))
         for call, fault in (trial for trial in trials if among(*trial)):
             live, receipts, struck = _fresh(live), Receipts(), []
             server.requests.clear()
             server.meddle = meddle
             try:
-                _meet_fault(job, live / "run", receipts, expected)
+                patience = "60" if "dropped" in fault else "0"
+                with mock.patch.dict(os.environ, TSF_RETRY_SECONDS=patience):
+                    raised = _meet_fault(job, live / "run", receipts, expected)
                 expect(struck, "the request was never made")
+                expect(not raised or patience == "0", "the request was not tried again")
                 _go_on(job, live / "run", receipts, expected)
             except Broken as broken:
                 raise Broken(f"{job}, after a {fault} at request {call}: {broken}") from broken

@@ -54,15 +54,16 @@ def state(owner, step):
     return {"owner": owner, "step": step, **blocks}
 
 
-def drill(root, seed, every, only=-1):
+def drill(root, seed, every, only=-1, server="moto"):
     """`only` is one scenario's number. Seeds 0 to `every` - 1 each try a share of the orders."""
     counts = Counter()
     # As on two machines, neither owner can see that the other lives.
-    with s3() as server, mock.patch("tensorstore_fmt.storage.remote._lives_here", lambda _: False):
+    apart = mock.patch("tensorstore_fmt.storage.remote._lives_here", lambda _: False)
+    with s3(server) as running, apart:
         for scenario in SCENARIOS if only < 0 else [SCENARIOS[only]]:
-            for order in itertools.islice(orders(server, scenario), seed % every, None, every):
+            for order in itertools.islice(orders(running, scenario), seed % every, None, every):
                 try:
-                    counts += Trial(server, scenario, *order).run()
+                    counts += Trial(running, scenario, *order).run()
                 except Broken as broken:
                     raise Broken(f"{scenario}, in the order {order}: {broken}") from broken
     expect(counts["requests that came late"], "no request came late")

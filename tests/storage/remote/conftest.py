@@ -7,10 +7,10 @@ import pytest
 
 
 @pytest.fixture(scope="package")
-def running():
+def running(tmp_path_factory):
     from tools.drills.s3_server import Server
 
-    server = Server()
+    server = Server(tmp_path_factory.mktemp("server"))
     yield server
     server.stop()
 

@@ -4,6 +4,7 @@ import itertools
 import threading
 import traceback
 import tracemalloc
+from pathlib import Path
 from urllib.parse import quote
 
 import fsspec
@@ -36,6 +37,12 @@ def test_an_object_has_the_bytes_of_a_local_file(bucket, size, monkeypatch):
 def test_parts_stay_within_the_limits_of_s3_up_to_its_largest_object():
     sizes = [s3.part_bytes(number) for number in range(1, 10_001)]
     assert min(sizes) >= 5 * MIB and max(sizes) <= 5 << 30 and sum(sizes) >= 5 << 40
+
+
+@pytest.mark.parametrize("size", [1, 39 << 30, 80 << 30, 1 << 40, 5 << 40])
+def test_the_parts_of_a_file_of_known_size_are_equal_as_r2_demands(size):
+    (part,) = {s3.part_bytes(number, size) for number in range(1, 10_001)}
+    assert 5 * MIB <= part <= 5 << 30 and part * 10_000 > 1.2 * size
 
 
 def test_an_upload_holds_a_few_parts_however_large_the_file():
@@ -227,12 +234,50 @@ def test_credentials_reach_the_server_and_no_message_or_file(bucket, server, sec
         ("abfs://container@account/a?sig=x", "abfs://container@account/a"),
         ("zip://a.tsf::ftp://user:pass@host/b.zip", "zip://a.tsf::ftp://host/b.zip"),
         ("simplecache::https://u:p@host/a", "simplecache::https://host/a"),
+        ("s3a://key:12/34@bucket/a", "s3a://bucket/a"),
+        ("sftp://user:two words@host/a", "sftp://host/a"),
+        ("zip://a::https://host/Ann's file.zip?sig=x'y", "zip://a::https://host/Ann's file.zip"),
+        ("zip://a::https://host/b?as=attachment; name=b&sig=x", "zip://a::https://host/b"),
     ],
 )
 def test_a_url_is_shown_whole_but_for_its_credentials(url, shown):
     found = urls.parse(url)
     assert found.public(found.path) == shown
     assert found.before + found.private(found.path) + found.after == url
+    if not url.startswith("abfs"):  # In a text, a container cannot be told from a login.
+        said = storage.without_credentials(f"Is '{url}' there? See {url} again.")
+        assert said == f"Is '{shown}' there? See {shown} again."
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "zip://a.tsf::s3://HIDDENKEY:hidden/secret@bucket/all.zip",
+        "simplecache::s3://HIDDENKEY:hidden/secret@bucket/a.tsf",
+        "memory://user:hidden@run/a.tsf",
+        "memory://run/a.tsf?sig=hidden",
+        Path("s3://HIDDENKEY:hidden/secret@bucket/a.tsf"),
+    ],
+)
+def test_a_credential_that_cannot_be_used_is_neither_shown_nor_made_a_name(
+    url, server, monkeypatch, tmp_path
+):
+    monkeypatch.chdir(tmp_path)
+    for use in tsf.load, tsf.Checkpoints, lambda url: tsf.save(1, url):
+        with pytest.raises((OSError, ValueError)) as caught:
+            use(url)
+        assert "hidden" not in "".join(traceback.format_exception(caught.value)).lower()
+    memory = fsspec.filesystem("memory")
+    assert "hidden" not in str([*memory.store, *memory.pseudo_dirs, *tmp_path.iterdir()])
+
+
+def test_the_login_of_a_base_is_not_stored(bucket):
+    root = (bucket / "").replace("://", "://HIDDENKEY:hidden/secret@")
+    tree = {"w": noise(400_000).view(np.float32)}
+    tsf.save(tree, f"{root}base.tsf")
+    tsf.save(tree, f"{root}next.tsf", base=f"{root}base.tsf")
+    stored = bucket.get("next.tsf")
+    assert b"base.tsf" in stored and b"hidden" not in stored.lower()
 
 
 def test_fsspecs_settings_for_s3_apply(bucket, server, monkeypatch):

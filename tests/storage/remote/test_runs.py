@@ -61,11 +61,11 @@ def test_a_killed_run_resumes_exactly_in_an_empty_directory(bucket, server, tmp_
 def test_a_run_outlives_a_short_outage_of_the_server(bucket, server, monkeypatch):
     refused, judge, back = [], s3._judge, threading.Lock()
 
-    def come_back_after_a_few_attempts(error):
-        refused.append(error)
+    def come_back_after_a_few_attempts(causes):
+        refused.append(causes[0])
         if sum("connect" in str(error) for error in refused) == 4 and back.acquire(blocking=False):
             server.start()
-        return judge(error)
+        return judge(causes)
 
     monkeypatch.setattr(s3, "_judge", come_back_after_a_few_attempts)
     go_down = runs.on(loops.events.StepEnded, lambda event: event.step == 5 and server.stop())
