@@ -39,6 +39,8 @@ class _Output:
 class FsspecStore(RemoteStore):
     """The store for any protocol but S3's, and for chained URLs."""
 
+    threads = 16  # Each also waits for a check of the version.
+
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         server = "/".join(address.path.split("/")[:3])

@@ -44,6 +44,8 @@ class RemoteStore(ABC):
 
     writes_can_be_late = True
     requests = 8
+    threads = 8
+    """How many ranges are read at once."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
@@ -160,11 +162,10 @@ class RemoteReader:
     """Reads a remote file by ranges."""
 
     window = 4 << 20
-    threads = 8
 
     def __init__(self, store: RemoteStore, path: str, name: str) -> None:
         self._store, self._path = store, path
-        self.name, self.requests = name, store.requests
+        self.name, self.requests, self.threads = name, store.requests, store.threads
         self.size, self._version, self._tail = store.find(path, _TAIL_BYTES)
         self._head = b""
 

@@ -7,10 +7,10 @@ import pytest
 
 
 @pytest.fixture(scope="package")
-def running(tmp_path_factory):
+def running():
     from tools.drills.s3_server import Server
 
-    server = Server(tmp_path_factory.mktemp("server"))
+    server = Server()
     yield server
     server.stop()
 

@@ -175,7 +175,7 @@ assert "torch" not in sys.modules
 
 def test_a_background_upload_finishes_after_the_script_has_ended(bucket, server, monkeypatch):
     # A name has to be resolved after the script has ended. The setting is one that only s3fs has.
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://localhost:{server.port}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://localhost:{server.port}")
     monkeypatch.setenv(
         "FSSPEC_S3", '{"config_kwargs": {"connector_args": {"use_dns_cache": false}}}'
     )
