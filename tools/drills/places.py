@@ -8,6 +8,7 @@ import uuid
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,8 @@ from .jobs import Receipts, Saves, expect
 
 BUCKET = "drills"
 SERVERS = ("moto", "seaweedfs")
+PLAIN = "moto without TLS"
+"""For samples in the tests, where the handshakes would take more time than all else."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ _clients = {}
 def _client():
     import boto3
 
-    key = os.getpid(), os.environ["AWS_ENDPOINT_URL"], os.environ["AWS_CA_BUNDLE"]
+    key = os.getpid(), os.environ["AWS_ENDPOINT_URL"], os.environ.get("AWS_CA_BUNDLE")
     if key not in _clients:
         _clients[key] = boto3.client(
             "s3", aws_access_key_id="CHECKER", aws_secret_access_key="secret"
@@ -112,25 +115,26 @@ def _download(directory):
 
 
 @contextmanager
-def s3(name="moto", *, apart=False):
+def s3(name=PLAIN, *, apart=False):
     """One of `SERVERS`, with this process pointed at it and at nothing else.
 
     apart: run it in a process of its own, so that this one has no threads and may fork.
     """
     import fsspec
 
-    from .s3_server import Server
+    from .s3_server import Server, certify
     from .seaweedfs import seaweedfs
 
-    if name not in SERVERS:
+    if name not in (*SERVERS, PLAIN):
         raise ValueError(f"There is no server {name!r}. Choose from {SERVERS}.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="s3-")))
-        answer = None if name == "moto" else stack.enter_context(seaweedfs(folder))
+        answer = stack.enter_context(seaweedfs(folder)) if name == "seaweedfs" else None
+        make_server = partial(Server, None if name == PLAIN else certify(folder), answer)
         if apart:
-            server = environment = stack.enter_context(_in_a_child(lambda: Server(folder, answer)))
+            server = environment = stack.enter_context(_in_a_child(make_server))
         else:
-            server = Server(folder, answer)
+            server = make_server()
             stack.callback(server.stop)
             environment = server.environment
         others = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "FSSPEC_"))}

@@ -83,10 +83,10 @@ def certify(folder):
 
 
 class Server:
-    def __init__(self, folder, answer=None):
-        """`folder` gets the certificate. `answer` is what the layer asks: moto by default."""
+    def __init__(self, certificate=None, answer=None):
+        """Without a certificate it speaks plain HTTP. `answer` is what it asks: moto by default."""
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        self._answer, self._certificate = answer or moto(), certify(folder)
+        self._answer, self._certificate = answer or moto(), certificate
         self.requests = []
         self.meddle = None
         """Given a request and the function that serves it, gives another response or None."""
@@ -111,8 +111,8 @@ class Server:
     def environment(self):
         """Nothing of the user's own configuration, and no way to any other host."""
         return {
-            "AWS_ENDPOINT_URL": f"https://127.0.0.1:{self.port}",
-            "AWS_CA_BUNDLE": self._certificate[0],
+            "AWS_ENDPOINT_URL": f"http{'s' if self._certificate else ''}://127.0.0.1:{self.port}",
+            **({"AWS_CA_BUNDLE": self._certificate[0]} if self._certificate else {}),
             "AWS_ACCESS_KEY_ID": KEY,
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_DEFAULT_REGION": "us-east-1",

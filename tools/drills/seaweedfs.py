@@ -42,7 +42,7 @@ def seaweedfs(folder):
         "dir": folder,
         "master.telemetry": "false",
         "master.volumeSizeLimitMB": 1000,
-        "volume.max": 100,
+        "volume.max": 1000,  # Each bucket takes several.
         "filer.localSocket": folder / "filer.sock",
         "s3": "true",
         "s3.config": folder / "s3.json",
@@ -84,7 +84,12 @@ def _forward(environ, port):
     request = Request(environ)
     headers = {name: value for name, value in request.headers if value and name != "Expect"}
     with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request(request.method, environ["RAW_URI"], request.get_data(), headers)
+        target, body, chunked = (
+            environ["RAW_URI"],
+            request.get_data(),
+            "Transfer-Encoding" in headers,
+        )
+        connection.request(request.method, target, body, headers, encode_chunked=chunked)
         answer = connection.getresponse()
         kept = [header for header in answer.getheaders() if header[0] != "Transfer-Encoding"]
         return Response([answer.read()], answer.status, kept)

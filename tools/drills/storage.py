@@ -33,7 +33,7 @@ from .jobs import (
     leftovers,
     no_complaints,
 )
-from .places import OnS3, OnTwoRanks, s3
+from .places import PLAIN, OnS3, OnTwoRanks, s3
 
 JOBS = [
     Overwrite(compress=False),
@@ -58,7 +58,7 @@ WORST_CUTS = [
 ]
 
 
-def drill(root, seed, every, only=-1, server="moto"):
+def drill(root, seed, every, only=-1, server=PLAIN):
     """`only` is one job's number. Seeds 0 to `every` - 1 each try their share of the calls."""
     counts = Counter()
     for job in JOBS if only < 0 else [JOBS[only]]:
@@ -223,4 +223,4 @@ def _fresh(directory):
 
 
 if __name__ == "__main__":
-    command.main(drill, __doc__.partition("\n")[0], seed=0, every=1, only=-1)
+    command.main(drill, __doc__.partition("\n")[0], seed=0, every=1, only=-1, server="moto")

@@ -24,7 +24,7 @@ import tensorstore_fmt as tsf
 
 from . import command
 from .jobs import Broken, expect, no_complaints
-from .places import BUCKET, s3
+from .places import BUCKET, PLAIN, s3
 from .s3_server import refusal
 
 NEVER = 10**9
@@ -54,7 +54,7 @@ def state(owner, step):
     return {"owner": owner, "step": step, **blocks}
 
 
-def drill(root, seed, every, only=-1, server="moto"):
+def drill(root, seed, every, only=-1, server=PLAIN):
     """`only` is one scenario's number. Seeds 0 to `every` - 1 each try a share of the orders."""
     counts = Counter()
     # As on two machines, neither owner can see that the other lives.
@@ -184,4 +184,4 @@ class Trial:
 
 
 if __name__ == "__main__":
-    command.main(drill, __doc__.partition("\n")[0], seed=0, every=1, only=-1)
+    command.main(drill, __doc__.partition("\n")[0], seed=0, every=1, only=-1, server="moto")

@@ -11,10 +11,18 @@ from werkzeug.wrappers import Response
 import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
 from tensorstore_fmt.storage import s3
-from tools.drills.s3_server import certify, refusal
+from tools.drills.s3_server import Server, certify, refusal
 
 MIB = 1 << 20
 DATA = np.random.default_rng(0).integers(256, size=MIB, dtype=np.uint8)
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    """In this file the server speaks TLS, as AWS does."""
+    server = Server(certify(tmp_path_factory.mktemp("server")))
+    yield server
+    server.stop()
 
 
 @pytest.fixture
