@@ -24,7 +24,7 @@ import tensorstore_fmt as tsf
 
 from . import command
 from .jobs import Broken, expect, no_complaints
-from .places import BUCKET, s3
+from .places import BUCKET, PLAIN, s3
 from .s3_server import refusal
 
 NEVER = 10**9
@@ -54,15 +54,16 @@ def state(owner, step):
     return {"owner": owner, "step": step, **blocks}
 
 
-def drill(root, seed, every, only=-1):
+def drill(root, seed, every, only=-1, server=PLAIN):
     """`only` is one scenario's number. Seeds 0 to `every` - 1 each try a share of the orders."""
     counts = Counter()
     # As on two machines, neither owner can see that the other lives.
-    with s3() as server, mock.patch("tensorstore_fmt.storage.remote._lives_here", lambda _: False):
+    apart = mock.patch("tensorstore_fmt.storage.remote._lives_here", lambda _: False)
+    with s3(server) as running, apart:
         for scenario in SCENARIOS if only < 0 else [SCENARIOS[only]]:
-            for order in itertools.islice(orders(server, scenario), seed % every, None, every):
+            for order in itertools.islice(orders(running, scenario), seed % every, None, every):
                 try:
-                    counts += Trial(server, scenario, *order).run()
+                    counts += Trial(running, scenario, *order).run()
                 except Broken as broken:
                     raise Broken(f"{scenario}, in the order {order}: {broken}") from broken
     expect(counts["requests that came late"], "no request came late")
@@ -183,4 +184,4 @@ class Trial:
 
 
 if __name__ == "__main__":
-    command.main(drill, __doc__.partition("\n")[0], seed=0, every=1, only=-1)
+    command.main(drill, __doc__.partition("\n")[0], seed=0, every=1, only=-1, server="moto")
