@@ -6,12 +6,14 @@ from itertools import repeat
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from loops.data.curriculum import Curriculum
 from loops.data.epochs import NAMES_OF_THE_EPOCH, EpochSetter
-from loops.data.source import can_be_rebuilt, samplers_of
-from loops.data.values import ABSENT, SCALARS, copy_of_value, filled, is_plain, is_same, size_of
+from loops.data.found import FoundState
+from loops.data.holders import batching_of, roots_of
+from loops.data.source import can_be_rebuilt, length_of, samplers_of
+from loops.data.values import ABSENT, SCALARS, copy_of_value, is_plain, is_same, size_of
+from loops.runtime.watch import filled
 
 _ALWAYS_COMPARED, _COMPARED_FOR_AN_INDEX = 4096, 64
 """A larger attribute is compared once enough has been drawn to pay for that."""
@@ -102,7 +104,7 @@ class SamplerAttributes:
             if value is ABSENT:
                 holder.pop(name, None)
             else:
-                holder[name] = filled(holder.get(name), value)
+                holder[name] = filled(holder.get(name), copy_of_value(value))
 
     def _live(self) -> dict[str, Any]:
         return {
@@ -117,7 +119,7 @@ class SamplerAttributes:
 
 
 class Adjustments:
-    """All that a script changes in a loader. Call `look` before each read, and `note` after."""
+    """All that changes in a loader's objects. Call `look` before each read, and `note` after."""
 
     def __init__(self, loader: Any) -> None:
         is_known = can_be_rebuilt(loader)
@@ -126,11 +128,13 @@ class Adjustments:
         self.samplers = [one for one in map(EpochSetter, samplers) if one.can_be_set]
         self.attributes = SamplerAttributes(samplers, self.dataset.target)
         self.setters = [one for one in (self.dataset, *self.samplers) if one.can_be_set]
-        self.curriculum = Curriculum(loader)
+        is_stream = not is_known or isinstance(loader.dataset, IterableDataset)
+        self.found = FoundState(roots_of(loader), batching_of(loader), is_stream=is_stream)
+        self._sized = None if is_stream else loader.dataset
+        self._first_length = self._saved_length = length_of(self._sized)
         self._was_automatic = False
 
     def look(self, epoch: int) -> None:
-        self.curriculum.look()
         for setter in self.setters:
             setter.look(epoch)
 
@@ -149,23 +153,41 @@ class Adjustments:
             setter.forget_call(epoch)
 
     def note(self) -> None:
-        self.curriculum.note()
+        self.found.note()
         for setter in self.setters:
             setter.note()
+
+    def lost(self) -> str | None:
+        """Call this after the first read that follows a restore."""
+        saved, self._saved_length = self._saved_length, self._first_length
+        lost = self.found.lost()
+        if saved == self._first_length or length_of(self._sized) != self._first_length:
+            return lost
+        return (
+            f"The dataset had {saved} samples before the restart, and has {self._first_length} "
+            "again. Keep its size in a number or a list among its attributes, or restore it "
+            "yourself."
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "epochs": [setter.state_dict() for setter in self.setters],
             "asked": [setter.asked for setter in self.setters],
             "sampler": self.attributes.state_dict(),
-            "curriculum": self.curriculum.state_dict(),
+            "found": self.found.state_dict(),
+            "length": length_of(self._sized),
         }
 
-    def load_state_dict(self, state: Mapping[str, Any], *, in_mid_pass: bool) -> None:
-        self.curriculum.reset()
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, in_mid_pass: bool, same_ranks: bool
+    ) -> None:
+        self.found.reset()
         saved = zip(state.get("epochs", ()), state.get("asked", repeat(None)), strict=False)
         for setter, epochs in zip(self.setters, saved, strict=False):
             setter.load_state_dict(*epochs)
         self.attributes.load_state_dict(state.get("sampler", {}))
-        self.curriculum.load_state_dict(state.get("curriculum", {}), in_mid_pass=in_mid_pass)
+        self.found.look()
+        self.found.load_state_dict(state.get("found", {}), with_reading=same_ranks)
+        first = self._first_length
+        self._saved_length = state.get("length", first) if in_mid_pass else first
         self.note()

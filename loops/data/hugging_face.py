@@ -49,6 +49,14 @@ def draws_at_random(dataset: object) -> bool:
     return any(hasattr(stage, "generator") for stage in found)
 
 
+def has_no_seed(dataset: object) -> bool:
+    """Without a seed, numpy takes 128 bits from the system."""
+    found = (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
+    bits = (one.generator.bit_generator for one in found if hasattr(one, "generator"))
+    entropies = (getattr(one.seed_seq, "entropy", None) for one in bits)
+    return any(isinstance(one, int) and one.bit_length() > 96 for one in entropies)
+
+
 def keep_shuffle_buffers(dataset: object) -> None:
     """Have the state of each stream in a dataset, or in its wrappers, cover its shuffle buffers."""
     for stream in _streams_in(dataset):

@@ -18,6 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from loops.data import hugging_face
+from loops.data.holders import changed_in
 from loops.data.loader import ResumableLoader
 from loops.data.passes import Passes
 from loops.data.probing import LARGEST_UNDONE, steady_parts
@@ -188,7 +189,8 @@ class _Fingerprint:
         if _is_blank(column):
             return
         first = None if is_table(column) or hasattr(column, "iloc") else column[0]
-        are_files = file_name(first) is not None and isinstance(column, list | tuple)
+        is_short = isinstance(column, list | tuple) and count <= _FILES_SORTED
+        are_files = is_short and file_name(first) is not None
         if _is_permutation(column):
             self._put("order", path, summary(column))
         elif not (are_files or (is_stream and isinstance(column, list))):
@@ -280,7 +282,7 @@ def _held_by(holder: Any) -> Mapping[Any, Any]:
         return inspect.getgeneratorlocals(holder) if is_new else {}
     if isinstance(holder, _PLAIN_ITERATORS):
         return {"items": holder.__reduce__()[1][0]}
-    return dict(children(holder))
+    return {name: one for name, one in children(holder) if name not in changed_in(holder)}
 
 
 def _tokenizers_in(value: Any, depth: int) -> Iterator[Any]:

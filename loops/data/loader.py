@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from loops.data.indexed import IndexedSource
 from loops.data.source import Batches, Position, fingerprint, makes_new_batches
 from loops.data.sources import Sources, TurnTakingSources
 from loops.data.streams import StreamSource
+from loops.data.unseeded import unseeded_parts
 from loops.errors import notify
 from loops.runtime import signals
 from loops.runtime.rng import drop_spare_normal
+from tensorstore_fmt.internal import some
 
 B = TypeVar("B")
 
@@ -94,6 +96,10 @@ class ResumableLoader(Generic[B]):
         """The position that was loaded is from after a `break`, which was taken for a pause."""
         self._difference: str | None = None
         """Why the data does not go on as it was saved, if it does not."""
+        self._expected: list[str] = []
+        """What the loaded position shows to be inexact, unless its first read tells more."""
+        self._later: Mapping[str, Any] | None = None
+        """The found state of a loaded position, as it was at the place that was read ahead to."""
         self._reports = True
         self._keeps_seeds = False
 
@@ -225,6 +231,7 @@ class ResumableLoader(Generic[B]):
 
     def _end_pass(self) -> None:
         position = self._position
+        self._adjustments.found.look()
         if self._sources.current.remaining(position) == 0:
             self._advance()
             return
@@ -244,17 +251,25 @@ class ResumableLoader(Generic[B]):
 
     def _advance(self) -> Any:
         """The next batch, or `_END` once the position has moved on to the next epoch."""
+        self._catch_up()
         batch, cursor = self._read()
         drop_spare_normal()
         epoch, position = self._position[:2]
         if batch is _END:
             epoch, position = epoch + 1, -1
         self._position = Position(epoch, position + 1, cursor)
+        self._catch_up()
         return batch
+
+    def _catch_up(self) -> None:
+        if (later := self._later) is not None and [*self._position[:2]] >= later["place"]:
+            self._later = None
+            self._adjustments.found.assign(later["values"], later["read"])
 
     def _read(self) -> tuple[Any, Any]:
         """The next batch and the cursor after it, or `_END` and the next epoch's cursor."""
         adjustments, opens = self._adjustments, self._batches is None
+        adjustments.found.before_a_read(opens=opens)
         adjustments.look(self._position.epoch)
         if self._batches is None:
             if adjustments.begin(self._position.epoch):
@@ -272,11 +287,13 @@ class ResumableLoader(Generic[B]):
             raise
         finally:
             adjustments.note()
-        if opens and (lost := adjustments.curriculum.lost()):
+        if opens and (lost := adjustments.lost()):
             # The next batches may be the same as before, so a run's verdict may not tell of it.
             self._difference = lost
             notify(lost, of_this_rank=True)
         difference = self._sources.current.difference
+        if self._expected:
+            difference, self._expected = difference or " ".join(self._expected), []
         if difference is not None and self._difference is None:
             self._difference = difference
             if self._reports:
@@ -287,7 +304,35 @@ class ResumableLoader(Generic[B]):
         """A run turns the notice off while its own verdict is to speak of the data."""
         self._reports = reports
 
+    def _leave_out(self, patterns: Sequence[str]) -> None:
+        """Save nothing at or below the paths that match, such as "dataset.cache"."""
+        self._adjustments.found.leave_out(patterns)
+
+    def _account(self) -> tuple[list[str], list[str]]:
+        """The paths that a position holds unasked, and what will make a resume inexact."""
+        adjustments, source = self._adjustments, self._sources.current
+        adjustments.found.before_a_save(searches=True)
+        paths, problems = adjustments.found.account()
+        paths += source.state_in_workers if isinstance(source, IndexedSource) else []
+        paths += [f"sampler.{one.partition('.')[2]}" for one in adjustments.attributes.state_dict()]
+        return sorted(set(paths)), problems + unseeded_parts(self.data)
+
     # The position
+
+    def _up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
+        """An earlier position with what has changed since, for a consumer that has read ahead.
+
+        Take that position just before reading on. A resume reads those batches as they were read
+        then, and goes on with the state of now.
+        """
+        found = self._adjustments.found
+        found.before_a_save(searches=True)
+        if self._later is not None or not (now := found.state_dict()):
+            return state
+        later = {"place": [*self._position[:2]], "values": now["values"], "read": now["read"]}
+        then = state["adjustments"]["found"]
+        adjustments = state["adjustments"] | {"found": then | {"missing": now["missing"]}}
+        return state | {"adjustments": adjustments, "later": later}
 
     def seek(self, epoch: int, position: int = 0) -> None:
         """Go to a place in the data. Nothing happens if the loader is there already.
@@ -302,9 +347,11 @@ class ResumableLoader(Generic[B]):
         self._pass = self._leaves_at = None
         if (epoch, position) != self._position[:2]:
             self._move(Position(epoch, position))
+        self._catch_up()
 
     def state_dict(self) -> dict[str, Any]:
         position = self._settled()
+        self._adjustments.found.before_a_save()
         self._adjustments.look(position.epoch)
         with signals.reading:
             cursor = self._sources.current.freeze_cursor(position.cursor)
@@ -319,6 +366,8 @@ class ResumableLoader(Generic[B]):
             "reseeding": reseeding and reseeding.state_dict(),
             "fingerprint": dict(self.fingerprint),
             "adjustments": self._adjustments.state_dict(),
+            "later": self._later,
+            "workers": self._workers(),
             "leaves_at": self._leaves_at,
             "left": self._pass is not None and self._pass.is_left and self._can_be_left(),
         }
@@ -361,7 +410,23 @@ class ResumableLoader(Generic[B]):
             position = Position(position.epoch)
         self._move(self._for_these_ranks(position, state["ranks"], bool(state["shared"])))
         in_mid_pass = position.batch > 0 and position.comparable
-        self._adjustments.load_state_dict(state.get("adjustments", {}), in_mid_pass=in_mid_pass)
+        adjustments = state.get("adjustments", {})
+        same_ranks = state["ranks"] == self._sources.share.ranks
+        self._adjustments.load_state_dict(
+            adjustments, in_mid_pass=in_mid_pass, same_ranks=same_ranks
+        )
+        self._later = state.get("later") if same_ranks else None
+        self._catch_up()
+        self._expected = self._adjustments.found.races() + unseeded_parts(self.data)
+        moved = adjustments.get("found", {}).get("moved")
+        can_go_on = (
+            state.get("workers") == self._workers() and self._adjustments.found.holds_reading
+        )
+        if moved and not can_go_on:
+            self._expected.append(
+                f"Reading changes {some(moved, 3)}, and the data is now read by other processes, "
+                "so the batches differ from an unbroken run's."
+            )
         self._leaves_at = state.get("leaves_at", 0 if state.get("stops_early") else None)
         self._was_left = state.get("left", False)
 
@@ -395,10 +460,14 @@ class ResumableLoader(Generic[B]):
     def _adopt_seeds(self, state: Mapping[str, Any]) -> None:
         self._sources.adopt(state, self.close)
 
+    def _workers(self) -> int:
+        return self.data.num_workers if isinstance(self.data, DataLoader) else 0
+
     def _kind(self) -> str:
         return "indexed" if self._sources.stream is None else "stream"
 
     def _frozen(self) -> Position:
+        self._adjustments.found.look()
         cursor = self._sources.current.freeze_cursor(self._position.cursor, reads=False)
         return self._position._replace(cursor=cursor)
 

@@ -10,8 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from loops.data.values import ABSENT
+from loops.runtime.digests import digest
 from loops.runtime.reachable import OBJECTS_SEARCHED, children
 from loops.runtime.rng import GLOBAL_GENERATORS
+from loops.runtime.watch import filled
 from tensorstore_fmt.internal import generator_state, is_generator, set_generator_state
 
 Changes = dict[Hashable, Callable[[], object]]
@@ -19,7 +22,6 @@ Changes = dict[Hashable, Callable[[], object]]
 
 LARGEST_OF_A_DATASET = 1 << 20
 
-_ABSENT = object()
 _CONTAINERS = (list, set, collections.deque)
 _SCALARS = (bool, int, float, str, bytes)
 
@@ -51,16 +53,18 @@ class Memory:
         for holder, before in self._copies:
             if isinstance(holder, dict):
                 for key in before.keys() | holder.keys():
-                    if not _same(old := before.get(key, _ABSENT), holder.get(key, _ABSENT)):
+                    if not _same(old := before.get(key, ABSENT), holder.get(key, ABSENT)):
                         found[id(holder), key] = partial(_set_item, holder, key, old)
             elif is_generator(holder):
-                if repr(_plain(generator_state(holder))) != repr(_plain(before)):
+                if digest(generator_state(holder)) != digest(before):
                     found[id(holder)] = partial(set_generator_state, holder, before)
             elif isinstance(holder, np.ndarray):
                 if holder.tobytes() != before.tobytes():
                     found[id(holder)] = partial(np.copyto, holder, before)
             elif len(holder) != len(before) or not all(map(_same, holder, before)):
-                found[id(holder)] = partial(refill, holder, before)
+                found[id(holder)] = partial(
+                    filled, holder, set(before) if isinstance(holder, set) else before
+                )
         return found
 
     def put_back(self) -> None:
@@ -112,19 +116,8 @@ def _same(one: object, other: object) -> bool:
     return one is other or (type(one) is type(other) and type(one) in _SCALARS and one == other)
 
 
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {key: _plain(value) for key, value in state.items()}
-    return state.tolist() if hasattr(state, "tolist") else state
-
-
 def _set_item(holder: dict[Any, Any], key: Any, value: Any) -> None:
-    if value is _ABSENT:
+    if value is ABSENT:
         holder.pop(key, None)
     else:
         operator.setitem(holder, key, value)
-
-
-def refill(container: Any, items: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, set | dict) else container.extend)(items)

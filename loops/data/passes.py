@@ -1,7 +1,7 @@
 """Passes over data that behave as a plain loader's, down to its draws from torch's generator."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,6 +40,7 @@ class Passes:
         """The next iterator gives the rest of a restored pass."""
         self._seed, self._number = seed, number
         self._started_before = False
+        self._left_out: list[str] = []
         self._loader: ResumableLoader[Any] | None = None
         self._newest: object = None
         """Stands for the one iterator that may go on."""
@@ -60,6 +61,7 @@ class Passes:
             else:
                 seed = self._default_seed() if self._seed is None else self._seed
                 self._loader = _AsDivided(self.data, seed, share=False)
+            self._loader._leave_out(self._left_out)
         return self._loader
 
     def _default_seed(self) -> int:
@@ -146,6 +148,17 @@ class Passes:
             "loader": self._loader.state_dict() if self._loader else None,
         }
 
+    def up_to_date(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What to save, from a `state_dict` that was taken just before reading ahead."""
+        position = state["loader"]
+        return state | {"loader": position and self.loader._up_to_date(position)}
+
+    def leave_out(self, patterns: Sequence[str]) -> None:
+        """As the loader's `_leave_out`, but it holds for a loader that a restore makes anew."""
+        self._left_out = [*self._left_out, *patterns]
+        if self._loader is not None:
+            self._loader._leave_out(patterns)
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._started_before = state["epoch"], state["started_before"]
         self.under_way = self.goes_on = state["under_way"]
@@ -184,6 +197,7 @@ class PlainPasses(Passes):
             loader._adopt_seeds(loader._sources.state_dict() | {"seeds": self._seeds})
             for setter in loader._adjustments.setters:
                 setter.never_call(restores=setter is loader._adjustments.dataset)
+            loader._leave_out(self._left_out)
             self._loader = loader
         return super().loader
 

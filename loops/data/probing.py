@@ -13,22 +13,24 @@ from typing import Any
 import torch
 
 from loops.data.epochs import NAMES_OF_THE_EPOCH
+from loops.data.holders import changed_in, holders_in
 from loops.data.memory import Memory
 from loops.data.source import owned_generators
 from loops.data.summary import spread, summary
+from loops.data.values import ABSENT
 from loops.runtime.reachable import children
 from loops.runtime.rng import ScopedRng, reseed
 
 LARGEST_UNDONE = 1 << 16
 _SAMPLES, _DRAWS, _PARTS = 4, 3, 16
 """A third draw makes it unlikely that an augmentation which is seldom applied goes unnoticed."""
-_ABSENT = object()
 
 
 def steady_parts(dataset: Any) -> dict[str, str]:
     """A digest of each part of a few samples, unless it differs from itself under fixed seeds."""
     owners = list(_owners(dataset))
-    if any(getattr(one, name, None) for one in owners for name in NAMES_OF_THE_EPOCH):
+    has_an_epoch = any(getattr(one, name, None) for one in owners for name in NAMES_OF_THE_EPOCH)
+    if has_an_epoch or any(changed_in(one) for _, one in holders_in("", dataset)):
         return {}
     owned = owned_generators(dataset, "").values()
     generators = [one for one in owned if not isinstance(one, random.SystemRandom)]
@@ -102,7 +104,7 @@ def _undone(owners: list[Any], generators: list[Any]) -> Iterator[bool]:
 
 def _put_back_attributes(holder: object, before: dict[str, Any]) -> None:
     for name, value in dict(children(holder)).items():
-        if (old := before.get(name, _ABSENT)) is _ABSENT:
+        if (old := before.get(name, ABSENT)) is ABSENT:
             delattr(holder, name)
         elif old is not value:
             setattr(holder, name, old)

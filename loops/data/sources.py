@@ -22,13 +22,11 @@ from loops.data.source import (
     fingerprint,
     knows_its_rank,
     makes_new_batches,
-    owned_generators,
     samplers_of,
 )
 from loops.data.stream_reader import Stream
 from loops.data.streams import StreamSource
 from loops.data.workers import unchanged
-from loops.errors import notify
 from loops.runtime.digests import digest
 
 
@@ -50,8 +48,6 @@ class Sources:
         self.stream: Stream | None = None
         if loader is None or isinstance(self._dataset, IterableDataset):
             self.stream = self._stream(replay)
-        else:
-            _report_generators(dataset=self._dataset, collate_fn=loader.collate_fn)
         self.adjustments = Adjustments(self._data)
         distributed = dist.is_available() and dist.is_initialized()
         self.process = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
@@ -166,7 +162,7 @@ class Sources:
     def _make(
         self, seeds: PassSeeds, share: RankSlice, shared: bool, turn: tuple[int, int]
     ) -> BatchSource:
-        given = seeds, self.adjustments.dataset, share, shared
+        given = seeds, self.adjustments, share, shared
         if self.stream is None:
             return IndexedSource(self._data, self._order(seeds), *given, turn)
         return StreamSource(self.stream, self._loader, *given, self.is_compared)
@@ -235,17 +231,8 @@ class TurnTakingSources(Sources):
                 "DistributedSampler."
             )
         self.share = RankSlice(0, 1, False)
+        self.adjustments.found.holds_reading = self.process[1] == 1
         return True
 
     def _turn(self) -> tuple[int, int]:
         return self.process
-
-
-def _report_generators(**owners: object) -> None:
-    for name, owner in owners.items():
-        if paths := list(owned_generators(owner, name)):
-            notify(
-                f"The data owns a random generator ({', '.join(paths[:3])}), so a resumed run "
-                "may not be exact. Draw from the global generators of torch, numpy or random "
-                "instead, which are seeded for each batch."
-            )

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
+from loops.data.found import FoundState, Values
 from loops.data.hugging_face import draws_at_random
 from loops.data.memory import LARGEST_OF_A_DATASET, Memory, undo
 from loops.data.repeats import Loaded, beginning
@@ -93,8 +94,14 @@ class StreamReader:
     """
 
     def __init__(
-        self, stream: Stream, keys: Keys, number: int, prepare: Callable[[int], object]
+        self,
+        stream: Stream,
+        keys: Keys,
+        number: int,
+        prepare: Callable[[int], object],
+        found: FoundState,
     ) -> None:
+        self._found = found
         self._stream, self.keys, self._number, self._prepare = stream, keys, number, prepare
         self._rng = ScopedRng()
         self._pristine: Memory | None = None
@@ -135,7 +142,11 @@ class StreamReader:
         self._has_memory |= cursor.get("has_memory", False)
         stateless, was_left = cursor["dataset"] is None, cursor.get("left", False)
         if not comparable or "digest" not in cursor:
-            cursor = {name: cursor[name] for name in (*START, "epoch", "first") if name in cursor}
+            cursor = {
+                name: cursor[name]
+                for name in (*START, "epoch", "first", "collator")
+                if name in cursor
+            }
         if cursor.get("epoch", epoch) == epoch and cursor["batches"]:
             self._find(epoch, cursor)
         elif "digest" in cursor and (self._has_memory if stateless else was_left):
@@ -150,6 +161,7 @@ class StreamReader:
         else:
             has_ended = self._end_again(cursor)
             self._take_history(cursor)
+            self._load_collator(cursor.get("collator"))
             self._open_next(epoch, None if has_ended else cursor["dataset"])
 
     def _end_again(self, cursor: Cursor) -> bool:
@@ -205,6 +217,7 @@ class StreamReader:
     def _by_earlier_state(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
         """For a stream that draws for many samples at once, and would do so under other seeds."""
         self._open(epoch, cursor["earlier"][0])
+        self._collator_at_start = cursor.get("collator_at_start", {})
         agrees = self._replay({**cursor, "digest": None}, on_trial) and cursor["next"] is not None
         self._digest, self._opening = cursor["digest"], cursor["opening"]
         return agrees
@@ -221,7 +234,7 @@ class StreamReader:
         return self._replay(cursor, on_trial)
 
     def _by_epoch(self, epoch: int, cursor: Cursor, on_trial: bool) -> bool:
-        self._open(epoch, START)
+        self._open(epoch, {**START, "collator": cursor.get("collator_at_start")})
         return self._replay(cursor, on_trial)
 
     def _replay(self, cursor: Cursor, on_trial: bool) -> bool:
@@ -276,6 +289,16 @@ class StreamReader:
     def _memory(self) -> Memory:
         return Memory([self._stream.dataset, self._stream.collate], largest=LARGEST_OF_A_DATASET)
 
+    def _collator(self) -> Values:
+        """What reading has changed in the `collate_fn`, which no stream's state covers."""
+        self._found.note()
+        return self._found.read_values("collate_fn")
+
+    def _load_collator(self, values: Values | None) -> None:
+        if values is not None:
+            self._found.note()
+            self._found.load_read_values("collate_fn", values)
+
     def _state(self) -> Any:
         return self._stream.state_of(self._stream.dataset)
 
@@ -319,6 +342,8 @@ class StreamReader:
         self._ahead: tuple[list[Any], int, int] | Exception | None = None
         self._cursor: Cursor | None = None
         self._pristine = self._pristine or self._memory()
+        self._load_collator(cursor.get("collator"))
+        self._collator_at_start = cursor.get("collator_at_start", self._collator())
         self._prepare(epoch)
         self._at_start = None if self._has_memory else self._memory()
         seeds = self.keys.seeds.for_batch(self.keys.opening, epoch, self._number)
@@ -382,6 +407,7 @@ class StreamReader:
             "earlier": self._earlier,
             "has_memory": self._has_memory,
             "initial": self._initial,
+            "collator_at_start": self._collator_at_start,
         }
 
     def _place(self) -> Cursor:
@@ -392,6 +418,7 @@ class StreamReader:
             "ended": self._ended,
             "dataset": self._state(),
             "iterator": None if self._items is stream.dataset else stream.state_of(self._items),
+            "collator": self._collator(),
         }
 
     def _read_to_the_end(self, cut: int | None = None) -> None:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from loops.data.adjustments import Adjustments
 from loops.data.epochs import EpochSetter, unshare_epoch
+from loops.data.found import FoundState
 from loops.data.hugging_face import accept_a_workers_state
 from loops.data.seeding import PassSeeds
 from loops.data.source import Batches, Position, RankSlice, length_of
@@ -33,7 +35,7 @@ class StreamSource:
         stream: Stream,
         loader: DataLoader[Any] | None,
         seeds: PassSeeds,
-        set_epoch: EpochSetter,
+        adjustments: Adjustments,
         share: RankSlice,
         shared: bool,
         compared: bool,
@@ -45,8 +47,9 @@ class StreamSource:
         self._stream, self._loader, self._compared = stream, loader, compared
         self._seeds, self._given_share = seeds, share
         keys = self._keys_for(shared)
-        self._announce = _Announcer(set_epoch, keys)
-        self._reader = StreamReader(stream, keys, 0, self._announce)
+        self._announce = _Announcer(adjustments.dataset, keys)
+        self._found = adjustments.found
+        self._reader = StreamReader(stream, keys, 0, self._announce, self._found)
         self.divide(shared)
         self._workers: Workers | None = None
         self._ended_at: tuple[int, Any] | None = None
@@ -190,8 +193,12 @@ class StreamSource:
             job = _WorkerJob(self._stream, self._keys, self._announce, start, turn, stays)
             seed = self._seeds.for_pass(self._keys.rest, 0 if stays else start.epoch)[0]
             self._workers = Workers(self._loader, job, count=count, seed=seed, persistent=stays)
+            with self._found.starting_workers(in_mid_pass=any(start.lanes), stay=stays):
+                items = iter(self._workers)
+        else:
+            items = iter(self._workers)
         lanes, last = list(start.lanes) or [None] * count, {}
-        for item in self._workers:
+        for item in items:
             if item is None:
                 continue
             worker, batch, cursor, difference = item
@@ -259,7 +266,9 @@ class _WorkerJob(IterableDataset[Any]):
             accept_a_workers_state(self.dataset)
             if self.stays and self.announce.set_epoch.is_automatic:
                 unshare_epoch(self.dataset)
-            reader = self._reader = StreamReader(self.stream, self.keys, info.id, self._prepare)
+            found = FoundState({"collate_fn": self.stream.collate}, is_stream=True)
+            reader = StreamReader(self.stream, self.keys, info.id, self._prepare, found)
+            self._reader = reader
             self.start.move(reader, info.id)
         else:
             reader.go_on(self.start.epoch + self._epochs - 1)

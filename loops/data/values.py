@@ -8,8 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from loops.data.memory import refill
-
 ABSENT = object()
 SCALARS = (bool, int, float, str, type(None), np.generic)
 _CONTAINERS = (list, tuple, dict, set, deque)
@@ -41,15 +39,3 @@ def is_same(one: Any, other: Any) -> bool:
     if isinstance(one, torch.Tensor | np.ndarray):
         return bool(((one == other) | ((one != one) & (other != other))).all())
     return one is other or bool(one == other)
-
-
-def filled(live: Any, value: Any) -> Any:
-    """The value, in the live object if it fits, since the loss may hold that too."""
-    is_alike = type(live) is type(value)
-    if is_alike and isinstance(live, list | dict | set | deque):
-        refill(live, value)
-    elif is_alike and isinstance(live, torch.Tensor | np.ndarray) and live.shape == value.shape:
-        (live.detach() if isinstance(live, torch.Tensor) else live)[...] = value
-    else:
-        return copy_of_value(value)
-    return live

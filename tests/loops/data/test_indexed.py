@@ -1,5 +1,6 @@
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -259,18 +260,17 @@ MODULE_GENERATOR = random.Random(0)
         (lambda x: x + MODULE_GENERATOR.random(), "MODULE_GENERATOR"),
     ],
 )
-def test_a_dataset_that_owns_a_generator_is_reported_with_its_path(owned, path):
+def test_a_dataset_that_owns_a_generator_is_in_the_account_with_its_path(owned, path):
     dataset = Noisy(3)
     dataset.transform = owned
-    with pytest.warns(Notice, match=path):
-        ResumableLoader(DataLoader(dataset))
+    (found,), problems = ResumableLoader(DataLoader(dataset))._account()
+    assert re.search(path, found) and not problems
 
 
-def test_functions_of_the_global_generators_are_not_reported(recwarn):
+def test_functions_of_the_global_generators_are_no_state():
     dataset = Noisy(3)
     dataset.transform = [random.random, np.random.normal, np.random, torch.default_generator, noisy]
-    ResumableLoader(DataLoader(dataset))
-    assert not recwarn.list
+    assert ResumableLoader(DataLoader(dataset))._account() == ([], [])
 
 
 def test_wrong_arguments_are_named():

@@ -1,0 +1,196 @@
+"""One attribute of the data's objects: who has changed it, and its value for a position."""
+
+import copy
+import enum
+import re
+from collections import deque
+from contextlib import suppress
+from itertools import islice
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+import tensorstore_fmt as tsf
+from loops.data.values import ABSENT
+from loops.runtime.digests import sample
+from loops.runtime.reachable import children
+from loops.runtime.watch import (
+    CONTAINERS,
+    SCALARS,
+    Contents,
+    Packing,
+    Watch,
+    bytes_in,
+    is_array,
+    unpacked,
+)
+from tensorstore_fmt.internal import is_generator
+
+MOST_BYTES = 16 << 20
+_CACHE_BYTES, _CACHE_ITEMS = 1 << 16, 256
+_LIGHT_BYTES, _LIGHT_ITEMS = 1 << 14, 256
+_COPIED_BYTES, _COPIED_ITEMS = 1 << 20, 1 << 16
+_ITEMS_ENTERED = 32
+_FLAG = re.compile("open|init|load|ready|set_?up|prepared|connected|warned")
+
+Record = dict[str, Any]
+
+
+class By(enum.Enum):
+    SCRIPT = enum.auto()
+    READING = enum.auto()
+    EPOCH = enum.auto()
+    """The dataset's `set_epoch`, where the loader calls it."""
+
+
+class Attribute:
+    """`namespace[name]`, which the `owner`'s class may give a default."""
+
+    def __init__(self, owner: object, namespace: dict[str, Any], name: str, first: Any) -> None:
+        self.owner, self.namespace, self.name, self.first = owner, namespace, name, first
+        self.default = getattr(type(owner), name, None) if first is ABSENT else first
+        self.changed_by: set[By] = set()
+        self.assignments = 0
+        self.stands_alone = False
+        """It has changed without anything beside it that cannot be saved, such as a file."""
+        self.is_rewritten = False
+        """It is a container of numbers that has done more than to grow."""
+        self._numbers: list[Any] = []
+        contents = _bounded(first, Contents(), 3)
+        self.watch = Watch(contents) if contents.containers or contents.arrays else None
+        size, items = sum(map(bytes_in, contents.arrays)), sum(map(len, contents.containers))
+        self.is_light = size <= _LIGHT_BYTES and items + 32 * len(contents.arrays) <= _LIGHT_ITEMS
+        self.may_be_filled = size > MOST_BYTES and ("cache" in name or _is_blank(contents.arrays))
+        """It seems to be a cache, and is too large for a change to be noticed."""
+        self.as_given: Record | None = None
+        if size <= _COPIED_BYTES and items <= _COPIED_ITEMS and not contents.objects:
+            self.keep_as_given()
+
+    @property
+    def value(self) -> Any:
+        return self.namespace.get(self.name, ABSENT)
+
+    def keep_as_given(self) -> None:
+        if self.watch and self.as_given is None and not self.changed_by:
+            with suppress(tsf.UnsupportedValue, tsf.LimitExceeded):
+                self.as_given = self._packed(MOST_BYTES)
+
+    def follow(self) -> None:
+        """Call this after each read, to tell a few counts or a pool from a log or a cache."""
+        if isinstance(value := self.value, dict | list) and len(value) <= _CACHE_ITEMS:
+            before, self._numbers = self._numbers, [one for _, one in children(value, None)]
+            if before and {int, float}.issuperset(map(type, before + self._numbers)):
+                self.is_rewritten |= self._numbers[: len(before)] != before
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether reading fills it, and most likely gives the same samples without it."""
+        if self.changed_by != {By.READING}:
+            return False
+        if "cache" in self.name or not isinstance(self.value, dict | list | set):
+            return "cache" in self.name
+        if self.is_rewritten or self.assignments > 1:
+            return False
+        return self.default is None or self._began_blank()
+
+    def _began_blank(self) -> bool:
+        if self.as_given is None:
+            return any(one is None for _, one in children(self.first))
+        return all(one is None for _, one in children(self.as_given["value"]))
+
+    @property
+    def is_state(self) -> bool:
+        """Whether it is neither a log, nor what a first read sets up again after a restart."""
+        value = self.value
+        if is_generator(value):
+            return True
+        if self.changed_by != {By.READING}:
+            return self.stands_alone
+        if type(value) is list and self.is_cache and self._began_blank() and not self.assignments:
+            is_log = value and SCALARS.issuperset(map(type, value[:8])) and None not in value[:8]
+            return self.stands_alone and not is_log
+        is_flag = isinstance(value, bool) and _FLAG.search(self.name)
+        is_set_up = self.assignments == 1 and (is_flag or isinstance(value, str | PurePath))
+        return self.stands_alone and not is_set_up
+
+    def record(self) -> Record:
+        """A copy of its value.
+
+        Raises:
+            UnsupportedValue: If it holds a new object.
+            LimitExceeded: If it is too large.
+        """
+        value, is_cache = self.value, self.is_cache
+        if is_cache and isinstance(value, CONTAINERS) and len(value) > _CACHE_ITEMS:
+            raise tsf.LimitExceeded("it is too large")
+        return self._packed(_CACHE_BYTES if is_cache else MOST_BYTES)
+
+    def _packed(self, most_bytes: int) -> Record:
+        value, watch = self.value, self.watch
+        if type(value) is range and len(value) <= 1 << 20:
+            value = list(value)
+        known = {id(one) for _, one in watch.contents.objects} if watch else ()
+        record = Packing(value, watch, self.first, known, most_bytes).record
+        if "k" in record["marks"] and value is not self.first:
+            raise tsf.UnsupportedValue("it holds other objects")
+        return {"value": _copied(record["value"]), "marks": record["marks"]}
+
+    def load(self, record: Record | None) -> None:
+        """Without a record, it becomes what it was at first, as far as that is known."""
+        if (record := record or self.as_given) is not None:
+            device = self.value.device if torch.is_tensor(self.value) else torch.device("cpu")
+            copied = {**record, "value": _copied(record["value"])}
+            self.namespace[self.name] = unpacked(self.first, copied, device)
+        elif self.first is ABSENT:
+            self.namespace.pop(self.name, None)
+        else:
+            self.namespace[self.name] = self.first
+        self._numbers = []
+
+
+def _bounded(value: Any, contents: Contents, depth: int) -> Contents:
+    """What a value holds, but not what the samples in a long list hold."""
+    if isinstance(value, CONTAINERS):
+        contents.containers.append(value)
+        is_entered = depth and len(value) <= _ITEMS_ENTERED and len(contents.containers) < 64
+        for _, item in children(value, _ITEMS_ENTERED if is_entered else 1):
+            if is_entered:
+                _bounded(item, contents, depth - 1)
+            elif type(item) not in SCALARS:
+                contents.objects.append(("", item))
+    elif is_array(value) and (not isinstance(value, np.ndarray) or value.flags.writeable):
+        contents.arrays.append(value)
+    elif type(value) not in SCALARS:
+        contents.objects.append(("", value))
+    return contents
+
+
+def _is_blank(arrays: list[Any]) -> bool:
+    first = max(arrays, key=bytes_in)
+    if isinstance(first, np.ndarray):
+        return not any(first.flat[:: first.size // 16 + 1].tobytes())
+    return first.layout is torch.strided and not first.is_meta and not sample(first, 16).any()
+
+
+def _copied(value: Any) -> Any:
+    """A copy of a packed value, which stays as it is while the data is read on."""
+    if type(value) in SCALARS or isinstance(value, np.generic | PurePath):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return np.array(value)
+    if isinstance(value, dict):
+        list(map(_copied, islice(value, 8)))
+        same = copy.copy(value)
+        for key, item in value.items():
+            same[key] = _copied(item)
+        return same
+    if isinstance(value, CONTAINERS):
+        items = value if SCALARS.issuperset(map(type, value)) else map(_copied, value)
+        return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
+    if is_generator(value) and type(value).__name__ != "SystemRandom":
+        return copy.copy(value) if hasattr(value, "getstate") else copy.deepcopy(value)
+    raise tsf.UnsupportedValue(f"it holds a new {type(value).__name__}")
