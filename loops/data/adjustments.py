@@ -181,7 +181,8 @@ class Adjustments:
     def load_state_dict(
         self, state: Mapping[str, Any], *, in_mid_pass: bool, same_ranks: bool
     ) -> None:
-        self.found.reset()
+        if "found" in state:  # Before that, a script may have kept such state in its extras.
+            self.found.reset()
         saved = zip(state.get("epochs", ()), state.get("asked", repeat(None)), strict=False)
         for setter, epochs in zip(self.setters, saved, strict=False):
             setter.load_state_dict(*epochs)

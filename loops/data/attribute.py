@@ -2,10 +2,11 @@
 
 import copy
 import enum
+import os
+import random
 import re
 from collections import deque
 from contextlib import suppress
-from itertools import islice
 from pathlib import PurePath
 from typing import Any
 
@@ -16,8 +17,10 @@ import tensorstore_fmt as tsf
 from loops.data.values import ABSENT
 from loops.runtime.digests import sample
 from loops.runtime.reachable import children
+from loops.runtime.rng import GLOBAL_GENERATORS
 from loops.runtime.watch import (
     CONTAINERS,
+    MOST_ITEMS,
     SCALARS,
     Contents,
     Packing,
@@ -28,11 +31,14 @@ from loops.runtime.watch import (
 )
 from tensorstore_fmt.internal import is_generator
 
-MOST_BYTES = 16 << 20
+_MOST_BYTES = 16 << 20
 _CACHE_BYTES, _CACHE_ITEMS = 1 << 16, 256
 _LIGHT_BYTES, _LIGHT_ITEMS = 1 << 14, 256
-_COPIED_BYTES, _COPIED_ITEMS = 1 << 20, 1 << 16
+_SMALL_BYTES, _SMALL_ITEMS = 1 << 20, 1 << 16
+"""More than this, where reading puts it, is taken for samples and not for state."""
 _ITEMS_ENTERED = 32
+_PROCESS = "p"
+_FACTORIES = (None, int, float, list, dict, set)
 _FLAG = re.compile("open|init|load|ready|set_?up|prepared|connected|warned")
 
 Record = dict[str, Any]
@@ -54,7 +60,10 @@ class Attribute:
         self.changed_by: set[By] = set()
         self.assignments = 0
         self.stands_alone = False
-        """It has changed without anything beside it that cannot be saved, such as a file."""
+        """Its last change came with nothing that cannot be saved, such as a file."""
+        self.is_independent = False
+        """It has changed while its neighbours did not."""
+        self._stored: set[tuple[type, bool]] = set()
         self.is_rewritten = False
         """It is a container of numbers that has done more than to grow."""
         self._numbers: list[Any] = []
@@ -62,20 +71,25 @@ class Attribute:
         self.watch = Watch(contents) if contents.containers or contents.arrays else None
         size, items = sum(map(bytes_in, contents.arrays)), sum(map(len, contents.containers))
         self.is_light = size <= _LIGHT_BYTES and items + 32 * len(contents.arrays) <= _LIGHT_ITEMS
-        self.may_be_filled = size > MOST_BYTES and ("cache" in name or _is_blank(contents.arrays))
-        """It seems to be a cache, and is too large for a change to be noticed."""
+        self.may_be_filled = size > _SMALL_BYTES and ("cache" in name or _is_blank(contents.arrays))
+        """It seems to be a large array for samples, in which a change may go unnoticed."""
         self.as_given: Record | None = None
-        if size <= _COPIED_BYTES and items <= _COPIED_ITEMS and not contents.objects:
+        if size <= _SMALL_BYTES and items <= _SMALL_ITEMS and not contents.objects:
             self.keep_as_given()
 
     @property
     def value(self) -> Any:
         return self.namespace.get(self.name, ABSENT)
 
+    @property
+    def is_the_process(self) -> bool:
+        """Whether it holds this process's id, to tell what was made before a fork."""
+        return "pid" in self.name and type(self.value) is int and self.value == os.getpid()
+
     def keep_as_given(self) -> None:
         if self.watch and self.as_given is None and not self.changed_by:
             with suppress(tsf.UnsupportedValue, tsf.LimitExceeded):
-                self.as_given = self._packed(MOST_BYTES)
+                self.as_given = self._packed(_MOST_BYTES)
 
     def follow(self) -> None:
         """Call this after each read, to tell a few counts or a pool from a log or a cache."""
@@ -90,7 +104,7 @@ class Attribute:
         if self.changed_by != {By.READING}:
             return False
         if "cache" in self.name or not isinstance(self.value, dict | list | set):
-            return "cache" in self.name
+            return "cache" in self.name or self.may_be_filled
         if self.is_rewritten or self.assignments > 1:
             return False
         return self.default is None or self._began_blank()
@@ -111,6 +125,8 @@ class Attribute:
         if type(value) is list and self.is_cache and self._began_blank() and not self.assignments:
             is_log = value and SCALARS.issuperset(map(type, value[:8])) and None not in value[:8]
             return self.stands_alone and not is_log
+        if "cache" in self.name and type(value) in SCALARS:
+            return False
         is_flag = isinstance(value, bool) and _FLAG.search(self.name)
         is_set_up = self.assignments == 1 and (is_flag or isinstance(value, str | PurePath))
         return self.stands_alone and not is_set_up
@@ -122,24 +138,40 @@ class Attribute:
             UnsupportedValue: If it holds a new object.
             LimitExceeded: If it is too large.
         """
-        value, is_cache = self.value, self.is_cache
-        if is_cache and isinstance(value, CONTAINERS) and len(value) > _CACHE_ITEMS:
+        if self.is_the_process:
+            return {"value": None, "marks": _PROCESS}
+        value, most_bytes, most_items = self.value, _MOST_BYTES, MOST_ITEMS
+        if self.is_cache:
+            most_bytes, most_items = _CACHE_BYTES, _CACHE_ITEMS
+        elif self.assignments and By.SCRIPT not in self.changed_by:
+            most_bytes, most_items = _SMALL_BYTES, _SMALL_ITEMS
+        if isinstance(value, CONTAINERS) and len(value) > most_items:
             raise tsf.LimitExceeded("it is too large")
-        return self._packed(_CACHE_BYTES if is_cache else MOST_BYTES)
+        record = self._packed(most_bytes)
+        if (kind := (type(value), len(record["marks"]) > 1)) not in self._stored:
+            tsf.dumps(record)  # What the format refuses must not make a whole snapshot fail.
+            self._stored.add(kind)
+        return record
 
     def _packed(self, most_bytes: int) -> Record:
         value, watch = self.value, self.watch
         if type(value) is range and len(value) <= 1 << 20:
             value = list(value)
         known = {id(one) for _, one in watch.contents.objects} if watch else ()
-        record = Packing(value, watch, self.first, known, most_bytes).record
+        try:
+            record = Packing(value, watch, self.first, known, most_bytes).record
+        except RecursionError:
+            raise tsf.UnsupportedValue("it holds itself") from None
         if "k" in record["marks"] and value is not self.first:
             raise tsf.UnsupportedValue("it holds other objects")
         return {"value": _copied(record["value"]), "marks": record["marks"]}
 
     def load(self, record: Record | None) -> None:
         """Without a record, it becomes what it was at first, as far as that is known."""
-        if (record := record or self.as_given) is not None:
+        record = record or self.as_given
+        if record is not None and record["marks"] == _PROCESS:
+            self.namespace[self.name] = os.getpid()
+        elif record is not None:
             device = self.value.device if torch.is_tensor(self.value) else torch.device("cpu")
             copied = {**record, "value": _copied(record["value"])}
             self.namespace[self.name] = unpacked(self.first, copied, device)
@@ -150,9 +182,16 @@ class Attribute:
         self._numbers = []
 
 
+def is_global(value: object) -> bool:
+    """The global generators are seeded for each batch, and saved with the run."""
+    return any(value is one for one in GLOBAL_GENERATORS)
+
+
 def _bounded(value: Any, contents: Contents, depth: int) -> Contents:
     """What a value holds, but not what the samples in a long list hold."""
-    if isinstance(value, CONTAINERS):
+    if is_global(value):
+        contents.objects.append(("", value))
+    elif isinstance(value, CONTAINERS):
         contents.containers.append(value)
         is_entered = depth and len(value) <= _ITEMS_ENTERED and len(contents.containers) < 64
         for _, item in children(value, _ITEMS_ENTERED if is_entered else 1):
@@ -168,7 +207,8 @@ def _bounded(value: Any, contents: Contents, depth: int) -> Contents:
 
 
 def _is_blank(arrays: list[Any]) -> bool:
-    first = max(arrays, key=bytes_in)
+    if (first := max(arrays, key=bytes_in)).ndim < 2:
+        return False
     if isinstance(first, np.ndarray):
         return not any(first.flat[:: first.size // 16 + 1].tobytes())
     return first.layout is torch.strided and not first.is_meta and not sample(first, 16).any()
@@ -182,15 +222,15 @@ def _copied(value: Any) -> Any:
         return value.detach().clone()
     if isinstance(value, np.ndarray) and value.dtype != object:
         return np.array(value)
-    if isinstance(value, dict):
-        list(map(_copied, islice(value, 8)))
+    if isinstance(value, dict) and getattr(value, "default_factory", None) in _FACTORIES:
+        _copied(list(value))
         same = copy.copy(value)
         for key, item in value.items():
             same[key] = _copied(item)
         return same
-    if isinstance(value, CONTAINERS):
+    if isinstance(value, CONTAINERS) and not isinstance(value, dict):
         items = value if SCALARS.issuperset(map(type, value)) else map(_copied, value)
         return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
-    if is_generator(value) and type(value).__name__ != "SystemRandom":
+    if is_generator(value) and not (is_global(value) or isinstance(value, random.SystemRandom)):
         return copy.copy(value) if hasattr(value, "getstate") else copy.deepcopy(value)
     raise tsf.UnsupportedValue(f"it holds a new {type(value).__name__}")

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import tensorstore_fmt as tsf
-from loops.data.attribute import Attribute, By, Record
+from loops.data.attribute import Attribute, By, Record, is_global
 from loops.data.epochs import NAMES_OF_THE_EPOCH
 from loops.data.holders import MOST_HOLDERS, generators_in, holders_in, note_change
 from loops.data.values import ABSENT, is_same
@@ -51,7 +51,9 @@ class FoundState:
         found = chain(others, *(holders_in(*root) for root in roots.items()))
         unique = {id(one): (path, one) for path, one in reversed([*islice(found, MOST_HOLDERS)])}
         self._holders = dict(reversed(unique.values()))
-        self._noted = [[path, vars(one), dict(vars(one))] for path, one in self._holders.items()]
+        self._noted: list[list[Any]] = [
+            [path, vars(one), dict(vars(one))] for path, one in self._holders.items()
+        ]
         self._attributes: dict[str, Attribute] = {}
         for path, _, first in self._noted:
             for name, value in first.items():
@@ -82,9 +84,11 @@ class FoundState:
         is_epoch = name in NAMES_OF_THE_EPOCH and hasattr(holder, "set_epoch")
         if holder is None or is_epoch or name in _NEVER_SAVED or _SECRET.search(name):
             return None
+        if is_global(first):
+            return None
         key = f"{path}.{name}"
         if key not in self._attributes:
-            self._attributes[key] = Attribute(holder, vars(holder), name, first)
+            self._attributes[key] = Attribute(holder, holder.__dict__, name, first)
         return self._attributes[key]
 
     def leave_out(self, patterns: Sequence[str]) -> None:
@@ -158,23 +162,27 @@ class FoundState:
                 if not is_drawn:
                     note_change(one.owner, one.name)
             self._changed[path] = one
-        if all(one.stands_alone for one in found.values()):
+        if all(one.is_independent or is_generator(one.value) for one in found.values()):
             return
-        unsaved = [one for one in found.values() if not one.is_cache or one.assignments]
-        unsaved = [one for one in unsaved if _cannot_be_saved(one)]
-        unsaved += [one for one in found.values() if one.is_cache and by is By.READING]
+        unsaved = [one for one in found.values() if one.is_cache or _cannot_be_saved(one)]
+        makers = [one.owner for one in found.values() if is_generator(one.value)]
         for one in found.values():
             beside = [other for other in unsaved if other.owner is one.owner and other is not one]
-            one.stands_alone |= not self._depends_on(one, beside, by)
+            if one.is_the_process:  # Transformers' collator makes its generator anew without it.
+                one.stands_alone = not beside and any(owner is one.owner for owner in makers)
+            elif not one.is_independent:
+                one.stands_alone = not self._depends_on(one, beside, by)
+                together = sum(other.owner is one.owner for other in found.values())
+                one.is_independent = one.stands_alone and together == 1
 
     def _depends_on(self, one: Attribute, beside: list[Attribute], by: By) -> bool:
         """Whether it may describe something that is not saved, as a flag or a shard's number."""
-        if type(one.value) is int and one.default == 0 < one.value:
+        if type(one.value) is type(one.default) is int and one.default == 0 < one.value:
             # It is a counter, unless it began by standing for something.
             return any(other.default is not None and other.assignments for other in beside)
         neighbours = (other for other in self._attributes.values() if other.owner is one.owner)
-        is_index = by is By.READING and not one.assignments
-        return bool(beside) or (is_index and any(other.may_be_filled for other in neighbours))
+        is_filled = (other.may_be_filled and other is not one for other in neighbours)
+        return bool(beside) or (by is By.READING and any(is_filled))
 
     # Values
 
@@ -260,6 +268,7 @@ class FoundState:
             self._started = now
             yield
             return
+        # The workers see a tensor in shared memory as it is now.
         self.assign(self._started | {path: now[path] for path in self._shared() if path in now})
         try:
             yield
@@ -275,13 +284,7 @@ class FoundState:
     def account(self) -> tuple[list[str], list[str]]:
         values, missing = self._recorded()
         held = {*values, *self._first_generators(), *self.read_values("collate_fn")}
-        return self.not_left_out(held), [*missing.values(), *self.races()]
-
-    def races(self) -> list[str]:
-        return [
-            f"Workers read {path} in shared memory while it changes, so no two runs are alike."
-            for path in (self._shared() if self._started is not None else ())
-        ]
+        return self.not_left_out(held), list(missing.values())
 
     def _first_generators(self) -> Values:
         """A stream is read again from these, and so need not have seeded them."""

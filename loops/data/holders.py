@@ -38,11 +38,13 @@ def holders_in(path: str, value: Any, depth: int = 5) -> Iterator[tuple[str, Any
     """An object, its datasets and transforms, and the helpers from its own package."""
     if not depth or is_stream(value) or inspect.isroutine(value) or isinstance(value, type):
         return
+    is_container = isinstance(value, list | tuple | dict)
+    if isinstance(value, torch.Tensor) or (is_container and path.endswith("dataset")):
+        return  # These are samples.
     is_module = isinstance(value, torch.nn.Module)
     saves_itself = isinstance(value, Stateful) and not is_module
     if type(getattr(value, "__dict__", None)) is dict and not saves_itself:
         yield path, value
-    is_container = isinstance(value, list | tuple | dict)
     for name, part in [
         *children(value, MOST_HOLDERS),
         *(value._modules if is_module else {}).items(),

@@ -38,7 +38,7 @@ _NO_DATA = re.compile(
 )
 _CHOOSES = re.compile(r"_?(fold|fold_?(id|idx|index)|split|subset|lang|language)")
 _COUNTS_RANKS = ("world_size", "num_replicas", "num_processes")
-_PLAIN_ITERATORS = (type(iter([])), type(iter(())), type(iter(range(0))))
+_PLAIN_ITERATORS: tuple[Any, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
 def fingerprint_of(data: object) -> dict[str, str]:

@@ -417,7 +417,7 @@ class ResumableLoader(Generic[B]):
         )
         self._later = state.get("later") if same_ranks else None
         self._catch_up()
-        self._expected = self._adjustments.found.races() + unseeded_parts(self.data)
+        self._expected = unseeded_parts(self.data)
         moved = adjustments.get("found", {}).get("moved")
         can_go_on = (
             state.get("workers") == self._workers() and self._adjustments.found.holds_reading

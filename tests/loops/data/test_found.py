@@ -1,9 +1,10 @@
 """What reading or training changes in the data's objects is in the position, unasked."""
 
 import io
+import os
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import islice
 
 import numpy as np
@@ -16,6 +17,7 @@ import loops
 from loops import ResumableLoader
 from loops.data.identity import fingerprint_of
 from tests.loops.data.support import assert_resumes_everywhere, stored, until
+from tests.loops.data.test_identity import tokenizer
 from tests.loops.data.test_streams import Plain, Rewinds
 
 pytestmark = pytest.mark.filterwarnings("error::loops.errors.Notice")
@@ -78,6 +80,12 @@ def from_a_shard(self, index):
     return self.shard.getvalue()[0]
 
 
+def from_a_growing_shard(self, index):
+    if self.number != index // 4:
+        self.number, self.shard = index // 4, np.full(1 + (index // 4 << 18), index // 4)
+    return self.shard[0]
+
+
 def remember(self, index):
     return self.cache.setdefault(index, random.random())
 
@@ -107,6 +115,7 @@ DATA = {
     "dict": lambda: Rows(visit, visits=Counter()),
     "counter and file": lambda: Rows(count_and_open, is_open=False, file=None, calls=0),
     "shard": lambda: Rows(from_a_shard, number=0, shard=io.BytesIO(b"\0")),
+    "small and large shards": lambda: Rows(from_a_growing_shard, number=-1, shard=None),
     "small cache": lambda: Rows(remember, cache={}),
     "large cache": lambda: Rows(fill, has=np.zeros(8, bool), rows=np.zeros((8, 1 << 19))),
 }
@@ -115,6 +124,24 @@ DATA = {
 @pytest.mark.parametrize("kind", DATA)
 def test_what_reading_changes_resumes_anywhere(kind):
     assert_resumes_everywhere(lambda: DataLoader(DATA[kind](), 2, True, collate_fn=Counts()))
+
+
+def test_a_masking_collator_with_a_seed_resumes_in_another_process(monkeypatch):
+    from transformers import DataCollatorForLanguageModeling
+
+    def make():
+        pid = os.getpid() + 1
+        monkeypatch.setattr("os.getpid", lambda: pid)
+        collate = DataCollatorForLanguageModeling(words, mlm_probability=0.5, seed=1)
+        rows = [list(range(2, 20))] * 6
+        return ResumableLoader(DataLoader(rows, 2, collate_fn=collate), 0)
+
+    words = tokenizer(0)
+    words.pad_token, words.mask_token = "0", "1"
+    next(batches := iter(first := make()))
+    state, expected = stored(first.state_dict()), [one["labels"].tolist() for one in batches]
+    (resumed := make()).load_state_dict(state)
+    assert [one["labels"].tolist() for one in resumed] == expected
 
 
 @pytest.mark.parametrize("kind", ["unseeded generator", "lazy generator", "array", "dict"])
@@ -227,7 +254,7 @@ def test_the_account_names_what_is_held_and_what_is_left_out_is_not_restored():
     assert (resumed.dataset.cache, resumed.collate_fn.batches) == ({}, 2)
 
 
-@pytest.mark.parametrize("new", [Jitter, lambda: np.ones(3 << 20)])
+@pytest.mark.parametrize("new", [Jitter, lambda: np.ones(3 << 20), lambda: defaultdict(lambda: 1)])
 def test_what_cannot_be_saved_is_named_before_and_after_a_resume(new):
     first, resumed, set_again = (ResumableLoader(DataLoader(Rows(part=None), 2)) for _ in "abc")
     next(iter(first))
@@ -240,6 +267,14 @@ def test_what_cannot_be_saved_is_named_before_and_after_a_resume(new):
     set_again.dataset.part = new()
     list(set_again)
     assert (resumed._difference, set_again._difference) == (problem, None)
+
+
+def test_a_position_without_found_state_leaves_what_the_script_has_restored():
+    loader = ResumableLoader(DataLoader(Rows(draw, rng=random.Random(1), table=np.zeros(1))))
+    state = {key: one for key, one in loader.state_dict().items() if key != "adjustments"}
+    loader.dataset.rng.seed(2), loader.dataset.table.fill(3)
+    loader.load_state_dict(state)
+    assert (next(iter(loader)).item(), *loader.dataset.table) == (random.Random(2).random(), 3)
 
 
 class BySystem:

@@ -270,6 +270,7 @@ def test_a_dataset_that_owns_a_generator_is_in_the_account_with_its_path(owned, 
 def test_functions_of_the_global_generators_are_no_state():
     dataset = Noisy(3)
     dataset.transform = [random.random, np.random.normal, np.random, torch.default_generator, noisy]
+    dataset.rng = np.random.mtrand._rand
     assert ResumableLoader(DataLoader(dataset))._account() == ([], [])
 
 
