@@ -16,7 +16,7 @@ from ..runtime import core
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 from ..storage import Reader
-from ..storage.readers import LocalReader
+from ..storage.readers import BufferReader, LocalReader
 
 
 class Sink(Protocol):
@@ -82,7 +82,8 @@ class ChunkReader:
     def windows(self, extents: Iterable[Extent]) -> list["Window"]:
         """The reads that hold these extents, with each chunk in one of them."""
         pieces = self._cut(extents)
-        return [Window(self, chunks, pieces) for chunks in self._neighbours(sorted(pieces))]
+        neighbours = self._neighbours(sorted(pieces), self.reader.window)
+        return [Window(self, chunks, pieces) for chunks in neighbours]
 
     def stream(self, extents: Iterable[Extent], cache: ChunkCache) -> None:
         """Read on the calling thread alone, which keeps the last chunk."""
@@ -103,11 +104,14 @@ class ChunkReader:
         return self._offsets[chunks.stop] - self._offsets[chunks.start]
 
     def read(self, window: "Window", verify: bool, streaming: bool, scratch: Scratch) -> None:
-        base = self._offsets[window.chunks.start]
-        with self.reader.view(base, self.stored_length(window.chunks), scratch) as data:
-            for chunk in window.chunks:
-                stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
-                self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
+        # From a disk, little enough at a time to stay in the processor's cache for its checksum.
+        size = CHUNK_BYTES if self.reader.requests == 1 else self.reader.window
+        for chunks in self._neighbours(window.chunks, size):
+            base = self._offsets[chunks.start]
+            with self.reader.view(base, self.stored_length(chunks), scratch) as data:
+                for chunk in chunks:
+                    stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
+                    self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
 
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
         entry = self.manifest.chunks[chunk]
@@ -131,12 +135,12 @@ class ChunkReader:
                 address, count, at, chunk = address + taken, count - taken, at + taken, chunk + 1
         return pieces
 
-    def _neighbours(self, chunks: list[int]) -> Iterator[range]:
-        """Neighbouring chunks, as many together as the storage likes to read at once."""
+    def _neighbours(self, chunks: Iterable[int], most: int) -> Iterator[range]:
+        """Neighbouring chunks, up to so many bytes of them together."""
         window = range(0)
         for chunk in chunks:
             size = self._addresses[chunk + 1] - self._addresses[window.start]
-            if window and chunk == window.stop and size <= self.reader.window:
+            if window and chunk == window.stop and size <= most:
                 window = range(window.start, chunk + 1)
             else:
                 if window:
@@ -159,14 +163,18 @@ class ChunkReader:
         whole = None
         if len(pieces) == 1 and count == length >= core.SHORTEST and type(sink) is Contiguous:
             whole = sink.memory[at : at + length]
-        if codec == RAW and whole:
+        if codec == RAW and whole and type(self.reader) is BufferReader:
+            # Nothing falls back from bytes in memory, so one pass may both copy and check them.
             if core.checksum_of(core.copy(whole, stored, streaming)) != checksum and verify:
                 raise self._damaged(chunk, "fails its checksum")
             return
         if verify and core.checksum(stored) != checksum:
             raise self._damaged(chunk, "fails its checksum")
         if codec == RAW:
-            _scatter(stored, pieces)
+            if whole:
+                core.copy(whole, stored, streaming)
+            else:
+                _scatter(stored, pieces)
             return
         from ..format import codecs
 

@@ -108,6 +108,13 @@ def allocate(length: int) -> memoryview:
     return memoryview(pages)[:length]
 
 
+def recycled(length: int) -> memoryview:
+    """Memory from malloc, for a moment's use. Unlike `allocate`'s, it is mostly paged in."""
+    import numpy as np
+
+    return np.empty(length, np.uint8).data
+
+
 class Scratch:
     """One thread's reusable buffers, by purpose."""
 

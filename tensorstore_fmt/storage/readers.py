@@ -7,9 +7,10 @@ import os
 import stat
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TypeVar
 
 from ..errors import CorruptFile, UnsupportedValue
 from ..runtime import memory
@@ -17,32 +18,32 @@ from ..runtime.memory import Scratch
 from ..runtime.threads import cores
 
 _SMALL = 256 << 10
+_READ_AHEAD = 2 * memory.HUGE_PAGE
 _POPULATE_READ = 22
+_SPARE_DESCRIPTORS = 32
+
+Result = TypeVar("Result")
 
 
 class LocalReader:
     """Reads a local file through the page cache, so that the next reader finds it there.
 
-    On Linux, long ranges are read through a mapping, which spares a copy. An ordinary read serves
-    everywhere else.
+    Only `map` gives mapped bytes, since touching those kills the process if the file has been cut
+    short. A reader holds a descriptor while the process has plenty. Otherwise, or if a file server
+    has forgotten that descriptor, it opens the file for each read.
     """
 
     window = 4 << 20
     requests = 1
 
     def __init__(self, path: str) -> None:
-        self.name = path
-        # Without O_NONBLOCK, a pipe in a file's place would hang this call.
-        extra = getattr(os, "O_NONBLOCK", 0)
-        if sys.platform == "win32" and os.path.isdir(path):  # It would be a PermissionError.
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        self._file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | extra))
-        self._lock = threading.Lock()
-        status = os.fstat(self._file.fileno())
-        if not stat.S_ISREG(status.st_mode):
+        self.name, self._path = path, Path(path).absolute()
+        self._file, status = _open(path)
+        self.size, self._stamp = status.st_size, _stamp(status)
+        self._is_open, self._lock = True, threading.Lock()
+        self._read_ahead: set[int] = set()
+        if _is_among_the_last(self._file.fileno()):
             self._file.close()
-            raise CorruptFile(f"{path} is a pipe or a device. Copy it to a file, and read that.")
-        self.size = status.st_size
         # More threads than cores keep a disk's queue full. Their windows stay within 32 MiB.
         self.threads = min(max(cores(), 4), 8)
 
@@ -51,65 +52,122 @@ class LocalReader:
         self.read_into(offset, memoryview(out))
         return bytes(out)
 
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """The bytes may have no checksum, so a file that has been written to is refused."""
+
+        def read(file: io.FileIO) -> None:
+            self._fill(file, offset, out)
+            self._require_same(os.fstat(file.fileno()))
+
+        self._use(read)
+
     @contextmanager
     def view(self, offset: int, length: int, scratch: memory.Scratch) -> Iterator[memoryview]:
-        if length >= _SMALL and (mapping := self._mapping) is not None:
-            pages, address = mapping[0], mapping[1] + offset
-            # This fails where touching the pages would kill the process with SIGBUS.
-            if memory.advise(address, length, _POPULATE_READ):
-                try:
-                    yield pages[offset : offset + length]
-                finally:
-                    memory.advise(address, length, mmap.MADV_DONTNEED)
-                return
-        out = scratch.get("window", length)
-        self.read_into(offset, out)
+        """For bytes that have a checksum, which a `touch` of the file must not make unreadable."""
+        out = memory.recycled(length)
+        self._use(lambda file: self._fill(file, offset, out))
         yield out
 
     def map(self) -> memoryview:
-        try:
-            return memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY))
-        except OSError as error:
-            raise UnsupportedValue(
-                f"{self.name} cannot be mapped ({error.strerror}). Load it without mmap=True."
-            ) from error
+        def mapped(file: io.FileIO) -> memoryview:
+            try:
+                return memoryview(mmap.mmap(file.fileno(), self.size, access=mmap.ACCESS_COPY))
+            except OSError as error:
+                raise UnsupportedValue(
+                    f"{self.name} cannot be mapped ({error.strerror}). Load it without mmap=True."
+                ) from error
+            except ValueError:
+                raise self._cut_short() from None
+
+        return self._use(mapped)
 
     def close(self) -> None:
-        self.__dict__["_mapping"] = None
+        self._is_open = False
         self._file.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_lock"):
+        if hasattr(self, "_file"):
             self.close()
 
-    @cached_property
-    def _mapping(self) -> tuple[memoryview, int] | None:
-        if sys.platform != "linux":
-            return None
+    def _use(self, action: Callable[[io.FileIO], Result]) -> Result:
+        if not self._is_open:
+            raise ValueError(f"{self.name} has been closed. Read inside its with block.")
         try:
-            pages = memoryview(mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ))
-        except (OSError, ValueError):
-            return None
-        address = memory.address_of(pages)
-        # The kernel then reads into huge pages, in long requests, as fast as direct I/O would.
-        memory.prefer_huge_pages(address, self.size)
-        return pages, address
+            if not self._file.closed:
+                try:
+                    return action(self._file)
+                except OSError as error:
+                    if error.errno != errno.ESTALE:
+                        raise
+            file, status = _open(self._path)
+            with file:
+                self._require_same(status)
+                return action(file)
+        except OSError as error:
+            raise OSError(error.errno or errno.EIO, error.strerror, self.name) from None
 
-    def read_into(self, offset: int, out: memoryview) -> None:
+    def _require_same(self, status: os.stat_result) -> None:
+        if _stamp(status) != self._stamp:
+            raise OSError(errno.ESTALE, "It was changed while it was being read. Open it again")
+
+    def _fill(self, file: io.FileIO, offset: int, out: memoryview) -> None:
+        if len(out) >= _SMALL and sys.platform == "linux":
+            for start in range(offset - offset % _READ_AHEAD, offset + len(out), _READ_AHEAD):
+                if start not in self._read_ahead:
+                    _read_ahead(file, start, min(_READ_AHEAD, self.size - start))
+                    self._read_ahead.add(start)
         while out:
-            try:
-                if hasattr(os, "preadv"):
-                    count = os.preadv(self._file.fileno(), [out], offset)
-                else:
-                    with self._lock:
-                        self._file.seek(offset)
-                        count = self._file.readinto(out) or 0
-            except OSError as error:
-                raise OSError(error.errno or errno.EIO, error.strerror, self.name) from None
+            if hasattr(os, "preadv"):
+                count = os.preadv(file.fileno(), [out], offset)
+            else:
+                with self._lock:
+                    file.seek(offset)
+                    count = file.readinto(out) or 0
             if not count:
-                raise CorruptFile(f"{self.name} was cut short while it was being read.")
+                raise self._cut_short()
             offset += count
             out = out[count:]
+
+    def _cut_short(self) -> CorruptFile:
+        return CorruptFile(f"{self.name} was cut short while it was being read.")
+
+
+def _open(path: str | Path) -> tuple[io.FileIO, os.stat_result]:
+    # Without O_NONBLOCK, a pipe in a file's place would hang this call.
+    extra = getattr(os, "O_NONBLOCK", 0)
+    if sys.platform == "win32" and os.path.isdir(path):  # It would be a PermissionError.
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    file = io.FileIO(path, opener=lambda name, flags: os.open(name, flags | extra))
+    status = os.fstat(file.fileno())
+    if not stat.S_ISREG(status.st_mode):
+        file.close()
+        raise CorruptFile(f"{path} is a pipe or a device. Copy it to a file, and read that.")
+    return file, status
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _is_among_the_last(descriptor: int) -> bool:
+    """A new descriptor gets the lowest free number, so that tells how few are left."""
+    limit = 8192 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
+    return limit > 0 and descriptor >= limit - max(limit // 4, _SPARE_DESCRIPTORS)
+
+
+def _read_ahead(file: io.FileIO, start: int, length: int) -> None:
+    """Have Linux cache a range in huge pages, which are a third quicker to fill and to copy from.
+
+    It does that only for a mapping. This one is never touched: madvise fails without a signal.
+    """
+    with (
+        suppress(OSError, ValueError),
+        mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as pages,
+    ):
+        address = memory.address_of(memoryview(pages))
+        memory.prefer_huge_pages(address, length)
+        for at in range(0, length, memory.HUGE_PAGE):
+            memory.advise(address + at, 1, _POPULATE_READ)
 
 
 class BufferReader:
