@@ -77,8 +77,13 @@ class File:
     """
 
     def __init__(
-        self, files: FileSet, verify: bool = True, rank: tuple[int, int] | None = None
+        self,
+        files: FileSet,
+        verify: bool = True,
+        rank: tuple[int, int] | None = None,
+        has_fallback: bool = False,
     ) -> None:
+        self._has_fallback = has_fallback
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
         self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
@@ -160,9 +165,8 @@ class File:
             target, strict: As for `tsf.load_into`.
             *keys: The path to a subtree.
         """
-        rank = self._rank or rank_in_job()
-        stored = self._of_rank(keys, rank)
-        restore(target, stored, self.path, path=keys, strict=strict, verify=self._verify, rank=rank)
+        # The older file that would take this one's place may lack what this one has filled.
+        self._fill(target, keys, strict, verify_first=self._has_fallback and not strict)
 
     def slice(self, *keys: Any, device: Any = None, framework: str | None = None) -> Slice:
         """Read a part of one dense tensor, as in `file.slice("model", "fc.weight")[:128]`.
@@ -191,6 +195,11 @@ class File:
             if problem := problem_in_file(tensor):
                 raise FormatViolation(f"in {show(path)}, {problem}").in_file(self.path)
 
+    def _fill(self, target: Any, keys: KeyPath, strict: bool, *, verify_first: bool) -> None:
+        rank = self._rank or rank_in_job()
+        options: Any = {"strict": strict, "verify": self._verify, "verify_first": verify_first}
+        restore(target, self._of_rank(keys, rank), self.path, path=keys, rank=rank, **options)
+
     def _find(self, keys: KeyPath) -> Any:
         return tree.subtree(self._tree, keys, self.path)
 
@@ -214,6 +223,12 @@ def load_with_classes(file: File, *keys: Any, device: Any = None) -> Any:
     return load_tree(file._of_rank(keys, file._rank), file.path, **options)
 
 
+@gc_pause.paused
+def load_into_if_intact(file: File, target: Any, *keys: Any, strict: bool) -> None:
+    """`File.load_into` for a caller who goes on after damage, which leaves the target unchanged."""
+    file._fill(target, keys, strict, verify_first=True)
+
+
 def folder_files(file: File | None) -> FolderFiles | None:
     """The files that a trainer's own code wrote for this snapshot, if it has any."""
     return None if file is None or file.version is None else file._files.folder
@@ -222,4 +237,5 @@ def folder_files(file: File | None) -> FolderFiles | None:
 def open_file(
     store: Store, path: str, verify: bool = True, rank: tuple[int, int] | None = None
 ) -> File:
-    return File(FileSet.open(store, path), verify, rank)
+    """One of a directory's files, which an older one stands in for if it is damaged."""
+    return File(FileSet.open(store, path), verify, rank, has_fallback=True)

@@ -57,6 +57,8 @@ class Input:
     open_base: Callable[[], Reader] | None = None
     json: dict[str, Any] = field(default_factory=dict)
     """Its content, if it is a JSON file."""
+    has_fallback: bool = False
+    """It was picked from a directory, where an older file may stand in for it."""
 
     def beside(self, name: object) -> "Input":
         """Another file, which stays open for as long as this one."""

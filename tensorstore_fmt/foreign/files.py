@@ -18,6 +18,8 @@ def as_file(document: Document, opened: ExitStack) -> File:
 class ForeignFile(File):
     """It has no version, features or tensor lists."""
 
+    _has_fallback = False
+
     def __init__(self, document: Document, opened: ExitStack) -> None:
         self._document, self._opened = document, opened
         self._tree, self._verify, self._rank, self._is_open = document.tree, True, None, True

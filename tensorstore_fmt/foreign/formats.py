@@ -121,9 +121,11 @@ def read_at(opened: ExitStack, found: Resolved, **options: Any) -> Document:
     """The file that a source stands for. `opened` takes all that must be closed."""
     store, path, names, _ = found
     reader = opened.enter_context(closing(store.open_reader(path)))
-    file = Input(
-        reader, lambda name: store.open_reader(store.beside(path, name)), opened, **options
-    )
+
+    def open_beside(name: str) -> Reader:
+        return store.open_reader(store.beside(path, name))
+
+    file = Input(reader, open_beside, opened, has_fallback=names is not None, **options)
     document = read_whole(file)
     if document.file is not None:
         line = history.lineage(history.entries_in(names or ()))
@@ -196,7 +198,7 @@ def _recognise(source: Input) -> str:
 
 def _read_tsf(source: Input) -> Document:
     files = FileSet(source.reader, source.open_beside, source.open_base)
-    file = source.closing.enter_context(File(files, source.verify))
+    file = source.closing.enter_context(File(files, source.verify, None, source.has_fallback))
     replicas, base = files.root.manifest.replicas, files.root.manifest.base
     name = None if base is None else base.location or base.name
     return Document("tsf", files.tree, files.metadata, file=file, replicas=replicas, base=name)

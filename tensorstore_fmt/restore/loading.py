@@ -135,6 +135,14 @@ class ReadPlan:
         for files, extents in self._extents.items():
             files.require(extents)
 
+    def verify(self) -> None:
+        """Raise the damage that `run` would meet, and fill nothing."""
+        for files, extents in self._extents.items():
+            files.read({at: [(*one[:2], None, 0) for one in own] for at, own in extents.items()})
+        scratch = Scratch()
+        for tensor, start, count, _, _ in self._blocks:
+            tensor.read(start, scratch.get("block", count))
+
     def run(self) -> None:
         try:
             for files, extents in self._extents.items():

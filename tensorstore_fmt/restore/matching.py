@@ -45,10 +45,12 @@ def restore(
     strict: bool = True,
     verify: bool = True,
     rank: tuple[int, int] | None = None,
+    verify_first: bool = False,
 ) -> None:
     """Fill `target` from a lazy tree, which lies at `path` in the file `name`.
 
     rank: this rank and the number of ranks, for a `PerRank`. By default, those of the whole job.
+    verify_first: read everything twice, so that damage leaves the target unchanged.
     """
     if not isinstance(target, dict | list) and not _holds(target, _is_fillable):
         raise TypeError(
@@ -62,7 +64,7 @@ def restore(
             raise TypeError(
                 f"A {type(target).__name__}'s plain values cannot be replaced. Put it in a dict."
             )
-        _check(plan)
+        _check(plan, verify_first)
         _fill(plan)
     finally:
         # These refer to the plan and to the target, which must not wait for the cycle collector.
@@ -92,11 +94,13 @@ def rank_in_job() -> tuple[int, int]:
     return 0, 1
 
 
-def _check(plan: RestorePlan) -> None:
+def _check(plan: RestorePlan, verify_first: bool) -> None:
     """Raise for all that does not fit, with the target's tensors as they were."""
     try:
         if not plan.problems:
             plan.reads.require_files()
+            for reads in plan.all_reads if verify_first else ():
+                reads.verify()
             for trial in plan.trials:
                 trial.run()
         if plan.problems:

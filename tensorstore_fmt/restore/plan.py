@@ -93,6 +93,7 @@ class RestorePlan:
         self.name, self.strict, self.verify = name, strict, verify
         self.rank, self.world_size = rank
         self.offered = offered
+        self.all_reads: list[ReadPlan] = []
         self.reads = self.new_reads()
         self.classless: dict[str, None] = {}
         """The names of the objects that come back as their parts."""
@@ -105,7 +106,8 @@ class RestorePlan:
         self._claimed: dict[Hashable, tuple[LazyTensor, KeyPath]] = {}
 
     def new_reads(self) -> ReadPlan:
-        return ReadPlan(self.name, self.verify, offered=self.offered)
+        self.all_reads.append(ReadPlan(self.name, self.verify, offered=self.offered))
+        return self.all_reads[-1]
 
     def problem(self, path: KeyPath, text: str) -> None:
         self.problems.append(f"{show(path)}: {text}")
