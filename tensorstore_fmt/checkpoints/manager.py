@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from ..errors import CorruptFile, Error, Locked, warn
-from ..file import File, open_file
+from ..file import File, load_into_if_intact, open_file
 from ..format.descriptors import Compress, checked_compress
 from ..format.folders import Folder
 from ..format.loop_record import Stage, read_loop
@@ -273,7 +273,7 @@ class Checkpoints:
 
         def take(is_new: bool, file: File) -> bool:
             if is_new:
-                file.load_into(target, *keys, strict=strict)
+                load_into_if_intact(file, target, *keys, strict=strict)
             record = read_loop(file.lazy(), file.path)
             return record is not None and record.progress.stage is Stage.FINISHED
 
