@@ -15,8 +15,10 @@ from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
 from ..format.tree import Dense, KeyPath, Object, map_tensors, name_of, show, total_bytes, walk
+from ..pipeline.bases import ABSENT
 from ..runtime.threads import check_cancelled, shielded
 from ..storage import OutputStream, Reader, Store, WriteOptions
+from ..storage.local import PartialFile
 from ..vocabulary import ByteSegmentEncoding
 
 
@@ -77,6 +79,8 @@ class Input:
         try:
             return self.open_beside(relative)
         except OSError as error:
+            if not isinstance(error, FileNotFoundError) and error.errno not in ABSENT:
+                raise  # Such as a limit of the process, which says nothing of the files.
             raise FormatViolation(f"it needs {relative!r:.200}, which {_why_not(error)}") from None
 
     def tensor(self, offset: int, dims: tuple[int, ...], data_type: ScalarType) -> LazyTensor:
@@ -109,14 +113,11 @@ class Target:
 
     def _write_files(self, files: Mapping[str, Writing]) -> None:
         with ExitStack() as stack:
-            outputs = [
-                stack.enter_context(
-                    self.store.create(path, WriteOptions(exclusive=not self.overwrite))
-                )
-                for path in files
-            ]
-            for output, writing in zip(outputs, files.values(), strict=True):
-                writing(output)
+            options = WriteOptions(exclusive=not self.overwrite)
+            for path, writing in files.items():
+                writing(output := stack.enter_context(self.store.create(path, options)))
+                if len(files) > 1 and isinstance(output, PartialFile):
+                    output.close()
             check_cancelled()
 
 

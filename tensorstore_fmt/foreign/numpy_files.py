@@ -97,7 +97,7 @@ def _read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]
     parse = formats.read_array_header_1_0 if start[6] == 1 else formats.read_array_header_2_0
     try:
         shape, fortran, dtype = parse(file)
-    except (Error, OSError):
+    except (Error, OSError, MemoryError):
         raise
     except Exception as error:  # The header is Python syntax, which can fail in many ways.
         raise FormatViolation(f"an array's header is malformed ({error!s:.100})") from None

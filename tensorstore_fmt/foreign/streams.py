@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -135,9 +136,13 @@ def archive_errors(name: str) -> Iterator[None]:
     import zipfile
     import zlib
 
+    outer = sys.exception()
     try:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        # zipfile takes any failure of its first reads for a sign that this is no archive.
+        if isinstance(cause := error.__context__, OSError) and cause.errno and cause is not outer:
+            raise cause from None
         raise CorruptFile(f"{name} is a damaged or incomplete zip archive: {error}") from None
 
 

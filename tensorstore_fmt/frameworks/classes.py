@@ -73,7 +73,7 @@ def build(stored: Object, classes: Mapping[str, type], source: str, with_torch: 
             return stored.parts
         try:
             return _builder(stored.name)(stored.parts, stored.details)
-        except (Error, Warning):
+        except (Error, Warning, MemoryError):
             raise
         except Exception as error:
             problem = f"its {stored.name} is malformed ({error!s:.200})"

@@ -15,6 +15,7 @@ from ..runtime.threads import check_cancelled
 from . import locks
 from .appender import Appender
 from .locks import try_lock
+from .permissions import Permissions
 from .protocols import OutputStream, Reader, WriteOptions
 from .readers import LocalReader
 
@@ -38,7 +39,7 @@ class LocalStore:
     def create(self, path: str, options: WriteOptions) -> Iterator[OutputStream]:
         if options.exclusive:
             _refuse_existing(path)
-        if _is_stream(path):
+        if is_stream(path):
             with open(path, "wb", buffering=0) as stream:
                 yield Appender(stream.fileno(), WriteOptions(durable=False))
             return
@@ -49,13 +50,8 @@ class LocalStore:
                 errno.ENOENT, f"There is no directory to write {name} in", directory
             )
         try:
-            with _tidy(directory, name), _replacing(target, options) as descriptor:
-                appender = Appender(descriptor, options)
-                try:
-                    yield appender
-                    appender.finish()
-                finally:
-                    appender.abandon()
+            with _tidy(directory, name), _replacing(target, options) as output:
+                yield output
         except OSError as error:
             if error.errno and error.filename is None:
                 error.filename = path
@@ -131,7 +127,7 @@ def _refuse_existing(path: str) -> None:
         raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
 
 
-def _is_stream(path: str) -> bool:
+def is_stream(path: str) -> bool:
     """Whether it is a pipe or a device, which must be written to and never replaced."""
     try:
         return not stat.S_ISREG(os.stat(path).st_mode)
@@ -139,18 +135,44 @@ def _is_stream(path: str) -> bool:
         return False
 
 
+class PartialFile(Appender):
+    """A file that is written aside. It gets the permissions of the one that it will replace."""
+
+    def __init__(self, file: io.FileIO, options: WriteOptions, old: Permissions | None) -> None:
+        super().__init__(file.fileno(), options)
+        self._file, self._is_durable, self._old = file, options.durable, old
+
+    def finish(self) -> None:
+        if self._file.closed:
+            return
+        super().finish()
+        if self._old is not None:
+            self._old.give_to(self._descriptor)
+        if self._is_durable:
+            _sync_file(self._descriptor)
+        # A network file system reports a full quota at the latest when a descriptor is closed.
+        # Closing a duplicate keeps the lock, which protects the file until it has its name.
+        os.close(os.dup(self._descriptor))
+
+    def close(self) -> None:
+        """Wait for the commit without a descriptor, as one of many files must."""
+        self.finish()
+        self._file.close()
+
+
 @contextmanager
-def _replacing(target: str, options: WriteOptions) -> Iterator[int]:
-    """The descriptor of a partial file, which takes the target's name when the block ends."""
-    file, partial = _open_partial(*os.path.split(target))
+def _replacing(target: str, options: WriteOptions) -> Iterator[PartialFile]:
+    """A partial file, which takes the target's name when the block ends."""
+    old = Permissions.of(target)
+    file, partial = _open_partial(*os.path.split(target), 0o666 if old is None else 0o600)
     try:
         with file:
-            yield file.fileno()
-            if options.durable:
-                _sync_file(file.fileno())
-            # A network file system reports a full quota at the latest when a descriptor is closed.
-            # Closing a duplicate keeps the lock, which protects the file until it has its name.
-            os.close(os.dup(file.fileno()))
+            output = PartialFile(file, options, old)
+            try:
+                yield output
+                output.finish()
+            finally:
+                output.abandon()
             if options.exclusive:
                 _refuse_existing(target)
             if sys.platform == "win32":
@@ -203,10 +225,10 @@ def _partial_name(directory: str, name: str, digits: str) -> str:
     return os.path.join(directory, f".{_stem(name)}.{digits}.tsf-partial")
 
 
-def _open_partial(directory: str, name: str) -> tuple[io.FileIO, str]:
+def _open_partial(directory: str, name: str, mode: int) -> tuple[io.FileIO, str]:
     for attempts_left in reversed(range(_ATTEMPTS)):
         partial = _partial_name(directory, name, os.urandom(8).hex())
-        file = _create_new(partial)
+        file = _create_new(partial, mode)
         # Before it is locked, another save can take it for a leftover. A mount that refuses the
         # lock every time has none.
         if not attempts_left or (try_lock(file.fileno()) is not False and os.path.exists(partial)):
@@ -217,8 +239,8 @@ def _open_partial(directory: str, name: str) -> tuple[io.FileIO, str]:
     return file, partial
 
 
-def _create_new(path: str) -> io.FileIO:
-    return io.FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, 0o666))
+def _create_new(path: str, mode: int = 0o666) -> io.FileIO:
+    return io.FileIO(path, "x", opener=lambda name, flags: os.open(name, flags, mode))
 
 
 @contextmanager
