@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import _thread
 import contextvars
+import math
 import os
 import sys
 import threading
@@ -26,6 +27,8 @@ Result = TypeVar("Result")
 _POLL_SECONDS = 0.05
 # After so long, a further interrupt leaves a worker that is stuck in a call. It commits nothing.
 _PATIENCE_SECONDS = 5.0
+# At a limit on memory, a new thread can die before its first line. Then its waiter does the work.
+_START_SECONDS = 2.0
 
 _current: contextvars.ContextVar[Worker[object] | None]
 _current = contextvars.ContextVar("worker", default=None)
@@ -72,6 +75,13 @@ def sleep(seconds: float) -> None:
         time.sleep(min(left, _POLL_SECONDS))
 
 
+class _Started(threading.Event):
+    """Takes the place of the event that `Thread.start` would wait for without end."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return super().wait(_POLL_SECONDS)
+
+
 class Worker(Generic[Result]):
     """Work on a thread of its own. Record the worker first, and then start it.
 
@@ -91,6 +101,7 @@ class Worker(Generic[Result]):
         """Who does the work: None if nobody will. `setdefault` settles that in one step."""
         self._thread: threading.Thread | None = None
         self._finished = False
+        self._due = math.inf
         self._running = threading.Lock()
         self._running.acquire()
 
@@ -99,6 +110,7 @@ class Worker(Generic[Result]):
         return self._finished or self._runner.get(None, self) is None
 
     def start(self) -> None:
+        self._due = time.monotonic() + _START_SECONDS
         if sys.is_finalizing():
             self._run_here()
         elif _current.get() is not None:
@@ -107,7 +119,7 @@ class Worker(Generic[Result]):
             # An interrupt in Thread's start, join or is_alive corrupts it. This is one C call.
             try:
                 _thread.start_new_thread(self._supervise, ())
-            except RuntimeError:
+            except (RuntimeError, MemoryError):
                 self._run_here()
 
     def wait(self) -> BaseException | None:
@@ -115,8 +127,11 @@ class Worker(Generic[Result]):
         while not self.done:
             if self._running.acquire(timeout=_POLL_SECONDS):
                 self._running.release()
+            elif not self._runner and time.monotonic() > self._due:
+                self._run_here()
         if (thread := self._thread) is not None and _current.get() is not None:
-            thread.join()
+            if thread.is_alive():
+                thread.join()
             self._thread = None
         return self.error
 
@@ -146,26 +161,32 @@ class Worker(Generic[Result]):
 
     def _supervise(self) -> None:
         """Start the thread and see it end. A join would enter this one in threading's table."""
-        ended = threading.Event()
+        ended, has_run = threading.Lock(), False
+        ended.acquire()
 
         def run() -> None:
-            self._run()
-            ended.set()
+            nonlocal has_run
+            has_run = self._run()
+            ended.release()
 
         self._launch(run)
-        ended.wait()
+        ended.acquire()
         while self._thread is not None and self._thread.is_alive():
             time.sleep(0)
         self._thread = None  # Its end runs Python code, which could swallow an interrupt.
-        self._finish()
+        if has_run:
+            self._finish()
 
     def _launch(self, run: Callable[[], object]) -> None:
         thread = threading.Thread(target=run, name=self._name, daemon=False)
+        thread._started = _Started()  # type: ignore[attr-defined]
         try:
             # After the main thread has ended, a new thread is refused or is not waited for.
             if threading.main_thread().is_alive():
                 with suppress(RuntimeError):
                     thread.start()
+                    self._thread = thread
+                    return
         except BaseException as error:
             self.error, self.cancelled = error, True
         if thread.ident is None:
@@ -251,8 +272,14 @@ class OrderedPool:
 
     def _run_on_threads(self, task: Callable[[int, Scratch], None]) -> None:
         helpers = [Worker(lambda: self._work(task), "tsf-chunks") for _ in range(self._threads - 1)]
-        for helper in helpers:
-            helper.start()
+        try:
+            for helper in helpers:
+                helper.start()
+        except BaseException as error:
+            self._fail(error)
+            for helper in helpers:
+                helper.cancel()
+            raise
         self._work(task)
         for helper in helpers:
             try:
