@@ -1,11 +1,8 @@
 """One save at a time, in the foreground or the background, whatever interrupts the caller."""
 
-import atexit
-import ctypes
 import os
 import sys
 import threading
-import traceback
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,7 +11,7 @@ from typing import Any, TypeVar
 
 from ..errors import warn
 from ..format.tensors import Source
-from ..runtime import memory
+from ..runtime.exits import at_exit, can_wait
 from ..runtime.threads import Worker, shielded, sleep
 from . import staging
 from .coordinator import Coordinator, SavePlan, Sources
@@ -54,7 +51,10 @@ class Saves:
     def save(
         self, plan: SavePlan, write: Write, *, background: bool, overlap: Iterable[Any] = ()
     ) -> bool:
-        """Gives whether it goes on in the background, which takes room for a copy."""
+        """Gives whether it goes on in the background, which takes room for a copy.
+
+        It also takes a process that can wait for the save before it ends.
+        """
 
         def in_foreground() -> None:
             self.wait()
@@ -137,7 +137,7 @@ class Saves:
     def _stage(self, plan: SavePlan, write: Write, overlap: Iterable[Any]) -> bool:
         self.wait()
         self._join_last_write()
-        if self._coordinator.max(lambda: not self.buffer.reserve(plan.sources)):
+        if self._coordinator.max(lambda: not (can_wait() and self.buffer.reserve(plan.sources))):
             self.buffer.release()
             return False
         differing = plan.differing(lambda: staging.checksums(plan.replicas))
@@ -257,7 +257,6 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_in_child)
 
 
-@atexit.register
 def _finish_at_exit() -> None:
     errors = []
     for saves in list(_in_flight):
@@ -266,21 +265,7 @@ def _finish_at_exit() -> None:
         except Exception as error:
             errors.append(error)
     if errors:
-        several = ExceptionGroup("Background saves failed", errors)
-        _fail_at_exit(errors[0] if len(errors) == 1 else several)
+        raise errors[0] if len(errors) == 1 else ExceptionGroup("Background saves failed", errors)
 
 
-def _fail_at_exit(failure: BaseException) -> None:
-    """Make the status 1, so that no scheduler takes a lost checkpoint for a success."""
-    # Python ignores errors at exit, and `os._exit` skips other libraries' exit handlers. So where
-    # it can, the C library sets the status, once Python has done all that.
-    pointer = ctypes.c_void_p
-    if register := memory.linux_call("__cxa_atexit", pointer, pointer, pointer):
-        register(ctypes.cast(ctypes.CDLL(None)._exit, pointer), 1, None)
-        raise failure
-    try:
-        traceback.print_exception(failure)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(1)
+at_exit(_finish_at_exit)
