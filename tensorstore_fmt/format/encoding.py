@@ -1,6 +1,7 @@
 """From a tree of values to nodes and a flat list of the tensors to write."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -11,7 +12,7 @@ from ..runtime import gc_pause
 from ..vocabulary import ByteSegmentEncoding
 from . import boxes, grids, limits
 from .decoding import bare_key
-from .manifest import GRIDS, OBJECTS, SHARDS, FormatViolation, Replicas, decode_dims
+from .manifest import AS_TENSORS, GRIDS, OBJECTS, SHARDS, FormatViolation, Replicas, decode_dims
 from .tensors import PLAIN, LazyTensor, Reference, Source, TensorOptions
 from .tree import (
     MAPPINGS,
@@ -31,6 +32,7 @@ from .tree import (
 
 _TAG_BYTES = 5  # The least that a container's header and tag take.
 _LARGE_BYTES = 4096
+_NUMBERS, _MANY_NUMBERS, _BLOCK = frozenset({int, float}), 64, 1 << 16
 _NO_GRID = "its shards do not cover it exactly once, as a grid"
 
 Adapter = Callable[[Any], Any]
@@ -81,6 +83,9 @@ def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
         raise cannot_save(encoder.path, error) from None
     except RecursionError:
         raise LimitExceeded("The tree nests too deeply for Python's recursion limit.") from None
+    except MemoryError as error:
+        error.add_note(f"There was no memory left to describe {show(encoder.path)}. {AS_TENSORS}")
+        raise
     sources, groups = tuple(encoder.sources), tuple(encoder.groups)
     if encoder.attributes:
         warn_of_attributes(encoder.attributes)
@@ -341,12 +346,26 @@ class _Encoder:
     def _sequence(self, value: list[Any] | tuple[Any, ...]) -> list[Any]:
         self._enter(value, len(value))
         node = [SEQUENCES[type(value)]]
+        if len(value) >= _MANY_NUMBERS:
+            self._count_numbers(value)
         for position, item in enumerate(value):
             self.path.append(position)
             node.append(self.node(item))
             self.path.pop()
         self._leave()
         return node
+
+    def _count_numbers(self, values: Sequence[Any]) -> None:
+        """Refuse too many numbers before they take any memory. Each has had one byte counted."""
+        for start in range(0, len(values), _BLOCK):
+            if _NUMBERS.issuperset(map(type, block := values[start : start + _BLOCK])):
+                with suppress(OverflowError):
+                    self._bytes += len(msgpack.packb(block)) - len(block) - _TAG_BYTES
+            if self._bytes > self._limits.manifest_bytes:
+                raise LimitExceeded(
+                    f"The plain values up to {show(self.path)} take more than the limit "
+                    f"manifest_bytes={self._limits.manifest_bytes:,}. {AS_TENSORS}"
+                )
 
     def _set(self, value: set[Any] | frozenset[Any]) -> list[Any]:
         self._enter(value, len(value))

@@ -46,6 +46,7 @@ _SCALAR_TYPES = {int(member): member for member in ScalarType}
 _MAX_SIZE = (1 << 63) - 1
 _FREE_INFLATION = 1024
 # About what Python needs for an array, for a map, and for what an array with each tag becomes.
+AS_TENSORS = "Store long lists of numbers as tensors or arrays."
 _ARRAY_BYTES, _MAP_BYTES = 64, 128
 _NODE_BYTES = dict.fromkeys(("list", "tuple", "dict", "size", "dtype", "device"), 128)
 _NODE_BYTES |= dict.fromkeys(("ordered", "counter", "object"), 256) | {"set": 512, "frozenset": 512}
@@ -159,7 +160,11 @@ def encode(manifest: Manifest, name: str, containers: int = 0) -> bytes:
             groups[id(others)] = len(groups)
             fields["copies"].append(others)
         fields["lists"][position]["copies"] = groups[id(others)]
-    data: bytes = msgpack.packb(fields)
+    try:
+        data: bytes = msgpack.packb(fields)
+    except MemoryError as error:
+        error.add_note(f"There was no memory left for the manifest of {name}. {AS_TENSORS}")
+        raise
     check_size(len(data) + _size_of_copies(manifest.lists, manifest.copies), name)
     tensors = sum(len(entry.tensors) for entry in manifest.lists)
     if (containers * 9 + tensors) * _ARRAY_BYTES > limits.current().parsed_bytes:
