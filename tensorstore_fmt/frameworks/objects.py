@@ -1,7 +1,7 @@
 """Python's objects as their plain parts with a class's name, and the way back.
 
 A name in a file only picks among the classes of this module's table, those that were registered,
-and those that the target of a restore holds. It is never imported.
+those that the target of a restore holds, and the Enums that are defined. It is never imported.
 """
 
 import argparse

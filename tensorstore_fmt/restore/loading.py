@@ -11,7 +11,7 @@ from ..format import boxes, limits
 from ..format.manifest import COMPRESSION, FormatViolation
 from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions
 from ..format.tree import Object, Sparse, TorchValue, Unreadable, map_leaves, show, walk
-from ..frameworks import classes
+from ..frameworks import classes, enums
 from ..pipeline.assembled import Block, blocks_of, read_block
 from ..pipeline.stored import Extents, FileSet, StoredTensor
 from ..runtime.memory import Scratch
@@ -63,6 +63,7 @@ class ReadPlan:
         self._framework = framework
         self._mmap = mmap
         self._offered = offered or {}
+        self._enums = enums.DefinedEnums()
         self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
         self._blocks: list[Block] = []
         """What tensors from other sources give."""
@@ -159,7 +160,15 @@ class ReadPlan:
         """The values of a lazy tree that was wanted before the run."""
         return map_leaves(tree, self._value, self._object)
 
+    def has_class_for(self, stored: Object) -> bool:
+        return self._is_given(stored.name) or self._enums.class_of(stored) is not None
+
+    def _is_given(self, name: str) -> bool:
+        return classes.is_known(name) or classes.find(name, self._offered) is not None
+
     def _object(self, stored: Object) -> Any:
+        if not self._is_given(stored.name) and (kind := self._enums.class_of(stored)) is not None:
+            return enums.member(kind, stored, self._name)
         stored = Object(stored.name, stored.parts, self.build(stored.details))
         return classes.build(stored, self._offered, self._name, self._framework != "numpy")
 

@@ -120,7 +120,7 @@ class RestorePlan:
 
     def load(self, stored: Any, reads: ReadPlan | None = None) -> Later:
         for found in unknown_objects(stored):
-            if classes.find(found.name, self.offered) is not None:
+            if self.reads.has_class_for(found):
                 continue
             if found.is_tensor:
                 self.problems.append(
