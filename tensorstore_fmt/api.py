@@ -7,11 +7,12 @@ from os import PathLike
 from typing import IO, Any, TypeVar
 
 from . import frameworks, storage
+from .checkpoints.overtaken import again_if_overtaken
 from .checkpoints.resolve import Resolved, resolve
 from .errors import MissingFile
 from .file import File
 from .foreign import formats
-from .foreign.document import Input, note_lost_replicas
+from .foreign.document import Input, Target, note_lost_replicas
 from .foreign.files import as_file
 from .format.descriptors import Compress
 from .format.encoding import encode_tree
@@ -40,6 +41,8 @@ def save(
     Args:
         tree: Tensors, arrays, plain values and objects with `state_dict`, in dicts and lists.
         path: A path, a URL, or a binary file object, which is written in place and flushed.
+            A name that ends in .safetensors gets that format, for a model or a flat dict of
+            tensors.
         compress: Lossless compression. True uses the fast codec. "small" is about 1% smaller and
             several times slower, and release 1.0 can read it.
         metadata: Plain values that `open` shows without reading the tree's tensors.
@@ -49,18 +52,34 @@ def save(
 
     Raises:
         UnsupportedValue: If a value cannot be stored. Nothing has been written then.
+        ValueError: If the name ends as those of another format do, such as in .pt.
         OSError: If the disk or the network fails.
     """
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
         raise TypeError("The tree comes first, and the path second: save(tree, path).")
-    encoded, other = encode_tree(tree, metadata, frameworks.adapt), formats.base_at(base)
     if isinstance(path, str | PathLike):
-        write_file(encoded, *storage.locate(path), compress=compress, durable=durable, base=other)
+        store, at = storage.locate(path)
+        name, promised = str(store.public(at)), formats.promised_by(store, at)
     else:
         output, name = file_objects.FileOutput(path), file_objects.name_of(path)
-        with opened_base(encoded, other) as opened:
-            write_stream(encoded, output, name, compress, base=opened)
-        getattr(path, "flush", lambda: None)()
+        promised = formats.for_target(name)
+    if promised == "safetensors" and not compress and base is None:
+        from .foreign.safetensors import writing_of_live
+
+        writing = writing_of_live(tree, metadata or {}, name)
+        if isinstance(path, str | PathLike):
+            Target(store, at, overwrite=True).write(writing)
+        else:
+            writing(output)
+    else:
+        formats.require_suffix(name, promised, "tsf")
+        encoded, other = encode_tree(tree, metadata, frameworks.adapt), formats.base_at(base)
+        if isinstance(path, str | PathLike):
+            write_file(encoded, store, at, compress=compress, durable=durable, base=other)
+        else:
+            with opened_base(encoded, other) as opened:
+                write_stream(encoded, output, name, compress, base=opened)
+    getattr(path, "flush", lambda: None)()
 
 
 def check(tree: Any, *, compress: Compress = False) -> None:
@@ -136,7 +155,7 @@ def load(
         device: Where torch's tensors go. The default is the CPU.
         framework: "numpy" gives arrays and needs no torch. "torch" gives tensors for arrays too.
         mmap: Map the file and copy nothing. Tensors are row-major, and changes to them never reach
-            the file.
+            the file. Nothing may write to the file in place while they are in use.
         verify: Whether to check the tensors' checksums. The manifest's is always checked.
         base: For a file of differences, its base, if that does not lie where it did beside the
             file.
@@ -239,19 +258,20 @@ def pack(
         *keys: The path to a subtree to take in place of the whole, such as "model".
         compress, base: As for `save`. The target then needs that base.
     """
-    with ExitStack() as opened:
-        document = opened.enter_context(formats.open_document(source, base=base))
-        note_lost_replicas(document)
-        tree = subtree(document.tree, keys, document.path)
-        encoded = encode_tree(tree, document.metadata, frameworks.adapt)
-        # The target may be the source, and Windows cannot replace a file that is open.
-        write_file(
-            encoded,
-            *storage.locate(target),
-            compress=compress,
-            before_commit=opened.close,
-            base=formats.base_at(base),
-        )
+    store, path = storage.locate(target)
+    formats.require_suffix(str(store.public(path)), formats.promised_by(store, path), "tsf")
+
+    def write() -> None:
+        with ExitStack() as opened:
+            document = opened.enter_context(formats.open_document(source, base=base, holds=True))
+            note_lost_replicas(document)
+            tree = subtree(document.tree, keys, document.path)
+            encoded = encode_tree(tree, document.metadata, frameworks.adapt)
+            # The target may be the source, and Windows cannot replace a file that is open.
+            options: Any = {"before_commit": opened.close, "base": formats.base_at(base)}
+            write_file(encoded, store, path, compress=compress, **options)
+
+    again_if_overtaken(write, [source], target)
 
 
 def _with_file(

@@ -1,6 +1,7 @@
 """An open checkpoint, and slices of its tensors."""
 
 import operator
+import posixpath
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import prod
@@ -232,6 +233,17 @@ def load_into_if_intact(file: File, target: Any, *keys: Any, strict: bool) -> No
 def folder_files(file: File | None) -> FolderFiles | None:
     """The files that a trainer's own code wrote for this snapshot, if it has any."""
     return None if file is None or file.version is None else file._files.folder
+
+
+def needed_files(file: File) -> list[str]:
+    """The locations at which reading its tensors may look for other files."""
+    files, base = file._files, file._files.root.manifest.base
+    found = [*files.locations, *([base.location] if base and base.location else [])]
+    if files.folder is not None:
+        record = files.folder.record
+        for folder in (record.aside, record.location):
+            found += (posixpath.join(folder, name) for name in record.files)
+    return found
 
 
 def open_file(

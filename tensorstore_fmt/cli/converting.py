@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..checkpoints.overtaken import again_if_overtaken
 from ..convert import averaging, conversion
 from ..foreign import formats
 from ..storage.urls import without_credentials
@@ -88,10 +89,14 @@ def pack(
     codec: Any = "small" if compress_small else compress
     to, output = conversion.target_at(target, "tsf", overwrite, codec)
     output = replace(output, base=formats.base_at(base))
-    with formats.open_document(source, base=base) as found, terminal.progress("Writing") as show:
-        tree = conversion.pick(found, tuple(key or ()), weights and str(weights))
-        done = conversion.write(replace(found, tree=tree), to, output, show)
-    _report(done, target, as_json)
+
+    def attempt() -> conversion.Conversion:
+        opened = formats.open_document(source, base=base, holds=True)
+        with opened as found, terminal.progress("Writing") as show:
+            tree = conversion.pick(found, tuple(key or ()), weights and str(weights))
+            return conversion.write(replace(found, tree=tree), to, output, show)
+
+    _report(again_if_overtaken(attempt, [source], target), target, as_json)
 
 
 def average(
@@ -122,18 +127,20 @@ def average(
     Of a run's snapshot it takes the training weights, unless --weights or --key says otherwise.
     """
     to, output = conversion.target_at(target, to and str(to), overwrite)
-    if last is not None:
-        sources = [step for run in sources for step in averaging.last_steps(run, last)]
-    elif len(sources) < 2:
+    if last is None and len(sources) < 2:
         raise ValueError("Give at least two checkpoints, or a run's directory with --last K.")
-    mean = averaging.open_average(sources, tuple(key or ()), weights and str(weights), decay, base)
-    with mean as document, terminal.progress("Averaging") as show:
-        done = conversion.write(document, to, output, show)
+
+    def attempt() -> tuple[list[str], conversion.Conversion]:
+        taken = [s for run in sources for s in averaging.last_steps(run, last)] if last else sources
+        keys, which = tuple(key or ()), weights and str(weights)
+        mean = averaging.open_average(taken, keys, which, decay, base)
+        with mean as document, terminal.progress("Averaging") as show:
+            return taken, conversion.write(document, to, output, show)
+
+    taken, done = again_if_overtaken(attempt, sources, target)
     if not as_json:
-        first, final = map(without_credentials, (sources[0], sources[-1]))
-        terminal.line(
-            f"Averaged {terminal.counted(len(sources), 'checkpoint')}, {first} to {final}."
-        )
+        first, final = map(without_credentials, (taken[0], taken[-1]))
+        terminal.line(f"Averaged {terminal.counted(len(taken), 'checkpoint')}, {first} to {final}.")
     _report(done, target, as_json)
 
 

@@ -45,7 +45,10 @@ def diff(
     """
     if cmath.isnan(atol + rtol):
         raise ValueError("A tolerance cannot be NaN.")
-    with open_document(first, base=base) as a, open_document(second, base=base) as b:
+    with (
+        open_document(first, base=base, holds=True) as a,
+        open_document(second, base=base, holds=True) as b,
+    ):
         any_run = is_snapshot(a.tree) or is_snapshot(b.tree)
         nested = all(formats.FORMATS[document.format].nests for document in (a, b))
 

@@ -71,6 +71,10 @@ def _tell(label: str, style: str, message: object) -> None:
 
 
 def explain(failure: BaseException) -> str:
+    return " ".join([_cause(failure), *getattr(failure, "__notes__", ())])
+
+
+def _cause(failure: BaseException) -> str:
     if isinstance(failure, FileExistsError):
         return f"{failure.filename or failure} exists. Add --overwrite to replace it."
     if isinstance(failure, OSError) and failure.filename and failure.strerror:

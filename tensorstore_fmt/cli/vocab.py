@@ -144,6 +144,7 @@ def decode(
 
 
 def _read(paths: list[str], progress: Callable[[int, int], object]) -> Iterator[bytes]:
+    paths = list(map(os.path.expanduser, paths))
     # A missing last file should not cost the work on the others.
     sizes = [_size(path) for path in paths]
     done, total = 0, 0 if None in sizes else sum(filter(None, sizes))

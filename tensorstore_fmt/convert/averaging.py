@@ -45,7 +45,9 @@ def open_average(
     if not 0 < decay <= 1:
         raise ValueError(f"The decay is {decay}; it must be above 0, and at most 1.")
     with ExitStack() as opened:
-        documents = [opened.enter_context(open_document(one, base=base)) for one in sources]
+        # The newest get descriptors first. Many older steps are kept weights, which are not pruned.
+        each = (open_document(one, base=base, holds=True) for one in reversed(sources))
+        documents = list(map(opened.enter_context, each))[::-1]
         any_run = any(is_snapshot(document.tree) for document in documents)
         trees = []
         for document in documents:

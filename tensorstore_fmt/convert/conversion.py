@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .. import storage
+from ..checkpoints.overtaken import again_if_overtaken
 from ..errors import UnsupportedValue, some
 from ..foreign import formats
 from ..foreign.document import (
@@ -114,18 +115,24 @@ def convert(
     if dtype not in (None, *FLOATS):
         raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(FLOATS)}.")
     to, output = target_at(target, to, overwrite, compress, shard_bytes)
-    with ExitStack() as opened:
-        document = opened.enter_context(open_document(source, pattern=pattern, base=base))
-        if weights is not None and trainer_of(document.tree):
-            as_model = to == "huggingface" and not keys
-            document, weights = opened.enter_context(of_a_trainer(source, weights, as_model))
-        tree = pick(document, keys, weights)
-        if to == "torch" and os.fspath(target).endswith(".ckpt"):
-            tree = with_unstored_marked(as_checkpoint(tree))
-        if dtype is not None:
-            tree = _cast(tree, dtype)
-            document = replace(document, metadata=_with_dtype(document.metadata, dtype))
-        return write(replace(document, tree=tree), to, output, progress, skip_unsupported, untie)
+
+    def attempt() -> Conversion:
+        with ExitStack() as opened:
+            found = open_document(source, pattern=pattern, base=base, holds=True)
+            document, which = opened.enter_context(found), weights
+            if which is not None and trainer_of(document.tree):
+                as_model = to == "huggingface" and not keys
+                document, which = opened.enter_context(of_a_trainer(source, which, as_model))
+            tree = pick(document, keys, which)
+            if to == "torch" and os.fspath(target).endswith(".ckpt"):
+                tree = with_unstored_marked(as_checkpoint(tree))
+            if dtype is not None:
+                tree = _cast(tree, dtype)
+                document = replace(document, metadata=_with_dtype(document.metadata, dtype))
+            document = replace(document, tree=tree)
+            return write(document, to, output, progress, skip_unsupported, untie)
+
+    return again_if_overtaken(attempt, [source], target)
 
 
 def write(
@@ -232,6 +239,8 @@ def target_at(
         raise ValueError(f"{problem}. Give one of these as --to: {', '.join(formats.TARGETS)}.")
     if is_directory and to != "huggingface":
         raise ValueError(f"{store.public(path)} is a directory. Name a file in it.")
+    if to != "huggingface":
+        formats.require_suffix(str(store.public(path)), formats.promised_by(store, path), to)
     if compress and not formats.FORMATS[to].compresses:
         raise ValueError(f"The format {to} has no compression; tsf and npz have.")
     return to, Target(store, path, overwrite, compress, shard)

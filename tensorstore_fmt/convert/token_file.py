@@ -42,8 +42,8 @@ def write_tokens(
     Args:
         vocabulary: A `ByteSegmentEncoding`.
         corpus, special: As for its `encode_stream`.
-        target: One that ends in .npy or .tsf holds one array. Any other holds the ids'
-            little-endian bytes alone.
+        target: One that ends in .npy or .tsf holds one array. One that ends in .bin, or in no
+            format's suffix, holds the ids' little-endian bytes alone.
         overwrite: Whether to replace a target that exists. Otherwise that is a `FileExistsError`.
 
     Returns:
@@ -62,6 +62,8 @@ def write_tokens(
             yield ids.astype(f"<u{data_type.itemsize}").tobytes()
 
     if to not in ("npy", "tsf"):
+        if to is not None and not destination.path.lower().endswith(".bin"):
+            raise ValueError(f"Ids are not written as {to}. End the name in .bin, .npy or .tsf.")
         destination.write(pieces(encoded()))
         return count
     check_target(target, to, overwrite)

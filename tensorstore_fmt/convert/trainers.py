@@ -29,9 +29,9 @@ def of_a_trainer(
         as_model: Take the trainer's own export, which has its library's names and a tokenizer.
     """
     with ExitStack() as opened:
-        document = opened.enter_context(open_document(source))
+        document = opened.enter_context(open_document(source, holds=True))
         if holder := file_at(source).holder_of(document.tree, which):
-            document, which = opened.enter_context(open_document(holder)), "last"
+            document, which = opened.enter_context(open_document(holder, holds=True)), "last"
         files = folder_files(document.file) if as_model and which in ("last", "final") else None
         names = files.record.files if files else ()
         main = next((name for name in _WEIGHTS if name in names), None)

@@ -8,7 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -18,7 +18,7 @@ from .. import frameworks
 from ..checkpoints import history
 from ..checkpoints.resolve import Resolved, file_at, resolve
 from ..errors import CorruptFile, UnsupportedValue
-from ..file import File
+from ..file import File, needed_files
 from ..format import header
 from ..format.encoding import encode_tree
 from ..format.manifest import FormatViolation
@@ -27,7 +27,7 @@ from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
 from ..storage import Location, Reader, Store
 from .document import Converter, Document, Input, Target
-from .streams import open_archive, parse_json, read_all
+from .streams import Section, open_archive, parse_json, read_all
 
 
 @dataclass(frozen=True)
@@ -98,13 +98,33 @@ def for_target(path: str) -> str | None:
     return next((name for name, entry in FORMATS.items() if path.endswith(entry.suffixes)), None)
 
 
+def promised_by(store: Store, path: str) -> str | None:
+    """The format that a reader expects of a file by its suffix, or by that of a link's target."""
+    found = (for_target(name.rstrip("/\\")) for name in (store.absolute(path), path))
+    return min(filter(None, found), key=lambda name: name == "tsf", default=None)
+
+
+def require_suffix(name: str, promised: str | None, to: str) -> None:
+    """Refuse to write the format `to` where readers expect another, and may have had a good one."""
+    if promised not in (None, to) and (promised, to) != ("tokenizers", "lamp"):  # Both are JSON.
+        suffixes = FORMATS[to].suffixes
+        advice = f"End the name in {suffixes[0]}" if suffixes else "Choose another suffix"
+        raise ValueError(
+            f"{name} would hold the format {to}, and its suffix says {promised}. {advice}. "
+            "`tsf convert` writes other formats."
+        )
+
+
 @contextmanager
 def open_document(
-    source: Location, *, pattern: str = "", base: Location | None = None
+    source: Location, *, pattern: str = "", base: Location | None = None, holds: bool = False
 ) -> Iterator[Document]:
-    """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree."""
+    """A file of any format, a run's newest checkpoint or a model's directory, as a lazy tree.
+
+    With `holds`, the local files that a checkpoint needs are opened now, and so outlast pruning.
+    """
     with ExitStack() as opened:
-        read = partial(read_at, opened, pattern=pattern, open_base=opener_of(base))
+        read = partial(read_at, opened, holds=holds, pattern=pattern, open_base=opener_of(base))
         yield resolve(source, read, MAIN_FILES)
 
 
@@ -117,17 +137,23 @@ def opener_of(base: Location | None) -> Callable[[], Reader] | None:
     return None if base is None else lambda: resolve(base, lambda at: at.store.open_reader(at.path))
 
 
-def read_at(opened: ExitStack, found: Resolved, **options: Any) -> Document:
+def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: Any) -> Document:
     """The file that a source stands for. `opened` takes all that must be closed."""
     store, path, names, _ = found
     reader = opened.enter_context(closing(store.open_reader(path)))
+    held: dict[str, Reader] = {}
 
     def open_beside(name: str) -> Reader:
+        if (one := held.get(name)) is not None:
+            return Section(lambda: one, 0, one.size, one.name)
         return store.open_reader(store.beside(path, name))
 
     file = Input(reader, open_beside, opened, has_fallback=names is not None, **options)
     document = read_whole(file)
     if document.file is not None:
+        for name in needed_files(document.file) if holds and store.requests == 1 else ():
+            with suppress(OSError, CorruptFile):  # It is raised if the file is read.
+                held[name] = opened.enter_context(closing(open_beside(name)))
         line = history.lineage(history.entries_in(names or ()))
         return replace(document, steps=history.steps_of(line))
     return document if names is None else _with_settings(document, file, names)

@@ -9,12 +9,14 @@ import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
+from .. import frameworks
 from ..errors import UnsupportedValue, some
 from ..format import limits
 from ..format.descriptors import ScalarType
+from ..format.encoding import has_state_dict
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor
-from ..format.tree import Unreadable
+from ..format.tree import Dense, Unreadable
 from . import formats
 from .document import (
     Converter,
@@ -145,6 +147,28 @@ def lacks(leaf: object) -> str | None:
 
 def write(document: Document, target: Target) -> None:
     target.write(writing(*prepare(document.tree, document.metadata)))
+
+
+def writing_of_live(tree: Any, metadata: Mapping[Any, Any], name: str) -> Writing:
+    """For a model or a flat dict of tensors, which is all that would come back as it was."""
+    state = tree.state_dict() if has_state_dict(tree) else tree
+    advice = "End the name in .tsf to save any tree."
+    if not isinstance(state, Mapping):
+        raise UnsupportedValue(f"{name} can hold only a dict of tensors. {advice}")
+    tensors = {key: _as_source(value) for key, value in state.items()}
+    if others := [repr(key) for key, one in tensors.items() if type(key) is not str or lacks(one)]:
+        raise UnsupportedValue(
+            f"{name} can hold only tensors of safetensors' dtypes by name, and not what is under "
+            f"{some(others)}. {advice}"
+        )
+    return writing(*prepare(tensors, metadata))
+
+
+def _as_source(value: Any) -> Any:
+    if type(dense := frameworks.adapt(value)) is not Dense:
+        return value
+    live: Any = dense.source
+    return LazyTensor(live.dims, live.data_type, live.read, identity=dense.identity)
 
 
 def prepare(tree: Any, metadata: Mapping[Any, Any]) -> tuple[dict[str, LazyTensor], dict[str, str]]:

@@ -110,6 +110,8 @@ def allocate(length: int) -> memoryview:
 
 def recycled(length: int) -> memoryview:
     """Memory from malloc, for a moment's use. Unlike `allocate`'s, it is mostly paged in."""
+    if length < 1 << 18:
+        return memoryview(bytearray(length))
     import numpy as np
 
     return np.empty(length, np.uint8).data
