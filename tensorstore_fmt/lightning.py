@@ -10,11 +10,15 @@ import torch
 from . import api, storage
 from .errors import UnsupportedValue, missing_extra, some, warn
 from .file import load_with_classes
+from .foreign import formats
 from .foreign.streams import as_file
 from .format.descriptors import Compress
+from .format.encoding import encode_tree
 from .format.lightning_layout import LIGHTNING as LIGHTNING
 from .format.lightning_layout import UNSTORED, as_checkpoint
 from .format.lightning_layout import key_of_model as key_of_model
+from .frameworks import adapt
+from .pipeline.writer import write_file
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -47,7 +51,9 @@ class TsfCheckpointIO(CheckpointIO):
         checkpoint = storable(checkpoint)
         if names := [str(name) for one in checkpoint.get(UNSTORED, {}).values() for name in one]:
             warn(f"These hyperparameters cannot be stored, and are left out: {some(names)}.")
-        api.save(checkpoint, path, compress=self.compress)
+        if not name.endswith(".ckpt"):  # Lightning gives that suffix to any plugin's format.
+            formats.require_suffix(str(store.public(name)), formats.promised_by(store, name), "tsf")
+        write_file(encode_tree(checkpoint, None, adapt), store, name, compress=self.compress)
 
     def load_checkpoint(
         self, path: storage.Location, map_location: Any = None, weights_only: bool | None = None
