@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from math import prod
 from typing import Any, Self
 
-from .errors import Mismatch, warn
+from .errors import Mismatch, some, warn
 from .format import boxes, tree
 from .format.descriptors import TensorDescriptor, TensorList
 from .format.manifest import OBJECTS, FormatViolation
@@ -84,7 +84,7 @@ class File:
         rank: tuple[int, int] | None = None,
         has_fallback: bool = False,
     ) -> None:
-        self._has_fallback = has_fallback
+        self._has_fallback, self._has_warned = has_fallback, False
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
         self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
@@ -156,7 +156,7 @@ class File:
             The values that were saved there.
         """
         options = {"verify": self._verify, "device": device, "framework": framework, "mmap": mmap}
-        return load_tree(self._of_rank(keys, self._rank), self.path, **options)
+        return load_tree(self._of_rank(keys), self.path, **options)
 
     @gc_pause.paused
     def load_into(self, target: Any, *keys: Any, strict: bool = True) -> None:
@@ -179,7 +179,7 @@ class File:
         Returns:
             An object to index with integers, slices and `...`, which reads just those elements.
         """
-        tensor = self._of_rank(keys, self._rank)
+        tensor = self._of_rank(keys)
         if not isinstance(tensor, LazyTensor):
             raise Mismatch(f"In {self.path}, {show(keys)} is not a dense tensor.")
         return Slice(tensor, partial(ReadPlan, self.path, self._verify, device, framework))
@@ -197,31 +197,39 @@ class File:
                 raise FormatViolation(f"in {show(path)}, {problem}").in_file(self.path)
 
     def _fill(self, target: Any, keys: KeyPath, strict: bool, *, verify_first: bool) -> None:
-        rank = self._rank or rank_in_job()
         options: Any = {"strict": strict, "verify": self._verify, "verify_first": verify_first}
-        restore(target, self._of_rank(keys, rank), self.path, path=keys, rank=rank, **options)
+        restore(target, self._of_rank(keys), self.path, path=keys, rank=self._rank, **options)
 
     def _find(self, keys: KeyPath) -> Any:
         return tree.subtree(self._tree, keys, self.path)
 
-    def _of_rank(self, keys: KeyPath, rank: tuple[int, int] | None) -> Any:
+    def _of_rank(self, keys: KeyPath) -> Any:
         """The subtree with this rank's own tensors, where the ranks' replicas differed."""
-        if rank is None or (replicas := self._files.root.manifest.replicas) is None:
+        if (replicas := self._files.root.manifest.replicas) is None:
             return self._find(keys)
-        if rank not in self._trees:
+        if (rank := self._rank or rank_in_job()) not in self._trees:
             self._trees[rank] = self._files.tree_of_rank(*rank)
-            if replicas.world_size != rank[1]:
-                warn(
-                    f"{self.path} was saved on {replicas.world_size} ranks, whose replicas of some "
-                    f"tensors differed. This job has {rank[1]}, so it gets those of rank 0."
-                )
-        return tree.subtree(self._trees[rank], keys, self.path)
+        found = tree.subtree(self._trees[rank], keys, self.path)
+        has_others = replicas.world_size != rank[1] and not self._has_warned
+        if has_others and (paths := self._files.differing_in(found)):
+            self._has_warned = True
+            warn(
+                f"{self.path} was saved on {replicas.world_size} ranks, which differed in "
+                f"{some([show((*keys, *path)) for path in paths], 3)}. This job has {rank[1]}, so "
+                "it gets those of rank 0."
+            )
+        return found
+
+
+def lazy_of_rank(file: File, *keys: Any) -> Any:
+    """What `File.load` would read."""
+    return file._of_rank(keys)
 
 
 def load_with_classes(file: File, *keys: Any, device: Any = None) -> Any:
     """`File.load`, which also makes the classes that were declared safe for `torch.load`."""
     options = {"verify": file._verify, "device": device, "offered": offered_by([])}
-    return load_tree(file._of_rank(keys, file._rank), file.path, **options)
+    return load_tree(file._of_rank(keys), file.path, **options)
 
 
 @gc_pause.paused

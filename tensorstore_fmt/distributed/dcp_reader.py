@@ -3,7 +3,7 @@
 import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +24,8 @@ from xxhash import xxh3_128_digest
 from .. import storage
 from ..checkpoints import history
 from ..checkpoints.resolve import Resolved, resolve
-from ..errors import Mismatch, warn
-from ..file import File, open_file
+from ..errors import Mismatch, some
+from ..file import File, lazy_of_rank, open_file
 from ..format import boxes
 from ..format.tensors import LazyTensor
 from ..format.tree import KeyPath, show
@@ -78,13 +78,11 @@ class StorageReader(DcpReader):
             raise Mismatch("The ranks opened different checkpoints. Is another job saving there?")
         wanted = {item.storage_index.fqn for plan in plans for item in plan.items}
         paths = {name: path for name, (path, _) in self._paths.items()}
-        for optimizer in _having("param_groups", wanted, paths) & (
-            _having("state", set(paths), paths) - _having("state", wanted, paths)
-        ):
-            warn(
-                f"The state of the optimizer {'.'.join(map(str, optimizer))!r} is not loaded: DCP "
-                "fills only what exists, and a fresh optimizer has none. Use get_state_dict and "
-                "set_state_dict."
+        if lost := _state_left_out(paths, wanted):
+            raise Mismatch(
+                f"The optimizer state {some(lost, 3)} would not be loaded: DCP fills only what "
+                "exists, and a fresh optimizer has none. Use get_state_dict and set_state_dict, "
+                "or restore with ShardedCheckpoints or tsf.load_into."
             )
         return plans
 
@@ -145,7 +143,7 @@ class StorageReader(DcpReader):
 
     def _stored(self, name: str) -> Any:
         assert self._file is not None
-        return self._file.lazy(*self._paths[name][1])
+        return lazy_of_rank(self._file, *self._paths[name][1])
 
     def _close(self) -> None:
         if self._file is not None:
@@ -173,9 +171,24 @@ def _describe(stored: Any) -> Any:
     return TensorStorageMetadata(TensorProperties(DTYPES[stored.data_type]), size, [whole])
 
 
-def _having(key: str, names: set[str], paths: dict[str, KeyPath]) -> set[KeyPath]:
-    """The paths of the dicts in which one of the names lies under this key."""
-    return {paths[name][: paths[name].index(key)] for name in names if key in paths.get(name, ())}
+def _state_left_out(paths: dict[str, KeyPath], wanted: set[str]) -> list[str]:
+    """The state of parameters that no rank asks for, in the optimizers whose groups are asked for.
+
+    State that goes by parameters' names may be loaded in part, as for one stage of a pipeline.
+    """
+
+    def under(key: str, names: Iterable[str]) -> set[KeyPath]:
+        found = (paths[name] for name in names if name in paths)
+        return {path[: n + 2] for path in found for n in range(len(path) - 1) if path[n] == key}
+
+    optimizers = {path[:-2] for path in under("param_groups", wanted)}
+    taken = under("state", wanted)
+    have_state = {path[:-2] for path in taken}
+    return sorted(
+        ".".join(map(str, path))
+        for path in under("state", paths) - taken
+        if path[:-2] in optimizers and (str(path[-1]).isdigit() or path[:-2] not in have_state)
+    )
 
 
 def _paths_in(tree: Any, name: str, as_given: bool) -> dict[str, tuple[KeyPath, KeyPath]]:

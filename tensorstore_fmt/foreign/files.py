@@ -38,7 +38,7 @@ class ForeignFile(File):
             )
         self._document.check()
 
-    def _of_rank(self, keys: KeyPath, rank: tuple[int, int] | None) -> Any:
+    def _of_rank(self, keys: KeyPath) -> Any:
         if not self._is_open:
             raise ValueError(f"{self.path} has been closed. Read inside its with block.")
         return subtree(self._tree, keys, self.path)

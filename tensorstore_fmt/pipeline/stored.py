@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
@@ -18,9 +18,9 @@ from ..format.descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDesc
 from ..format.folders import decode_folder
 from ..format.grids import Grid
 from ..format.header import HEADER_BYTES
-from ..format.manifest import REFERENCES, FormatViolation, check_inflation
+from ..format.manifest import REFERENCES, FormatViolation, Manifest, check_inflation
 from ..format.tensors import Contiguous, LazyTensor, LiveTensor, TensorOptions, as_block
-from ..format.tree import show, tensors
+from ..format.tree import KeyPath, show, tensors
 from ..runtime import gc_pause
 from ..runtime.threads import map_on_threads
 from ..storage import Reader, Store
@@ -97,6 +97,20 @@ class FileSet:
             return self.tree
         own = {number: other for owner, number, other in replicas.rows if owner == rank}
         return self._decode(own)[0] if own else self.tree
+
+    def differing_in(self, tree: Any) -> list[KeyPath]:
+        """The tensors in a part of `tree` of which some rank had another."""
+        return [
+            path
+            for path, tensor in tensors(tree)
+            if isinstance(tensor, StoredTensor)
+            and any(place in self._differing for _, place in tensor.shards_in(None))
+        ]
+
+    @cached_property
+    def _differing(self) -> set[Place]:
+        places, replicas = _places(self.root.manifest), self.root.manifest.replicas
+        return {places[number] for _, number, _ in (replicas.rows if replicas else ())}
 
     def _decode(self, replaced: Mapping[int, int]) -> tuple[Any, Any]:
         tree, metadata = decode_tree(self.root.manifest, _Table(self, replaced), self.name)
@@ -346,16 +360,20 @@ def _in_grid(
         yield box, Place(copies[number][copy - 1][0], *place[1:]) if copy else place
 
 
+def _places(manifest: Manifest) -> list[Place]:
+    return [
+        Place(entry.location, entry.byte_offset + tensor.byte_offset, tensor)
+        for entry in manifest.lists
+        for tensor in entry.tensors
+    ]
+
+
 class _Table:
     """The `TensorTable` of one file."""
 
     def __init__(self, files: FileSet, replaced: Mapping[int, int]) -> None:
         self._files = files
-        self._places = [
-            Place(entry.location, entry.byte_offset + tensor.byte_offset, tensor)
-            for entry in files.root.manifest.lists
-            for tensor in entry.tensors
-        ]
+        self._places = _places(files.root.manifest)
         for number, place in [(n, self._places[other]) for n, other in replaced.items()]:
             self._places[number] = place
         self.descriptors = [place.descriptor for place in self._places]

@@ -142,10 +142,18 @@ def test_another_dtype_is_refused_unless_a_cast_is_asked_for(tmp_path):
     assert target["w"].tolist() == [1.5] * 50
 
 
-def test_a_fresh_optimizer_that_gets_no_moments_is_pointed_out(tmp_path):
-    dcp.save(job(0, steps=1, sharded=False), storage_writer=StorageWriter(tmp_path))
-    with pytest.warns(UserWarning, match="state of the optimizer 'optimizer' is not loaded"):
-        dcp.load(job(1, sharded=False), storage_reader=StorageReader(tmp_path))
+def test_an_optimizer_that_would_get_no_moments_is_refused(tmp_path):
+    saved, fresh = job(0, steps=1, sharded=False), job(1, sharded=False)
+    dcp.save(saved, storage_writer=StorageWriter(tmp_path))
+    before = tsf.dumps(fresh["model"])
+    with pytest.raises(dcp.CheckpointException, match=r"optimizer\.state\.0.* would not be loaded"):
+        dcp.load(fresh, storage_reader=StorageReader(tmp_path))
+    assert tsf.dumps(fresh["model"]) == before
+    saved["optimizer"].state.popitem()  # As for a parameter that has had no gradient yet.
+    with pytest.raises(dcp.CheckpointException, match="would not be loaded"):
+        dcp.load(saved, storage_reader=StorageReader(tmp_path))
+    dcp.load({"model": fresh["model"]}, storage_reader=StorageReader(tmp_path))
+    assert tsf.dumps(fresh["model"]) == tsf.dumps(saved["model"])
 
 
 def test_bad_calls_and_damage_are_named(tmp_path):

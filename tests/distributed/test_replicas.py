@@ -6,10 +6,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints
+from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints, StorageReader
 from tests.devices import late_stream
 from tools import second_reader
 
@@ -52,10 +53,27 @@ def test_each_rank_gets_its_own_back_and_any_other_reader_gets_rank_0s(on, tmp_p
     assert on(3, save_and_restore, tmp_path, mode) == [(listed(state(r)),) * 2 for r in range(3)]
     assert on(2, restore_on_fewer, tmp_path) == [listed(state(0))] * 2
     (path,) = tmp_path.glob("*.tsf")
-    assert listed(tsf.load(path)) == listed(state(0))
+    with pytest.warns(UserWarning, match="differed in large, tied, small.*of rank 0"):
+        assert listed(tsf.load(path)) == listed(state(0))
     assert second_reader.read(path, (2, 3)) != second_reader.read(path)
     with tsf.open(path) as file:
         assert "objects" not in file.features and file.version == (1, 1)
+
+
+def read_in_every_way(rank, directory):
+    with ShardedCheckpoints(directory) as checkpoints:
+        checkpoints.save(1, state(rank))
+    dcp.load(through_dcp := state(7), storage_reader=StorageReader(directory))
+    with tsf.open(directory) as file, tsf.Checkpoints(directory, readonly=True) as run:
+        sliced = file.load() | {"large": file.slice("large")[:9]}
+        return list(map(listed, (tsf.load(directory), run.load(), sliced, through_dcp)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_reader_in_the_job_gives_a_rank_its_own(on, tmp_path):
+    assert on(3, read_in_every_way, tmp_path) == [[listed(state(r))] * 4 for r in range(3)]
+    with tsf.open(tmp_path) as file:
+        assert file.load("same").all()
 
 
 def save_alike(rank, directory):
@@ -90,4 +108,5 @@ def save_hybrid(rank, directory):
 
 def test_replicas_of_a_shard_inside_an_object_come_back_to_their_ranks(on, tmp_path):
     assert on(4, save_hybrid, tmp_path) == [([rank], [rank] * (rank + 1)) for rank in range(4)]
-    assert tsf.load(tmp_path)["held"]["weight"].tolist() == [0] * 40 + [1] * 40
+    with pytest.warns(UserWarning, match="differed in held/weight"):
+        assert tsf.load(tmp_path)["held"]["weight"].tolist() == [0] * 40 + [1] * 40
