@@ -38,7 +38,7 @@ def make(to, path="file"):
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_format_is_recognised_by_content_and_replaced_only_when_asked(to):
     make(to, "unnamed")
-    os.rename("unnamed", "misnamed.pt")
+    Path("unnamed").rename("misnamed.pt")
     Path("taken").write_text("mine")
     with pytest.raises(FileExistsError):
         convert("misnamed.pt", "taken", to=to, pattern="gpt2")

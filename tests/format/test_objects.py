@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import tensorstore_fmt as tsf
+from tensorstore_fmt.format.tree import Object
 from tensorstore_fmt.frameworks import objects
 from tests.compare import assert_same
 from tools import second_reader
@@ -183,15 +184,46 @@ def test_load_into_fills_live_objects_of_classes_that_are_not_registered(tree):
 def test_an_unknown_class_comes_back_as_its_parts_and_paths_lead_through_it(path):
     tree = Box(Pair(Colour.RED, Table(w=torch.ones(2), flags=Level.HIGH)), Name("x"))
     tsf.save(tree, path, metadata={"data": pathlib.Path("a"), "colour": Colour.ODD})
-    assert_same(
-        tsf.load(path), {"content": ("red", {"w": torch.ones(2), "flags": 2}), "label": "x"}
-    )
+    content = (Colour.RED, {"w": torch.ones(2), "flags": Level.HIGH})
+    assert_same(tsf.load(path), {"content": content, "label": "x"})
     with tsf.open(path) as file:
         assert file.version == (1, 1) and file.features == ("objects",)
-        assert file.metadata == {"data": pathlib.Path("a"), "colour": "ODD"}
+        assert file.metadata == {"data": pathlib.Path("a"), "colour": Colour.ODD}
         assert list(file.descriptors) == [("content", 1, "w")]
         assert file.slice("content", 1, "w")[:1].tolist() == [1]
     assert second_reader.read(path)["tree"]["object"] == f"{__name__}.Box"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_defined_enum_comes_back_as_its_member_wherever_it_stands():
+    local = enum.StrEnum("Local", ["ONE", "TWO"])
+    tree = {Colour.RED: [Level.LOW | Level.HIGH, Level(0), {Colour.ODD}], "local": local.TWO}
+    data, target = tsf.dumps(tree), {Colour.RED: None, "local": None, "w": torch.ones(1)}
+    assert repr(tsf.loads(data)) == repr(tree) and tsf.loads(data)["local"] is local.TWO
+    tsf.load_into(target, io.BytesIO(tsf.dumps(tree | {"w": torch.ones(1)})))
+    assert target["local"] is local.TWO
+
+
+def test_an_enums_name_imports_and_calls_nothing(monkeypatch):
+    class Guessing(enum.Enum):
+        KNOWN = 1
+        _missing_ = classmethod(lambda kind, value: pytest.fail("It was called."))
+
+    lazy, asked = types.ModuleType("lazy"), []
+    lazy.__getattr__ = asked.append
+    monkeypatch.setitem(sys.modules, "lazy", lazy)
+    monkeypatch.delitem(sys.modules, "plistlib", raising=False)
+    names = "plistlib.PlistFormat", "lazy.Mode", "builtins.print"
+    assert tsf.loads(tsf.dumps([Object(name, 2, None) for name in names])) == [2, 2, 2]
+    assert "plistlib" not in sys.modules and not asked
+    with pytest.warns(UserWarning, match="Guessing.* that the class lacks"):
+        assert tsf.loads(tsf.dumps(Object(objects.name_of_class(Guessing), 2, None))) == 2
+
+
+def test_a_scripts_enum_is_found_in_another_script_that_imports_it(monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "Colour", Colour, raising=False)
+    stored = [Object(f"{script}.Colour", "red", None) for script in ("__main__", "__mp_main__")]
+    assert tsf.loads(tsf.dumps(stored)) == [Colour.RED] * 2
 
 
 def test_a_file_without_objects_stays_at_the_first_version():
