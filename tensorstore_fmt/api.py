@@ -283,7 +283,7 @@ def _with_file(
 
     def attempt(found: Resolved) -> Result:
         with ExitStack() as opened:
-            options = {"verify": verify, "open_base": formats.opener_of(base)}
+            options: Any = {"verify": verify, "open_base": formats.opener_of(base)}
             file = as_file(formats.read_at(opened, found, **options), opened)
         return use(file)
 

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ class LocalReader:
 
     def __init__(self, path: str) -> None:
         self.name, self._path = path, Path(path).absolute()
-        self._file, status = _open(path)
+        self._file, status = _again_if_stale(partial(_open, path), partial(_open, path))
         self.size, self._stamp = status.st_size, _stamp(status)
         self._is_open, self._lock = True, threading.Lock()
         self._read_ahead: set[int] = set()
@@ -92,17 +93,16 @@ class LocalReader:
     def _use(self, action: Callable[[io.FileIO], Result]) -> Result:
         if not self._is_open:
             raise ValueError(f"{self.name} has been closed. Read inside its with block.")
-        try:
-            if not self._file.closed:
-                try:
-                    return action(self._file)
-                except OSError as error:
-                    if error.errno != errno.ESTALE:
-                        raise
+
+        def by_name() -> Result:
             file, status = _open(self._path)
             with file:
                 self._require_same(status)
                 return action(file)
+
+        try:
+            first = by_name if self._file.closed else partial(action, self._file)
+            return _again_if_stale(first, by_name)
         except OSError as error:
             raise OSError(error.errno or errno.EIO, error.strerror, self.name) from None
 
@@ -143,6 +143,16 @@ def _open(path: str | Path) -> tuple[io.FileIO, os.stat_result]:
         file.close()
         raise CorruptFile(f"{path} is a pipe or a device. Copy it to a file, and read that.")
     return file, status
+
+
+def _again_if_stale(first: Callable[[], Result], second: Callable[[], Result]) -> Result:
+    """NFS says ESTALE of a file that another machine has removed. Only its name tells if it has."""
+    try:
+        return first()
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+    return second()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:

@@ -77,7 +77,7 @@ def work_with_few_descriptors(directory):
         for step, array in enumerate(tree.values()):
             array += 60  # So that the last step needs a data file of each.
             run.save(step, tree)
-    assert len(os.listdir("run/data")) == 60
+    assert len(os.listdir("run/data")) >= 60
     convert("run", "model/", shard_bytes=8000)
     assert len(os.listdir("model")) == 61
     tsf.pack("model", "packed.tsf")

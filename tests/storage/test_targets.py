@@ -66,10 +66,10 @@ def test_a_private_file_is_private_while_it_is_written(tmp_path):
 @pytest.mark.skipif(os.getuid() != 0, reason="gives a file to another group")
 def test_a_group_that_cannot_be_kept_passes_its_rights_to_no_other(monkeypatch):
     os.chown("source.tsf", -1, 5678)
-    os.chmod("source.tsf", 0o664)
+    os.chmod("source.tsf", 0o660)
     monkeypatch.setattr(os, "fchown", failing(errno.EPERM))
     tsf.save(TREE, "source.tsf")
-    assert access("source.tsf")[0] == 0o644
+    assert access("source.tsf")[0] == 0o600
 
 
 def test_a_replaced_file_keeps_its_acl():
