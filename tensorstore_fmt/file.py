@@ -1,12 +1,13 @@
 """An open checkpoint, and slices of its tensors."""
 
 import operator
+import posixpath
 from collections.abc import Callable
 from functools import cached_property, partial
 from math import prod
 from typing import Any, Self
 
-from .errors import Mismatch, warn
+from .errors import Mismatch, some, warn
 from .format import boxes, tree
 from .format.descriptors import TensorDescriptor, TensorList
 from .format.manifest import OBJECTS, FormatViolation
@@ -77,8 +78,13 @@ class File:
     """
 
     def __init__(
-        self, files: FileSet, verify: bool = True, rank: tuple[int, int] | None = None
+        self,
+        files: FileSet,
+        verify: bool = True,
+        rank: tuple[int, int] | None = None,
+        has_fallback: bool = False,
     ) -> None:
+        self._has_fallback, self._has_warned = has_fallback, False
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
         self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
@@ -150,7 +156,7 @@ class File:
             The values that were saved there.
         """
         options = {"verify": self._verify, "device": device, "framework": framework, "mmap": mmap}
-        return load_tree(self._of_rank(keys, self._rank), self.path, **options)
+        return load_tree(self._of_rank(keys), self.path, **options)
 
     @gc_pause.paused
     def load_into(self, target: Any, *keys: Any, strict: bool = True) -> None:
@@ -160,9 +166,8 @@ class File:
             target, strict: As for `tsf.load_into`.
             *keys: The path to a subtree.
         """
-        rank = self._rank or rank_in_job()
-        stored = self._of_rank(keys, rank)
-        restore(target, stored, self.path, path=keys, strict=strict, verify=self._verify, rank=rank)
+        # The older file that would take this one's place may lack what this one has filled.
+        self._fill(target, keys, strict, verify_first=self._has_fallback and not strict)
 
     def slice(self, *keys: Any, device: Any = None, framework: str | None = None) -> Slice:
         """Read a part of one dense tensor, as in `file.slice("model", "fc.weight")[:128]`.
@@ -174,7 +179,7 @@ class File:
         Returns:
             An object to index with integers, slices and `...`, which reads just those elements.
         """
-        tensor = self._of_rank(keys, self._rank)
+        tensor = self._of_rank(keys)
         if not isinstance(tensor, LazyTensor):
             raise Mismatch(f"In {self.path}, {show(keys)} is not a dense tensor.")
         return Slice(tensor, partial(ReadPlan, self.path, self._verify, device, framework))
@@ -191,27 +196,46 @@ class File:
             if problem := problem_in_file(tensor):
                 raise FormatViolation(f"in {show(path)}, {problem}").in_file(self.path)
 
+    def _fill(self, target: Any, keys: KeyPath, strict: bool, *, verify_first: bool) -> None:
+        options: Any = {"strict": strict, "verify": self._verify, "verify_first": verify_first}
+        restore(target, self._of_rank(keys), self.path, path=keys, rank=self._rank, **options)
+
     def _find(self, keys: KeyPath) -> Any:
         return tree.subtree(self._tree, keys, self.path)
 
-    def _of_rank(self, keys: KeyPath, rank: tuple[int, int] | None) -> Any:
+    def _of_rank(self, keys: KeyPath) -> Any:
         """The subtree with this rank's own tensors, where the ranks' replicas differed."""
-        if rank is None or (replicas := self._files.root.manifest.replicas) is None:
+        if (replicas := self._files.root.manifest.replicas) is None:
             return self._find(keys)
-        if rank not in self._trees:
+        if (rank := self._rank or rank_in_job()) not in self._trees:
             self._trees[rank] = self._files.tree_of_rank(*rank)
-            if replicas.world_size != rank[1]:
-                warn(
-                    f"{self.path} was saved on {replicas.world_size} ranks, whose replicas of some "
-                    f"tensors differed. This job has {rank[1]}, so it gets those of rank 0."
-                )
-        return tree.subtree(self._trees[rank], keys, self.path)
+        found = tree.subtree(self._trees[rank], keys, self.path)
+        has_others = replicas.world_size != rank[1] and not self._has_warned
+        if has_others and (paths := self._files.differing_in(found)):
+            self._has_warned = True
+            warn(
+                f"{self.path} was saved on {replicas.world_size} ranks, which differed in "
+                f"{some([show((*keys, *path)) for path in paths], 3)}. This job has {rank[1]}, so "
+                "it gets those of rank 0."
+            )
+        return found
+
+
+def lazy_of_rank(file: File, *keys: Any) -> Any:
+    """What `File.load` would read."""
+    return file._of_rank(keys)
 
 
 def load_with_classes(file: File, *keys: Any, device: Any = None) -> Any:
     """`File.load`, which also makes the classes that were declared safe for `torch.load`."""
     options = {"verify": file._verify, "device": device, "offered": offered_by([])}
-    return load_tree(file._of_rank(keys, file._rank), file.path, **options)
+    return load_tree(file._of_rank(keys), file.path, **options)
+
+
+@gc_pause.paused
+def load_into_if_intact(file: File, target: Any, *keys: Any, strict: bool) -> None:
+    """`File.load_into` for a caller who goes on after damage, which leaves the target unchanged."""
+    file._fill(target, keys, strict, verify_first=True)
 
 
 def folder_files(file: File | None) -> FolderFiles | None:
@@ -219,7 +243,19 @@ def folder_files(file: File | None) -> FolderFiles | None:
     return None if file is None or file.version is None else file._files.folder
 
 
+def needed_files(file: File) -> list[str]:
+    """The locations at which reading its tensors may look for other files."""
+    files, base = file._files, file._files.root.manifest.base
+    found = [*files.locations, *([base.location] if base and base.location else [])]
+    if files.folder is not None:
+        record = files.folder.record
+        for folder in (record.aside, record.location):
+            found += (posixpath.join(folder, name) for name in record.files)
+    return found
+
+
 def open_file(
     store: Store, path: str, verify: bool = True, rank: tuple[int, int] | None = None
 ) -> File:
-    return File(FileSet.open(store, path), verify, rank)
+    """One of a directory's files, which an older one stands in for if it is damaged."""
+    return File(FileSet.open(store, path), verify, rank, has_fallback=True)

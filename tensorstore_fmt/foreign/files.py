@@ -18,6 +18,8 @@ def as_file(document: Document, opened: ExitStack) -> File:
 class ForeignFile(File):
     """It has no version, features or tensor lists."""
 
+    _has_fallback = False
+
     def __init__(self, document: Document, opened: ExitStack) -> None:
         self._document, self._opened = document, opened
         self._tree, self._verify, self._rank, self._is_open = document.tree, True, None, True
@@ -36,7 +38,7 @@ class ForeignFile(File):
             )
         self._document.check()
 
-    def _of_rank(self, keys: KeyPath, rank: tuple[int, int] | None) -> Any:
+    def _of_rank(self, keys: KeyPath) -> Any:
         if not self._is_open:
             raise ValueError(f"{self.path} has been closed. Read inside its with block.")
         return subtree(self._tree, keys, self.path)
