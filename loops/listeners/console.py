@@ -6,48 +6,72 @@ import os
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from loops import events
+from loops.listeners.files import LogFile, append
 from loops.listeners.scalars import checked_interval
 
 _STEP = re.compile(rb"(?:^|  )step (\d+)  ")
 
 
-class LogLines:
+class LogLines(LogFile):
     """Prints a line after every so many steps, every validation and every epoch.
 
     Args:
         every_steps: The steps between lines.
         path: A file to write to, in place of standard error. When a run goes back to a snapshot,
-            the lines of later steps are taken out of it, so that it shows each step once.
+            the lines of later steps are taken out of it, so that it shows each step once. Another
+            run's log at the path is renamed, as from train.log to train.run-1.log.
     """
 
-    observer = True
-
     def __init__(self, every_steps: int = 100, path: str | os.PathLike[str] | None = None) -> None:
+        super().__init__("" if path is None else path)
         self._every_steps = checked_interval(every_steps, "LogLines")
-        self._path = None if path is None else Path(path)
+        self._has_file = path is not None
         self._formatter = LineFormatter()
-        self._written: set[str] = set()
+        self._unwritten: list[str] = []
+        self._repeated: set[str] | None = None
+        """The file's lines of the start's step, once those of later steps have been taken out."""
 
     def __call__(self, event: events.Event) -> None:
-        if isinstance(event, events.StepEnded):
-            if event.step % self._every_steps == 0:
-                parts = scores("", event.loss, event.metrics)
-                self._write(f"step {event.step}  {'  '.join(parts)}  lr {event.learning_rate:.3g}")
+        if self._has_file:
+            super().__call__(event)
             return
-        if isinstance(event, events.RunStarted) and self._path is not None:
-            self._written = _rewind(self._path, event.step)
-        for line in self._formatter.lines(event):
-            self._write(line)
+        for line in self._lines(event):
+            show(line)
 
-    def _write(self, line: str) -> None:
-        if self._path is None:
-            print(line, file=sys.stderr, flush=True)
-        elif line not in self._written:
-            with self._path.open("a", encoding="utf-8") as file:
-                print(line, file=file)
+    def _lines(self, event: events.Event) -> list[str]:
+        if not isinstance(event, events.StepEnded):
+            return self._formatter.lines(event)
+        if event.step % self._every_steps:
+            return []
+        parts = scores("", event.loss, event.metrics)
+        return [f"step {event.step}  {'  '.join(parts)}  lr {event.learning_rate:.3g}"]
+
+    def _hear(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self._unwritten, self._repeated = [], None
+        self._unwritten += self._lines(event)
+
+    def _write(self) -> None:
+        if self._repeated is None:
+            self._repeated = _rewind(self._file(), self._start.step) if self._number else set()
+        elif not self._unwritten:
+            return
+        text = "".join(f"{line}\n" for line in self._unwritten if line not in self._repeated)
+        append(self._file(), text.encode(errors="backslashreplace"))
+        self._unwritten = []
+
+    def _last_step(self, path: Path) -> int | None:
+        found = map(_STEP.search, path.read_bytes().splitlines())
+        return max((int(step[1]) for step in found if step), default=None)
+
+
+def show(line: str) -> None:
+    with suppress(OSError):  # Standard error may be a file on a full disk.
+        print(line, file=sys.stderr, flush=True)
 
 
 def _rewind(path: Path, step: int) -> set[str]:
@@ -55,7 +79,6 @@ def _rewind(path: Path, step: int) -> set[str]:
 
     A snapshot may come before or after its step's validation, so that may be run again.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
     if not path.is_file():
         return set()
     lines = path.read_bytes().splitlines(keepends=True)
@@ -68,7 +91,11 @@ def _rewind(path: Path, step: int) -> set[str]:
         file.seek(sum(map(len, lines[:first])))
         file.write(kept)
         file.truncate()
-    return {line.decode().rstrip() for line, at in zip(lines, steps, strict=True) if at == step}
+    return {
+        line.decode(errors="replace").rstrip()
+        for line, at in zip(lines, steps, strict=True)
+        if at == step
+    }
 
 
 def line_for(event: events.Event, total_epochs: int | None) -> str | None:

@@ -6,14 +6,20 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 
 from loops import events
+from loops.listeners.files import LogFile, NotALog, append
 from tensorstore_fmt.internal import create
 
+_Cells = dict[str, str]
 _FIRST_COLUMNS = ("step", "epoch", "loss", "learning_rate")
 # A spreadsheet would take such a cell for a formula.
 _NEEDS_A_QUOTE = re.compile(r"[=+\-@' ]")
+_WHOLE_NUMBER = re.compile(r"(\d+)(?:\.0*)?")
+# A decimal comma cannot be told from one between thousands.
+_WITH_A_COMMA = re.compile(r"-?[\d.]+,[\d,.]+(?:[eE][-+]?\d+)?")
 
 
 def scalars_of(event: events.Event, every_steps: int = 1) -> dict[str, float]:
@@ -58,82 +64,120 @@ class Scalars:
             self._log(values, step=event.step)
 
 
-class CSV:
+class CSV(LogFile):
     """Writes a CSV file with a row for each step, and the step's validation and epoch in that row.
 
     When a run goes back to a snapshot, the rows of later steps are taken out, so that the file has
-    each step once.
+    each step once. Another run's log at the path is renamed, as from log.csv to log.run-1.csv.
 
     Args:
         path: A local file. One that is not such a log is a `ValueError` when the run starts.
         every_steps: The steps between rows. On a GPU, each row waits for the device.
     """
 
-    observer = True
-
     def __init__(self, path: str | os.PathLike[str], every_steps: int = 1) -> None:
-        if "://" in os.fspath(path):
-            raise ValueError("The CSV listener writes to a local file, not to a URL.")
-        self._path, self._every_steps = Path(path), checked_interval(every_steps, "CSV")
+        super().__init__(path)
+        self._every_steps = checked_interval(every_steps, "CSV")
         self._columns: list[str] = []
-        self._last: dict[str, str] = {}
-        """The last row, which later events of its step add to."""
+        self._unwritten: list[_Cells] = []
+        self._last: _Cells = {}
+        """The file's last row, which later events of its step add to."""
+        self._step = 0
+        """Any later row in the file is of an earlier attempt."""
+        self._size: int | None = None
+        """The file's size after the last write. With another, someone else has saved it."""
 
-    def __call__(self, event: events.Event) -> None:
+    def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.RunStarted):
-            self._columns = list(_FIRST_COLUMNS)
-            self._rewrite([row for row in self._read() if int(row["step"]) <= event.step])
+            self._unwritten, self._step, self._size = [], event.step, None
         elif values := scalars_of(event, self._every_steps):
-            self._add(event, {_as_text(name): repr(value) for name, value in values.items()})
+            cells = {_as_text(name): repr(value) for name, value in values.items()}
+            self._unwritten.append({"step": str(event.step), "epoch": str(event.epoch), **cells})
 
-    def _add(self, event: events.Event, cells: dict[str, str]) -> None:
-        before = self._last if self._last.get("step") == str(event.step) else {}
-        row = {"step": str(event.step), "epoch": str(event.epoch)} | before | cells
-        if not row.keys() <= set(self._columns):
-            self._rewrite([*(one for one in self._read() if one["step"] != row["step"]), row])
+    def _write(self) -> None:
+        if self._size is not None and not self._unwritten:
             return
-        with self._path.open("r+b") as file:
+        path, new = self._file(), self._unwritten
+        has_columns = {name for row in new for name in row} <= set(self._columns)
+        if has_columns and path.exists() and path.stat().st_size == self._size:
+            before = [self._last] if self._last.get("step") == new[0]["step"] else []
+            rows = _merged([*before, *new])
             # One write, so that a kill cannot take away what the row had.
-            file.seek(-len(self._lines([before])) if before else 0, os.SEEK_END)
-            file.write(self._lines([row]))
-            file.truncate()
-        self._last = row
+            append(path, self._lines(rows), in_place_of=self._lines(before))
+        else:
+            self._size, (header, rows) = None, _read(path)
+            rows = _merged([*(row for row in rows if int(row["step"]) <= self._step), *new])
+            self._columns = list(dict.fromkeys(chain(header, _FIRST_COLUMNS, *new)))
+            _replace(path, self._lines([{name: name for name in self._columns}, *rows]))
+        self._unwritten, self._last, self._size = [], rows[-1] if rows else {}, path.stat().st_size
+        self._step = int(self._last.get("step", 0))
 
-    def _read(self) -> list[dict[str, str]]:
-        try:
-            text = self._path.read_text("utf-8-sig")
-        except FileNotFoundError:
-            return []
-        except UnicodeDecodeError:
-            raise self._not_ours("it is not UTF-8") from None
-        header, *lines = [line for line in csv.reader(io.StringIO(text)) if any(line)] or [["step"]]
-        if header[0] != "step":
-            raise self._not_ours(f"its first column is {header[0]!r:.60}, and not 'step'")
-        # A full disk or a power cut can leave the last line unfinished.
-        if lines and not text.endswith("\n") and len(lines[-1]) < len(header):
-            del lines[-1]
-        if odd := [line for line in lines if not line[0].isdecimal() or len(line) > len(header)]:
-            raise self._not_ours(f"it has the row {','.join(odd[0])!r:.60}")
-        self._columns = list(dict.fromkeys([*header, *self._columns]))
-        return [dict(zip(header, line, strict=False)) for line in lines]
+    def _last_step(self, path: Path) -> int | None:
+        return max((int(row["step"]) for row in _read(path)[1]), default=None)
 
-    def _not_ours(self, problem: str) -> ValueError:
-        return ValueError(
-            f"{self._path} cannot be continued as a run's log: {problem}. Move it away, or save it "
-            "again as UTF-8 with commas."
-        )
-
-    def _rewrite(self, rows: list[dict[str, str]]) -> None:
-        self._last = rows[-1] if rows else {}
-        self._columns = list(dict.fromkeys([*self._columns, *self._last]))
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with create(self._path) as file:
-            file.write(self._lines([{name: name for name in self._columns}, *rows]))
-
-    def _lines(self, rows: Iterable[dict[str, str]]) -> bytes:
+    def _lines(self, rows: Iterable[_Cells]) -> bytes:
         text = io.StringIO()
         csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue().encode()
+
+
+def _merged(rows: Iterable[_Cells]) -> list[_Cells]:
+    """One row for each step, in order. A step keeps the epoch in which it was taken."""
+    by_step: dict[int, _Cells] = {}
+    for row in rows:
+        before = by_step.get(step := int(row["step"]), {})
+        by_step[step] = before | {k: v for k, v in row.items() if k != "epoch" or k not in before}
+    return [by_step[step] for step in sorted(by_step)]
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """Taking rows off the end needs no room on the disk."""
+    old = path.read_bytes() if path.is_file() else b""
+    if not old.startswith(data):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with create(path) as file:
+            file.write(data)
+    elif old != data:
+        os.truncate(path, len(data))
+
+
+def _read(path: Path) -> tuple[list[str], list[_Cells]]:
+    """A log's columns and rows, as the listener or a spreadsheet has saved them."""
+    try:
+        text = path.read_text("utf-8-sig") if path.is_file() or path.is_dir() else ""
+        separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        lines = [(reader.line_num, [cell.strip() for cell in line]) for line in reader]
+    except UnicodeDecodeError:
+        raise _not_a_log(path, "it is not UTF-8") from None
+    except csv.Error as error:
+        raise _not_a_log(path, str(error)) from None
+    (at, names), *lines = [line for line in lines if any(line[1])] or [(1, ["step"])]
+    header = [own if (own := n.lower().replace(" ", "_")) in _FIRST_COLUMNS else n for n in names]
+    if "step" not in header:
+        found = f"{separator.join(names)!r:.60}"
+        raise _not_a_log(path, f"line {at} is {found}, and not a header with a column 'step'")
+    # A power cut can leave the last line unfinished.
+    if lines and not text.endswith("\n") and len(lines[-1][1]) < len(header):
+        del lines[-1]
+    rows = []
+    for at, line in lines:
+        row = dict(zip(header, line, strict=False))
+        if sum(map(bool, row.values())) < sum(map(bool, line)):
+            raise _not_a_log(path, f"line {at} has a cell without a column name of its own")
+        if not (step := _WHOLE_NUMBER.fullmatch(row.get("step", ""))):
+            raise _not_a_log(path, f"line {at} has the step {row.get('step', '')!r:.60}")
+        if odd := next(filter(_WITH_A_COMMA.fullmatch, line), None):
+            raise _not_a_log(path, f"line {at} has the number {odd!r:.60}, with a comma")
+        rows.append(row | {"step": step[1]})
+    return header, rows
+
+
+def _not_a_log(path: Path, problem: str) -> NotALog:
+    return NotALog(
+        f"{path} cannot be continued as a run's log: {problem}. Move it away, or save it again as "
+        "UTF-8, with one header and rows of plain numbers with decimal points."
+    )
 
 
 def _as_text(name: str) -> str:

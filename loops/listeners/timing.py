@@ -9,6 +9,8 @@ from pathlib import Path
 import torch
 
 from loops import events
+from loops.listeners.console import show
+from loops.listeners.files import LogFolder
 from loops.listeners.scalars import checked_interval
 from loops.metrics import Recorder
 
@@ -47,7 +49,7 @@ class Timing:
             case events.SnapshotEnded():
                 self.recorder.record("snapshot", 1000 * event.seconds, "ms")
             case events.RunEnded() if not self._quiet and self.summary():
-                print(self.summary(), file=sys.stderr, flush=True)
+                show(self.summary())
         self._last = now
 
     def summary(self) -> str:
@@ -93,7 +95,7 @@ class Memory:
         elif isinstance(event, events.RunEnded):
             self._measure()
             if not self._quiet and self.summary():
-                print(self.summary(), file=sys.stderr, flush=True)
+                show(self.summary())
 
     def summary(self) -> str:
         """Sum up the measurements.
@@ -128,22 +130,24 @@ def _resident_bytes() -> int | None:
         return None
 
 
-class Profiler:
+class Profiler(LogFolder):
     """Writes traces of torch's profiler, for Perfetto or Chrome.
 
     Args:
-        directory: Where the files `step-N.json` go.
+        directory: Where the files `step-N.json` go. If it has another run's, this run's go to a
+            subfolder.
         every_steps: One step in so many is traced.
     """
 
-    observer = True
+    _KIND, _PATTERN = "profiler", "step-*.json"
 
     def __init__(self, directory: str | os.PathLike[str], every_steps: int = 1000) -> None:
-        self._directory = Path(directory)
+        super().__init__(directory)
         self._every_steps = checked_interval(every_steps, "Profiler")
         self._profile: torch.profiler.profile | None = None
+        self._unwritten: tuple[int, torch.profiler.profile] | None = None
 
-    def __call__(self, event: events.Event) -> None:
+    def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.StepStarted):
             if (event.step + 1) % self._every_steps == 0:
                 self._profile = torch.profiler.profile(record_shapes=True, acc_events=True)
@@ -153,6 +157,10 @@ class Profiler:
             profile, self._profile = self._profile, None
             profile.stop()
             if isinstance(event, events.StepEnded):
-                profile.export_chrome_trace(str(self._directory / f"step-{event.step}.json"))
-        if isinstance(event, events.RunStarted):
-            self._directory.mkdir(parents=True, exist_ok=True)
+                self._unwritten = event.step, profile
+
+    def _write(self) -> None:
+        if self._unwritten is not None:
+            # torch exports a trace only once.
+            (step, profile), self._unwritten = self._unwritten, None
+            profile.export_chrome_trace(str(self._folder / f"step-{step}.json"))

@@ -191,7 +191,7 @@ def test_timing_and_memory_record_a_real_run(tmp_path):
 
 def test_the_profiler_traces_every_nth_step(tmp_path):
     train(tmp_path / "run", listeners.Profiler(tmp_path / "traces", every_steps=6))
-    assert {path.name for path in (tmp_path / "traces").iterdir()} == {
+    assert {path.name for path in (tmp_path / "traces").glob("*.json")} == {
         "step-6.json",
         "step-12.json",
     }

@@ -2,6 +2,7 @@
 
 import csv
 import random
+import re
 
 import pytest
 import torch
@@ -88,7 +89,19 @@ def as_a_spreadsheet_saves_it(data):
     return b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
 
 
-@pytest.mark.parametrize("change", [bytes, as_a_spreadsheet_saves_it, lambda data: data[:-30]])
+CHANGES = [
+    bytes,
+    as_a_spreadsheet_saves_it,
+    lambda data: data[:-30],
+    lambda data: data.replace(b",", b";"),
+    lambda data: data.replace(b",", b"\t") + b"  \n",
+    lambda data: data.replace(b",", b" , "),
+    lambda data: data.replace(b"step,", b"STEP,").replace(b"learning_rate", b"Learning Rate"),
+    lambda data: re.sub(rb"\n(\d+),", rb"\n\1.0,", data),
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_the_csv_file_has_each_step_once_after_restarts(tmp_path, change):
     def run(name, *listeners):
         snapshots = loops.Snapshots(tmp_path / name, every_steps=3)
@@ -106,7 +119,8 @@ def test_the_csv_file_has_each_step_once_after_restarts(tmp_path, change):
 
 
 @pytest.mark.parametrize(
-    "content", [b"step;loss\n1;0,5\n", "step,a\n".encode("utf-16"), b"step\nx\n"]
+    "content",
+    [b"step;loss\n1;0,5\n", "step,a\n".encode("utf-16"), b"step\nx\n", b"step,,\n1,a,b\n"],
 )
 def test_a_file_that_is_not_our_log_is_left_alone(tmp_path, content):
     (path := tmp_path / "log.csv").write_bytes(content)
