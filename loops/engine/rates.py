@@ -39,6 +39,8 @@ class LearningRates:
         self._epochs = 0
         self._signature = ""
         self._resumed_at: int | None = None
+        self._restarts: list[tuple[int, int, float | None, int]] = []
+        """For each change of the validation data: the epoch, and `restart_plateau`'s arguments."""
         self.last: float | None = None
         """The first group's learning rate in the latest step."""
 
@@ -56,7 +58,7 @@ class LearningRates:
     def _prepare(self, phase: Phase) -> None:
         schedule = phase.schedule
         steps, epochs = self.length(phase)
-        self._factor, self._updates, self._epochs = 1.0, 0, 0
+        self._factor, self._updates, self._epochs, self._restarts = 1.0, 0, 0, []
         self._by_step = schedule if isinstance(schedule, StepSchedule) else None
         self._schedulers, self._unit, self._total = [], None, None
         if self._by_step is not None:
@@ -104,6 +106,14 @@ class LearningRates:
                     scheduler.step(validation_loss)
         self._epochs = epoch
 
+    def restart_plateau(self, step: int, lowest: float | None, since: int) -> None:
+        """The validation data changed at a step. `lowest` is the loss to beat, `since` an epoch."""
+        self._restarts.append((self._epochs, step, lowest, since))
+        for one in self._schedulers:
+            if isinstance(one, ReduceLROnPlateau):
+                one.best = one.mode_worse if lowest is None else lowest
+                one.num_bad_epochs = min(one.num_bad_epochs, max(self._epochs - since, 0))
+
     def before_step(self) -> float:
         if self._by_step is not None:
             self._set(self._by_step.factor(self._updates, self._total))
@@ -135,6 +145,7 @@ class LearningRates:
             "last": self.last,
             "schedulers": [scheduler.state_dict() for scheduler in self._schedulers],
             "initial": [initial for _, initial in self._optimizers.groups()],
+            **({"restarts": list(self._restarts)} if self._restarts else {}),
         }
 
     def resume(self, record: dict[str, Any], phase: Phase, progress: Progress) -> None:
@@ -146,7 +157,9 @@ class LearningRates:
         groups = self._optimizers.saved_groups
         self.start_phase(phase)
         self.last, self._resumed_at = record["last"], record["updates"]
+        restarts = record.get("restarts", [])
         if record["signature"] == self._signature:
+            self._restarts = restarts
             self._factor = record["factor"]
             self._updates, self._epochs = record["updates"], record["epochs"]
             for scheduler, state in zip(self._schedulers, record["schedulers"], strict=True):
@@ -160,9 +173,14 @@ class LearningRates:
                 self.after_update()
             curve = progress.phase.curve
             first = progress.epoch - progress.phase.epoch
-            losses = {r.epoch: r.validation_loss for r in curve if r.validation_loss is not None}
+            rows = {r.epoch - first: r for r in curve if r.validation_loss is not None}
             for epoch in range(record["epochs"] + 1):
-                self.start_epoch(progress.factor, epoch, losses.get(first + epoch - 1))
+                row = rows.get(epoch - 1)
+                is_old = row and any((row.step or 0) <= one[1] for one in self._restarts)
+                loss = row.validation_loss if row and not is_old else None
+                self.start_epoch(progress.factor, epoch, loss)
+                for restart in (one for one in restarts if one[0] == epoch):
+                    self.restart_plateau(*restart[1:])
 
     def _keep_running_values(
         self, saved: list[dict[str, Any]], began: list[dict[str, Any]]

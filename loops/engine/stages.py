@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from loops import events
 from loops.engine.batch_stream import MicroBatches
 from loops.engine.evaluation import Validation, metric_values
@@ -15,7 +17,7 @@ from loops.engine.logs import Logs
 from loops.engine.loss import Sums
 from loops.engine.state import TrainingState
 from loops.engine.step import StepResult
-from loops.machine.plans import SWA, Simple
+from loops.machine.plans import SWA, Simple, loss_for_schedule
 from loops.machine.transitions import (
     Action,
     Cut,
@@ -23,6 +25,7 @@ from loops.machine.transitions import (
     Exhausted,
     Ready,
     Report,
+    Revalidated,
     Stepped,
     Summed,
     Validated,
@@ -30,7 +33,7 @@ from loops.machine.transitions import (
 )
 from loops.runtime import rng, wrappers
 from loops.verdict.self_check import SelfCheck
-from tensorstore_fmt.internal import Row, Stage, some
+from tensorstore_fmt.internal import Progress, Row, Score, Stage, some
 
 
 class Stages:
@@ -102,18 +105,57 @@ class Stages:
         best, known = plan.best if isinstance(plan, Simple) else None, state.arguments.metrics or ()
         if best is None or best.metric in ("loss", *known):
             return
-        validation, buffers = self._validation(), state.weights.copy_of_buffers()
-        totals = state.running_states.state_dict()
-        validation.start()
-        state.modes.evaluate()
-        try:
+        with self._extra_validation() as validation:
             while validation.next_batch() and best.metric not in validation.score().metrics:
                 pass
             best._value(validation.score())
-        finally:
+
+    def revalidate_best(self) -> None:
+        """Score the best model on validation data that has changed since the restored snapshot.
+
+        A validation that the snapshot was taken in begins again. All ranks must call this together.
+        """
+        state, progress, copies = self.state, self.state.progress, self.state.weights.copies
+        if not progress.phases:
+            return
+        if progress.stage is not Stage.RECOMPUTING_NORMS:
             self.leave_stage()
+        best = earlier = self._score(copies["best"], progress)
+        before = progress.before_ending
+        if before is not None and before.phase.best_step != progress.phase.best_step:
+            earlier = self._score(copies["best_before_ending"], before)
+        self.advance(Revalidated(best, earlier))
+        state.rates.restart_plateau(progress.step, *state.rules.plateau(state.progress))
+        if progress.stage is Stage.FINISHED:
+            self.enter_stage()
+
+    def _score(self, best: dict[str, Any] | None, progress: Progress) -> Score | None:
+        if best is None or self.state.validation is None or progress.phase.best_step is None:
+            return None
+        self.state.weights.swap_in(best)
+        with self._extra_validation() as validation:
+            while validation.next_batch():
+                pass
+            return validation.score()
+
+    @contextmanager
+    def _extra_validation(self) -> Iterator[Validation]:
+        """A validation that is not in the plan, and so must leave no trace in the training."""
+        state, validation = self.state, self._validation()
+        buffers, totals = state.weights.copy_of_buffers(), state.running_states.state_dict()
+        # After a pass without gradients, DDP would not send rank 0's buffers before the next step.
+        replicated = [m for m in state.model.modules() if isinstance(m, DistributedDataParallel)]
+        sends = {module: module.require_forward_param_sync for module in replicated}
+        validation.start()
+        state.modes.evaluate()
+        try:
+            yield validation
+        finally:
             state.weights.load(buffers)
+            self.leave_stage()
             state.running_states.load_sum([totals])
+            for module, flag in sends.items():
+                module.require_forward_param_sync = flag
 
     # The work of the stages
 
@@ -252,7 +294,7 @@ class Stages:
         state.epoch_sums, state.sums_at_last_row = Sums(), Sums()
         state.epoch_logs.clear()
         state.metrics.reset("training")
-        state.rates.start_epoch(state.progress.factor, phase.epoch, phase.new_validation_loss())
+        state.rates.start_epoch(state.progress.factor, phase.epoch, loss_for_schedule(phase))
         self.emit(events.EpochStarted)
 
     def _end_epoch(self) -> None:

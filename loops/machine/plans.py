@@ -12,6 +12,11 @@ from loops.schedules import Decision, EpochSchedule, Factory, Schedule, by_step,
 from tensorstore_fmt.internal import PhaseProgress, Score
 
 
+def loss_for_schedule(progress: PhaseProgress) -> float | None:
+    """The last epoch's validation loss, unless the validation data has changed since."""
+    return None if progress.last_validation_loss is None else progress.new_validation_loss()
+
+
 @dataclass(frozen=True)
 class _Phase:
     """The options that both kinds of phase have. `Simple` describes them."""
@@ -48,9 +53,8 @@ class _Phase:
         """The schedule's answer for the epoch that comes next."""
         if not isinstance(self.schedule, EpochSchedule):
             return Decision(1.0)
-        return self.schedule.decide(
-            progress.schedule_state, progress.epoch, progress.new_validation_loss()
-        )
+        loss = loss_for_schedule(progress)
+        return self.schedule.decide(progress.schedule_state, progress.epoch, loss)
 
 
 @dataclass(frozen=True, kw_only=True)

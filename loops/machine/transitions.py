@@ -16,6 +16,7 @@ from enum import StrEnum, auto
 from typing import Any, TypeVar
 
 from loops.machine.plans import SWA, Phase, Simple, StopCriteria
+from loops.schedules import reduce_on_plateau
 from tensorstore_fmt.internal import PhaseProgress, Progress, RankedStep, Row, Score, Stage
 
 
@@ -61,6 +62,15 @@ class Validated:
 
 
 @dataclass(frozen=True)
+class Revalidated:
+    """The validation data has changed since the snapshot, so its scores say nothing."""
+
+    best: Score | None
+    """The best model's on the new data, if the phase has one."""
+    best_before_ending: Score | None
+
+
+@dataclass(frozen=True)
 class Summed:
     """The losses and metrics since the last row of the curve were added up."""
 
@@ -68,7 +78,7 @@ class Summed:
     """The training half of the curve's next row."""
 
 
-Report = Ready | Resumed | Stepped | Cut | Evaluated | Exhausted | Validated | Summed
+Report = Ready | Resumed | Stepped | Cut | Evaluated | Exhausted | Validated | Revalidated | Summed
 
 
 class Action(StrEnum):
@@ -104,6 +114,18 @@ def _quick_replace(value: T, **changes: Any) -> T:
 
 def _beats(loss: float, lowest: float | None) -> bool:
     return math.isfinite(loss) and (lowest is None or loss < lowest)
+
+
+def _ranking(plan: Simple, score: Score) -> tuple[float, str | None, int]:
+    """The value that ranks a model, its `best_by`, and the sign that makes lower better."""
+    if (best := plan.best) is None:
+        return score.loss, None, 1
+    return best._value(score), f"{best.mode} {best.metric}", -1 if best.mode == "max" else 1
+
+
+def _best_is_reviewed(phase: PhaseProgress) -> bool:
+    """Otherwise it comes from the validation under way, which has yet to count as a gain."""
+    return any(row.step == phase.best_step for row in phase.curve)
 
 
 def _with_phase(progress: Progress, **changes: Any) -> Progress:
@@ -286,10 +308,7 @@ class Rules:
             return progress, False
         if is_lowest:
             progress = _with_phase(progress, min_validation_loss=loss)
-        value, by = loss, None
-        if plan.best is not None:
-            value, by = plan.best._value(score), f"{plan.best.mode} {plan.best.metric}"
-        sign = -1 if plan.best and plan.best.mode == "max" else 1
+        value, by, sign = _ranking(plan, score)
         if not math.isfinite(value):
             return progress, False
         # After a change of the metric, the earlier values say nothing.
@@ -303,6 +322,38 @@ class Rules:
             return progress, False
         best = {"best_loss": value, "best_epoch": progress.epoch, "best_step": progress.step}
         return _with_phase(progress, best_by=by, **best), True
+
+    def rescore(self, progress: Progress, best: Score | None) -> Progress:
+        """Put the best model's score on new data in place of all that there was to beat."""
+        plan, phase = self.phase(progress), progress.phase
+        marks = ("last_validation_loss", "min_validation_loss", "best_loss", "patience_mark")
+        new: dict[str, Any] = dict.fromkeys(marks)
+        if best is not None and isinstance(plan, Simple):
+            value, new["best_by"], sign = _ranking(plan, best)
+            new["best_loss"] = value if math.isfinite(value) else None
+            new["min_validation_loss"] = best.loss if math.isfinite(best.loss) else None
+            # The other leaders rank last, and keep their snapshots until others take their places.
+            known = {phase.best_step: value} if math.isfinite(value) else {}
+            new["leaders"] = tuple(
+                RankedStep(one.step, known.get(one.step, sign * math.inf)) for one in phase.leaders
+            )
+            if plan.patience and _best_is_reviewed(phase):
+                new["patience_mark"], _ = plan.patience._count(None, 0, [best])
+        progress = _with_phase(progress, **new)
+        if isinstance(plan.schedule, reduce_on_plateau) and (state := phase.schedule_state):
+            lowest, since = self.plateau(progress)
+            state = state | {"minimum": math.inf if lowest is None else lowest}
+            state["minimum_epoch"] = max(since, state["minimum_epoch"])
+            progress = _with_phase(progress, schedule_state=state)
+        return progress
+
+    def plateau(self, progress: Progress) -> tuple[float | None, int]:
+        """After `rescore`, the loss that a plateau schedule waits to beat, and from which epoch."""
+        phase = progress.phase
+        # A schedule goes by the training weights, and the best model may be their moving average.
+        if phase.best_epoch is None or self.has_ema(progress) or not _best_is_reviewed(phase):
+            return None, 0
+        return phase.min_validation_loss, phase.best_epoch + 1
 
 
 @dataclass(frozen=True)
@@ -324,6 +375,14 @@ def _always(rules: Rules, progress: Progress) -> bool:
 
 def _epoch_is_over(rules: Rules, progress: Progress) -> bool:
     return progress.epoch_end is not None
+
+
+def _is_validating(rules: Rules, progress: Progress) -> bool:
+    return rules.has_validation and (progress.stage is not REVIEWING or progress.score is not None)
+
+
+def _without_scores(rules: Rules, progress: Progress) -> Progress:
+    return replace(progress, score=None, ema_score=None)
 
 
 def _has_average(rules: Rules, progress: Progress) -> bool:
@@ -368,6 +427,9 @@ TRANSITIONS = (
                VALIDATING_EMA),
     Transition((VALIDATING, VALIDATING_EMA), (Validated,), "validated", _always,
                REVIEWING),
+    Transition((VALIDATING, VALIDATING_EMA, REVIEWING), (Revalidated,),
+               "a validation was on the old data", _is_validating,
+               VALIDATING, (Action.START_VALIDATION,), _without_scores),
 
     Transition((REVIEWING,), (Summed,), "at an epoch's end", _epoch_is_over,
                BETWEEN_EPOCHS, (Action.END_EPOCH,)),
@@ -406,7 +468,7 @@ def advance(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
             if progress.stage is not row.target:
                 progress = replace(progress, stage=row.target)
             return progress, [*actions, *row.actions]
-    if isinstance(report, Resumed):
+    if isinstance(report, Resumed | Revalidated):
         return progress, actions
     raise ValueError(f"A run that is {progress.stage} cannot report {report}.")
 
@@ -440,6 +502,10 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
             else:
                 progress = replace(progress, score=score)
             actions.append(Action.END_VALIDATION)
+        case Revalidated(best, best_before_ending):
+            before = progress.before_ending
+            before = before and rules.rescore(before, best_before_ending)
+            progress = replace(rules.rescore(progress, best), before_ending=before)
         case Summed(row):
             progress, is_best = rules.judge(
                 progress, Score(row.training_loss_or_nan), validated=False
