@@ -25,6 +25,12 @@ from tensorstore_fmt.internal import Progress, Stage, check, curve_encoder, requ
 _VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA)
 
 
+def _validation_differs(old: dict[str, str], new: dict[str, str]) -> bool:
+    """A name that only one side has is of another release, unless the other has no validation."""
+    before, now = ({name for name in side if name.startswith("validation")} for side in (old, new))
+    return bool(before) != bool(now) or any(old[name] != new[name] for name in before & now)
+
+
 class FitHost:
     """Names each part of a run, and loads a snapshot into it if that fits."""
 
@@ -39,6 +45,8 @@ class FitHost:
         self._extras_given: dict[str, str] = {}
         self._own_buffers: dict[str, torch.Tensor] = {}
         """Those of a snapshot in which this rank differs from the stored model."""
+        self.has_other_validation = False
+        """The snapshot that was loaded last was validated on other data."""
         listeners = state.listeners
         acts, self.has_hooks = state.ranks.max(not listeners.only_observe, listeners.run_users_code)
         self.only_observers = not acts
@@ -149,6 +157,7 @@ class FitHost:
         ending = after.before_ending is not None and not state.rules.another_phase_follows(after)
         settings = file.load("resume", "settings")
         self._adopt_seeds(settings["seed"], file.lazy("resume", "ranks", 0))
+        self.has_other_validation = _validation_differs(settings["data"], self._settings["data"])
         notices = Comparison(
             settings,
             self._settings,
@@ -255,7 +264,8 @@ class FitHost:
         if (validation := state.validation) is not None:
             loader = validation.batches.loader
             own["validation_seeds"] = Part(loader._sources.state_dict, loader._adopt_seeds)
-        if validation is not None and progress.stage in _VALIDATING:
+        begins_again = restoring and self.has_other_validation
+        if validation is not None and progress.stage in _VALIDATING and not begins_again:
             sums = Total(validation.sums.read, validation.load_sums)
             logs = Total(validation.logs.state_dict, validation.logs.load_sum)
             own["validation"] = {"data": validation.batches, "sums": sums, "logs": logs}

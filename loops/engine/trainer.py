@@ -231,6 +231,8 @@ class Trainer:
             epochs,
             state.config,
         )
+        if resumed is not None and self._host.has_other_validation:
+            self._stages.revalidate_best()
 
     def _tell_verdict(self) -> None:
         verdict = self._check.verdict if self._check else None
