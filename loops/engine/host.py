@@ -13,6 +13,7 @@ from loops.engine.stages import Stages
 from loops.errors import SettingsChanged, diverged, notify
 from loops.machine.transitions import Resumed as Restored
 from loops.machine.transitions import advance
+from loops.snapshots.descriptions import Settings
 from loops.snapshots.host import LABEL, Host
 from loops.snapshots.settings import Comparison, note_end
 from loops.snapshots.snapshotter import Resumed
@@ -23,6 +24,21 @@ from loops.state.replicas import Buckets
 from tensorstore_fmt.internal import Progress, Stage, check, curve_encoder, require_loop
 
 _VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA)
+
+
+def _validation_differs(old: Settings, new: Settings) -> bool:
+    """A name that only one side has is of another release, unless the other has no validation."""
+    before, now = (
+        {
+            name: text
+            for name, text in (side["data"] | side.get("samples", {})).items()
+            if name.startswith("validation") and "'s order" not in name
+        }
+        for side in (old, new)
+    )
+    return bool(before) != bool(now) or any(
+        now.get(name, one) != one for name, one in before.items()
+    )
 
 
 class FitHost:
@@ -39,6 +55,8 @@ class FitHost:
         self._extras_given: dict[str, str] = {}
         self._own_buffers: dict[str, torch.Tensor] = {}
         """Those of a snapshot in which this rank differs from the stored model."""
+        self.has_other_validation = False
+        """The snapshot that was loaded last was validated on other data."""
         listeners = state.listeners
         acts, self.has_hooks = state.ranks.max(not listeners.only_observe, listeners.run_users_code)
         self.only_observers = not acts
@@ -155,6 +173,7 @@ class FitHost:
         # What a snapshot is older than is taken to have been the default.
         settings |= {g: one | settings[g] for g, one in defaults_of(state).items() if g in settings}
         own_data = not state.batches.loader.shared
+        self.has_other_validation = _validation_differs(settings, self._settings)
         notices = Comparison(
             settings, self._settings, file, progress, not ending, is_new_branch, True, own_data
         ).notices(state.options.allow_changes)
@@ -254,7 +273,8 @@ class FitHost:
         if (validation := state.validation) is not None:
             loader = validation.batches.loader
             own["validation_seeds"] = Part(loader._sources.state_dict, loader._adopt_seeds)
-        if validation is not None and progress.stage in _VALIDATING:
+        begins_again = restoring and self.has_other_validation
+        if validation is not None and progress.stage in _VALIDATING and not begins_again:
             sums = Total(validation.sums.read, validation.load_sums)
             logs = Total(validation.logs.state_dict, validation.logs.load_sum)
             own["validation"] = {"data": validation.batches, "sums": sums, "logs": logs}

@@ -234,6 +234,8 @@ class Trainer:
         if snapshotter is not None:
             snapshotter.watch()
         self._host.go_on(resumed)
+        if resumed is not None and self._host.has_other_validation:
+            self._stages.revalidate_best()
 
     def _tell_verdict(self) -> None:
         verdict = self._check.verdict if self._check else None
