@@ -16,11 +16,12 @@ from ..format.encoding import encode_tree
 from ..pipeline.writer import write_file
 from ..runtime.threads import Worker
 from . import history
+from .relisting import Relisting
 
 CHECKS = "checks"
 VERDICTS = "resumes.tsf"
 _VERDICTS_KEPT = 1000
-_STEPS_FILE = re.compile(r"step-(\d+)-[\w-]+\.tsf")
+_STEPS_FILE = re.compile(r"\.?step-([0-9]+)-[\w-]+\.tsf(\.[0-9a-f]{16}\.tsf-partial)?")
 
 
 def _steps_file(step: int, label: str, rank: int) -> str:
@@ -39,7 +40,7 @@ class CheckFiles:
         self._waiting: dict[str, Any] = {}
         self._prune_below: int | None = None
         self._writing: Worker[None] | None = None
-        self._idle = True
+        self._idle, self._relisting = True, Relisting(self._store)
         self.error: Exception | None = None
         """Why a write has failed, if one has."""
 
@@ -95,7 +96,9 @@ class CheckFiles:
                 for name, tree in trees.items():
                     self._commit(name, tree)
                 if prune_below is not None:
-                    self._prune(prune_below)
+                    if self._relisting.is_due():
+                        self._prune(prune_below)
+                    self._relisting.saved()
             except (OSError, Error) as error:
                 self.error = error
 
@@ -109,9 +112,11 @@ class CheckFiles:
         write_file(encode_tree(tree, None, frameworks.adapt), self._store, path, durable=False)
 
     def _prune(self, below: int) -> None:
-        kept = {entry.step for entry in history.entries_in(self._store.names(self._root))}
-        for name in self._store.names(self._folder):
+        beside, names = self._store.names(self._root), self._store.names(self._folder)
+        self._relisting.listed(len(beside))
+        kept = {entry.step for entry in history.entries_in(beside)}
+        for name in names:
             # This takes in the partial files that a kill has left on a remote store.
-            found = _STEPS_FILE.search(name)
+            found = _STEPS_FILE.fullmatch(name)
             if found and int(found[1]) < below and int(found[1]) not in kept:
                 self._store.remove(self._store.join(self._folder, name), as_owner=False)

@@ -2,9 +2,11 @@
 
 import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+
+from ..pipeline.bases import IN_USE
 
 DATA = "data"
 DAMAGED = ".damaged"
@@ -16,6 +18,7 @@ _STEM = r"([0-9]{8,})-step-([0-9]+)"
 _CHECKPOINT = re.compile(rf"{_STEM}(?:-after-([0-9]+))?(?:\.({TAG.pattern}))?\.tsf(\.damaged)?")
 _DATA_FILE = re.compile(rf"{_STEM}(?:-rank-([0-9]+))?(?:-stable)?\.tsf")
 _CLAIM = re.compile(r"\.claim-([0-9]{8,})")
+_EARLIER = re.compile(r"([0-9]{8,})\.earlier")
 
 Clock = tuple[float, float]
 
@@ -49,6 +52,36 @@ class Entry:
         return f"{self.sequence:08d}-step-{self.step}"
 
 
+@dataclass
+class Listing:
+    """What the names in a directory and in its `data/` say."""
+
+    entries: list[Entry]
+    claims: set[int]
+    """The sequences of the saves that are not known to be over."""
+    bases: set[str]
+    """The names of the files that a file of differences needs."""
+    data: dict[str, int]
+    """The sequence of each data file, by its location."""
+    earlier: int
+    """The data files up to this sequence are those of a run that has lost its checkpoints."""
+    last: int
+    """The highest sequence that any name has."""
+
+    @classmethod
+    def of(cls, names: Sequence[str], data_names: Sequence[str] = ()) -> "Listing":
+        entries, claims = entries_in(names), set(_numbers(_CLAIM, names))
+        bases = {name.removesuffix(IN_USE) for name in names if name.endswith(IN_USE)}
+        data = data_in(f"{DATA}/{name}" for name in data_names)
+        earlier = max(_numbers(_EARLIER, data_names), default=0)
+        last = max([earlier, *claims, *data.values(), *(one.sequence for one in entries[-1:])])
+        return cls(entries, claims, bases, data, earlier, last)
+
+    @property
+    def newest(self) -> int:
+        return self.entries[-1].sequence if self.entries else 0
+
+
 @lru_cache(maxsize=1 << 16)
 def parse(name: str) -> Entry | None:
     """None for any name that this package would not have written."""
@@ -66,9 +99,9 @@ def named(name: str) -> Entry:
     return entry
 
 
-def data_sequence(name: str) -> int | None:
-    found = _DATA_FILE.fullmatch(name)
-    return None if found is None else int(found[1])
+def data_in(locations: Iterable[str]) -> dict[str, int]:
+    found = ((one, _DATA_FILE.fullmatch(one.removeprefix(f"{DATA}/"))) for one in locations)
+    return {location: int(name[1]) for location, name in found if name}
 
 
 def data_rank(location: str) -> int | None:
@@ -85,9 +118,12 @@ def claim_name(sequence: int) -> str:
     return f".claim-{sequence:08d}"
 
 
-def claims_in(names: Iterable[str]) -> set[int]:
-    """The sequences of the saves on an object store that are not known to be over."""
-    return {int(found[1]) for found in map(_CLAIM.fullmatch, names) if found}
+def earlier_location(sequence: int) -> str:
+    return f"{DATA}/{sequence:08d}.earlier"
+
+
+def _numbers(pattern: re.Pattern[str], names: Iterable[str]) -> list[int]:
+    return [int(found[1]) for found in map(pattern.fullmatch, names) if found]
 
 
 def checked_step(step: int, tag: str | None) -> int:

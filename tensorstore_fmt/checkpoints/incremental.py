@@ -118,14 +118,14 @@ class DataFiles:
 
     def _keep_reusable(self, wanted: set[bytes], total: int) -> set[bytes]:
         """Forget all that this save will not refer to. Gives the content that is to be moved."""
-        present = self._directory.data_files()
         by_file: defaultdict[str, dict[bytes, Reference]] = defaultdict(dict)
         for content in wanted & self._known.keys():
             by_file[self._known[content].location][content] = self._known[content]
         sizes = {name: sum(r.nbytes for r in found.values()) for name, found in by_file.items()}
+        missing = set(self._directory.missing(by_file))
         allowance, kept = _REWRITE_SHARE * total, []
         for location in sorted(by_file, key=lambda name: (sizes[name], name)):
-            if location in present and (allowance := allowance - sizes[location]) < 0:
+            if location not in missing and (allowance := allowance - sizes[location]) < 0:
                 kept.append(location)
         allowance, moved = _OUTDATED_SHARE * total, set[bytes]()
         self._known, self._sizes = {}, {name: self._sizes[name] for name in kept}

@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -36,7 +37,7 @@ class Checkpoints:
 
     Args:
         directory: A path or an fsspec URL. It is made if it does not exist.
-        keep_last: Retention: how many of the newest checkpoints to keep. 0 keeps all.
+        keep_last: Retention: how many of the newest steps to keep. 0 keeps all.
         keep_every_hours: Also keep the first checkpoint after each such period, for good.
         compress: As for `save`.
         incremental: Write a tensor's content once, and refer to it for as long as it is unchanged.
@@ -75,7 +76,10 @@ class Checkpoints:
         self._head: int | None = None
         """The sequence that `rewind` went back to."""
         self._last_step: int | None = None
-        """The step that the next save follows: -1 for none, and None until that is looked up."""
+        """The step that the next save follows, or None until that is looked up."""
+        self._restored: Entry | None = None
+        """The checkpoint that has been restored whole, until the next write."""
+        self._process = os.getpid()
         self._release: Callable[[], object] | None = None
         self._readonly = readonly
         self._closed = False
@@ -112,7 +116,7 @@ class Checkpoints:
         """Commit a checkpoint, and then prune. On return the caller may change the tree.
 
         Args:
-            step: A whole number from 0 up.
+            step: A whole number from 0 up. One below the newest needs `rewind` first.
             tree, metadata: As for `tsf.save`.
             background: Save asynchronously: only copy the tree now, and write it on other threads.
                 If the copy does not fit in memory, the save is done in the foreground.
@@ -122,6 +126,8 @@ class Checkpoints:
 
         Raises:
             UnsupportedValue: If a value cannot be stored.
+            ValueError: If the directory has a later step.
+            Locked: If another job has taken the directory over, or it has been moved.
             OSError: If this save fails, or the background save before it has failed.
         """
         plan = self._plan(f"save(background={bool(background)})", step, tag, tree, metadata)
@@ -179,19 +185,17 @@ class Checkpoints:
             CorruptFile: If that step is damaged, or without a step, if all are.
         """
 
-        def load(file: File) -> list[Any]:
-            return [file.load(device=device, framework=framework)]
+        def load(file: File) -> Any:
+            return file.load(device=device, framework=framework)
 
         self.wait()
-        if step is None:
-            found = self.read(load)
-        else:
+        if step is not None:
             self._coordinator.begin("load(step)")
             name = self._coordinator.lead(partial(file_of, self._directory, step, self._head))
-            found = self._read_file(load, name)
-        if found is None:
+            return self._read_file(load, name)
+        if (found := self._read_newest(load, is_whole=True)) is None:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory.root}.")
-        return found[0]
+        return found[1]
 
     def restore(self, target: Any, *, strict: bool = True) -> int | None:
         """Restore the newest intact checkpoint into live objects.
@@ -206,7 +210,7 @@ class Checkpoints:
             Mismatch: If the checkpoint does not fit the target.
             CorruptFile: If every checkpoint is damaged.
         """
-        found = self._read_newest(lambda file: file.load_into(target, strict=strict))
+        found = self._read_newest(lambda file: file.load_into(target, strict=strict), strict)
         return None if found is None else found[0].step
 
     def read(self, function: Callable[[File], Result]) -> Result | None:
@@ -241,7 +245,7 @@ class Checkpoints:
             to = operator.index(to)
         self._coordinator.begin("rewind")
         find = partial(checkpoint_of, self._directory, to, self._head)
-        self._head = self._entry_from_leader(find).sequence
+        self._head, self._last_step = self._entry_from_leader(find).sequence, None
 
     def follow(
         self,
@@ -303,18 +307,26 @@ class Checkpoints:
             if not store.is_directory(root):
                 raise FileNotFoundError(f"There is no directory of checkpoints at {root}.")
             return
-        store.make_directory(root)
-        release = weakref.finalize(self, store.lock(root))
+        release = weakref.finalize(self, self._directory.take())
         release.atexit = False  # A background save may still be writing then.
         self._release = release
         self._directory.clean()
 
+    @property
+    def _owns(self) -> bool:
+        """Whether this process has taken the directory. A forked child has not."""
+        return self._release is not None and os.getpid() == self._process
+
     def _unlock(self) -> None:
         self._closed = True
-        free, self._release = self._release, None
-        if free is not None:
-            free()
-        self._coordinator.close()
+        try:
+            if self._owns:
+                self._directory.finish()
+        finally:
+            free, self._release = self._release, None
+            if free is not None:
+                free()
+            self._coordinator.close()
 
     def _read_file(self, function: Callable[[File], Result], name: str) -> Result:
         return self._read_at(function, self._directory.store, self._directory.path(name))
@@ -326,33 +338,65 @@ class Checkpoints:
             file = self._coordinator.each(lambda: stack.enter_context(opened()))
             return self._coordinator.each(lambda: function(file))
 
-    def _read_newest(self, function: Callable[[File], Result]) -> tuple[Entry, Result] | None:
+    def _read_newest(
+        self, function: Callable[[File], Result], is_whole: bool = False
+    ) -> tuple[Entry, Result] | None:
+        """`is_whole` says that the function reads, and so verifies, all that a resume needs."""
         self.wait()
         self._coordinator.begin("restore, load or read")
-        attempt, owns = partial(self._read_file, function), self._release is not None
+        attempt, owns = partial(self._read_file, function), self._owns
         found = newest(self._directory, attempt, self._head, self._coordinator, sets_aside=owns)
-        self._last_step = -1 if found is None else found[0].step
+        self._last_step = 0 if found is None else found[0].step
+        if found is not None and is_whole:
+            self._restored = found[0]
         return found
+
+    def _require_writer(self) -> None:
+        if self._readonly or self._closed:
+            state = "was opened with readonly=True" if self._readonly else "has been closed"
+            raise Error(f"Cannot save: {self._directory.root} {state}.")
+        if os.getpid() != self._process:
+            raise Locked(
+                f"Cannot save: {self._directory.root} belongs to process {self._process}, from "
+                "which this one was forked. Save there, or open a directory of its own here."
+            )
 
     def _plan(
         self, call: str, step: int, tag: str | None, tree: Any, metadata: Mapping[Any, Any] | None
     ) -> SavePlan:
         """The first part of a save, which finds all that is wrong with it before any write."""
-        if self._readonly or self._closed:
-            state = "was opened with readonly=True" if self._readonly else "has been closed"
-            raise Error(f"Cannot save: {self._directory.root} {state}.")
+        self._require_writer()
         self.wait()
         self._coordinator.begin(call)
-        plan = self._coordinator.plan(step, tag, tree, metadata)
-        if self._last_step is None:
-            self._last_step = self._coordinator.lead(lambda: max(self.steps(), default=-1))
-        if self._head is None and operator.index(step) < self._last_step:
-            warn(
-                f"Step {step} is saved after step {self._last_step} in {self._directory.root}, so "
-                "the next restore takes the lower step. Tagged and hourly checkpoints are kept. "
-                "Restore before you save, or call rewind() to go back on purpose."
-            )
+        plan, step = self._coordinator.plan(step, tag, tree, metadata), operator.index(step)
+        if self._last_step is None or step < self._last_step:
+            self._head = self._coordinator.lead(partial(self._head_for, step))
         return plan
+
+    def _head_for(self, step: int) -> int | None:
+        """On the leader, before a save that does not simply follow our own: what it continues."""
+        if self._head is None and step < (last := max(self.steps(), default=0)):
+            self._directory.sync()  # The later step may be that of a job which has taken over.
+            raise ValueError(
+                f"Cannot save step {step}: {self._directory.root} has got as far as step {last}. "
+                "To go on from there, restore before you save. To go back, call rewind() first. "
+                "For a new run, use another directory."
+            )
+        return self._head
+
+    def _before_writing(self) -> None:
+        self._make_room(self._retention)
+
+    def _make_room(self, retention: Retention) -> None:
+        """On the leader: prune ahead of the first write, so that a lower `keep_last` makes room.
+
+        A restore alone prunes nothing, since whoever only reads may not know the run's retention.
+        """
+        restored, self._restored = self._restored, None
+        goes_on = restored and self._head in (None, restored.sequence)
+        if goes_on and self._directory.lineage()[-1:] == [restored]:
+            every_step = range(1 << 64)  # Only a save says which of the tagged are still wanted.
+            self._directory.prune(replace(retention, pinned=every_step))
 
     def _write(
         self,
@@ -365,9 +409,13 @@ class Checkpoints:
         before_commit: Callable[[], Folder | None] = lambda: None,
     ) -> None:
         """What follows planning and staging: write the data files, commit, and prune."""
-        directory = self._directory
-        entry = self._entry_from_leader(lambda: directory.next_entry(step, tag, self._head))
-        may_commit = False
+        directory, has_data = self._directory, bool(self._incremental or self._coordinator.rank)
+
+        def name() -> Entry:
+            self._before_writing()
+            return directory.next_entry(step, tag, self._head, has_data=has_data)
+
+        entry, may_commit = self._entry_from_leader(name), False
 
         def commit(reports: list[Any]) -> None:
             nonlocal may_commit
@@ -378,7 +426,7 @@ class Checkpoints:
                 encoded, entry.name, compress=self._compress, clock=clock, folder=folder
             )
             self._head = None
-            directory.prune(retention)
+            directory.prune(retention, after_commit=True)
 
         try:
             self._coordinator.gather(
@@ -388,7 +436,7 @@ class Checkpoints:
             self._data_files = None
             if self._release is not None and isinstance(error, Locked):
                 directory.withdraw(entry)
-            elif self._release is not None and (self._incremental or self._coordinator.rank):
+            elif self._release is not None and has_data:
                 directory.discard(entry, may_commit)
             raise
         self._head, self._last_step = None, step

@@ -1,10 +1,33 @@
-"""Which checkpoints a directory keeps. No I/O."""
+"""What may be removed from a directory of checkpoints. No I/O."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Container, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple, Protocol
 
-from .history import NOT_FINITE, Clock, Entry, lineage
+from ..format.folders import Folder
+from .history import NOT_FINITE, Clock, Entry, Listing, lineage
+
+
+@dataclass(frozen=True)
+class ManifestSummary:
+    """What retention needs from a checkpoint's manifest."""
+
+    locations: frozenset[str]
+    clock: Clock | None
+    folder: Folder | None
+    """Without its links."""
+
+
+class Manifests(Protocol):
+    """Says what the checkpoints' manifests hold, for those few that a decision depends on."""
+
+    def summary(self, entry: Entry) -> ManifestSummary | None:
+        """None if it is damaged. An I/O error is raised, and then nothing may go."""
+
+    def summaries(self, entries: list[Entry]) -> list[ManifestSummary | None]:
+        """None for each that cannot be read, for whatever reason."""
 
 
 @dataclass(frozen=True)
@@ -15,7 +38,7 @@ class Retention:
     keep_every_hours: float | None
     counts_tagged: bool = False
     """Whether a checkpoint that is kept for its tag takes the place of one of the last."""
-    pinned: frozenset[int] = frozenset()
+    pinned: Container[int] = frozenset()
     """Steps whose tagged checkpoints stay too."""
     spared: frozenset[Entry] = frozenset()
     """These stay as well."""
@@ -28,42 +51,75 @@ class Retention:
         if self.keep_every_hours is not None and not self.keep_every_hours > 0:
             raise ValueError(f"keep_every_hours must be above 0, not {self.keep_every_hours!r}.")
 
-    def expired(
-        self,
-        entries: list[Entry],
-        clock: Callable[[Entry], Clock | None],
-        is_whole: Callable[[Entry], bool],
-    ) -> list[Entry]:
-        """What to remove, oldest first. Damaged files are left for their owner to look at.
 
-        A checkpoint that lacks a data file takes no other's place as a tag's or an hour's.
-        """
-        if not self.keep_last:
-            return []
-        intact = [entry for entry in entries if not entry.damaged]
-        line = lineage(entries)
-        last, tagged = self.keep_last, _newest_of_each_tag(line, is_whole)
-        if self.counts_tagged:
-            last = max(1, last - len(tagged - set(line[-last:])))
-        kept = {*line[-last:], *intact[-last:], *tagged, *self.spared}
-        if line and not line[-1].is_finite:
-            kept.update(islice((e for e in reversed(line) if e.is_finite and is_whole(e)), 1))
-        kept.update({e.step: e for e in line if e.tag and e.step in self.pinned}.values())
-        # A lower step may be a mistake, so only a rewind ends what is kept for good.
-        on_line = set(line)
-        passed = [entry for entry in lineage(entries, by_step=False) if entry not in on_line]
-        kept |= _newest_of_each_tag(passed, is_whole)
-        if self.keep_every_hours is not None:
-            for candidates in (line[: -self.keep_last], passed):
-                # Derived from the files alone, so that the deadlines outlast a restart.
-                reached = 0.0
-                for entry in candidates:
-                    started, saved = clock(entry) or (0.0, 0.0)
-                    period = (saved - started) // (self.keep_every_hours * 3600)
-                    if period > reached and is_whole(entry):
-                        kept.add(entry)
-                        reached = period
-        return [entry for entry in intact if entry not in kept]
+KEEP_ALL = Retention(0, None)
+
+
+class Removable(NamedTuple):
+    """In the order in which they must go."""
+
+    claims: list[int]
+    checkpoints: list[Entry]
+    data: list[str]
+
+
+def what_may_go(
+    listing: Listing, retention: Retention, manifests: Manifests, under_way: Collection[int] = ()
+) -> Removable:
+    """Decide every removal of a checkpoint or a data file.
+
+    Args:
+        under_way: The claimed sequences whose commits may still arrive, as the newest.
+    """
+    kept = _kept(listing, retention, manifests) if retention.keep_last else set(listing.entries)
+    arriving = {sequence for sequence in under_way if sequence > listing.newest}
+    return Removable(
+        sorted(claim for claim in listing.claims if claim <= listing.newest),
+        [entry for entry in listing.entries if entry not in kept],
+        _unused_data(listing, kept, arriving, manifests),
+    )
+
+
+def _kept(listing: Listing, retention: Retention, manifests: Manifests) -> set[Entry]:
+    def is_whole(entry: Entry) -> bool:
+        summary = manifests.summary(entry)
+        return summary is not None and all(name in listing.data for name in summary.locations)
+
+    entries, line, last = listing.entries, lineage(listing.entries), retention.keep_last
+    steps = list({entry.step: entry for entry in line}.values())
+    tagged = _newest_of_each_tag(line, is_whole)
+    if retention.counts_tagged:
+        last = max(1, last - len({e.step for e in tagged} - {e.step for e in steps[-last:]}))
+    intact = [entry for entry in entries if not entry.damaged]
+    kept = {*steps[-last:], *intact[-last:], *tagged, *retention.spared}
+    kept.update({e.step: e for e in line if e.tag and e.step in retention.pinned}.values())
+    if line and not line[-1].is_finite:
+        kept.update(islice((e for e in reversed(line) if e.is_finite and is_whole(e)), 1))
+    if retention.keep_every_hours is not None:
+        kept.update(_first_of_each_period(line, retention.keep_every_hours, manifests, is_whole))
+    # A lower step may be a mistake, or another run's. Only a rewind gives a later step up.
+    kept |= set(lineage(entries, by_step=False)) - set(line)
+    kept.update(entry for entry in intact if entry.name in listing.bases)
+    # Without the name that goes back over it, an abandoned checkpoint would join the history.
+    newest_kept = 0
+    for entry in intact:
+        if entry in kept or (entry.after is not None and entry.after < newest_kept):
+            kept.add(entry)
+            newest_kept = entry.sequence
+    return kept | {entry for entry in entries if entry.damaged}
+
+
+def _first_of_each_period(
+    line: list[Entry], hours: float, manifests: Manifests, is_whole: Callable[[Entry], bool]
+) -> Iterator[Entry]:
+    """Any change of period counts, also backwards, so a wrong clock can only keep more."""
+    previous = 0.0
+    for entry, summary in zip(line, manifests.summaries(line), strict=True):
+        if (summary := summary or manifests.summary(entry)) and summary.clock is not None:
+            period = (summary.clock[1] - summary.clock[0]) // (hours * 3600)
+            if period != previous and is_whole(entry):
+                previous = period
+                yield entry
 
 
 def _newest_of_each_tag(entries: list[Entry], is_whole: Callable[[Entry], bool]) -> set[Entry]:
@@ -72,3 +128,27 @@ def _newest_of_each_tag(entries: list[Entry], is_whole: Callable[[Entry], bool])
         if entry.tag and entry.tag != NOT_FINITE and (entry.tag not in newest or is_whole(entry)):
             newest[entry.tag] = entry
     return set(newest.values())
+
+
+def _unused_data(
+    listing: Listing, kept: set[Entry], arriving: set[int], manifests: Manifests
+) -> list[str]:
+    # A checkpoint refers to the data that was written for it, so no manifest need say so.
+    in_use = {*arriving, *(entry.sequence for entry in kept)}
+    unused = {
+        name: n for name, n in listing.data.items() if n > listing.earlier and n not in in_use
+    }
+    if not listing.entries:  # They may have been lost. Only a claim shows that there was none.
+        return [name for name, n in unused.items() if n in listing.claims]
+    oldest = min(unused.values(), default=math.inf)
+    later = sorted((e for e in kept if e.sequence >= oldest), key=lambda e: -e.sequence)
+    # The newest alone mostly settles it.
+    for batch in (later[:1], later[1:]):
+        for entry, summary in zip(
+            batch, manifests.summaries(batch if unused else []), strict=False
+        ):
+            # A manifest that cannot be read might refer to any file up to its own sequence.
+            unknown = [] if summary else [name for name, n in unused.items() if n <= entry.sequence]
+            for location in summary.locations if summary else unknown:
+                unused.pop(location, None)
+    return list(unused)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import frameworks, storage
-from ..errors import Mismatch
+from ..errors import Locked, Mismatch
 from ..file import File, folder_files
 from ..format.descriptors import Compress
 from ..format.folders import Folder
@@ -23,9 +23,10 @@ from ..storage.local import LocalStore
 from . import history
 from .checks import CheckFiles
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
+from .directory import Directory
 from .folders import WRITING, Folders, FolderSave
 from .history import NOT_FINITE
-from .kept import KeptWeights
+from .kept import KeptWeights, Weights, list_kept
 from .manager import Checkpoints
 from .resolve import Resolved, checkpoint_of, resolve, steps_with_weights
 from .retention import Retention
@@ -102,6 +103,9 @@ class RunDirectory(Checkpoints):
         """On the leader: the step and the bad tensors of the last snapshot, if it had any."""
         self._background = background
         self._kept: KeptWeights | None = None
+        self._weights_follow = False
+        """The kept weights are those that led to the snapshot which the run continues."""
+        self._overwrites, self._preparing = False, threading.Lock()
         self._standby: _Standby | None = None
         self.folders: Folders | None = None
         """On the leader that owns a local directory: the trainer's own files in it."""
@@ -116,7 +120,7 @@ class RunDirectory(Checkpoints):
         retention = Retention(keep_last, keep_every_hours, counts_best)
         self._open(location, retention, compress, incremental, readonly, ranks)
         if self._release is not None:
-            self._kept = KeptWeights(self._directory.store, self._directory.root)
+            self._kept = KeptWeights(self._directory)
 
     def _take_directory(self) -> None:
         super()._take_directory()
@@ -127,8 +131,9 @@ class RunDirectory(Checkpoints):
     def _unlock(self) -> None:
         folders, self.folders = self.folders, None
         try:
-            with suppress(OSError):  # The next owner does it.
-                if folders is not None:
+            with suppress(OSError, Locked):  # The next owner does it.
+                if folders is not None and self._owns:
+                    self._directory.check()
                     folders.settle()
         finally:
             super()._unlock()
@@ -180,11 +185,15 @@ class RunDirectory(Checkpoints):
 
     def begin_folder(self, location: str, stock_names: str) -> FolderSave | None:
         """Get a folder ready for a trainer's own save. Only the leader gets what commits it."""
+        self._require_writer()
         self.wait()
         begun: list[FolderSave] = []
+        self._overwrites = True
 
         def begin() -> None:
             assert self.folders is not None
+            self._directory.check()
+            self._before_writing()
             begun.append(self.folders.begin(location, stock_names))
 
         self._coordinator.begin("a trainer's save")
@@ -215,6 +224,7 @@ class RunDirectory(Checkpoints):
             folder: On the leader, a save of the trainer's own files that this one commits.
         """
         plan = self._plan("a snapshot", step, None, _State(tree), metadata)
+        self._overwrites = False
         folder = folder if folder and folder.path.is_dir() else None  # A callback may move it.
         spared = self.folders.spared() if self.folders else frozenset()
         retention = replace(self._retention, pinned=frozenset(best_steps), spared=spared)
@@ -229,7 +239,9 @@ class RunDirectory(Checkpoints):
             own, of_folder = sources[: len(plan.sources)], sources[len(plan.sources) :]
 
             def before_commit() -> Folder | None:
-                self._weights_first()
+                if self._kept is not None:
+                    self._kept.require_up_to(step)
+                self._directory.check()
                 return folder.seal(list(map(_as_tensor, of_folder))) if folder else None
 
             self._write(plan, step, tag, retention, own, replicas, before_commit)
@@ -288,6 +300,7 @@ class RunDirectory(Checkpoints):
 
     def keep_weights(self, step: int, tree: Any, metadata: Mapping[str, str] | None) -> None:
         """Store the leader's tree, with sharded tensors whole. No other rank waits for that."""
+        self._require_writer()
         whole: dict[int, Any] = {}
 
         def gathered(value: Any) -> Any:
@@ -298,7 +311,9 @@ class RunDirectory(Checkpoints):
 
         tree = tree if self._coordinator.rank is None else map_leaves(tree, gathered)
         if self._kept is not None:
-            self._kept.save(step, _State(tree), metadata, self._background)
+            weights = Weights(step, SingleProcess().plan(step, None, _State(tree), metadata))
+            self._before_writing(weights)
+            self._kept.save(weights, self._background)
 
     def _tag(self, step: int, is_best: bool, not_finite: Callable[[], list[str]]) -> str | None:
         def note(found: list[list[str]]) -> None:
@@ -308,12 +323,30 @@ class RunDirectory(Checkpoints):
         self._coordinator.gather(not_finite, note)
         return "_".join(["best"] * is_best + [NOT_FINITE] * bool(self.not_finite)) or None
 
-    def _weights_first(self) -> None:
-        """A resume from a snapshot would not repeat the steps whose weights are under way."""
-        if self._kept is not None and (keeping := self._kept.saves.last_write) is not None:
-            keeping.wait()
+    def _head_for(self, step: int) -> int | None:
+        if self._overwrites and step < max(self.steps(), default=0):
+            # A trainer's own save replaces what its folder has, at whatever step.
+            line = self._directory.lineage(self._head)
+            self._head = max((one.sequence for one in line if one.step <= step), default=0)
+        return super()._head_for(step)
+
+    def _before_writing(self, weights: Weights | None = None) -> None:
+        with self._preparing:  # Weights may be kept while a snapshot's worker is here.
+            if self._restored is not None:
+                spared = self.folders.spared() if self.folders else frozenset()
+                self._make_room(replace(self._retention, spared=spared))
+            self._align_weights(weights)
+
+    def _align_weights(self, weights: Weights | None = None) -> None:
+        if self._kept is not None and not self._weights_follow:
+            self._kept.go_on_from(self._head, weights)
+            self._weights_follow = True
 
     # Restoring, and going back
+
+    def rewind(self, to: int | Location) -> None:
+        super().rewind(to)
+        self._weights_follow = False
 
     def restore_snapshot(
         self, load: Callable[[File], Result], at: int | Location | None = None
@@ -323,9 +356,10 @@ class RunDirectory(Checkpoints):
         Going back abandons all that is later, both snapshots and kept weights.
         """
         self.flush()
+        self._weights_follow = False
         if at is not None:
             self.rewind(at)
-        if (found := self._read_newest(partial(self._with_origins, load))) is None:
+        if (found := self._read_newest(partial(self._with_origins, load), is_whole=True)) is None:
             return None
         if at is not None:
             self.abandon_after(found[0].step)
@@ -333,7 +367,8 @@ class RunDirectory(Checkpoints):
 
     def abandon_after(self, step: int) -> None:
         """The run will not repeat the steps after this one, so their kept weights are not its."""
-        if self._kept is not None:
+        if self._kept is not None and self._owns:
+            self._align_weights()
             self._kept.cut(step)
 
     def rewind_for_good(self, step: int) -> list[int]:
@@ -341,10 +376,12 @@ class RunDirectory(Checkpoints):
         directory, before = self._directory, steps_with_weights(self._directory)
         entry = checkpoint_of(directory, step, None)
         self._read_file(File.verify, entry.name)
+        self.rewind(entry.name)
         self.abandon_after(step)
         if directory.lineage()[-1:] != [entry]:
             tag = None if entry.is_finite else NOT_FINITE
             directory.copy(entry, directory.next_entry(step, tag, entry.sequence))
+        self._head = None
         return sorted(set(before) - set(steps_with_weights(directory)))
 
     def has_started_from(self, start: Location) -> bool:
@@ -381,7 +418,22 @@ class RunDirectory(Checkpoints):
         if is_own:
             self.rewind(os.path.basename(path))
             self.abandon_after(step)
+        else:
+            self.number_after(path)
         return result
+
+    def number_after(self, snapshot: str) -> None:
+        """Number our files above those beside another run's snapshot. They may be synced there."""
+
+        def look() -> None:
+            if self._kept is not None and history.parse(os.path.basename(snapshot)):
+                with suppress(OSError):  # One may be allowed to read a file, and not to list it.
+                    other = Directory(os.path.dirname(snapshot) or ".")
+                    self._directory.number_above(other.listing().last)
+                    kept = list_kept(other.store, other.root)
+                    self._kept.number_above(kept[-1].sequence if kept else 0)
+
+        self._coordinator.lead(look)
 
     def _with_origins(self, load: Callable[[File], Result], file: File) -> Result:
         result = load(file)

@@ -1,10 +1,12 @@
-"""The base of a file of differences: matching tensors with it, and finding it again."""
+"""The base of a file of differences: matching tensors with it, keeping it, and finding it again."""
 
 import errno
 import os
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 
 from ..errors import CorruptFile, MissingFile, UnsupportedValue, warn
@@ -15,10 +17,22 @@ from ..format.encoding import EncodedTree, numbered_paths
 from ..format.header import HEADER_BYTES
 from ..format.manifest import BaseFile, FormatViolation
 from ..format.tensors import Source
-from ..storage import Reader, Store
+from ..storage import Reader, Store, WriteOptions, open_reader
+from ..storage.local import LocalStore
+from ..storage.protocols import copy
 from .reader import ChunkReader
 
 ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP)
+IN_USE = ".in-use"
+"""How the name ends of the folder beside a base which says that it is one."""
+
+# These are names in a run's directory, which spec/directory.md has.
+_OF_A_RUN = re.compile(r"[0-9]{8,}-step-[0-9]+.*\.tsf")
+_KEPT_DIFFERENCES = re.compile(r"[0-9]{8,}-step-[0-9]+-from-[0-9]+\.tsf")
+_NEEDED_BY_A_RUN = re.compile(
+    r"(.*[/\\])?(weights|data)[/\\][0-9]{8,}-step-[0-9]+(-rank-[0-9]+)?(-stable)?\.tsf"
+)
+_NOT_PORTABLE = re.compile(r"[:\\\x01-\x1f]")
 
 
 @dataclass(frozen=True)
@@ -50,16 +64,22 @@ def open_for_writing(
     encoded: EncodedTree, store: Store, path: str, target: str | None
 ) -> Iterator[Base]:
     """The base at `path`, for a file at `target` if that is in a store of the same kind."""
-    path, location = store.absolute(path), ""
+    path = store.absolute(path)
+    name, location = os.path.basename(path), ""
     if target is not None:
         if (target := store.absolute(target)) == path:
             raise ValueError(f"{path} cannot be its own base. Save under another name.")
-        folder = os.path.join(os.path.dirname(target), "")
-        inside = path.removeprefix(folder).replace(os.sep, "/")
-        location = inside if path.startswith(folder) and manifest.is_location(inside) else ""
+        if path.startswith(folder := os.path.join(os.path.dirname(target), "")):
+            name = path.removeprefix(folder).replace(os.sep, "/").encode(errors="replace").decode()
+            location = (
+                name if manifest.is_location(name) and store.join(folder, name) == path else ""
+            )
     file = ChunkReader(store.open_reader(path))
     with closing(file.reader):
-        if problem := _why_no_base(file):
+        problem = _why_no_base(file) or (file.manifest.folder and "refers to a trainer's files")
+        # A run looks after the bases of its own kept weights.
+        is_kept = _KEPT_DIFFERENCES.fullmatch(os.path.basename(target or ""))
+        if problem := problem or (None if is_kept else _mark(store, path, file.digest, target)):
             raise UnsupportedValue(
                 f"{file.reader.name} cannot be a base, because it {problem}. Make a standalone "
                 "file of it with `tsf pack`."
@@ -70,8 +90,58 @@ def open_for_writing(
                 f"No tensor has the name, shape and dtype of one in the base {file.reader.name}, "
                 "so all are stored whole."
             )
-        name = os.path.basename(path).encode(errors="replace").decode()
+        name = name.encode(errors="replace").decode()
         yield Base(file, BaseFile(location, file.digest, name), addresses)
+        if not is_kept:
+            store.open_reader(path).close()  # Retention may have listed it just before the mark.
+
+
+def _mark(store: Store, path: str, digest: bytes, target: str | None) -> str | None:
+    """Tell retention and later saves that a file is a base. Gives the problem if that matters."""
+    is_of_a_run = _OF_A_RUN.fullmatch(os.path.basename(path))
+    # Nothing is written to a server that the caller only reads from.
+    if is_of_a_run or target is not None or isinstance(store, LocalStore):
+        try:
+            if digest.hex() not in store.names(folder := path + IN_USE):
+                store.make_directory(folder)
+                store.touch(store.join(folder, digest.hex()))
+                store.sync(folder)
+            store.open_reader(path).close()
+        except OSError as error:
+            if is_of_a_run:
+                return f"could not be marked as one, so its run may remove it ({error.strerror})"
+    return None
+
+
+def before_replacing(store: Store, path: str, digest: bytes | None) -> None:
+    """The path is about to get a file of this digest, or none. Set aside a base that is there."""
+    path, marks = store.absolute(path), []
+    with suppress(PermissionError):  # One may be allowed to write, and not to list.
+        marks = store.names(path + IN_USE) if store.is_directory(path + IN_USE) else []
+    if not (marks or _NEEDED_BY_A_RUN.fullmatch(path)):
+        return
+    try:
+        old = ChunkReader(store.open_reader(path))
+    except (CorruptFile, FileNotFoundError):
+        return
+    with closing(old.reader) as reader:
+        if old.digest != digest and _NEEDED_BY_A_RUN.fullmatch(path):
+            problem = "Other files of its run may need this one as it is. Write to another name"
+            raise FileExistsError(errno.EEXIST, problem, reader.name)
+        if old.digest == digest or old.digest.hex() not in marks:
+            return
+        aside = store.join(path + IN_USE, name := f"{old.digest.hex()}.tsf")
+        if isinstance(store, LocalStore):
+            with suppress(OSError):  # A link takes no room, and is as private as the file was.
+                os.link(path, aside)
+        if name not in store.names(path + IN_USE):
+            with store.create(aside, WriteOptions(size=reader.size)) as output:
+                copy(reader, output)
+        store.sync(path + IN_USE)
+    warn(
+        f"{reader.name} is the base of a file of differences, so its old content is kept as "
+        f"{store.public(aside)}. Delete that once no such file needs it."
+    )
 
 
 def _why_no_base(file: ChunkReader) -> str | None:
@@ -122,19 +192,29 @@ def open_for_reading(
     location, digest, label = file.manifest.base
     start = f"{file.reader.name} holds differences from {(location or label)[:300]!r}"
     advice = "Give that file as base= or --base."
+    absent = f"{start}, which {'is missing' if location else 'did not lie beside it'}. {advice}"
+    # A name that not every system allows is no location, and is still worth a look.
+    portable = label if sys.platform == "win32" else _NOT_PORTABLE.sub("_", label)
+    location = location or (label if manifest.is_location(portable) else "")
     if given is None and not location:
-        raise MissingFile(f"{start}, which did not lie beside it. {advice}")
+        raise MissingFile(absent)
     try:
-        base = ChunkReader(open_beside(location) if given is None else given())
-    except OSError as error:
-        if given is not None or error.errno not in ABSENT:
+        reader = open_beside(location) if given is None else given()
+    except (OSError, MissingFile) as error:
+        if given is not None or (isinstance(error, OSError) and error.errno not in ABSENT):
             raise
-        raise MissingFile(f"{start}, which is missing. {advice}") from None
-    except CorruptFile as error:
-        raise type(error)(f"{start}, which cannot be read. {error}") from None
-    try:
+        base = _set_aside(lambda end: open_beside(location + end), digest, absent)
+    else:
+        try:
+            base = ChunkReader(reader)
+        except CorruptFile as error:
+            raise type(error)(f"{start}, which cannot be read. {error}") from None
         if base.digest != digest:
-            raise MissingFile(f"{start}, and {base.reader.name} has other content. {advice}")
+            reader.close()
+            path = os.path.realpath(reader.name) if os.path.islink(reader.name) else reader.name
+            changed = f"{start}, and {reader.name} has other content. {advice}"
+            base = _set_aside(lambda end: open_reader(path + end), digest, changed)
+    try:
         chunks = [chunk for chunk in file.manifest.chunks if chunk.ranges]
         ranges = (one for chunk in chunks for one in chunk.ranges)
         if problem := _why_no_base(base):
@@ -147,3 +227,20 @@ def open_for_reading(
         base.reader.close()
         raise
     return base
+
+
+def _set_aside(open_with: Callable[[str], Reader], digest: bytes, otherwise: str) -> ChunkReader:
+    """A base that a save has replaced, or that a restore has found to be damaged in part."""
+    for end in (f"{IN_USE}/{digest.hex()}.tsf", ".damaged"):
+        try:
+            base = ChunkReader(open_with(end))
+        except CorruptFile:
+            continue
+        except OSError as error:
+            if error.errno not in (*ABSENT, errno.EACCES):
+                raise
+            continue
+        if base.digest == digest:
+            return base
+        base.reader.close()
+    raise MissingFile(otherwise)

@@ -1,21 +1,25 @@
-"""Locks that end with their process."""
+"""The one owner of a directory, and the lock that refuses a second one early."""
 
 import math
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from contextlib import suppress
 
 from ..errors import Locked, warn
 from ..runtime.threads import sleep
 
 LOCK_NAME = ".lock"
+RECORD_BYTES = 1024
 BINARY: int = getattr(os, "O_BINARY", 0)
 
 _DEFAULT_SECONDS = 120.0
 _OWNER = re.compile(r"process ([0-9]{1,9}) on (.*), since .*")
+# Release 1.1 wrote no token on a file system.
+_RECORD = re.compile(r"(?:([0-9a-f]{32}) |(?=process ))([^\n]{1,300})\n?([0-9]*)")
 
 _held: set[int] = set()
 
@@ -67,58 +71,159 @@ def patience() -> float:
     return seconds
 
 
-def hold_directory(directory: str) -> Callable[[], None]:
-    """Become the directory's one writer, or raise `Locked`. Returns what releases it."""
-    descriptor = os.open(os.path.join(directory, LOCK_NAME), os.O_RDWR | os.O_CREAT | BINARY, 0o666)
-    try:
-        locked = try_lock(descriptor, directory)
-        if locked is False:
-            locked = _wait_for_lease(directory, descriptor)
-        if locked is None:
-            warn(
-                f"{directory} is on a file system without locks, so nothing will stop a second "
-                "job from writing there."
-            )
-        # The name is a courtesy, and a full disk must not keep a run from being restored.
-        with suppress(OSError):
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, describe_this_process().encode())
-    except BaseException:
-        os.close(descriptor)
-        raise
-    _held.add(descriptor)
-    holder = os.getpid()
+class Owner(ABC):
+    """The right to write to a directory, which belongs to whoever last put a record in `.lock`.
 
-    def release() -> None:
-        if os.getpid() == holder:
-            _held.remove(descriptor)
-            if locked and sys.platform != "win32":
+    Nothing can tell a dead owner on another machine from a slow one, and a restarted job must not
+    wait. So an owner checks at every change that its record is still there. spec/directory.md has
+    the whole protocol.
+    """
+
+    def __init__(self, directory: str) -> None:
+        self.directory = directory
+        self._token, self._process = os.urandom(16).hex(), os.getpid()
+        self._attempts, self._description = 0, ""
+
+    @abstractmethod
+    def _read(self) -> bytes:
+        """What `.lock` holds now, never from a cache."""
+
+    def check(self) -> None:
+        token, owner, _ = self._owner()
+        if (token, owner) != (self._token, self._description):
+            raise Locked(
+                f"{self.directory} has been taken over by {owner}, so this job may write there no "
+                "more. Give each job a directory of its own."
+            )
+
+    def _new_record(self) -> bytes:
+        """Each attempt's differs, so one that arrives late gives the directory back to nobody."""
+        self._attempts += 1
+        again = f" (attempt {self._attempts})" if self._attempts > 1 else ""
+        self._description = describe_this_process() + again
+        return f"{self._token} {self._description}\n".encode()
+
+    def _owner(self) -> tuple[str, str, str]:
+        """The record's token, who wrote it, and the inode of the directory that it was for."""
+        with suppress(FileNotFoundError):
+            found = _RECORD.match(self._read().decode(errors="replace"))
+            if found and found[2].isprintable():
+                return found[1] or "", found[2], found[3]
+        return "", f"whoever moved it, or removed or changed {LOCK_NAME}", ""
+
+
+class LocalOwner(Owner):
+    """The owner of a directory on a file system. Calling it frees the directory.
+
+    Its lock ends with its process. Some file systems have none, and some have one for each node.
+    """
+
+    def __init__(self, directory: str) -> None:
+        super().__init__(directory)
+        self._path, self._inode = os.path.join(directory, LOCK_NAME), os.stat(directory).st_ino
+        self._descriptor, self._locked = self._lock()
+        _held.add(self._descriptor)
+        self._must_record, self._recording = True, threading.Lock()
+        try:
+            if self._locked is None:
+                warn(
+                    f"{directory} is on a file system without locks. A second job that opens it "
+                    "takes it over, and this one then stops at its next save."
+                )
+            self._record()
+        except BaseException:
+            self()
+            raise
+
+    def __call__(self) -> None:
+        if os.getpid() == self._process:
+            self._must_record = False
+            _held.remove(self._descriptor)
+            if self._locked and sys.platform != "win32":
                 import fcntl
 
                 # A child that has only just been forked may not have closed its copy yet.
                 with suppress(OSError):
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+                    fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            os.close(self._descriptor)
+
+    def check(self) -> None:
+        with self._recording:
+            if self._must_record and self._is_in_place() and self._owner()[0] in ("", self._token):
+                self._record()
+                if self._must_record:
+                    return  # The lock alone must do, until removing files has made room.
+        try:
+            super().check()
+        except PermissionError:
+            # SMB's locks bar all other descriptors, so nobody can have changed the record either.
+            if not (self._locked and self._is_in_place()):
+                raise
+
+    def _lock(self, *, is_new: bool = False) -> tuple[int, bool | None]:
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | BINARY, 0o666)
+        try:
+            locked = try_lock(descriptor, self.directory)
+            if locked is False and not self._is_another_directorys():
+                locked = self._wait_for_lease(descriptor)
+            if is_new or not self._is_linked():
+                return descriptor, locked
+            os.unlink(self._path)  # A copy that is made of links must not share the file.
+        except BaseException:
             os.close(descriptor)
+            raise
+        os.close(descriptor)
+        return self._lock(is_new=True)
 
-    return release
+    def _wait_for_lease(self, descriptor: int) -> bool | None:
+        """A file server keeps a dead machine's lock until its lease ends: 90 seconds for NFS."""
+        owner = "another job"
+        with suppress(PermissionError):
+            owner = found if _OWNER.fullmatch(found := self._owner()[1]) else owner
+        if _may_be_dead(owner, descriptor) and (seconds := patience()):
+            warn(
+                f"{self.directory} is locked by {owner}. If that machine has died, its lock ends "
+                f"soon, so this job waits for up to {seconds:g} seconds."
+            )
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:
+                sleep(0.25)
+                if (locked := try_lock(descriptor)) is not False:
+                    return locked
+        raise in_use(self.directory, owner)
+
+    def _record(self) -> None:
+        """A full disk must not keep a run from being restored, so `check` tries again."""
+        record = self._new_record() + b"%d\n" % self._inode
+        os.ftruncate(self._descriptor, 0)  # This needs no room, and stops any earlier owner.
+        with suppress(OSError):
+            os.lseek(self._descriptor, 0, os.SEEK_SET)
+            while record:
+                record = record[os.write(self._descriptor, record) :]
+            os.close(os.dup(self._descriptor))  # A network file system sends it on at a close.
+            self._must_record = False
+
+    def _read(self) -> bytes:
+        with open(self._path, "rb", buffering=0) as file:
+            return file.read(RECORD_BYTES)
+
+    def _is_in_place(self) -> bool:
+        with suppress(FileNotFoundError):
+            return os.path.samestat(os.stat(self._path), os.fstat(self._descriptor))
+        return False
+
+    def _is_linked(self) -> bool:
+        return os.path.islink(self._path) or os.stat(self._path).st_nlink > 1
+
+    def _is_another_directorys(self) -> bool:
+        with suppress(PermissionError):
+            return self._is_linked() and self._owner()[2] not in ("", str(self._inode))
+        return False
 
 
-def _wait_for_lease(directory: str, descriptor: int) -> bool | None:
-    """A file server keeps a dead machine's lock until its lease ends: 90 seconds for NFS."""
-    owner = os.read(descriptor, 300).decode(errors="replace").strip()
-    owner = owner if owner and owner.isprintable() else "another job"
-    os.lseek(descriptor, 0, os.SEEK_SET)
-    if _may_be_dead(owner, descriptor) and (seconds := patience()):
-        warn(
-            f"{directory} is locked by {owner}. If that machine has died, its lock ends soon, so "
-            f"this job waits for up to {seconds:g} seconds."
-        )
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
-            sleep(0.25)
-            if (locked := try_lock(descriptor)) is not False:
-                return locked
-    raise in_use(directory, owner)
+def hold_directory(directory: str) -> LocalOwner:
+    """Become the directory's one writer, or raise `Locked`. Returns what releases it."""
+    return LocalOwner(directory)
 
 
 def _may_be_dead(owner: str, descriptor: int) -> bool:

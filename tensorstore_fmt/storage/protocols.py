@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..runtime.memory import Scratch
+from ..runtime.threads import check_cancelled
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Reader(Protocol):
         """The whole file as new private memory: changes never reach the file."""
 
     def close(self) -> None: ...
+
+
+def copy(reader: Reader, output: OutputStream) -> None:
+    for at in range(0, reader.size, reader.window):
+        check_cancelled()
+        output.write(reader.read(at, min(reader.window, reader.size - at)))
 
 
 class Store(Protocol):

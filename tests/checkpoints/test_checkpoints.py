@@ -102,8 +102,10 @@ def test_only_damage_falls_back(tmp_path, monkeypatch):
 
 def test_higher_steps_of_an_abandoned_attempt_evict_nothing_and_are_no_fall_back(tmp_path):
     fill(tmp_path, [10, 500, 600], keep_last=3)
-    with pytest.warns(UserWarning, match="Step 20 is saved after step 600"):
-        paths = fill(tmp_path, [20], keep_last=3)
+    with tsf.Checkpoints(tmp_path, keep_last=3) as checkpoints:
+        checkpoints.rewind(10)
+        checkpoints.save(20, state(20))
+        paths = {step: checkpoints.path(step) for step in checkpoints.steps()}
     assert list(paths) == [10, 20]
     flip(paths[20], 100)
     with tsf.Checkpoints(tmp_path) as checkpoints, pytest.warns(UserWarning, match="Using step 10"):

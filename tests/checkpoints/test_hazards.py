@@ -1,4 +1,4 @@
-"""What else may happen during a save: changes, forks, signals' handlers, and lower steps."""
+"""What else may happen during a save: changes, forks and signals' handlers."""
 
 import os
 import signal
@@ -140,25 +140,6 @@ print("the script's last words")
 def test_a_failure_at_exit_sets_the_status_without_linuxs_c_library_too(tmp_path):
     done = subprocess.run([sys.executable, "-c", FAILING_AT_EXIT, tmp_path], capture_output=True)
     assert done.returncode == 1 and b"last words" in done.stdout and b"Bad file" in done.stderr
-
-
-def steps_on_disk(directory):
-    return [int(path.name.split("-")[2].split(".")[0]) for path in sorted(directory.glob("*.tsf"))]
-
-
-@pytest.mark.parametrize(("hours", "kept"), [(None, [300]), (1e-12, [200, 300, 400, 500])])
-def test_only_a_rewind_ends_what_is_kept_for_good(tmp_path, hours, kept):
-    with tsf.Checkpoints(tmp_path, keep_last=1, keep_every_hours=hours) as checkpoints:
-        for step in range(100, 600, 100):
-            checkpoints.save(step, {}, tag="best" if step == 300 else None)
-    with tsf.Checkpoints(tmp_path, keep_last=1, keep_every_hours=hours) as checkpoints:
-        with pytest.warns(UserWarning, match=r"Step 0 is saved after step 500.*rewind"):
-            checkpoints.save(0, {})
-        checkpoints.save(1, {}, tag="best")
-        assert [step for step in steps_on_disk(tmp_path) if step > 1] == kept
-        checkpoints.rewind(np.int64(kept[0]))
-        checkpoints.save(301, {}, tag="best")
-    assert steps_on_disk(tmp_path) == ([301] if hours is None else [200, 301])
 
 
 def test_a_tagged_checkpoint_without_its_data_does_not_push_out_the_one_before(tmp_path):

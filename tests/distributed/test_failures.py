@@ -110,6 +110,22 @@ def test_a_save_that_fails_on_one_rank_raises_on_all_and_prunes_nothing(on, tmp_
     on(2, fail_on_one_rank, tmp_path)
 
 
+def save_low_and_after_a_move(rank, directory):
+    with ShardedCheckpoints(directory / "run", keep_last=1) as checkpoints:
+        checkpoints.save(9, state(9))
+        with pytest.raises(ValueError, match="as far as step 9"):
+            checkpoints.save(1, state(1))
+        if not rank:
+            (directory / "run").rename(directory / "old")
+        with pytest.raises(tsf.Locked, match="moved it"):
+            checkpoints.save(10, state(10))
+
+
+def test_a_lower_step_and_a_moved_directory_stop_all_ranks(on, tmp_path):
+    on(2, save_low_and_after_a_move, tmp_path)
+    assert os.listdir(tmp_path) == ["old"] and tsf.load(tmp_path / "old")["step"] == 9
+
+
 def save_steps(rank, directory, *steps):
     with ShardedCheckpoints(directory) as checkpoints:
         for step in steps:

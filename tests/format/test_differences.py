@@ -95,7 +95,7 @@ def test_only_another_whole_file_can_be_a_base(pair, tmp_path):
         tsf.save(new, tmp_path / "third.tsf", base=path)
     with pytest.raises(ValueError, match="its own base"):
         tsf.save(new, base, base=base)
-    assert sorted(tmp_path.iterdir()) == [base, path]
+    assert sorted(tmp_path.glob("*.tsf")) == [base, path]
 
 
 def test_tensors_are_matched_by_name_and_the_rest_is_stored_whole(pair, tmp_path):

@@ -132,12 +132,15 @@ class Trial:
             self._is_holding.set()
 
     def _work(self, owner, steps):
-        with suppress(tsf.Locked, FileNotFoundError), self._open(owner) as checkpoints:
-            if owner == "SECOND" and self._scenario.rewinds and (found := checkpoints.steps()):
+        # A ValueError is the refusal of a step below that of a commit which has just arrived.
+        with suppress(tsf.Locked, FileNotFoundError, ValueError), self._open(owner) as checkpoints:
+            found = checkpoints.steps() or [0]
+            if owner == "SECOND" and self._scenario.rewinds and found[0]:
                 checkpoints.rewind(found[0])
             for step in steps:
                 self._saves.append((owner, step))
-                checkpoints.save(step, state(owner, step))
+                # The first owner's are the later steps, so that no order of steps can hide them.
+                checkpoints.save(found[-1] + step % 10 * (owner == "FIRST"), state(owner, step))
                 self._acknowledged.append((owner, step))
 
     def _meddle(self, request, serve):

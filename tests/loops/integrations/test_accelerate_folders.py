@@ -77,6 +77,14 @@ def test_it_goes_to_the_stock_class_and_back_in_one_folder(tmp_path):
     assert state(Script().loaded(tmp_path)) == state(stock)
 
 
+def test_a_save_at_a_lower_step_overwrites_the_folder_as_stock_does(tmp_path):
+    for steps in (4, 2):
+        (script := Script()).train(steps)
+        script.accelerator.save_state(tmp_path)
+    assert state(Script().loaded(tmp_path)) == state(script)
+    assert len(list(tmp_path.glob("*.tsf"))) == 1
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.bin", "random_states_0.pkl"])
 def test_damage_is_named_and_nothing_is_loaded(tmp_path, name):
     (script := Script()).train(2)

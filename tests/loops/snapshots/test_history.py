@@ -1,5 +1,6 @@
 """Kept weights, following a run, going back and branching."""
 
+import errno
 import os
 import shutil
 import threading
@@ -198,6 +199,54 @@ def test_a_rewind_can_be_undone_and_never_disturbs_a_live_run(tmp_path, capsys):
         assert command("rewind", tmp_path, 2) == 1
     assert command("rewind", tmp_path, 5) == command("rewind", tmp_path / "typo", 2) == 1
     assert steps()[-1] == 10 and not (tmp_path / "typo").exists()
+
+
+def test_undoing_a_rewind_brings_back_the_weights_that_a_trial_had_replaced(tmp_path):
+    snapshots = options(tmp_path, every_steps=4, keep_weights_every=1)
+    arguments, expected = recorded(job(snapshots=snapshots))
+    interrupt(arguments, 12)
+    assert command("rewind", tmp_path, 4) == 0
+    with pytest.raises(Preempted), pytest.warns(loops.Notice, match="lr was"):
+        loops.fit(**job(snapshots=snapshots, lr=0.01, listeners=[die_at(10)]))
+    assert bits(loops.read_weights(f"{tmp_path}@6", "last")) != expected[6]
+    assert command("rewind", tmp_path, 12) == 0
+    for step in range(1, 13):
+        assert bits(loops.read_weights(f"{tmp_path}@{step}", "last")) == expected[step]
+
+
+def test_a_step_whose_weights_could_not_be_kept_is_repeated(tmp_path, monkeypatch):
+    def rename(source, target, real=os.replace):
+        if "weights" in str(target) and "-step-6" in str(target):
+            raise OSError(errno.EIO, "The disk has failed")
+        real(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="disk has failed"):
+        patch.setattr(os, "replace", rename)
+        loops.fit(**wide(tmp_path, epochs=3))
+    loops.fit(**wide(tmp_path, epochs=3))
+    steps = [int(path.stem.split("-")[2]) for path in tmp_path.glob("weights/*")]
+    assert sorted(steps) == list(range(1, 10))
+
+
+def test_another_run_neither_deletes_nor_takes_in_the_weights_of_lost_snapshots(tmp_path, capsys):
+    loops.fit(**wide(tmp_path, epochs=3))
+    for snapshot in tmp_path.glob("*.tsf"):
+        snapshot.unlink()
+    before = set(tmp_path.glob("weights/*"))
+    loops.fit(**wide(tmp_path, epochs=1, lr=1e-3))
+    assert before < set(tmp_path.glob("weights/*")) and command("inspect", tmp_path) == 0
+    assert "3 steps: 1, 2, 3\n" in capsys.readouterr().out
+
+
+def test_a_mirror_that_each_node_starts_from_and_syncs_to_has_the_newest_step(tmp_path):
+    mirror = tmp_path / "mirror"
+    for node, step in (("a", 9), ("b", 12)):
+        start = mirror if mirror.exists() else None
+        snapshots = options(tmp_path / node, start_from=start, keep_weights_every=1)
+        interrupt(job(snapshots=snapshots), step)
+        shutil.copytree(tmp_path / node, mirror, dirs_exist_ok=True)
+    assert tsf.load(mirror)["loop"]["step"] == 12
+    assert "step-12" in max(os.listdir(mirror / "weights"))
 
 
 def scored(values, directory, **plan):

@@ -46,6 +46,22 @@ def test_retention_frees_data_and_leaves_other_objects(bucket):
     ]
 
 
+def test_a_later_step_a_base_and_a_lost_runs_data_all_stay(bucket):
+    bucket.put("run/data/00000007-step-7.tsf", b"of a run that has lost its checkpoints")
+    tsf.save(state(0), base := bucket / "base.tsf")
+    tsf.save(state(1), bucket / "tuned.tsf", base=base)
+    with pytest.warns(match="its old content is kept"):
+        tsf.pack(base, base, compress=True)
+    with tsf.Checkpoints(bucket / "run", keep_last=1) as checkpoints:
+        checkpoints.save(10, state(10))
+        tsf.save(state(2), bucket / "other.tsf", base=bucket / "run")
+        checkpoints.save(11, state(11))
+    with tsf.Checkpoints(bucket / "run") as checkpoints, pytest.raises(ValueError, match="rewind"):
+        checkpoints.save(1, state(1))
+    assert [tsf.load(bucket / f"{name}.tsf")["w"][0] for name in ("tuned", "other")] == [1, 2]
+    assert "run/data/00000007-step-7.tsf" in bucket.keys()  # noqa: SIM118 (it is no dict)
+
+
 def test_a_listing_of_several_pages_is_read_to_its_end_and_afresh(bucket, server):
     def two_a_page(request, serve):
         if "list-type" in request.query and "max-keys" not in request.query:
