@@ -15,6 +15,7 @@ from .format.descriptors import Compress
 from .format.lightning_layout import LIGHTNING as LIGHTNING
 from .format.lightning_layout import UNSTORED, as_checkpoint
 from .format.lightning_layout import key_of_model as key_of_model
+from .pipeline import bases
 
 try:
     from lightning.fabric.plugins import CheckpointIO
@@ -72,6 +73,7 @@ class TsfCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: storage.Location) -> None:
         store, name = storage.locate(path)
+        bases.before_replacing(store, name, None)
         store.remove(name)
 
 

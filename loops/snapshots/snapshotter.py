@@ -153,6 +153,7 @@ class Snapshotter:
         return self.directory.restore_snapshot(self._load, at)
 
     def restore_elsewhere(self, path: str) -> Resumed:
+        self.directory.number_after(path)
         with tsf.open(path) as file:
             return self._load(file)
 

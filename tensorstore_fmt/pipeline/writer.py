@@ -79,6 +79,8 @@ def write_file(
             store.create(path, options) as output,
         ):
             written = write_stream(encoded, output, path, compress, clock, opened)
+            if not exclusive:
+                bases.before_replacing(store, path, written.digest)
             check_cancelled()
             before_commit()
             return written

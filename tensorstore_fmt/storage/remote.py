@@ -6,7 +6,6 @@ import errno
 import math
 import os
 import random
-import re
 import shutil
 import tempfile
 import threading
@@ -17,7 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
-from ..errors import Locked, UnsupportedValue
+from ..errors import UnsupportedValue
 from ..runtime.memory import Scratch
 from ..runtime.threads import sleep
 from . import locks
@@ -30,8 +29,6 @@ OWN_NAMES = r"[0-9]{8,}-step-[^/]+\.tsf|[0-9a-f]+-rank-[0-9]+\.tsf|\.lock|\.clai
 # The footer and most manifests come with the first request.
 _TAIL_BYTES = 64 << 10
 _HEAD_BYTES = 512
-_RECORD = re.compile(r"([0-9a-f]{32}) ([^\n]{1,300})\n")
-_RECORD_BYTES = 1024
 
 
 class Found(NamedTuple):
@@ -202,21 +199,16 @@ class RemoteReader:
             out[remote:] = self._tail[start : start + len(out) - remote]
 
 
-class Ownership:
+class Ownership(locks.Owner):
     """The right to write to a remote directory. The newest writer takes it from any other.
 
-    Nothing can tell a dead owner on another machine from a slow one, and a restarted job must not
-    wait. So a writer puts its token in `.lock`, and checks at every change that it is still there.
     An owner on the same machine can be seen to live, and is respected as a local lock's would be.
-    spec/directory.md has the whole protocol.
     """
 
     def __init__(self, store: RemoteStore, directory: str) -> None:
-        self.directory = directory
+        super().__init__(directory)
         self._store, self._path = store, f"{directory}/{locks.LOCK_NAME}"
-        self._token, self._process = os.urandom(16).hex(), os.getpid()
-        self._attempts, self._description = 0, ""
-        token, owner = self._owner()
+        token, owner, _ = self._owner()
         if token and _lives_here(token):
             raise locks.in_use(directory, owner)
         os.mkdir(_liveness_lock(self._token))
@@ -227,33 +219,14 @@ class Ownership:
             self.release()
             raise
 
-    def check(self) -> None:
-        token, owner = self._owner()
-        if (token, owner) != (self._token, self._description):
-            raise Locked(
-                f"{self.directory} has been taken over by {owner}, so this job may write there no "
-                "more. Give each job a directory of its own."
-            )
-
     def release(self) -> None:
         """`.lock` stays, and blocks no one. So this needs no server."""
         if os.getpid() == self._process:
             self._unlock()
             shutil.rmtree(_liveness_lock(self._token), ignore_errors=True)
 
-    def _new_record(self) -> bytes:
-        """Each attempt's differs, so one that arrives late gives the directory back to nobody."""
-        self._attempts += 1
-        again = f" (attempt {self._attempts})" if self._attempts > 1 else ""
-        self._description = locks.describe_this_process() + again
-        return f"{self._token} {self._description}\n".encode()
-
-    def _owner(self) -> tuple[str, str]:
-        with suppress(FileNotFoundError):
-            text = self._store.find(self._path, _RECORD_BYTES).tail.decode(errors="replace")
-            if (found := _RECORD.fullmatch(text)) and found[2].isprintable():
-                return found[1], found[2]
-        return "", f"whoever removed or changed {locks.LOCK_NAME}"
+    def _read(self) -> bytes:
+        return self._store.find(self._path, locks.RECORD_BYTES).tail
 
 
 def _liveness_lock(token: str) -> str:
