@@ -131,6 +131,8 @@ class LocalOwner(Owner):
                     "takes it over, and this one then stops at its next save."
                 )
             self._record()
+            self._left = self._owner()[0] if self._must_record else ""
+            """The token that is there for as long as ours cannot be written."""
         except BaseException:
             self()
             raise
@@ -149,7 +151,8 @@ class LocalOwner(Owner):
 
     def check(self) -> None:
         with self._recording:
-            if self._must_record and self._is_in_place() and self._owner()[0] in ("", self._token):
+            unchanged = "", self._left, self._token
+            if self._must_record and self._is_in_place() and self._owner()[0] in unchanged:
                 self._record()
                 if self._must_record:
                     return  # The lock alone must do, until removing files has made room.
@@ -195,8 +198,8 @@ class LocalOwner(Owner):
     def _record(self) -> None:
         """A full disk must not keep a run from being restored, so `check` tries again."""
         record = self._new_record() + b"%d\n" % self._inode
-        os.ftruncate(self._descriptor, 0)  # This needs no room, and stops any earlier owner.
         with suppress(OSError):
+            os.ftruncate(self._descriptor, 0)  # This alone stops any earlier owner.
             os.lseek(self._descriptor, 0, os.SEEK_SET)
             while record:
                 record = record[os.write(self._descriptor, record) :]

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import time
 import warnings
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
@@ -52,10 +52,13 @@ def value_at(location):
     return found["value"]
 
 
-@contextmanager
-def no_room():
-    with mock.patch.object(os, "replace", side_effect=OSError(errno.ENOSPC, "No room")):
-        yield
+def no_room(unless="nothing"):
+    def rename(source, target, real=os.replace):
+        if unless not in os.path.basename(target):
+            raise OSError(errno.ENOSPC, "No room")
+        real(source, target)
+
+    return mock.patch.object(os, "replace", rename)
 
 
 @dataclass(frozen=True, eq=False)
@@ -229,7 +232,7 @@ class Run(RuleBasedStateMachine):
     @precondition(lambda self: self.keeps_weights)
     @rule()
     def fail_to_keep_weights(self):
-        with no_room(), pytest.raises(OSError, match="No room"):
+        with no_room(unless="-cut"), pytest.raises(OSError, match="No room"):
             self.job.keep_weights(self.step + 1, tree(0), None)
             self.job.flush()
         self.give_up()
@@ -335,7 +338,7 @@ def explore(examples, steps, **more):
 
 
 def test_all_that_was_acknowledged_and_not_given_up_stays_readable():
-    explore(12, 16)
+    explore(30, 20)
 
 
 @pytest.mark.slow

@@ -88,6 +88,16 @@ def test_an_owner_without_room_for_its_record_reads_and_still_stops_the_one_befo
                 second.save(3, 3)
 
 
+def test_a_disk_too_full_to_empty_a_file_can_be_restored_from_and_pruned(tmp_path):
+    with tsf.Checkpoints(tmp_path) as first:
+        first.save(1, 1)
+    full = mock.patch.object(os, "ftruncate", side_effect=OSError(errno.ENOSPC, "No room"))
+    with full, tsf.Checkpoints(tmp_path, keep_last=1) as second:
+        assert second.load() == 1
+        second.save(2, 2)
+        assert second.steps() == [2]
+
+
 def test_a_lock_that_bars_readers_as_smbs_does_is_no_takeover(tmp_path, monkeypatch):
     def barred(path, *arguments, real=open, **options):
         if str(path).endswith(".lock"):

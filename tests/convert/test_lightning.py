@@ -97,3 +97,12 @@ def test_a_damaged_checkpoint_stops_the_trainer():
         file.write(b"\xff\xff")
     with pytest.raises(tsf.CorruptFile, match="checksum"):
         fit(2, "run", [TsfCheckpointIO()], "run/epoch=0.ckpt")
+
+
+def test_a_checkpoint_that_lightning_rotates_out_still_serves_as_a_base(tmp_path):
+    weights = {"w": torch.randn(1000)}
+    tsf.save(weights, base := tmp_path / "epoch=0.ckpt")
+    tsf.save(weights, tmp_path / "tuned.tsf", base=base)
+    with pytest.warns(match="its old content is kept"):
+        TsfCheckpointIO().remove_checkpoint(base)
+    assert not base.exists() and tsf.load(tmp_path / "tuned.tsf")["w"].equal(weights["w"])
