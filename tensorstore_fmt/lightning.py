@@ -18,6 +18,7 @@ from .format.lightning_layout import LIGHTNING as LIGHTNING
 from .format.lightning_layout import UNSTORED, as_checkpoint
 from .format.lightning_layout import key_of_model as key_of_model
 from .frameworks import adapt
+from .pipeline import bases
 from .pipeline.writer import write_file
 
 try:
@@ -78,6 +79,7 @@ class TsfCheckpointIO(CheckpointIO):
 
     def remove_checkpoint(self, path: storage.Location) -> None:
         store, name = storage.locate(path)
+        bases.before_replacing(store, name, None)
         store.remove(name)
 
 

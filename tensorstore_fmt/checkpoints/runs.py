@@ -17,11 +17,13 @@ from ..file import File, open_file
 from ..format.encoding import encode_tree
 from ..format.folders import REPLACED
 from ..format.loop_record import Origin, read_origins
+from ..pipeline.bases import IN_USE, before_replacing
 from ..pipeline.writer import write_file
 from ..storage import Location, Store
 from ..storage.local import LocalStore
 from . import history, origins
 from .checks import CHECKS
+from .directory import Directory
 from .kept import WEIGHTS
 from .resolve import STOCK_FOLDER
 
@@ -35,10 +37,10 @@ class Runs:
     Only the directory's owner has one.
     """
 
-    def __init__(self, store: Store, root: str) -> None:
-        self._store, self.root = store, root
+    def __init__(self, directory: Directory) -> None:
+        self._directory, self._store, self.root = directory, directory.store, directory.root
         self._ledger: dict[str, Any] = {}
-        with suppress(FileNotFoundError), open_file(store, self._path(LEDGER)) as file:
+        with suppress(FileNotFoundError), open_file(self._store, self._path(LEDGER)) as file:
             self._ledger = file.load()
         self._finish_moves()
 
@@ -176,6 +178,7 @@ class Runs:
         return self._store.join(self.root, name)
 
     def _write(self, **changes: Any) -> None:
+        self._directory.check()
         ledger = self._ledger | {"newest": self.newest} | changes
         write_file(encode_tree(ledger, None, frameworks.adapt), self._store, self._path(LEDGER))
         self._ledger = ledger
@@ -201,4 +204,6 @@ def _move(store: Store, source: str, target: str) -> None:
                 _move(store, store.join(source, name), store.join(target, name))
         store.sync(target)
     else:
+        if history.parse(os.path.basename(source)) and store.is_directory(source + IN_USE):
+            before_replacing(store, source, None)  # Files of differences look for it here.
         store.rename(source, target)
