@@ -15,7 +15,8 @@ from .foreign.streams import as_file
 from .format.descriptors import Compress
 from .format.encoding import encode_tree
 from .format.lightning_layout import LIGHTNING as LIGHTNING
-from .format.lightning_layout import UNSTORED, as_checkpoint
+from .format.lightning_layout import UNSTORED as UNSTORED
+from .format.lightning_layout import as_checkpoint
 from .format.lightning_layout import key_of_model as key_of_model
 from .frameworks import adapt
 from .pipeline import bases

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import sys
@@ -97,6 +98,14 @@ def _run(work, rank, size, folder, port, nested):
         os.environ.update({name: str(value) for name, value in (places | meeting).items()})
         os.environ.update(TORCHELASTIC_RUN_ID="start", OMP_NUM_THREADS="1")
     Path(folder, str(rank)).write_bytes(pickle.dumps(work(rank)))
+
+
+def seed_as_a_new_process(number):
+    """Leave the generators as a script finds them that sets no seed. Torch's own has 64 bits."""
+    import numpy as np
+    import torch
+
+    torch.manual_seed(number + (1 << 60)), np.random.seed(number), random.seed(number)
 
 
 def kill_group(leader):

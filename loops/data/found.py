@@ -92,7 +92,7 @@ class FoundState:
         return self._attributes[key]
 
     def leave_out(self, patterns: Sequence[str]) -> None:
-        self._left_out += [one + below for one in patterns for below in ("", "[.[ ]*")]
+        self._left_out = [one + below for one in patterns for below in ("", "[.[ ]*")]
 
     def not_left_out(self, paths: Iterable[str]) -> list[str]:
         return [path for path in paths if not self._is_left_out(path)]

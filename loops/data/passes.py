@@ -40,7 +40,7 @@ class Passes:
         """The next iterator gives the rest of a restored pass."""
         self._seed, self._number = seed, number
         self._started_before = False
-        self._left_out: list[str] = []
+        self._left_out: Sequence[str] = ()
         self._loader: ResumableLoader[Any] | None = None
         self._newest: object = None
         """Stands for the one iterator that may go on."""
@@ -153,11 +153,14 @@ class Passes:
         position = state["loader"]
         return state | {"loader": position and self.loader._up_to_date(position)}
 
-    def leave_out(self, patterns: Sequence[str]) -> None:
-        """As the loader's `_leave_out`, but it holds for a loader that a restore makes anew."""
-        self._left_out = [*self._left_out, *patterns]
+    def _leave_out(self, patterns: Sequence[str]) -> None:
+        """As the loader's own, but it holds for a loader that a restore makes anew."""
+        self._left_out = patterns
         if self._loader is not None:
             self._loader._leave_out(patterns)
+
+    def _account(self) -> tuple[list[str], list[str]]:
+        return self._loader._account() if self._loader else ([], [])
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.epoch, self._started_before = state["epoch"], state["started_before"]
@@ -197,8 +200,8 @@ class PlainPasses(Passes):
             loader._adopt_seeds(loader._sources.state_dict() | {"seeds": self._seeds})
             for setter in loader._adjustments.setters:
                 setter.never_call(restores=setter is loader._adjustments.dataset)
-            loader._leave_out(self._left_out)
             self._loader = loader
+            loader._leave_out(self._left_out)
         return super().loader
 
     def _leave(self) -> None:

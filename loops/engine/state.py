@@ -164,6 +164,7 @@ class TrainingState:
             half_precision=autocast_dtype(given.precision) is not None,
             ignored=[given.validation, *(given.metrics or {}).values()],
             saved=[self.extras.values, *filter(has_state, listeners)],
+            loaders=[self.batches.loader],
         )
 
     def _set_up_data(self, stack: ExitStack) -> None:

@@ -1,7 +1,7 @@
 """Accelerate's prepared loaders with a position, for its own scripts and for Transformers.
 
 Their own code still moves, divides and marks the batches. It reads them from a `Passes`, and reads
-ahead to find the last one, so the position after each batch is noted as it is read.
+ahead to find the last one, so the position is noted before each further read.
 """
 
 import re
@@ -54,9 +54,9 @@ class _ReadAhead(Passes):
     def _batches(self, token: object) -> Iterator[Any]:
         self.positions.clear()
         for count, batch in enumerate(super()._batches(token), 1):
+            yield batch
             if count % self.reads == 0:
                 self.positions.append(self.state_dict())
-            yield batch
 
     def _draw_as_torch_does(self) -> None:
         # A stateful loader makes its first iterator, and that draw, when it is prepared.
@@ -184,8 +184,9 @@ class PreparedLoader:
             self._tell_stock()
 
     def state_dict(self) -> dict[str, Any]:
+        before = self._position
         return {
-            "feed": self._position or self.passes.state_dict(),
+            "feed": self.passes.up_to_date(before) if before else self.passes.state_dict(),
             "given": self.given,
             "ended": bool(self.given) and self.end_of_dataloader,
             "first": self._first,

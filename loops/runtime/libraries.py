@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 _STOCK = ("torch", "transformers", "accelerate", "lightning", "loops")
 _ASSIGNED = re.compile(r"\bself\.(\w+)(?=[\w., ]*(?::[^=\n]+)? [-+|]?= )")
@@ -40,7 +40,7 @@ def methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
     for name, member in list(vars(kind).items()):
         member = member.fget if isinstance(member, property) else member
         if isinstance(member, types.FunctionType | staticmethod | classmethod):
-            function = inspect.unwrap(getattr(member, "__func__", member))
+            function = inspect.unwrap(cast(Any, getattr(member, "__func__", None)) or member)
             if isinstance(function, types.FunctionType):
                 yield name, function
 

@@ -56,7 +56,8 @@ def children(value: object, most: int | None = _ITEMS_SEARCHED) -> Iterable[tupl
     if isinstance(value, dict | list | tuple | deque | set | frozenset):
         return islice(value.items() if isinstance(value, dict) else enumerate(value), most)
     found = list(getattr(value, "__dict__", {}).items())
-    for slot in _slots(type(value)):
+    kind: Any = type(value)
+    for slot in _slots(kind):
         with suppress(AttributeError):  # It has no value yet.
             found.append((slot.__name__, slot.__get__(value)))
     return found

@@ -75,7 +75,7 @@ class Snapshotter:
         self._renew_dropout: Callable[[], None] | None = None
         self._finite_in: RunDirectory | None = None
         """An earlier directory of this run, whose last snapshot was finite."""
-        self._overlaps = True
+        self._overlaps, self._saves = True, 0
         self._told: set[object] = set()
 
     def open(
@@ -132,7 +132,13 @@ class Snapshotter:
 
     def watch(self) -> None:
         """The start hooks have run. What changes in the run's objects from here on is state."""
-        self.found.watch(self.host.objects())
+        self.found.watch(self._objects())
+
+    def _objects(self) -> UserObjects:
+        objects = self.host.objects()
+        for loader in objects.loaders:
+            loader._leave_out(list(self.found.leave_out))
+        return objects
 
     def after_forward(self, loss: Any) -> None:
         """Another library's loop has made a forward pass."""
@@ -168,10 +174,9 @@ class Snapshotter:
         directory = self.directory
         if self.options.resume == "must":
             raise FileNotFoundError(f"{directory.name} holds no snapshot, and resume is 'must'.")
-        directory.abandon_after(0)  # An earlier start may have kept weights, and saved no snapshot.
         # A trainer's folder may have a final model. What a new run would overwrite has moved.
         signs = [] if self.ranks.rank else directory.signs_of_an_earlier_run()
-        if signs := [one for one in signs if self.host.trainer is None or one.endswith("/")]:
+        if signs := [one for one in signs if self.host.trainer is None or one == "data/"]:
             notify(
                 f"{directory.name} has no snapshot, so the run starts from step 0. It does hold "
                 f"{some(signs, 4)}, which an earlier run may have written. They are left alone."
@@ -274,7 +279,7 @@ class Snapshotter:
         """
         self.directory.wait()
         self.report()
-        objects = self.host.objects()
+        objects = self._objects()
         tree = self._tree(objects)
         tree[self.host.record]["check"] = self.check.label_for(step, records=standby is None)
         watched = [
@@ -304,7 +309,7 @@ class Snapshotter:
             say("A copy of the state does not fit in memory, so training waits for each snapshot.")
         self._report_replicas(objects)
         if standby is None:
-            self._report_found()
+            self._report_found(objects)
         return in_background
 
     def keep_weights(self, step: int) -> None:
@@ -314,7 +319,7 @@ class Snapshotter:
 
     def rehearse(self) -> None:
         """Raise what a snapshot would, without writing one."""
-        tree = self._tree(self.host.objects())
+        tree = self._tree(self._objects())
         check(Part(lambda: tree), compress=self.options.compress)
 
     def wait(self) -> None:
@@ -346,17 +351,22 @@ class Snapshotter:
             + (kept if path else "No earlier one is known to be finite.")
         )
 
-    def _report_found(self) -> None:
+    def _report_found(self, objects: UserObjects) -> None:
         """Name what was found, each thing once."""
-        found = self.found
-        saved = [path for path in found.saved if self._is_news(f"found {path}")]
+        found, self._saves = self.found, self._saves + 1
+        is_due = self._saves.bit_count() == 1  # A look at the data may take milliseconds.
+        accounts = [one._account() for one in objects.loaders if is_due]
+        paths = [*found.saved, *(path for held, _ in accounts for path in held)]
+        saved = [path for path in paths if self._is_news(f"found {path}")]
+        for problem in filter(self._is_news, (one for _, problems in accounts for one in problems)):
+            notify(problem)
         left = {path: one for path, one in found.left.items() if self._is_news(f"left {path}")}
         reasons = [f"{path} ({one.reason})" for path, one in left.items()]
         line = f"Snapshots also hold what training has changed in {some(saved, 8)}. " * bool(saved)
         if reasons:
             line += f"Training has changed this, and no snapshot holds it: {some(reasons, 4)}."
         if any(one.matters for one in left.values()):
-            notify(f"{line} To resume exactly, put it in {self.host.objects().where_to_save}.")
+            notify(f"{line} To resume exactly, put it in {objects.where_to_save}.")
         elif line:
             say(line.rstrip())
 

@@ -141,7 +141,8 @@ class FoundState:
                 return LeftBehind(why, True)
             # A trainer clears only its model's gradients, so these may go on adding up.
             gradient = search.trained[path].grad
-            return _of_tensors({"": search.trained[path]}) | {"gradient": gradient}
+            own = gradient.to_local() if is_dtensor(gradient) else gradient  # type: ignore[union-attr]
+            return _of_tensors({"": search.trained[path]}) | {"gradient": own}
         if whole is not None:
             if not whole.can_be_saved:
                 return LeftBehind(why, True)
@@ -229,7 +230,10 @@ class FoundState:
                 for part, value in zip(own, parts, strict=True):
                     if is_plain or part.shape == value.shape:
                         filled(part, value)
-            if (gradient := record.get("gradient")) is not None:
+            if (gradient := record.get("gradient")) is not None and record["is_sharded"]:
+                live[""].grad = torch.zeros_like(live[""])
+                filled(*dense_parts(live[""].grad), gradient)
+            elif gradient is not None:
                 live[""].grad = gradient.to(live[""].device)
         elif whole is not None:
             _load_state(whole.value, unpacked(None, record, self._device))

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from loops.data import ResumableLoader
+from loops.data.passes import Passes
 from loops.runtime.wrappers import bare_modules
 
 _EMPTY = ("Callback.state_dict", "LightningDataModule.state_dict")
@@ -49,6 +51,8 @@ class UserObjects:
     """What those objects refer to, and is not the user's, such as another library's trainer."""
     saved: Sequence[Any] = ()
     """What else the host saves, such as a scheduler, or a callback with `state_dict`."""
+    loaders: Sequence[ResumableLoader[Any] | Passes] = ()
+    """Those that train. Their positions hold the state in the data."""
 
     def tensors(self, *, outside: bool = True) -> Iterator[tuple[str, str, torch.Tensor, bool]]:
         """Each buffer and parameter: its part, its name, itself, and whether it is saved.

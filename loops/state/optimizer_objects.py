@@ -11,7 +11,7 @@ from loops.runtime.libraries import methods_of, package_of
 _NOT_PLAIN = ("state_dict", "__slots__", "__dataclass_fields__", "__del__", "__enter__")
 
 
-def register_optimizer_objects(kind: type = Optimizer) -> None:
+def register_optimizer_objects(kind: Any = Optimizer) -> None:
     """Register each plain class that a defined optimizer's own code names. A file chooses none."""
     _register_for(kind)
     for subclass in kind.__subclasses__():
@@ -21,7 +21,8 @@ def register_optimizer_objects(kind: type = Optimizer) -> None:
 @cache
 def _register_for(optimizer: type) -> None:
     for _, method in methods_of(optimizer) if package_of(optimizer) != "torch" else ():
-        for kind in map(method.__globals__.get, method.__code__.co_names):
+        named: list[Any] = list(map(method.__globals__.get, method.__code__.co_names))
+        for kind in named:
             is_plain = type(kind) is type and kind.__bases__ == (object,)
             is_plain = is_plain and not any(hasattr(kind, name) for name in _NOT_PLAIN)
             if is_plain and package_of(kind) == package_of(optimizer):

@@ -97,6 +97,8 @@ class Search:
     def add(self, objects: UserObjects) -> None:
         """Note how those objects are now that have not been met yet."""
         seen = self.seen
+        for module in objects.modules.values():
+            wrappers.reshard(module)
         # These are not held, since they hold the run and live as long as it does.
         seen |= dict.fromkeys(map(id, (objects.data, *objects.ignored)))
         for _, _, tensor, is_saved in objects.tensors(outside=False):
@@ -200,7 +202,7 @@ class Search:
         }
 
     def _add_holder(self, path: str, owner: Any, can_save: bool) -> None:
-        kind = type(owner)
+        kind: Any = type(owner)
         ignored, queue = _ignored_in(kind), self._given if can_save else self._captured
         read: Callable[[], Mapping[str, Any]] = lambda: dict(children(owner))  # noqa: E731
         if isinstance(owner, nn.Module):

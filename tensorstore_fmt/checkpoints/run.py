@@ -383,7 +383,8 @@ class RunDirectory(Checkpoints):
         """What a directory without snapshots holds that some run has written. Any rank may ask."""
         store, root = self._directory.store, self._directory.root
         found = [f"{history.DATA}/"] * bool(self._directory.listing().data)
-        found += [f"{CHECKS}/"] * bool(store.names(store.join(root, CHECKS)))
+        with suppress(NotADirectoryError):
+            found += [f"{CHECKS}/"] * bool(store.names(store.join(root, CHECKS)))
         suffixes = (".ckpt", ".pt", ".pth", ".safetensors", ".tsf", history.DAMAGED)
         others = (n for n in store.names(root) if n.endswith(suffixes) or STOCK_FOLDER.fullmatch(n))
         return found + sorted(others)

@@ -101,7 +101,7 @@ def test_a_damaged_checkpoint_stops_the_trainer():
 
 def test_a_checkpoint_that_lightning_rotates_out_still_serves_as_a_base(tmp_path):
     weights = {"w": torch.randn(1000)}
-    tsf.save(weights, base := tmp_path / "epoch=0.ckpt")
+    TsfCheckpointIO().save_checkpoint(weights, base := tmp_path / "epoch=0.ckpt")
     tsf.save(weights, tmp_path / "tuned.tsf", base=base)
     with pytest.warns(match="its old content is kept"):
         TsfCheckpointIO().remove_checkpoint(base)

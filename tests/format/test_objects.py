@@ -204,7 +204,7 @@ def test_a_defined_enum_comes_back_as_its_member_wherever_it_stands():
     assert target["local"] is local.TWO
 
 
-def test_an_enums_name_imports_and_calls_nothing(monkeypatch):
+def test_an_enums_name_imports_and_calls_nothing(monkeypatch, tmp_path):
     class Guessing(enum.Enum):
         KNOWN = 1
         _missing_ = classmethod(lambda kind, value: pytest.fail("It was called."))
@@ -212,10 +212,11 @@ def test_an_enums_name_imports_and_calls_nothing(monkeypatch):
     lazy, asked = types.ModuleType("lazy"), []
     lazy.__getattr__ = asked.append
     monkeypatch.setitem(sys.modules, "lazy", lazy)
-    monkeypatch.delitem(sys.modules, "plistlib", raising=False)
-    names = "plistlib.PlistFormat", "lazy.Mode", "builtins.print"
+    (tmp_path / "unimported.py").write_text("import enum\nMode = enum.Enum('Mode', 'A B')")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = "unimported.Mode", "lazy.Mode", "builtins.print"
     assert tsf.loads(tsf.dumps([Object(name, 2, None) for name in names])) == [2, 2, 2]
-    assert "plistlib" not in sys.modules and not asked
+    assert "unimported" not in sys.modules and not asked
     with pytest.warns(UserWarning, match="Guessing.* that the class lacks"):
         assert tsf.loads(tsf.dumps(Object(objects.name_of_class(Guessing), 2, None))) == 2
 

@@ -110,11 +110,11 @@ def test_kills_before_the_first_snapshot_leave_no_more_files(logs):
 
 
 def test_a_first_snapshot_that_fails_leaves_no_more_logs(logs, monkeypatch):
-    def fail(*args):
+    def fail(*args, **options):
         raise Preempted
 
     with monkeypatch.context() as patched:
-        patched.setattr("tensorstore_fmt.internal.RunDirectory._weights_first", fail)
+        patched.setattr("tensorstore_fmt.checkpoints.directory.Directory.commit", fail)
         for _ in range(2):
             logs.fit("a", 0.1, dies=99)
     logs.fit("a", 0.1)

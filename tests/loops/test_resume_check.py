@@ -76,18 +76,14 @@ def test_the_check_leaves_the_users_directory_logs_and_generators_alone(tmp_path
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_that_owns_a_generator_is_named(workers):
-    report = loops.check_resume(
-        lambda: arguments(Points(np.random.default_rng(0)), workers=workers)
-    )
-    assert (report.exact, report.step, report.part) == (False, 4, "batch")
-    assert "dataset.generator" in report.cause
+def test_a_dataset_that_owns_a_generator_is_exact(workers):
+    assert loops.check_resume(lambda: arguments(Points(np.random.default_rng(0)), workers=workers))
 
 
 def test_an_object_missing_from_extras_is_named():
     report = loops.check_resume(lambda: with_ramp(False), steps=4, at=1)
-    assert (report.step, report.part) == (2, "loss")
-    assert "loss -> ramp.value" in str(report) and "extras=" in str(report)
+    assert (report.step, report.part) == (2, "attribute")
+    assert "loss -> ramp" in str(report) and "extras=" in str(report)
 
 
 class Drifts(nn.Module):
@@ -108,19 +104,25 @@ class NoisyLater(nn.Module):
         return x + torch.rand(()) if self.calls >= 5 else x
 
 
-def test_a_buffer_outside_the_state_dict_is_named():
-    report = loops.check_resume(lambda: arguments(layer=Drifts()))
-    assert (report.step, report.part, report.name) == (4, "buffer", "model.3.offset")
-    assert "persistent=False" in report.cause
+@pytest.mark.parametrize("layer", [Drifts, NoisyLater])
+def test_state_in_a_layer_is_exact(layer):
+    assert loops.check_resume(lambda: arguments(layer=layer()))
 
 
 def test_the_first_step_that_differs_may_come_later():
-    report = loops.check_resume(lambda: arguments(layer=NoisyLater()))
+    def build():
+        calls = itertools.count(1)
+
+        def noisy(model, batch):
+            return model(batch[0]).mean() + (next(calls) >= 5 and torch.rand(()))
+
+        return arguments(loss=noisy)
+
+    report = loops.check_resume(build)
     assert (report.step, report.part, report.name) == (5, "generator", "torch")
-    assert "model.3.calls" in report.cause
 
 
-def test_an_optimizer_with_state_outside_its_state_dict_is_named():
+def test_an_optimizer_with_state_outside_its_state_dict_is_exact():
     class WarmsUp(torch.optim.SGD):
         updates = 0
 
@@ -133,9 +135,7 @@ def test_an_optimizer_with_state_outside_its_state_dict_is_named():
         built = arguments()
         return built | {"optimizer": WarmsUp(built["model"].parameters())}
 
-    report = loops.check_resume(build)
-    assert (report.part, report.name) == ("optimizer", "optimizer.param_groups[0]['lr']")
-    assert "optimizer.updates" in report.cause
+    assert loops.check_resume(build)
 
 
 def test_a_step_that_is_not_deterministic_is_told_from_lost_state():
@@ -156,7 +156,7 @@ def test_an_unseeded_split_is_reported():
     [
         (None, None, ""),
         ("random", "generator", "RandomState"),
-        ("schedule", "optimizer", "step -> schedule"),
+        ("schedule", "attribute", "step -> schedule"),
     ],
 )
 def test_a_loop_written_by_hand_is_checked_too(forgotten, part, cause):

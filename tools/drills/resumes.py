@@ -4,7 +4,7 @@
 
 Each set-up runs unbroken in one process. Another process is killed a few steps after a snapshot,
 and a third resumes. The resume must say "verified" if it ends on the unbroken run's bits, and must
-name the set-up's cause if it does not.
+name the set-up's cause if it does not. The first snapshot must name that cause too.
 """
 
 import importlib
@@ -41,6 +41,8 @@ def drill(root, kills, seed, only):
             importlib.import_module(library)  # Once, rather than in each process.
         snapshots = random.Random(f"{seed} {name}").sample(range(EVERY, 25, EVERY), kills)
         (unbroken,) = on_ranks(1, _train, name, root / f"{number}", None)
+        foretold, said = SET_UPS[name].foretold or "", unbroken["said early"]
+        expect(re.search(foretold, said), f"{name} does not name its cause at first: {said}")
         for at in snapshots:
             message = _kill_and_resume(name, root / f"{number}-{at}", at, unbroken)
             counts.update(["kills", "resumes with a notice" if SET_UPS[name].cause else "verified"])
@@ -79,11 +81,13 @@ def _kill_and_resume(name, directory, at, unbroken):
 def _train(rank, name, directory, kill_at):
     directory.mkdir(exist_ok=True)
     os.chdir(directory)
-    messages = []
+    messages, early = [], []
 
     def watch(event):
         if isinstance(event, loops.events.ResumeChecked):
             messages.append(event.message)
+        if isinstance(event, loops.events.StepEnded) and event.step == EVERY + 1:
+            early.extend([said.getvalue(), *(str(one.message) for one in caught)])
         if isinstance(event, loops.events.StepEnded) and event.step == kill_at:
             # These steps are so short that the writers lag behind, as they would not in earnest.
             while not _is_recorded(directory / "run", kill_at - EVERY):
@@ -91,7 +95,7 @@ def _train(rank, name, directory, kill_at):
             os.killpg(0, signal.SIGKILL)
 
     watch.observer = True
-    with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()):
+    with warnings.catch_warnings(record=True) as caught, redirect_stderr(io.StringIO()) as said:
         warnings.simplefilter("always")
         given = arguments(name)
         snapshots = loops.Snapshots("run", every_steps=EVERY, **given.get("snapshots", {}))
@@ -101,6 +105,7 @@ def _train(rank, name, directory, kill_at):
         "weights": digest(given["model"].state_dict()),
         "verified": result.resume_verified,
         "messages": messages,
+        "said early": " ".join(early),
         "notices": [str(one.message) for one in caught if one.category is loops.Notice],
     }
 

@@ -32,14 +32,16 @@ class SetUp:
     """The libraries that it imports."""
     cause: str | None
     """What the verdict must say, as a regular expression. None where the resume must be exact."""
+    foretold: str | None
+    """What the first attempt must have said of that cause, by its first snapshot."""
 
 
 SET_UPS: dict[str, SetUp] = {}
 
 
-def set_up(*needs, cause=None):
+def set_up(*needs, cause=None, foretold=None):
     def register(make):
-        SET_UPS[make.__name__.replace("_", " ")] = SetUp(make, needs, cause)
+        SET_UPS[make.__name__.replace("_", " ")] = SetUp(make, needs, cause, foretold)
         return make
 
     return register
@@ -159,7 +161,7 @@ def batches_of_numpy_indices_from_scikit_learn():
     return {"train_loader": DataLoader(Rows(), batch_sampler=Folds())}
 
 
-@set_up(cause="batch differs.*sampler does not give the order")
+@set_up(cause="batch differs.*sampler", foretold=r"sampler makes a generator with .*default_rng")
 def sampler_seeded_by_the_system():
     class Sampler:
         def __iter__(self):
@@ -271,7 +273,7 @@ def stream_whose_state_forgets_its_buffer():
     return {"train_loader": DataLoader(Stream(), BATCH)}
 
 
-@set_up(cause="batch differs.*stream does not give the batches.*clock")
+@set_up(cause="batch differs.*(clock|time_ns)", foretold="dataset makes a generator with .*time_ns")
 def stream_ordered_by_the_clock():
     class Stream(data.IterableDataset):
         def __iter__(self):
@@ -330,7 +332,7 @@ def _tar(shuffle):
     return _of_rows(stream.map(lambda one: {"index": int(one["__key__"])}))
 
 
-@set_up("webdataset", cause="batch differs.*stream does not give the batches")
+@set_up("webdataset", cause="batch differs.*stream", foretold="shuffles without a seed")
 def webdataset_with_its_unseeded_shuffle():
     return _tar(lambda _, stream: stream.shuffle(20))
 
@@ -561,7 +563,7 @@ def masked_language_model_grouped_by_length():
     return _language_model()
 
 
-@set_up(BERT, cause="batch differs.*collate_fn.generator")
+@set_up(BERT)
 def masking_collator_with_its_own_seed():
     return _language_model(seed=1)
 
@@ -575,10 +577,13 @@ def lora_of_peft_without_its_frozen_base():
     return {**given, "model": model, "snapshots": {"skip_frozen": True}}
 
 
-# State that no snapshot holds
+# State that the script does not name
 
 
-@set_up(cause="loss differs at step {next}.*loss -> calls")
+@set_up(
+    cause="loss differs at step {next}.*loss -> calls",
+    foretold="no snapshot holds it: loss -> calls",
+)
 def counter_hidden_in_the_loss():
     calls = [0]
 
@@ -589,7 +594,7 @@ def counter_hidden_in_the_loss():
     return {"loss": loss}
 
 
-@set_up(cause=r"loss differs at step {next}.*_forward_hooks\[0\].mean")
+@set_up()
 def running_mean_hidden_in_a_hook():
     class Centre:
         mean = 0.0
@@ -603,7 +608,7 @@ def running_mean_hidden_in_a_hook():
     return {"model": model}
 
 
-@set_up(cause="batch differs at step {next}.*dataset.generator")
+@set_up()
 def generator_hidden_in_the_dataset():
     class Jittered(Rows):
         def __init__(self):
@@ -615,7 +620,7 @@ def generator_hidden_in_the_dataset():
     return {"train_loader": DataLoader(Jittered(), BATCH, shuffle=True)}
 
 
-@set_up(cause="batch differs at step {next}.*collate_fn.batches")
+@set_up()
 def curriculum_hidden_in_the_collator():
     class Curriculum:
         batches = 0
@@ -628,7 +633,7 @@ def curriculum_hidden_in_the_collator():
     return {"train_loader": DataLoader(Rows(), BATCH, shuffle=True, collate_fn=Curriculum())}
 
 
-@set_up(cause="parameter .* differs at step {next}.*optimizer.updates")
+@set_up()
 def warm_up_hidden_in_the_optimizer():
     class WarmsUp(torch.optim.SGD):
         updates = 0
@@ -642,7 +647,7 @@ def warm_up_hidden_in_the_optimizer():
     return {"optimizer": lambda parameters: WarmsUp(parameters, 0.1)}
 
 
-@set_up(cause="differs at step {next}.*buffer model.2.scale.*persistent=False")
+@set_up()
 def buffer_that_is_not_persistent():
     class Scale(nn.Module):
         def __init__(self):
@@ -656,7 +661,7 @@ def buffer_that_is_not_persistent():
     return {"model": network(Scale())}
 
 
-@set_up(cause="differs.*scheduler.last_epoch.*missing from extras=")
+@set_up()
 def scheduler_that_a_listener_steps():
     model = network()
     optimizer = adamw(model.parameters())

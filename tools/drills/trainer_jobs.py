@@ -63,6 +63,8 @@ class Job:
     """Transformers' `save_total_limit=1`."""
     background: bool = False
     """For Accelerate's `save_state`."""
+    resume: object = None
+    """Transformers' `resume_from_checkpoint`, or Lightning's `ckpt_path`."""
     callbacks: tuple = ()
     """Further ones for Transformers, whose arguments have none."""
     options: dict = field(default_factory=dict)
@@ -248,7 +250,7 @@ def transformers_outcome(trainer):
 
 def with_transformers(job):
     trainer = transformers_trainer(job)
-    trainer.train()
+    trainer.train(job.resume)
     return transformers_outcome(trainer)
 
 
@@ -315,7 +317,7 @@ def lightning_trainer(job):
 def with_lightning(job):
     loops.seed_everything(0)
     module, trainer = Module(job), lightning_trainer(job)
-    trainer.fit(module, loader(job), evaluation_loader(job))
+    trainer.fit(module, loader(job), evaluation_loader(job), ckpt_path=job.resume)
     log = module.history.item()
     return outcome(module, trainer.optimizers[0], trainer.global_step, trainer, log=log)
 

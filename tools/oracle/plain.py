@@ -12,6 +12,7 @@ import numpy as np
 
 import loops
 
+from ..starts import seed_as_a_new_process
 from .checks import pattern, require, start
 from .hosts import HOSTS
 from .script import Script, plain_loop, seed
@@ -69,7 +70,8 @@ def _require_same_after_a_kill(s, fault, unbroken):
 
         def work(number, kill_at, rank):
             # A script that sets no seed has other generators at each start.
-            seed(number if os.path.exists(f"{directory}/resumes") else _SEEDS[0])
+            is_resume = os.path.exists(f"{directory}/resumes")
+            seed_as_a_new_process(number) if is_resume else seed(_SEEDS[0])
             return _hosted(s, fault, rank, f"{directory}/run", kill_at)
 
         require(start(s.launch, partial(work, 0, step)) is None, "the kill", step, "no stop")

@@ -26,7 +26,7 @@ import loops
 from .checks import Disagreement, require, start
 
 RUN = "run"
-_OURS = re.compile(r"(^|/)([^/]*\.tsf|checks|data|\.lock)(/|$)")
+_OURS = re.compile(r"(^|/)([^/]*\.tsf|checks|data|\.lock|\.runs|\.unended-\d+)(/|$)")
 _TIME = re.compile(r"runtime|per_second|_time$")
 _ABSENT = "<absent>"
 

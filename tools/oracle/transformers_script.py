@@ -32,7 +32,8 @@ def train(s, launch, rank):
         is_plain = kind is transformers.Trainer
         kind = Trainer if is_plain else type(kind.__name__, (ExactResume, kind), {})
     trainer = kind(**arguments, callbacks=[_recorder(s, launch, calls)])
-    resumes = launch.stock and launch.resumes
+    # Our class goes on by itself, but from the stock class's folders only when it is asked to.
+    resumes = launch.resumes and (launch.stock or not Path(RUN, ".lock").exists())
     output = trainer.train(resume_from_checkpoint=get_last_checkpoint(RUN) if resumes else None)
     assert getattr(trainer, "resume_verified", None) is not False, "the verdict: not the same bits"
     return {

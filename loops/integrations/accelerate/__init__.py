@@ -205,6 +205,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             self._run.wait()
         super().wait_for_everyone()
 
+    def free_memory(self, *objects: Any) -> Any:
+        """As Accelerate does."""
+        if hasattr(self, "_run"):
+            self._run.forget()
+        return super().free_memory(*objects)
+
     def end_training(self) -> None:
         """As Accelerate does, once the latest `save_state` is on disk."""
         self._run.close()

@@ -28,6 +28,7 @@ from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import trainer_notices, trainer_settings
 from loops.snapshots.snapshotter import Snapshotter
 from loops.state import parts
+from loops.state.found import FoundState
 from loops.state.model import bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
@@ -62,7 +63,7 @@ class AccelerateHost:
     """The script decides when to save, so this has a snapshotter and no checkpointer."""
 
     def __init__(self, accelerator: Any) -> None:
-        self._owner = weakref.ref(accelerator)
+        self._owner = weakref.ref(accelerator, self.forget)
         self._stack = ExitStack()
         self._ranks: RankGroup | None = None
         self._group: Any = None
@@ -90,6 +91,11 @@ class AccelerateHost:
     def _accelerator(self) -> Any:
         """It is freed once the script drops it, with its models and its loaders' workers."""
         return self._owner()
+
+    def forget(self, *_: object) -> None:
+        """Let go of the objects that are watched, so that they are freed with the script's."""
+        self._alone.found = self.snapshotter.found = FoundState()
+        self._is_watching = False
 
     def wait(self) -> None:
         """Wait for this accelerator's save in flight, and raise its error."""
@@ -362,6 +368,7 @@ class AccelerateHost:
             half_precision=accelerator.mixed_precision != "no",
             ignored=[self, accelerator, accelerator.state, accelerator.gradient_state],
             saved=[*accelerator._custom_objects, *accelerator._schedulers],
+            loaders=[one.passes for one in loaders],
         )
 
     def _loaders(self) -> list[PreparedLoader]:

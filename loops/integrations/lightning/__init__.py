@@ -136,7 +136,7 @@ class Trainer(pl.Trainer):
     def _tune(self, model: pl.LightningModule, *arguments: Any) -> Any:
         """What the tuner finds may differ at each start, so it does not tell runs apart."""
         self._tuned = ("lr", "learning_rate", "batch_size")
-        finders = (vars(one) for one in self.callbacks)
+        finders = map(vars, vars(self)["callbacks"])
         self._tuned += tuple(one.get("_attr_name") or one.get("_batch_arg_name") for one in finders)
         return super()._run(model, *arguments)
 

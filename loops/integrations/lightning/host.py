@@ -101,6 +101,7 @@ class LightningHost:
             half_precision="16" in str(trainer.precision),
             ignored=[trainer, self, *stock],
             saved=[*schedulers, *filter(has_state, own.values())],
+            loaders=self.loaders.passes,
         )
 
     # The restore

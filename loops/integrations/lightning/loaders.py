@@ -155,7 +155,9 @@ class Loaders:
     def state_dict(self) -> dict[str, Any]:
         loop, validation = self._trainer.fit_loop, self.validation
         return {
-            "data": self._positions or list(map(_position_of, self.passes)),
+            "data": list(map(Passes.up_to_date, self.passes, self._positions))
+            if self._positions
+            else list(map(_position_of, self.passes)),
             "data_seeds": self._seeds and list(map(list, self._seeds)),
             "used_up": getattr(loop._combined_loader._iterator, "_consumed", None),
             "loaders_made_in": loop._last_train_dl_reload_epoch,

@@ -9,6 +9,7 @@ from typing import Any
 
 import transformers
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import compare_trainer_and_checkpoint_args
 
 import tensorstore_fmt as tsf
 from loops.data.passes import Passes, has_started_workers, start_workers
@@ -166,6 +167,7 @@ class TransformersHost(transformers.TrainerCallback):
             half_precision=args.bf16 or args.fp16,
             ignored=[self, trainer.accelerator, trainer.state, trainer.control, args],
             saved=[trainer.lr_scheduler, *self._stateful_callbacks().values()],
+            loaders=[self._passes],
         )
 
     def restore(self) -> tuple[int, int] | None:
@@ -188,7 +190,7 @@ class TransformersHost(transformers.TrainerCallback):
         own = os.path.join(self._directory, f"checkpoint-{self._saved_step}", "trainer_state.json")
         with suppress(OSError, ValueError, TypeError):  # The run itself takes nothing from it.
             stored = transformers.TrainerState.load_from_json(own)
-            transformers.trainer.compare_trainer_and_checkpoint_args(trainer.args, stored)
+            compare_trainer_and_checkpoint_args(trainer.args, stored)  # type: ignore[no-untyped-call]
         self._buckets.regroup(self._saved["buckets"])
         if trainer.args.restore_callback_states_from_checkpoint:
             trainer._load_callback_state()

@@ -46,7 +46,7 @@ def settings_of(trainer: Any, trial: Any, ranks: RankGroup) -> Settings:
         n: getattr(args, n) for n in ("per_device_train_batch_size", "gradient_accumulation_steps")
     }
     training["a rank's batch size in a step"] = math.prod(batch.values())
-    configs = {"config": getattr(model, "config", None)} | {
+    configs: dict[str, Any] = {"config": getattr(model, "config", None)} | {
         f"adapter {name}": one for name, one in (getattr(model, "peft_config", None) or {}).items()
     }
     for name, config in configs.items():

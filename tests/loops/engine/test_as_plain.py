@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import loops
 from loops import events
 from tests.loops.runs import bits, interrupt, job, network, on, outcome, regression
+from tools.starts import seed_as_a_new_process
 
 # Seeds
 
@@ -53,7 +54,7 @@ def test_a_script_without_a_seed_resumes_with_the_first_starts(options, tmp_path
     def unseeded(seed, directory):
         arguments = job(snapshots=directory, **options)
         arguments["validation"] = DataLoader(arguments["validation"].dataset, 4, shuffle=True)
-        loops.seed_everything(seed)
+        seed_as_a_new_process(seed)
         return arguments
 
     interrupt(unseeded(1, tmp_path), 5)
@@ -455,11 +456,11 @@ def test_what_a_listener_sets_in_the_data_holds_after_a_resume_in_mid_epoch(kind
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-def test_a_resume_gives_a_notice_if_the_dataset_had_grown_in_place(tmp_path):
+def test_a_dataset_that_has_grown_in_place_comes_back_as_large(tmp_path):
     def grow(loader, epoch):
         loader.dataset.rows.extend(range(4 * epoch))
 
     with pytest.raises(OSError):
         with_curriculum(grow, tmp_path, fails_at=8)
-    with pytest.warns(loops.Notice, match="had 20 samples before the restart, and has 16"):
-        with_curriculum(grow, tmp_path)
+    resumed, unbroken = with_curriculum(grow, tmp_path)[0], with_curriculum(grow)[0]
+    assert torch.equal(resumed.weight, unbroken.weight)

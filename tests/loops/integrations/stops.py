@@ -10,6 +10,7 @@ import pytest
 
 import loops
 from loops.integrations.accelerate.host import wait_for_saves
+from loops.snapshots import starts
 
 
 class Crash(Exception):
@@ -38,6 +39,11 @@ def terminate(script, job, at):
     with pytest.raises(loops.Interrupted) as stop:
         script(signalled(job, at))
     assert stop.value.code == 143
+
+
+def in_another_process():
+    """The next start finds its script cut short, as if this process had been killed."""
+    starts._claimed.clear()
 
 
 def same(one, other):

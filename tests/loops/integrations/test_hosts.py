@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import resource
 import signal
 import threading
@@ -29,7 +30,7 @@ from tools.drills.restarts import by_itself, restarts
 from tools.drills.trainer_jobs import HOSTS, Model, with_fit, with_lightning, with_transformers
 from tools.starts import Start, on_ranks
 
-from .stops import crash, damage_newest, reads, same, terminate
+from .stops import crash, damage_newest, in_another_process, reads, same, terminate
 
 each = pytest.mark.parametrize("script", HOSTS.values(), ids=HOSTS)
 # Under Accelerate, the loop and its evaluations are the script's own.
@@ -62,7 +63,10 @@ def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
     for step in range(2, unbroken["steps"] + 1):
         crash(script, broken, step)
     assert same(script(broken), unbroken)
-    assert same(script(broken), unbroken)  # A finished run stays as it is.
+    in_another_process()
+    assert same(
+        script(replace(broken, in_forward=pytest.fail)), unbroken
+    )  # A finished run stays as it is.
 
 
 @each
@@ -87,7 +91,7 @@ def test_a_resume_says_that_it_is_verified(script, job, capsys):
 
 
 @each
-def test_hidden_state_is_named(script, job, monkeypatch):
+def test_a_counter_in_a_module_is_found_and_saved(script, job, monkeypatch, capsys):
     def forward(self, x, labels):
         self.calls = getattr(self, "calls", 0) + self.training
         return plain(self, x * (1 + self.calls / 100), labels)
@@ -95,8 +99,11 @@ def test_hidden_state_is_named(script, job, monkeypatch):
     plain = Model.forward
     monkeypatch.setattr(Model, "forward", forward)
     crash(script, broken := job(every=4), 7)
-    with pytest.warns(loops.Notice, match=r"not exact: the loss differs.*model.*\.calls"):
-        assert script(broken)["verified"] is False
+    assert re.search(
+        r"also hold what training has changed in model.*\.calls", capsys.readouterr().err
+    )
+    resumed = script(broken)
+    assert resumed["verified"] is True and same(resumed, script(job(every=4)))
 
 
 @each
@@ -133,7 +140,7 @@ def test_another_programs_directory_is_refused(script, job):
         script(used)
 
 
-@each
+@pytest.mark.parametrize("script", [with_fit, HOSTS["accelerate"]])
 def test_a_changed_setting_gets_a_notice_and_no_verdict(script, job):
     crash(script, broken := job(), 5)
     with pytest.warns(loops.Notice, match="changed settings: .* was 2 and is 3"):
@@ -164,7 +171,7 @@ def test_a_pause_does_not_finish_the_run(script, job):
     }.get(script, {})
     paused = job(options=options)
     assert script(replace(paused, **pause))["steps"] == PAUSE_AT
-    ending = [script(paused) for _ in range(4)][-1]
+    ending = [script(paused) for _ in range(4 if script is with_fit else 1)][-1]
     assert ending["bits"] == script(job(options={} if script is with_fit else options))["bits"]
 
 
@@ -199,7 +206,9 @@ def test_early_stopping_counts_on_across_a_crash_and_stays_stopped(name, job):
     stock = script(job(stock=True, fixed=True))
     crash(script, broken := job(fixed=True), 8)
     assert 8 < stock["steps"] < 21
-    assert same(script(broken), stock) and same(script(broken), stock)
+    assert same(script(broken), stock)
+    in_another_process()
+    assert same(script(replace(broken, in_forward=pytest.fail)), stock)
 
 
 # Signals

@@ -29,7 +29,7 @@ from tools.drills.trainer_jobs import (
     with_lightning,
 )
 
-from .stops import crash, same, terminate
+from .stops import crash, in_another_process, same, terminate
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
@@ -208,10 +208,10 @@ def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script, monkeypat
 
 
 def test_a_higher_limit_goes_on_inside_the_epoch(job):
-    broken = job()
+    broken, unbroken = job(), with_lightning(job())
     assert with_lightning(replace(broken, options={"max_steps": 5}))["steps"] == 5
     with pytest.warns(loops.Notice, match="max_steps was 5 and is -1"):
-        assert with_lightning(broken)["bits"] == with_lightning(job())["bits"]
+        assert with_lightning(replace(broken, resume="last"))["bits"] == unbroken["bits"]
 
 
 def with_snapshots(job, **options):
@@ -278,6 +278,7 @@ def test_lightnings_own_checkpoints_go_both_ways_and_a_snapshot_comes_first(job,
     assert steps == 14 and steps_in(ours) == [8, 9, 12, 14]
     assert fit(job(stock=True, epochs=4, options={"max_steps": 18}), path)[0] == 18
     first.unlink()
+    in_another_process()
     assert fit(ours, first)[0] == 14
 
 

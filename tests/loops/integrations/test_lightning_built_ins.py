@@ -13,7 +13,7 @@ from tools.oracle.lightning import SetUp, require_same, require_same_end
 from tools.oracle.lightning_script import CALLBACKS, OPTIONS, run
 from tools.oracle.script import seed
 
-from .stops import Crash
+from .stops import Crash, in_another_process
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
@@ -66,6 +66,7 @@ def test_it_is_stock_and_ends_the_same_after_a_crash_at_every_batch(set_up, tmp_
         with suppress(Crash):
             start("broken", number)
     require_same_end(ours, start("broken"))
+    in_another_process()
     require_same_end(ours, start("broken"))  # A finished run stays as it is.
     assert loops.read_weights(tmp_path / "broken-snapshots", "final")
 

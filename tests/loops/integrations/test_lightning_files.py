@@ -28,7 +28,7 @@ from tensorstore_fmt.convert import convert
 from tensorstore_fmt.lightning import TsfCheckpointIO
 from tests.loops.runs import bits
 
-from .stops import Crash
+from .stops import Crash, in_another_process
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
@@ -148,7 +148,8 @@ def test_a_second_fit_of_one_trainer_goes_on_from_the_live_model(make):
         trainer.fit_loop.max_epochs = 4
         return weights(fitted(trainer, net))
 
-    assert twice(make("a")) == twice(make(None))
+    with pytest.warns(loops.Notice, match="Starting a new run"):
+        assert twice(make("a")) == twice(make(None))
 
 
 # Logs
@@ -322,7 +323,10 @@ def test_a_run_that_has_used_up_max_time_is_finished(make, tmp_path):
 
         steps = 0
 
-    ends = [fitted(make("a", callbacks=[Late({"seconds": 5})])) for _ in range(2)]
+    ends = []
+    for _ in range(2):
+        ends.append(fitted(make("a", callbacks=[Late({"seconds": 5})])))
+        in_another_process()
     assert [len(one.seen) for one in ends] == [10, 0]
     assert bits(loops.read_weights(tmp_path / "a", "final")) == weights(ends[0])
 

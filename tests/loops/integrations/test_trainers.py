@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from typer.testing import CliRunner
 
 import loops
@@ -15,6 +14,7 @@ import tensorstore_fmt as tsf
 from tensorstore_fmt.cli.app import app
 from tools.drills import trainer_jobs
 from tools.drills.trainer_jobs import SCRIPTS
+from tools.starts import seed_as_a_new_process
 
 from .stops import crash, same
 
@@ -42,7 +42,7 @@ def test_real_kills_on_one_rank_and_on_several(only, count):
 def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(script, job, monkeypatch):
     unbroken = script(job())
     crash(script, broken := job(), 5)
-    monkeypatch.setattr(trainer_jobs.loops, "seed_everything", lambda seed: torch.manual_seed(99))
+    monkeypatch.setattr(trainer_jobs.loops, "seed_everything", lambda _: seed_as_a_new_process(99))
     assert same(script(broken), unbroken)
 
 
@@ -87,6 +87,8 @@ OVERRIDDEN = {
     "lightning.Trainer": {"_run": "model, ckpt_path, weights_only", "_run_stage": ""},
     "lightning._SnapshotConnector": {
         "_restore_modules_and_callbacks": "checkpoint_path, weights_only",
+        "_select_ckpt_path": "state_fn, ckpt_path, model_provided, model_connected",
+        "restore_training_state": "",
         "resume_start": "checkpoint_path, weights_only",
     },
     "lightning._ResumableFitLoop": dict.fromkeys(

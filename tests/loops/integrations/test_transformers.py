@@ -81,12 +81,13 @@ def test_a_loader_of_the_users_own(job):
     assert same(script(broken), script(job()))
 
 
-def test_true_must_resume_and_false_refuses_a_used_directory(job):
+def test_true_must_resume_and_false_starts_afresh(job):
     with pytest.raises(ValueError, match="No valid checkpoint"):
         train(used := job(), True)
     train(used, False)
-    with pytest.raises(FileExistsError, match="holds an earlier run"):
-        train(used, False)
+    with pytest.raises(Crash):
+        train(crashing(used, 4), False)
+    assert steps_in(used) == [3] and Path(used.directory, "earlier-runs/1/checkpoint-21").is_dir()
     assert train(used, True).state.global_step == 21
 
 
@@ -98,8 +99,9 @@ def test_a_step_of_this_run_or_of_another_is_a_place_to_start(job):
     with reads() as read:
         assert same(transformers_outcome(train(branch, f"{source.directory}@6")), unbroken)
     assert len(read) < 100  # The second start went on from step 12.
-    with pytest.raises(FileExistsError, match="did not start from"):
+    with pytest.warns(loops.Notice, match="Starting a new run.*did not start from"):
         train(branch, f"{source.directory}@9")
+    assert steps_in(branch) == [12, 15, 18, 21]
     with pytest.raises(Crash):
         train(crashing(source, 10), f"{source.directory}/checkpoint-6")
     assert steps_in(source) == [3, 6, 9]
@@ -112,9 +114,9 @@ def test_a_finished_run_can_be_made_longer_but_not_changed(job):
     short = job()
     train(with_steps(short, 5, eval_strategy="no"))
     with pytest.raises(loops.SettingsChanged, match=r"learning_rate was 0\.01 and is 0\.5"):
-        train(with_steps(short, 5, learning_rate=0.5))
+        train(with_steps(short, 5, learning_rate=0.5), True)
     with pytest.warns(loops.Notice, match="steps was 5 and is 12"):
-        longer = with_transformers(with_steps(short, 12, eval_strategy="no"))
+        longer = with_transformers(replace(with_steps(short, 12, eval_strategy="no"), resume=True))
     assert same(longer, with_transformers(with_steps(job(), 12, eval_strategy="no")))
 
 
@@ -174,7 +176,7 @@ def test_it_takes_over_from_the_newest_whole_stock_checkpoint(job):
     Path(broken.directory, "checkpoint-12").mkdir()
     stock = f"{broken.directory}/checkpoint-9"
     with pytest.warns(loops.Notice, match="checkpoint-12 is not a whole checkpoint"):
-        crash(with_transformers, broken, 17)
+        crash(with_transformers, replace(broken, resume=True), 17)
         assert transformers_outcome(train(broken, stock))["bits"] == unbroken["bits"]
     assert folders_in(broken) == ["checkpoint-21"] and steps_in(broken) == [21]
 
@@ -308,8 +310,8 @@ def test_a_peft_run_leaves_its_base_out_and_notices_another(tmp_path):
     loaded = peft.PeftModel.from_pretrained(gpt(), tmp_path / "adapter")
     assert digest(loaded.state_dict()) == digest(trainer.model.state_dict())
     (other := gpt()).transformer.wpe.weight.data += 1
-    with pytest.raises(loops.SettingsChanged, match=r"first being .*wpe\.weight"):
-        lora_with_trl(tmp_path, model=other).train()
+    with pytest.raises(loops.SettingsChanged, match=r"weights differ in .*wpe\.weight"):
+        lora_with_trl(tmp_path, model=other).train(resume_from_checkpoint=True)
 
 
 @pytest.mark.filterwarnings("ignore:tied tensors")

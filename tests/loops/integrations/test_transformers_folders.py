@@ -76,7 +76,7 @@ def test_the_stock_class_goes_on_from_ours_and_ours_from_it(job):
     crash(with_transformers, mixed, 7)
     with pytest.raises(Crash):
         train(crashing(replace(mixed, stock=True), 16), True)
-    assert with_transformers(mixed)["bits"] == unbroken["bits"]
+    assert with_transformers(replace(mixed, resume=True))["bits"] == unbroken["bits"]
     assert steps_in(mixed) == [18, 21]
 
 
@@ -94,6 +94,7 @@ def test_damage_in_any_file_is_named_and_the_run_falls_back(job, name, harm):
 def test_a_finished_run_may_be_tidied(job):
     options = {"options": BEST | {"greater_is_better": True}}
     unbroken = with_transformers(run := job(**options))
+    run = replace(run, resume=True)
     Path(run.directory, "checkpoint-3", "optimizer.pt").unlink()
     flip(Path(run.directory, "checkpoint-21", "trainer_state.json"))
     for step, status in {3: 1, 6: 0, 21: 1}.items():

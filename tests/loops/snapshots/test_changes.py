@@ -70,9 +70,7 @@ def test_a_split_that_was_not_seeded_is_caught(tmp_path):
         return job(train_loader=DataLoader(part, 4), snapshots=tmp_path)
 
     interrupt(arguments(1), step=2)
-    with pytest.raises(
-        loops.SettingsChanged, match=r"subset was .* seed_everything|seed_everything"
-    ):
+    with pytest.raises(loops.SettingsChanged, match=r"split was .* unless the script seeds it"):
         loops.fit(**arguments(2))
 
 

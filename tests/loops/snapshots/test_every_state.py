@@ -12,6 +12,7 @@ import tensorstore_fmt as tsf
 from loops import schedules
 from tensorstore_fmt.internal import Stage
 from tests.loops.runs import PLANS, bits, everything, job, outcome
+from tools.starts import seed_as_a_new_process
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
@@ -28,7 +29,7 @@ def resumed_from_each(make, directory):
         own.mkdir()
         (own / path.name).write_bytes(path.read_bytes())
         arguments = make(snapshots=loops.Snapshots(own, resume="must"))
-        loops.seed_everything(number + 1)
+        seed_as_a_new_process(number + 1)
         with tsf.open(path) as file:
             yield file.load("loop", "stage"), outcome(arguments)
 
@@ -120,7 +121,8 @@ def test_a_finished_run_does_no_work_and_leaves_its_final_weights_in_the_model(t
     first = job("simple_then_swa", snapshots=tmp_path)
     loops.fit(**first)
     files = sorted(tmp_path.iterdir())
-    again = job("simple_then_swa", snapshots=tmp_path, loss=lambda model, batch: pytest.fail())
+    again = job("simple_then_swa", snapshots=tmp_path)
+    again["model"].register_forward_hook(pytest.fail)
     untrained = copy.deepcopy(again["model"].state_dict())
     result = loops.fit(**again)
     assert result.finished and result.resumed_from.endswith(".tsf")

@@ -182,10 +182,12 @@ def test_going_back_applies_once_and_abandons_the_later_steps(tmp_path, way, cap
     assert "step-8" in result.resumed_from and result.resume_verified
 
 
-def test_the_old_way_back_names_the_new_ones(tmp_path):
-    loops.fit(**job(snapshots=options(tmp_path)))
-    with pytest.warns(loops.Notice, match="every start.*start_from.*tsf rewind"):
-        loops.fit(**job(snapshots=options(tmp_path, resume=f"{tmp_path}@4")))
+def test_a_path_as_resume_goes_back_once(tmp_path):
+    unbroken = outcome(job(snapshots=options(tmp_path)))
+    back = options(tmp_path, resume=f"{tmp_path}@4")
+    interrupt(job(snapshots=back), 7)
+    assert "-step-7" in loops.fit(**job(snapshots=back)).resumed_from
+    assert outcome(job(snapshots=back)) == unbroken
     with pytest.raises(tsf.Mismatch, match="give start_from="):
         loops.fit(**job(snapshots=options(tmp_path / "b", resume=f"{tmp_path}@4")))
 

@@ -86,7 +86,7 @@ def test_a_difference_names_its_step_and_does_not_stop_the_run(tmp_path):
     with pytest.warns(loops.Notice, match="not exact: the loss differs at step 13"):
         (event,) = verdicts(arguments())
     assert (event.verified, event.first_difference, event.part) == (False, 13, "loss")
-    assert not event.rounding and "missing from extras=" in event.message
+    assert not event.rounding and "belongs in extras=" in event.message
     assert tsf.load(tmp_path)["loop"]["step"] == 40
 
 
@@ -121,11 +121,11 @@ def test_inspect_counts_the_resumes_and_shows_the_latest(tmp_path, cli):  # noqa
     assert [(one["resumed_at"], one["verified"]) for one in resumes] == [(5, None), (20, True)]
 
 
-def test_after_a_signal_nothing_is_compared_and_the_line_names_the_option(tmp_path):
+def test_after_a_signal_the_restore_gets_a_verdict(tmp_path):
     interrupt(saving(tmp_path), 13)
     (event,) = verdicts(saving(tmp_path))
     assert event.verified is None
-    assert "not compared" in event.message and "check_after_signal=True" in event.message
+    assert "is restored: its state and its data are as they were saved" in event.message
 
 
 def test_changed_settings_are_not_compared(tmp_path):
@@ -137,16 +137,15 @@ def test_changed_settings_are_not_compared(tmp_path):
 
 def signalled(arguments, *steps):
     """SIGTERM comes from the loss, so that no listener might change the run."""
-    loss, calls = arguments["loss"], []
+    calls = []
 
-    def signalling(model, batch):
+    def signalling(*_):
         calls.extend([None] * torch.is_grad_enabled())
         if len(calls) in steps and torch.is_grad_enabled():
             signal.raise_signal(signal.SIGTERM)
-        return loss(model, batch)
 
-    with pytest.raises(loops.Interrupted):
-        loops.fit(**arguments | {"loss": signalling})
+    with pytest.raises(loops.Interrupted), arguments["model"].register_forward_pre_hook(signalling):
+        loops.fit(**arguments)
     return len(calls)
 
 
@@ -233,7 +232,7 @@ def test_the_record_of_an_abandoned_snapshot_is_never_taken_for_a_new_one(tmp_pa
     crash(saving(tmp_path), 24)
     first, _ = sorted(tmp_path.glob("*.tsf"))
     changed = {"loss": forgetful(lambda calls: 2)}
-    with pytest.warns(loops.Notice, match="not exact"), pytest.warns(loops.Notice, match="every"):
+    with pytest.warns(loops.Notice, match="not exact"), pytest.warns(loops.Notice, match="code"):
         crash(saving(tmp_path, options={"resume": first}, **changed), 22)
     assert [event.verified for event in verdicts(saving(tmp_path, **changed))] == [True]
 

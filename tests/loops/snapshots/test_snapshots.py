@@ -168,7 +168,7 @@ def test_frozen_parameters_can_be_left_out_and_are_checked_on_resuming(tmp_path)
     interrupt(job(model=with_frozen_base, snapshots=snapshots), step=5)
     with tsf.open(max(tmp_path.glob("*.tsf"))) as file:
         assert not any("0.weight" in path for path in file.descriptors)
-    with pytest.raises(loops.SettingsChanged, match=r"the first being 0\.weight"):
+    with pytest.raises(loops.SettingsChanged, match=r"weights differ in model\.0\.weight"):
         loops.fit(**job(model=lambda: with_frozen_base(0.6), snapshots=snapshots))
     found = outcome(job(model=with_frozen_base, snapshots=snapshots))
     assert found == outcome(job(model=with_frozen_base))
