@@ -1,5 +1,6 @@
 """An open checkpoint, and slices of its tensors."""
 
+import copy
 import operator
 import posixpath
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from .format.tree import KeyPath, Sparse, show
 from .frameworks.classes import offered_by
 from .pipeline.folder_files import FolderFiles
 from .pipeline.stored import FileSet
-from .restore import ReadPlan, load_tree, rank_in_job, restore
+from .restore import ReadPlan, device_for, load_tree, rank_in_job, restore
 from .runtime import gc_pause
 from .storage import Store
 
@@ -86,6 +87,7 @@ class File:
     ) -> None:
         self._has_fallback, self._has_warned = has_fallback, False
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
+        self._accelerator: Any = None
         self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
         self.size = files.root.reader.size
@@ -198,6 +200,7 @@ class File:
 
     def _fill(self, target: Any, keys: KeyPath, strict: bool, *, verify_first: bool) -> None:
         options: Any = {"strict": strict, "verify": self._verify, "verify_first": verify_first}
+        options["device"] = self._accelerator
         restore(target, self._of_rank(keys), self.path, path=keys, rank=self._rank, **options)
 
     def _find(self, keys: KeyPath) -> Any:
@@ -226,10 +229,21 @@ def lazy_of_rank(file: File, *keys: Any) -> Any:
     return file._of_rank(keys)
 
 
-def load_with_classes(file: File, *keys: Any, device: Any = None) -> Any:
-    """`File.load`, which also makes the classes that were declared safe for `torch.load`."""
+def restoring_to(file: File, device: Any) -> File:
+    """The same open file, whose restores put what was on an accelerator on this device."""
+    same = copy.copy(file)
+    same._accelerator = device
+    return same
+
+
+def load_with_classes(file: File, *keys: Any, device: Any = None, as_saved: bool = False) -> Any:
+    """`File.load`, which also makes the classes that were declared safe for `torch.load`.
+
+    With `as_saved`, tensors go where a restore would put them.
+    """
     options = {"verify": file._verify, "device": device, "offered": offered_by([])}
-    return load_tree(file._of_rank(keys), file.path, **options)
+    accelerator = partial(device_for, (), file._accelerator) if as_saved else None
+    return load_tree(file._of_rank(keys), file.path, accelerator, **options)
 
 
 @gc_pause.paused

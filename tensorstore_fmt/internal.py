@@ -14,7 +14,7 @@ from .checkpoints.resolve import resolve
 from .checkpoints.run import RunDirectory
 from .checkpoints.staging import tensor_checksums
 from .errors import missing_extra, some, span
-from .file import load_with_classes
+from .file import load_with_classes, restoring_to
 from .format import encoding
 from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
@@ -34,14 +34,16 @@ from .frameworks import (
     CHECKPOINTED,
     COMPILED,
     REPLICATED,
+    folding,
     generator_state,
     is_dtensor,
     is_generator,
     local_shard,
     new_gloo_group,
     set_generator_state,
+    whole_of,
 )
-from .frameworks.folding import as_bytes, fold
+from .frameworks.folding import as_bytes
 from .frameworks.objects import items_of
 from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
 from .storage import create

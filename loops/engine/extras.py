@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorstore_fmt as tsf
 from loops.errors import notify
-from loops.runtime.digests import digest
+from loops.runtime.digests import WHOLE, digests
 from loops.runtime.ranks import RankGroup, is_parallel
 from loops.runtime.reachable import children
 from loops.snapshots.descriptions import describe
@@ -99,7 +99,8 @@ class Extras:
 
     def report_differences(self, states: Mapping[str, Any], ranks: RankGroup) -> None:
         """For ranks that should all have the same `states`. They must call this together."""
-        first, *others = ranks.gather({name: digest(state) for name, state in states.items()})
+        own = dict(zip(states, digests(states.values(), WHOLE), strict=True))
+        first, *others = ranks.gather(own)
         for name in first.keys() - self._reported:
             if any(other.get(name) != first[name] for other in others):
                 self._reported.add(name)

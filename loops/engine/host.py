@@ -1,5 +1,6 @@
 """`fit` as a host of the checkpointer: its parts, in the layout of spec/loop-state.md."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from loops.engine.stages import Stages
 from loops.errors import SettingsChanged, diverged, notify
 from loops.machine.transitions import Resumed as Restored
 from loops.machine.transitions import advance
+from loops.runtime.readback import Request, reading_ahead, request_for_numbers
 from loops.snapshots.descriptions import Settings
 from loops.snapshots.host import LABEL, Host
 from loops.snapshots.settings import Comparison, note_end
@@ -71,6 +73,8 @@ class FitHost:
             ranks_alike=self._state.ranks_alike,
             before_save=self._before_save,
             after_save=partial(self._stages.emit, events.SnapshotEnded),
+            requests=self._requests,
+            device=lambda: self._state.device.where,
         )
 
     def check_that_it_can_be_saved(self) -> None:
@@ -112,11 +116,24 @@ class FitHost:
     def bad_parameters(self) -> list[str]:
         return self._guard.offenders(self._state.weights.trained_floats())
 
+    def _guards_requests(self) -> list[Request]:
+        state = self._state
+        return [state.step.check.request(), self._guard.request(state.weights.trained_floats())]
+
+    def _requests(self) -> list[Request]:
+        state = self._state
+        sums = [state.epoch_sums, *state.epoch_logs._sums.values(), *state.row_logs._sums.values()]
+        guards = self._guards_requests() if self.only_observers else []
+        frozen = state.weights.frozen.requests()
+        return [*guards, *frozen, request_for_numbers(one.loss for one in sums)]
+
     def _before_save(self, reason: str | None) -> None:
         """A finite loss can have NaN gradients, which show in the loss only a step later."""
         state = self._state
-        state.step.check.read_flag()
-        bad = self.bad_parameters()
+        # A listener may yet change the state, so then nothing of that is read ahead of it.
+        with nullcontext() if self.only_observers else reading_ahead(self._guards_requests):
+            state.step.check.read_flag()
+            bad = self.bad_parameters()
         if state.ranks.max(len(bad))[0]:
             which = f"The parameter {bad[0]}" if bad else "A parameter on another rank"
             step = state.progress.step

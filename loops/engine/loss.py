@@ -12,6 +12,7 @@ import torch
 from loops.batches import AmbiguousBatchSize, batch_size
 from loops.errors import notify
 from loops.runtime.device import Device, Number
+from loops.runtime.readback import numbers
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +130,7 @@ class Sums:
         self.loss, self.weight = self.loss + loss, self.weight + weight
 
     def read(self) -> tuple[float, float]:
-        return float(self.loss), float(self.weight)
+        return numbers([self.loss])[0], float(self.weight)
 
     def mean(self) -> float:
         loss, weight = self.read()

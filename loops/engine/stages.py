@@ -173,7 +173,9 @@ class Stages:
         self._result = result = self._step(batches)
         self.rewind, self.has_stepped = None, True
         if check is not None and check.is_watching:
-            check.after_step(state.batches.loader._difference, result.sums.mean)
+            check.after_step(
+                state.batches.loader._difference, (result.sums.loss, result.sums.weight)
+            )
         loss = result.sums.mean() if state.rules.stop._watches_loss else None
         return Stepped(loss, self.seconds() if state.ranks.size == 1 else self.agreed_seconds)
 

@@ -31,6 +31,7 @@ from loops.errors import diverged
 from loops.metrics import Accumulators
 from loops.runtime.device import Device, Number
 from loops.runtime.ranks import GradientSync, RankGroup
+from loops.runtime.readback import Request, numbers, request_for_numbers
 from tensorstore_fmt.internal import local_shard
 
 Closure = Callable[[], Any]
@@ -347,9 +348,13 @@ class NonFiniteCheck:
             return False
         raise diverged(f"The loss is {float(loss)} at step {step}.", step)
 
+    def request(self) -> Request:
+        """What `read_flag` reads."""
+        return request_for_numbers([self._first_bad])
+
     def read_flag(self) -> None:
         first, self._first_bad = self._first_bad, None
-        if first is not None and (step := int(first)):
+        if first is not None and (step := int(*numbers([first]))):
             raise diverged(f"The loss is not finite at step {step}.", step)
 
     def forget(self) -> None:

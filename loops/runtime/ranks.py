@@ -3,8 +3,10 @@
 import atexit
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -78,15 +80,19 @@ class RankGroup:
         """Whether all ranks have the same value."""
         return all(one == value for one in self.gather(value))
 
+    def _group_for(self, tensor: torch.Tensor) -> Any:
+        """The job's own group may be NCCL's, which takes no tensor on the host."""
+        return self.group if tensor.is_cpu else None
+
     def add_up(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self._group_for(tensor))
 
     def overwrite(self, tensor: torch.Tensor, source: int) -> None:
         """Give the tensor the values that it has on rank `source`."""
         if self.size > 1:
             dense = tensor.contiguous()
-            dist.broadcast(as_bytes(dense), source)
+            dist.broadcast(as_bytes(dense), source, self._group_for(dense))
             if dense is not tensor and not torch.equal(dense, tensor):
                 tensor.copy_(dense)
 
@@ -114,13 +120,17 @@ class RankGroup:
 
     def diff_from_rank0(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Those of rank 0's tensors that differ from this rank's."""
-        different = {}
+        different, by_device = {}, defaultdict(list)
         for name, tensor in tensors.items() if self.size > 1 else ():
-            own = as_bytes(tensor.detach())
-            found = own.clone()
-            dist.broadcast(found, 0)
-            if not torch.equal(own, found):
-                different[name] = found.view(tensor.dtype).reshape(tensor.shape)
+            by_device[tensor.device].append(name)
+        for names in by_device.values():
+            own = [as_bytes(tensors[name].detach()) for name in names]
+            joined = torch.cat(own)
+            found, sizes = joined.clone(), list(map(len, own))
+            dist.broadcast(found, 0, self._group_for(found))
+            differ = torch.stack([one.any() for one in (found != joined).split(sizes)]).tolist()
+            for name, data in compress(zip(names, found.split(sizes), strict=True), differ):
+                different[name] = data.clone().view(tensors[name].dtype).view(tensors[name].shape)
         return different
 
 

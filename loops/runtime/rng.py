@@ -168,6 +168,7 @@ def torch_rewinder() -> Callable[[], None]:
 def preserved() -> Iterator[None]:
     """Put the global generators back after the block."""
     before = RandomState().state_dict()
+    before.pop("device", None)  # The block may choose another one.
     try:
         yield
     finally:
@@ -195,11 +196,20 @@ def drop_spare_normal() -> None:
     _set_numpy_bits(_get_numpy_bits())
 
 
+def in_use(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A `RandomState`'s state with the current GPU's alone, which is the same on another GPU."""
+    found, kind = dict(state), _accelerator()[0]
+    if (index := found.pop("device", None)) is not None:
+        found[kind] = [found[kind][index]]
+    return found
+
+
 class RandomState:
     """The RNG state of torch, its GPUs, numpy and Python, as one entry of a checkpoint.
 
     It holds nothing itself: `state_dict` reads the global generators and `load_state_dict` sets
-    them. A state from a GPU loads without one, and the reverse, with a notice.
+    them. The current GPU gets the state of the one that was current, whatever their indices. A
+    state from a GPU loads without one, and the reverse, with a notice.
     """
 
     def state_dict(self) -> dict[str, Any]:
@@ -209,6 +219,7 @@ class RandomState:
             "torch": torch.get_rng_state(),
             "cuda": [],
             _accelerator()[0]: [module.get_rng_state(device) for device in devices],
+            **({"device": torch.accelerator.current_device_index()} if devices else {}),
             "numpy": np.random.get_state(legacy=False),
             "python": {
                 "version": version,
@@ -230,7 +241,8 @@ class RandomState:
 
     def _load_accelerator(self, state: Mapping[str, Any]) -> None:
         kind, module = _accelerator()
-        saved_on = [name for name in state.keys() - {"torch", "numpy", "python"} if state[name]]
+        kinds = state.keys() - {"torch", "numpy", "python", "device"}
+        saved_on = [name for name in kinds if state[name]]
         if saved_on and (saved_on != [kind] or module is None or not module.is_available()):
             notify(
                 f"The generators were saved on a GPU ({saved_on[0]}) and there is none of that "
@@ -247,7 +259,9 @@ class RandomState:
         current = torch.accelerator.current_device_index()
         for device, saved in zip(range(module.device_count()), states, strict=False):
             module.set_rng_state(saved.cpu(), device)
-        if current >= len(states):
+        if states and "device" in state:
+            module.set_rng_state(states[state["device"]].cpu(), current)
+        elif current >= len(states):
             module.manual_seed(seeds((fresh, current))[0])
             notify(
                 "No generator was saved for this GPU, so random draws differ from an unbroken "

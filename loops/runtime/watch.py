@@ -14,8 +14,17 @@ import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import tensorstore_fmt as tsf
-from loops.runtime.digests import dense_parts, digest, sampled_digest, tensor_digests
+from loops.runtime.digests import (
+    SAMPLED,
+    WHOLE,
+    dense_parts,
+    digest,
+    digests,
+    request_for,
+    tensor_digests,
+)
 from loops.runtime.reachable import children, step_to
+from loops.runtime.readback import Request
 from tensorstore_fmt.internal import generator_state, is_generator, set_generator_state
 
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
@@ -79,22 +88,23 @@ class Contents:
 
 
 def _signatures(arrays: list[Any], *, whole: bool) -> list[int]:
-    read = digest if whole else sampled_digest
     tensors = [] if whole else [one for one in arrays if isinstance(one, torch.Tensor)]
-    return tensor_digests(tensors) + [
-        one._num_yielded if isinstance(one, _BaseDataLoaderIter) else read(one)
+    others = [
+        one._num_yielded if isinstance(one, _BaseDataLoaderIter) else one
         for one in arrays
         if whole or not isinstance(one, torch.Tensor)
     ]
+    return tensor_digests(tensors) + digests(others, WHOLE if whole else SAMPLED)
 
 
 class Watch:
     """Knows what some contents were when it was made.
 
     With `samples`, or beyond 16 MiB, tensors are known by a sample and by torch's count of writes.
+    With `later`, the arrays are first read by `note_arrays`.
     """
 
-    def __init__(self, contents: Contents, *, samples: bool = False) -> None:
+    def __init__(self, contents: Contents, *, samples: bool = False, later: bool = False) -> None:
         self.contents = contents
         self._is_whole = not samples and sum(map(bytes_in, contents.arrays)) <= _BYTES_COMPARED
         self._items = [
@@ -103,7 +113,14 @@ class Watch:
             if not isinstance(one, tuple | frozenset)
             for view in ((one, one.values()) if isinstance(one, dict) else (one,))
         ]
-        self._arrays = self._arrays_now()
+        self._arrays = [] if later else self._arrays_now()
+
+    def note_arrays(self) -> None:
+        self._arrays = self._arrays or self._arrays_now()
+
+    def request(self) -> Request:
+        """What a look at the arrays reads."""
+        return request_for(self.contents.arrays, whole=self._is_whole)
 
     def has_changed(self) -> bool:
         for view, length, items in self._items:

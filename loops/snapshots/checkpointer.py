@@ -136,15 +136,16 @@ class Checkpointer:
         snapshotter, began = self._snapshotter, time.monotonic()
         if snapshotter is None:
             raise ValueError("This run has no snapshots= directory to save in.")
-        snapshotter.host.before_save(reason)
-        in_background = snapshotter.save(
-            at.step,
-            background=snapshotter.options.background and not waits,
-            # The best weights would be lost with a snapshot that is dropped.
-            overlaps=at.next == "step" and not (waits or at.is_best) and at.may_overlap(),
-            is_best=at.is_best,
-            best_steps=at.best_steps,
-        )
+        with snapshotter.with_one_wait():
+            snapshotter.host.before_save(reason)
+            in_background = snapshotter.save(
+                at.step,
+                background=snapshotter.options.background and not waits,
+                # The best weights would be lost with a snapshot that is dropped.
+                overlaps=at.next == "step" and not (waits or at.is_best) and at.may_overlap(),
+                is_best=at.is_best,
+                best_steps=at.best_steps,
+            )
         self._saved_step, self._position, self._saved_at = at.step, at.position, time.monotonic()
         self._saved_as_best = at.step if at.is_best else self._saved_as_best
         self._is_rehearsed |= at.step > self._last_step
@@ -192,10 +193,11 @@ class Checkpointer:
         self._stands_by = True
         if at.step != self._saved_step and snapshotter.options.background and how != "write":
             began = time.monotonic()
-            snapshotter.host.before_save(None)
-            is_copied = snapshotter.save(
-                at.step, background=True, best_steps=at.best_steps, standby=self.signals.peek
-            )
+            with snapshotter.with_one_wait():
+                snapshotter.host.before_save(None)
+                is_copied = snapshotter.save(
+                    at.step, background=True, best_steps=at.best_steps, standby=self.signals.peek
+                )
             self._copy_seconds, self._copied_at = time.monotonic() - began, began
             if is_copied:
                 return

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from loops.data.identity import fingerprint_of
 from loops.runtime.digests import dense_parts, tensor_digests
 from loops.runtime.libraries import globals_in, is_scripts, methods_of, package_of
 from loops.runtime.ranks import RankGroup
+from loops.runtime.readback import read, reading_ahead
 from loops.runtime.wrappers import bare_modules
 from loops.snapshots.descriptions import Settings, describe
 from tensorstore_fmt.internal import is_dtensor
@@ -94,7 +95,8 @@ def _loaded(layers: list[nn.Module], tensors: list[torch.Tensor], digests: list[
     if read:
         sizes = {one.num_embeddings for one in layers if isinstance(one, nn.Embedding)}
         return found | {id(one) for one in read if not one.ndim or len(one) not in sizes}
-    found |= _with_signs_of_training(layers)
+    with reading_ahead(lambda: [(_first_elements, _looked_at(layers))]):
+        found |= _with_signs_of_training(layers)
     pairs = list(zip(tensors, digests, strict=True))
     # A frozen copy of a fresh layer, as in a teacher that follows its student, is fresh too.
     fresh = {digest for one, digest in pairs if one.requires_grad and id(one) not in found}
@@ -118,13 +120,30 @@ def _with_signs_of_training(layers: list[nn.Module]) -> set[int]:
 def _leading(tensor: torch.Tensor | None) -> torch.Tensor | None:
     parts = [] if tensor is None else dense_parts(tensor)
     is_usable = len(parts) == 1 and parts[0].is_floating_point() and parts[0].numel() > 1
-    return parts[0].flatten()[:_ELEMENTS_LOOKED_AT].float().cpu() if is_usable else None
+    return _floats(parts[0]) if is_usable else None
+
+
+def _floats(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cpu:
+        return _first_elements([tensor])[0]
+    return torch.frombuffer(bytearray(*read(_first_elements, [tensor])), dtype=torch.float32)
+
+
+def _first_elements(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [one.flatten()[:_ELEMENTS_LOOKED_AT].to(torch.float32, copy=True) for one in tensors]
+
+
+def _looked_at(layers: list[nn.Module]) -> list[torch.Tensor]:
+    names = "weight", "bias", "num_batches_tracked"
+    found = ((one._parameters | one._buffers).get(name) for one in layers for name in names)
+    parts = (part for one in found if one is not None for part in dense_parts(one))
+    return [one for one in parts if not one.is_complex()]
 
 
 def _norm_has_moved(layer: Any) -> bool:
     """A norm begins with equal weights. A batch norm's may be random, but it counts its batches."""
     if isinstance(layer, _NormBase) and layer.num_batches_tracked is not None:
-        return int(layer.num_batches_tracked) > 2
+        return int(_floats(layer.num_batches_tracked)) > 2
     weight: Any = _leading(layer.weight)
     return bool((weight != weight[0]).any())
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 import tensorstore_fmt as tsf
+from loops.runtime.readback import Request
 from loops.state.objects import UserObjects
 from loops.state.parts import Part, Parts
 from tensorstore_fmt.internal import LoopRecord, PhaseProgress, Progress, Row, Stage
@@ -33,6 +34,10 @@ class Host:
     before_save: Callable[[str | None], None] = lambda reason: None
     """It may raise. A snapshot that is only put on standby has no reason."""
     after_save: Callable[[str, bool, float], None] = lambda reason, background, seconds: None
+    requests: Callable[[], Iterable[Request]] = tuple
+    """What `before_save` and `parts` read from devices, so that one wait can fetch it all."""
+    device: Callable[[], torch.device | None] = lambda: None
+    """Where a restore puts what was on an accelerator. By default that is the current one."""
 
     @property
     def record(self) -> str:

@@ -1,6 +1,7 @@
 """Saving a host's state in a directory and restoring it, with the guards that every run has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,9 @@ import tensorstore_fmt as tsf
 from loops.errors import SettingsChanged, notify, say
 from loops.runtime import wrappers
 from loops.runtime.device import device_at
+from loops.runtime.digests import request_for
 from loops.runtime.ranks import RankGroup
+from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.rng import RandomState, seed_from
 from loops.snapshots.host import Host
 from loops.snapshots.identity import Choice
@@ -22,7 +25,7 @@ from loops.state.model import bare_state
 from loops.state.objects import UserObjects
 from loops.state.optimizer_objects import register_optimizer_objects
 from loops.state.parts import OfEachRank, Part, state_of
-from loops.verdict.restored import Restored, of_state, packed, unpacked
+from loops.verdict.restored import Restored, of_state, packed, state_in, unpacked
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
     RunDirectory,
@@ -30,6 +33,7 @@ from tensorstore_fmt.internal import (
     load_with_classes,
     rank_coordinator,
     require_loop,
+    restoring_to,
     some,
     trainer_of,
 )
@@ -231,7 +235,7 @@ class Snapshotter:
             self.note_start()  # What is about to be loaded is not so on purpose.
             self._keeps_guard = True
         register_optimizer_objects()
-        notices, record = host.load(file, is_new_branch), host.record
+        notices, record = host.load(restoring_to(file, host.device()), is_new_branch), host.record
         ranks = RankGroup() if host.ranks_alike else self.ranks
         same_ranks = len(tree[record]["ranks"]) == ranks.size
         own = ranks.rank * same_ranks
@@ -248,7 +252,8 @@ class Snapshotter:
                 RandomState().load_state_dict(random)
             if ranks.rank and not same_ranks:
                 seed_from(host.seed(), "training", ranks.rank, step)
-            self.check.restored = recorded and Restored.of(recorded, host.objects(), self.found)
+            with reading_ahead(self._requests):
+                self.check.restored = recorded and Restored.of(recorded, host.objects(), self.found)
 
         label = tree[record].get("check")
         return Resumed(str(file.path), step, notices, label, is_finite, finish)
@@ -257,11 +262,21 @@ class Snapshotter:
         """This rank's found state, and the digests that its restore must give."""
         if "found" not in file.keys(record := self.host.record):
             return {}, None
-        own = load_with_classes(file, record, "found", "ranks", rank)
-        records = load_with_classes(file, record, "found", "shared") | own["own"]
+        # Most of it is copied into live tensors, and the rest has its own marks for the device.
+        load = partial(load_with_classes, restoring_to(file, "cpu"), record, "found", as_saved=True)
+        own = load("ranks", rank)
+        records = load("shared") | own["own"]
         return records, unpacked(own["digests"]) if same_ranks else None
 
     # Saving
+
+    def with_one_wait(self) -> AbstractContextManager[None]:
+        """A block for `save`, in which all that it looks at on a device is read together."""
+        return reading_ahead(lambda: [*self.host.requests(), *self._requests()])
+
+    def _requests(self) -> Iterator[Request]:
+        yield from self.found.requests()
+        yield request_for(state_in(self.host.objects(), generators=False).values(), whole=False)
 
     def save(
         self,
@@ -319,7 +334,8 @@ class Snapshotter:
 
     def rehearse(self) -> None:
         """Raise what a snapshot would, without writing one."""
-        tree = self._tree(self._objects())
+        with self.with_one_wait():
+            tree = self._tree(self._objects())
         check(Part(lambda: tree), compress=self.options.compress)
 
     def wait(self) -> None:

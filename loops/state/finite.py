@@ -1,11 +1,14 @@
 """Finding the tensors in which training has put NaN or an infinity."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from loops.runtime.digests import dense_parts
+from loops.runtime.readback import Request, read
 
 Named = Iterable[tuple[str, Any]]
 _INFINITE, _NAN = 1, 2
@@ -20,6 +23,11 @@ class FiniteGuard:
     def offenders(self, tensors: Named) -> list[str]:
         found = _not_finite(tensors).items()
         return [name for name, level in found if level > self._at_start.get(name, 0)]
+
+    @staticmethod
+    def request(tensors: Named) -> Request:
+        """What `offenders` reads from devices."""
+        return _largest, [one for _, one in tensors if one.numel()]
 
 
 def floats_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
@@ -36,14 +44,26 @@ def floats_in(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
 
 @torch.no_grad()
 def _not_finite(tensors: Named) -> dict[str, int]:
-    by_device: dict[torch.device, list[tuple[str, torch.Tensor]]] = {}
-    for name, tensor in tensors:
-        by_device.setdefault(tensor.device, []).append((name, tensor))
-    found = {}
-    for group in by_device.values():
-        # A sum is the quickest pass over a tensor. Only one that overflows needs a closer look.
-        are_finite = torch.stack([tensor.sum() for _, tensor in group]).isfinite().tolist()
-        for (name, tensor), is_finite in zip(group, are_finite, strict=True):
-            if not is_finite and not tensor.isfinite().all():
-                found[name] = _NAN if tensor.isnan().any() else _INFINITE
-    return found
+    named = [(name, one) for name, one in tensors if one.numel()]
+    # On the host a sum is the quickest pass. Only one that is not finite needs a closer look.
+    sums = [one.sum() for _, one in named if one.is_cpu]
+    are_finite = iter(torch.stack(sums).isfinite().tolist() if sums else ())
+    named = [(name, one) for name, one in named if not (one.is_cpu and next(are_finite))]
+    largest = np.frombuffer(b"".join(read(_largest, [one for _, one in named])), np.float32)
+    return {
+        name: _NAN if math.isnan(number) else _INFINITE
+        for (name, _), number in zip(named, largest.tolist(), strict=True)
+        if not math.isfinite(number)
+    }
+
+
+def _largest(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For each, a float32 that is NaN, infinite or finite as its largest magnitude is."""
+    groups: dict[Any, list[int]] = {}
+    for number, tensor in enumerate(tensors):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(number)
+    found: dict[int, torch.Tensor] = {}
+    for own in groups.values():
+        norms = torch.stack(torch._foreach_norm([tensors[number] for number in own], math.inf))
+        found |= zip(own, norms.masked_fill(norms.isfinite(), 0).float().split(1), strict=True)
+    return [found[number] for number in range(len(tensors))]

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 import tensorstore_fmt as tsf
-from loops.runtime.digests import dense_parts, digest, tensor_digests
+from loops.runtime.digests import WHOLE, dense_parts, digests, request_for, tensor_digests
 from loops.runtime.ranks import RankGroup
+from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.secrets import masked
 from loops.runtime.watch import SCALARS, Contents, Packing, filled, unpacked
 from loops.state.objects import UserObjects, has_state
@@ -60,6 +61,14 @@ class FoundState:
         model = list(search.saved.values())
         self._limit = max(self._limit, _TIMES_THE_MODEL * sum(one.nbytes for one in model))
         self._device = next((one.device for one in model if not one.is_cpu), self._device)
+        with reading_ahead(self.requests):
+            self._note_start()
+
+    def _note_start(self) -> None:
+        search = self._search
+        for holder in search.holders.values():
+            for watch in holder.watches.values():
+                watch.note_arrays()
         with_arrays = [
             holder.prefix + name
             for holder in search.holders.values()
@@ -73,6 +82,22 @@ class FoundState:
                 self._at_start[path] = self.digest_at(path)
 
     # Looking
+
+    def requests(self) -> Iterator[Request]:
+        """What a look at all the objects, and the digests, will read of their tensors."""
+        search, same, changed = self._search, Contents(), Contents()
+        for holder in search.holders.values():
+            yield from (watch.request() for watch in holder.watches.values())
+            for name, value in holder.read().items():
+                if type(value) not in SCALARS and name not in holder.ignored:
+                    is_same = value is holder.first.get(name)
+                    is_same &= holder.prefix + name not in self._changed
+                    (same if is_same else changed).add(value, "", {})
+        for path in (*search.trained, *search.wholes):
+            with suppress(Exception):
+                same.add(self._value_at(path), "", {})
+        yield request_for([*same.arrays, *changed.arrays], whole=False)
+        yield request_for(changed.arrays, whole=True)
 
     def _look(self) -> None:
         changed = self._changed
@@ -249,13 +274,14 @@ def shared_among(ranks: RankGroup, records: Mapping[str, Any]) -> list[str]:
     if ranks.size == 1:
         return list(records)
     # The format itself stores a whole tensor once if all have the same, and else each rank's.
-    own = {
+    alike = {
         path: [*record["tensors"], record.get("gradient") is None]
         if "tensors" in record
-        else digest(record)
+        else record
         for path, record in records.items()
         if not record.get("is_sharded")
     }
+    own = dict(zip(alike, digests(alike.values(), WHOLE), strict=True))
     first, *others = ranks.gather(own)
     return [path for path in first if all(other.get(path) == first[path] for other in others)]
 

@@ -1,8 +1,8 @@
 """A model's state under the names that it has without wrappers, and its frozen parameters."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterable, Mapping
-from itertools import islice
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from torch import nn
 import tensorstore_fmt as tsf
 from loops.errors import SettingsChanged
 from loops.runtime import wrappers
-from loops.runtime.digests import dense_parts
+from loops.runtime.digests import WHOLE, dense_parts, digests, request_for
 from loops.runtime.ranks import RankGroup
+from loops.runtime.readback import Request
 from loops.state.parts import Stored
-from tensorstore_fmt.internal import PartialModule, as_bytes, is_dtensor, tensor_checksums
+from tensorstore_fmt.internal import PartialModule, as_bytes, folding, tensor_checksums, whole_of
+
+_BATCH_BYTES = 64 << 20
 
 
 def bare_state(model: nn.Module) -> OrderedDict[str, Any]:
@@ -62,6 +65,10 @@ class FrozenParameters:
         self.mark_moved(moved)
         return moved
 
+    def requests(self) -> list[Request]:
+        """What `find_moved` reads."""
+        return [request_for(self._unmoved.values(), whole=True)]
+
     def mark_moved(self, names: Iterable[str]) -> None:
         self.moved.update(names)
         self.forget(self.moved)
@@ -100,28 +107,38 @@ class FrozenParameters:
         wrappers.reshard(self._model)
         stored.load_into(PartialModule(self._model, list(self.missing_from(stored.file).values())))
 
-    def _checksums(self) -> dict[str, list[bytes]]:
+    def _checksums(self) -> dict[str, list[bytes | int]]:
         parts = {name: dense_parts(one) for name, one in self._unmoved.items()}
-        found = iter(tensor_checksums(part for own in parts.values() for part in own))
-        return {name: list(islice(found, len(own))) for name, own in parts.items()}
+        every = [part for own in parts.values() for part in own]
+        on_host = iter(tensor_checksums(one for one in every if one.is_cpu))  # On several threads.
+        others = iter(digests((one for one in every if not one.is_cpu), WHOLE))
+        return {n: [next(on_host if p.is_cpu else others) for p in own] for n, own in parts.items()}
 
     def _fingerprints_of(self, names: Iterable[str]) -> dict[str, str]:
         known, wanted = self._fingerprints, list(names)
-        known |= {
-            name: _fingerprint(self._parameters[name]) for name in wanted if name not in known
-        }
+        new = [name for name in wanted if name not in known]
+        known |= zip(new, _fingerprints(self._parameters[name] for name in new), strict=True)
         return {name: known[name] for name in wanted}
 
 
-def _fingerprint(tensor: torch.Tensor) -> str:
-    whole = tensor.detach()
-    if is_dtensor(whole):
-        whole = whole.full_tensor()  # type: ignore[attr-defined]
-    data: Any
-    if hasattr(whole, "__tensor_flatten__"):
-        data = " ".join(
-            _fingerprint(getattr(whole, name)) for name in whole.__tensor_flatten__()[0]
-        ).encode()
-    else:
-        data = as_bytes(whole).cpu().numpy().data
+def _fingerprints(tensors: Iterable[torch.Tensor]) -> Iterator[str]:
+    """Their hash needs every byte on the host, so a device sends many tensors at a time."""
+    batch, size = list[torch.Tensor](), 0
+    for whole in chain(map(whole_of, tensors), [None]):
+        is_batched = (
+            type(whole) is torch.Tensor and not whole.is_cpu and whole.nbytes < _BATCH_BYTES
+        )
+        if not is_batched or size > _BATCH_BYTES:
+            yield from map(_text, batch, folding.to_host(list(map(as_bytes, batch))))
+            batch, size = [], 0
+        if is_batched:
+            batch, size = [*batch, whole], size + whole.nbytes
+        elif hasattr(whole, "__tensor_flatten__"):
+            inner = (getattr(whole, name) for name in whole.__tensor_flatten__()[0])
+            yield _text(whole, " ".join(_fingerprints(inner)).encode())
+        elif whole is not None:
+            yield _text(whole, as_bytes(whole).cpu().numpy().data)
+
+
+def _text(tensor: torch.Tensor, data: Any) -> str:
     return f"{tensor.dtype}{list(tensor.shape)} {xxhash.xxh3_128_hexdigest(data)}"

@@ -15,6 +15,7 @@ import tensorstore_fmt as tsf
 from loops.runtime.ranks import RankGroup
 from loops.runtime.rng import RandomState
 from tensorstore_fmt import distributed
+from tensorstore_fmt.internal import load_with_classes
 
 Parts = Mapping[str, Any]
 
@@ -41,7 +42,7 @@ class Stored:
         return self.file.keys(*self.keys)
 
     def load(self) -> Any:
-        return self.file.load(*self.keys)
+        return load_with_classes(self.file, *self.keys, as_saved=True)
 
     def load_into(self, target: Any) -> None:
         self.file.load_into(target, *self.keys)

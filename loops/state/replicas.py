@@ -8,6 +8,8 @@ from torch import nn
 
 from loops.runtime import wrappers
 from loops.runtime.ranks import RankGroup
+from loops.state.parts import Stored
+from tensorstore_fmt.internal import ShapedLike, local_shard
 
 
 def pending_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -18,6 +20,51 @@ def pending_gradients(parameters: Sequence[torch.Tensor]) -> dict[int, torch.Ten
 def set_gradients(parameters: Sequence[torch.Tensor], saved: Mapping[int, torch.Tensor]) -> None:
     for number, parameter in enumerate(parameters):
         parameter.grad = saved[number].to(parameter.device) if number in saved else None
+
+
+class ShardedGradients:
+    """FSDP2's gradients in the middle of an accumulation, by the parameter's number as text.
+
+    Those that it has reduced are shards. Until it does, each rank has whole ones of its own, which
+    only FSDP2's private record of a parameter leads to.
+    """
+
+    def __init__(self, models: Iterable[nn.Module], *, is_open: bool) -> None:
+        states = (one._get_fsdp_state() for model in models for one in wrappers.shards(model))
+        records = (one for state in states for g in _groups_of(state) for one in g.fsdp_params)
+        self._records = {str(number): one for number, one in enumerate(dict.fromkeys(records))}
+        self._open = self._records if is_open else {}
+
+    def reduced(self) -> dict[str, torch.Tensor]:
+        found = ((name, one.sharded_param.grad) for name, one in self._open.items())
+        return {name: gradient for name, gradient in found if gradient is not None}
+
+    def load_reduced(self, stored: Stored) -> None:
+        parameters = {name: one.sharded_param for name, one in self._records.items()}
+        stored.load_into(saved := ShapedLike(parameters))
+        for name, parameter in parameters.items():
+            parameter.grad = saved.value.get(name)
+
+    def own(self) -> dict[str, torch.Tensor]:
+        found = ((name, _unreduced(one)) for name, one in self._open.items())
+        return {name: local_shard(gradient) for name, gradient in found if gradient is not None}
+
+    def load_own(self, saved: Mapping[str, torch.Tensor]) -> None:
+        for name, one in self._records.items():
+            if hasattr(one, "_unsharded_param"):
+                one._unsharded_param.grad = None
+            one.unsharded_accumulated_grad = saved[name].to(one.device) if name in saved else None
+
+
+def _groups_of(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _unreduced(record: Any) -> torch.Tensor | None:
+    found: torch.Tensor | None = record.unsharded_accumulated_grad
+    whole = getattr(record, "_unsharded_param", None)
+    return whole.grad if found is None and whole is not None else found
 
 
 class Buckets:

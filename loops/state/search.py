@@ -267,7 +267,7 @@ class Search:
                 contents = Contents().add(value, holder.prefix + name, self.seen)
                 queue += (one for one in contents.objects if _is_worth_a_visit(one[1]))
                 if contents.containers or contents.arrays:
-                    holder.watches[name] = Watch(contents)
+                    holder.watches[name] = Watch(contents, later=True)
 
     def _pass_over(self, owners: Iterable[Any]) -> None:
         """These save themselves, so what they hold is neither saved again nor missed."""

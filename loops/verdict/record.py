@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from loops.runtime.digests import digest
+from loops.runtime.digests import PORTABLE, digests
 from loops.state.objects import UserObjects
 from loops.verdict.restored import of_state, packed
 
@@ -21,7 +21,7 @@ class Attempt:
     snapshot: int
     label: str
     losses: list[Any] = field(default_factory=list)
-    """Floats, and since the last probe, functions that read one."""
+    """Floats. Since the last probe they are pairs: a sum, maybe on a device, and its weight."""
     probes: dict[int, dict[str, Any]] = field(default_factory=dict)
     without_listeners: bool = False
 
@@ -33,14 +33,13 @@ class Attempt:
         }
 
 
-def probe(objects: UserObjects, batch: int, *, thorough: bool) -> dict[str, Any]:
-    """What is recorded after a step. A thorough probe also has the generators and optimizers."""
+def probe(objects: UserObjects, *, thorough: bool) -> dict[str, Any]:
+    """The checksums after a step. A thorough probe also has the generators and optimizers."""
     if thorough:
-        checksums = of_state(objects, whole=True)
-    else:
-        checksums = {
-            (part, name): digest(tensor)
-            for part, name, tensor, saved in objects.tensors()
-            if saved and (part == "buffer" or tensor.requires_grad)
-        }
-    return {"batch": batch, "checksums": packed(checksums)}
+        return packed(of_state(objects, whole=True))
+    tensors = {
+        (part, name): tensor
+        for part, name, tensor, saved in objects.tensors()
+        if saved and (part == "buffer" or tensor.requires_grad)
+    }
+    return packed(dict(zip(tensors, digests(tensors.values(), PORTABLE), strict=True)))

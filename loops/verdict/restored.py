@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from loops.runtime.digests import digest, sampled_digest, tensor_digests
-from loops.runtime.rng import RandomState
+from loops.runtime.digests import PORTABLE, SAMPLED, digests, tensor_digests
+from loops.runtime.rng import RandomState, in_use
 from loops.state.found import FoundState
 from loops.state.objects import UserObjects
 from tensorstore_fmt.internal import some
@@ -19,9 +19,9 @@ Digests = dict[tuple[str, str], int]
 _FOUND = ("attribute", "value")
 
 
-def packed(digests: Digests) -> dict[str, Any]:
-    names = "\0".join(map("\0".join, digests)).encode(errors="replace")
-    return {"names": names, "digests": np.fromiter(digests.values(), np.uint64, len(digests))}
+def packed(found: Digests) -> dict[str, Any]:
+    names = "\0".join(map("\0".join, found)).encode(errors="replace")
+    return {"names": names, "digests": np.fromiter(found.values(), np.uint64, len(found))}
 
 
 def unpacked(record: Mapping[str, Any]) -> Digests:
@@ -34,9 +34,9 @@ def differing(one: Digests, other: Digests) -> list[tuple[str, str]]:
     return [key for key in one | other if one.get(key) != other.get(key)]
 
 
-def of_state(objects: UserObjects, *, whole: bool, generators: bool = True) -> Digests:
-    """The generators, buffers, optimizers and trained parameters, or else samples of them."""
-    states = RandomState().state_dict() if generators else {}
+def state_in(objects: UserObjects, *, generators: bool) -> dict[tuple[str, str], Any]:
+    """The generators, buffers, optimizers' entries and trained parameters."""
+    states = in_use(RandomState().state_dict()) if generators else {}
     found: dict[tuple[str, str], Any] = {("generator", name): one for name, one in states.items()}
     parameters, names = {}, {}
     for part, name, tensor, is_saved in objects.tensors():
@@ -49,11 +49,17 @@ def of_state(objects: UserObjects, *, whole: bool, generators: bool = True) -> D
             if (name := names.get(id(parameter), "")) and isinstance(state, Mapping):
                 for key, value in state.items():
                     found["optimizer", f"{root}.state[{name}][{key!r}]"] = value
-    found |= parameters
+    return found | parameters
+
+
+def of_state(objects: UserObjects, *, whole: bool, generators: bool = True) -> Digests:
+    """The digests of all that, or else of samples of it."""
+    found = state_in(objects, generators=generators)
     tensors = {} if whole else {k: v for k, v in found.items() if isinstance(v, torch.Tensor)}
     quick = dict(zip(tensors, tensor_digests(list(tensors.values())), strict=True))
-    read = digest if whole else sampled_digest
-    return {key: quick[key] if key in quick else read(value) for key, value in found.items()}
+    others = (value for key, value in found.items() if key not in quick)
+    rest = iter(digests(others, PORTABLE if whole else SAMPLED))
+    return {key: quick[key] if key in quick else next(rest) for key in found}
 
 
 @dataclass(frozen=True)

@@ -3,15 +3,15 @@
 First, the restored state must have the digests that its snapshot recorded. Second, after each
 snapshot, the run records its next steps beside it. A run that was killed repeats those
 steps anyway, so it compares them with the record and gives a verdict. Every step's loss is
-recorded, and stays on its device until the next probe. Only a probe waits for the device: it also
-takes the batch's digest and a checksum of each weight.
+recorded, and stays on its device until the next probe. Only a probe waits for the device, once:
+it also takes the batch's digest and a checksum of each weight.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -19,8 +19,9 @@ import torch
 
 import tensorstore_fmt as tsf
 from loops.errors import notify, say
-from loops.runtime.digests import digest
+from loops.runtime.digests import LateDigests, digest
 from loops.runtime.ranks import RankGroup
+from loops.runtime.readback import numbers, reading_ahead, request_for_numbers
 from loops.state.objects import UserObjects
 from loops.verdict.compare import Comparison, Verdict
 from loops.verdict.record import FIRST_STEPS, PROBES, Attempt, probe
@@ -51,7 +52,7 @@ class SelfCheck:
         """The reason why they cannot be compared."""
         self._loss: Any = None
         """The sum of this step's losses so far, or None before it has begun."""
-        self._batch = 0
+        self._batches, self._places = LateDigests(()), list[int]()
         self._is_comparable = False
         """The resume has the settings and the environment of its first attempt."""
         self.restored: Restored | None = None
@@ -122,48 +123,38 @@ class SelfCheck:
             return f"the record of the first attempt cannot be read. {error}"
         return None
 
-    def before_batch(self, batches: Any = None, numbers: Sequence[int] = ()) -> None:
-        """Call this before a forward pass. Ranks that are alike give the batches' `numbers`."""
+    def before_batch(self, batches: Any = None, places: Sequence[int] = ()) -> None:
+        """Call this before a forward pass. Ranks that are alike give the batches' `places`."""
         if self._loss is not None:
             return  # The first call of a step counts.
         self._loss = 0.0
-        if not self._at_a_probe():
-            return
-        own: list[tuple[int, int]] = []
-        with self._guarded():
-            if self._ranks_alike:
-                own = list(zip(numbers, map(digest, batches), strict=True))
-            else:
-                self._batch = digest(batches)
-        if self._ranks_alike:
-            self._batch = digest(sorted(chain.from_iterable(self._ranks.gather(own))))
+        if self._at_a_probe():
+            self._places = list(places) if self._ranks_alike else [0]
+            with self._guarded():
+                self._batches = LateDigests(batches if self._ranks_alike else [batches])
 
     def add_loss(self, loss: Any) -> None:
         self.before_batch()
         if torch.is_tensor(loss):
             self._loss = self._loss + loss.detach().float().mean()
 
-    def after_step(self, in_data: str | None, loss: Callable[[], float] | None = None) -> None:
+    def after_step(self, in_data: str | None, loss: tuple[Any, float] | None = None) -> None:
         """Call this after the update, while the gradients are still there.
 
         `in_data` is the loader's reason why it does not go on as it was saved. The loss is the sum
-        of those that were added, unless it is given.
+        of those that were added, unless it is given as a weighted sum and its weight.
         """
         recording, repeating = self._recording, self._repeating
         if recording is None and repeating is None:
             self._loss = None
             return
         self.before_batch()
-        loss, self._loss = loss or partial(float, self._loss), None
+        loss, self._loss = loss or (self._loss, 1.0), None
         probed = self._at_a_probe()
         for attempt in self._under_way():
             attempt.losses.append(loss)
-        if probed and not self._failure:
-            with self._guarded():
-                found = probe(self._objects(), self._batch, thorough=self._thorough)
-                for attempt in probed:
-                    attempt.losses = [one() if callable(one) else one for one in attempt.losses]
-                    attempt.probes[len(attempt.losses)] = found
+        if probed:
+            self._probe(probed)
             if recording in probed and not (
                 self._failure or (self._ranks_alike and self._ranks.rank)
             ):
@@ -183,6 +174,26 @@ class SelfCheck:
             self._settle(Verdict(True, attempt.snapshot, attempt.snapshot + len(attempt.losses)))
         else:
             self._settle(Verdict(None, attempt.snapshot, cause="the run took no further step."))
+
+    def _probe(self, attempts: list[Attempt]) -> None:
+        """Read the weights' checksums, the batch's digest and the losses since the last probe."""
+        own, checksums = list[int](), None
+        unread = [one for attempt in attempts for one in attempt.losses if type(one) is tuple]
+        requests = self._batches.request, request_for_numbers(total for total, _ in unread)
+        with self._guarded(), reading_ahead(lambda: requests):
+            if not self._failure:
+                checksums = probe(self._objects(), thorough=self._thorough)
+                own, totals = self._batches.read(), iter(numbers([total for total, _ in unread]))
+                for attempt in attempts:
+                    attempt.losses = [
+                        next(totals) / (one[1] or math.nan) if type(one) is tuple else one
+                        for one in attempt.losses
+                    ]
+        batches = list(zip(self._places, own, strict=False))
+        if self._ranks_alike:
+            batches = sorted(chain.from_iterable(self._ranks.gather(batches)))
+        for attempt in () if self._failure else attempts:
+            attempt.probes[len(attempt.losses)] = {"batch": digest(batches), "checksums": checksums}
 
     def _under_way(self) -> list[Attempt]:
         return [one for one in (self._recording, self._last and self._repeating) if one]

@@ -313,7 +313,7 @@ class RunDirectory(Checkpoints):
 
         def gathered(value: Any) -> Any:
             if frameworks.is_dtensor(value) and id(value) not in whole:
-                tensor = value.detach().full_tensor()
+                tensor = frameworks.whole_of(value)
                 whole[id(value)] = None if self._kept is None else tensor.cpu()
             return whole.get(id(value), value)
 

@@ -40,7 +40,7 @@ class Saves:
         self.buffer = staging.StagingBuffer()
         self.dropped = False
         """The latest save is known to have failed its proof, so nothing of it is written."""
-        self._copying: Worker[None] | None = None
+        self._copying: Worker[Any] | None = None
         self._proving: Worker[None] | None = None
         """Stays until the caller has been told whether the save was dropped."""
         self._writes: list[Worker[None]] = []
@@ -60,7 +60,10 @@ class Saves:
             self.wait()
             self.dropped = False
             differing = plan.differing(lambda: staging.checksums(plan.replicas))
-            write(plan.sources, {position: plan.replicas[position] for position in differing})
+            sources = self._coordinator.each(
+                lambda: self.buffer.with_small_ones_copied(plan.sources)
+            )
+            write(sources, {position: plan.replicas[position] for position in differing})
 
         if background and self.start(plan, write, overlap):
             return True
@@ -140,23 +143,27 @@ class Saves:
         if self._coordinator.max(lambda: not (can_wait() and self.buffer.reserve(plan.sources))):
             self.buffer.release()
             return False
-        differing = plan.differing(lambda: staging.checksums(plan.replicas))
         staged: list[Any] = []
         replicas: dict[int, Source] = {}
         late: staging.Copies = []
-        expected: dict[int, bytes] = {}
 
-        def copy_now() -> bool:
+        @cache
+        def copy_now() -> dict[int, bytes]:
             staged[:], copies = self.buffer.assign(plan.sources)
             late[:] = staging.on_devices_among(overlap, copies)
-            expected.update(staging.checksums(dict(enumerate(source for source, _ in late))))
             places = {id(place) for _, place in late}
-            staging.copy([one for one in copies if id(one[1]) not in places])
-            replicas.update({n: staging.private_copy(plan.replicas[n]) for n in differing})
+            checked = (*plan.replicas.values(), *(source for source, _ in late))
+            return staging.copy([one for one in copies if id(one[1]) not in places], checked)
+
+        differing = plan.differing(lambda: staging.checksums(plan.replicas, copy_now()))
+
+        def copy_replicas() -> bool:
+            folds = copy_now()
+            replicas.update({n: staging.private_copy(plan.replicas[n], folds) for n in differing})
             return bool(late)
 
         self.dropped = False
-        proving = self._overlap(late, expected) if self._coordinator.max(copy_now) else None
+        proving = self._overlap(late, copy_now()) if self._coordinator.max(copy_replicas) else None
 
         def write_unless_dropped() -> None:
             if proving is not None:
@@ -173,17 +180,14 @@ class Saves:
         _in_flight.add(self)
         self.last_write.start()
 
-    def _overlap(self, late: staging.Copies, expected: Mapping[int, bytes]) -> Worker[None]:
+    def _overlap(self, late: staging.Copies, folds: Mapping[int, bytes]) -> Worker[None]:
         """Start the late copies, and the proof that they got the bytes of the caller's moment."""
         _make_optimizers_wait()
         copying = self._copying = _behind_the_caller(partial(staging.copy, late))
 
         def has_changed() -> bool:
             copying.result()
-            return any(
-                source.copies is None or source.copies.checksum_of_copy(place.memory) != expected[n]
-                for n, (source, place) in enumerate(late)
-            )
+            return not staging.have_their_folds(late, folds)
 
         def prove() -> None:
             self.dropped = bool(self._coordinator.max(has_changed))

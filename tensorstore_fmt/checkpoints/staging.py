@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from xxhash import xxh3_128_digest
+
 from ..format.descriptors import CHUNK_BYTES, OWNS_ITS_CHUNKS, aligned
 from ..format.header import HEADER_BYTES
 from ..format.tensors import (
@@ -17,6 +19,7 @@ from ..format.tensors import (
     read_and_hash,
 )
 from ..frameworks import local_shard
+from ..frameworks.folding import OWN_FOLD_BYTES, fold_on_host
 from ..runtime import memory
 from ..runtime.headroom import has_room_for
 from ..runtime.threads import OrderedPool, cores
@@ -24,6 +27,7 @@ from .coordinator import Sources
 from .incremental import content_hashes
 
 _BATCH_BYTES = 4 << 20
+_FOREGROUND_BYTES = 64 << 20
 
 Copies = list[tuple[Source, Contiguous]]
 
@@ -63,20 +67,39 @@ class StagingBuffer:
             at += aligned(source.nbytes)
         return staged, copies
 
+    def with_small_ones_copied(self, sources: Sources) -> Sources:
+        """For a save in the foreground, which would wait for each tensor on a device by itself."""
+        room, small = max(_FOREGROUND_BYTES, len(self._memory)) - HEADER_BYTES, {}
+        on_devices = [(n, one) for n, one in enumerate(sources) if getattr(one, "copies", None)]
+        for position, source in sorted(on_devices, key=lambda pair: pair[1].nbytes):
+            if (room := room - aligned(source.nbytes)) >= 0:
+                small[position] = source
+        small = dict(sorted(small.items()))
+        if not (small and self.reserve(list(small.values()))):
+            return sources
+        staged, copies = self.assign(list(small.values()))
+        copy(copies)
+        return list((dict(enumerate(sources)) | dict(zip(small, staged, strict=True))).values())
+
     def release(self) -> None:
         self._memory, self._pinned = memoryview(b""), False
 
 
-def copy(copies: Copies) -> None:
+def copy(copies: Copies, checked: Iterable[Source] = ()) -> dict[int, bytes]:
     """Devices copy on their side streams while the host's tensors are copied on threads.
 
-    The threads hash a large tensor's chunks as they copy them, which costs no time.
+    The threads hash a large tensor's chunks as they copy them, which costs no time. The result has
+    the fold of each of `checked` that is on a device, by its id. Each device is waited for once.
     """
-    devices, on_host = set(), []
+    devices: defaultdict[DeviceCopies, dict[int, Source]] = defaultdict(dict)
+    on_host, folds = [], dict[int, bytes]()
+    for source in checked:
+        if source.copies is not None:
+            devices[source.copies][id(source)] = source
     try:
         for number, (source, place) in enumerate(copies):
             if source.copies is not None:
-                devices.add(source.copies)
+                devices.setdefault(source.copies, {})
                 source.copies.begin_read(source, place.memory)
             else:
                 on_host.append((number, source))
@@ -93,28 +116,37 @@ def copy(copies: Copies) -> None:
                     place.staged.digests[at] = read_and_hash(source, at, out, streaming=True)
 
         OrderedPool(len(batches), min(cores(), 8)).run(copy_batch)
+        for device, own in list(devices.items()):
+            if own:
+                folds |= zip(own, device.folds(list(own.values())), strict=True)
+                del devices[device]
     finally:
         for device in devices:
             device.finish()
+    return folds
 
 
-def private_copy(source: Source) -> Source:
+def private_copy(source: Source, folds: Mapping[int, bytes]) -> Source:
     place = memoryview(bytearray(source.nbytes))
-    for start in range(0, source.nbytes, _BATCH_BYTES):
-        source.read(start, place[start : start + _BATCH_BYTES])
+    if source.nbytes < OWN_FOLD_BYTES and id(source) in folds:
+        place[:] = folds[id(source)]
+    else:
+        for start in range(0, source.nbytes, _BATCH_BYTES):
+            source.read(start, place[start : start + _BATCH_BYTES])
     return Contiguous(source.dims, source.data_type, place)
 
 
-def checksums(sources: Mapping[int, Source]) -> dict[int, bytes]:
+def have_their_folds(copies: Copies, folds: Mapping[int, bytes]) -> bool:
+    return all(fold_on_host(place.memory) == folds[id(source)] for source, place in copies)
+
+
+def checksums(
+    sources: Mapping[int, Source], folds: Mapping[int, bytes] | None = None
+) -> dict[int, bytes]:
     """What tells whether a tensor has changed, or equals another. Each is read where it lies."""
-    by_device: defaultdict[DeviceCopies | None, dict[int, Source]] = defaultdict(dict)
-    for number, source in sources.items():
-        by_device[source.copies][number] = source
-    found = content_hashes(by_device.pop(None, {}))
-    for device, own in by_device.items():
-        assert device is not None
-        found |= zip(own, device.checksums(list(own.values())), strict=True)
-    return found
+    folds = copy([], sources.values()) if folds is None else folds
+    found = content_hashes({n: one for n, one in sources.items() if one.copies is None})
+    return found | {n: xxh3_128_digest(folds[id(one)]) for n, one in sources.items() if one.copies}
 
 
 def tensor_checksums(tensors: Iterable[Any]) -> list[bytes]:

@@ -20,7 +20,7 @@ from .manifest import (
     is_size,
     require,
 )
-from .tensors import PLAIN, TensorOptions
+from .tensors import PLACES, PLAIN, TensorOptions
 from .tree import Object, Sparse, TorchValue, is_key, problem_with_keys
 
 DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
@@ -308,7 +308,8 @@ def _options(options: dict[str, Any], rank: int, data_type: ScalarType) -> Tenso
         is_list = type(order) is list and len(order) <= MAX_DIMS and all(map(is_size, order))
         require(is_list and sorted(order) == list(range(rank)), "a dimension order is malformed")
         order = tuple(order)
-    return TensorOptions(kind, requires_grad, order)
+    place = options.get("place") if options.get("place") in PLACES else None
+    return TensorOptions(kind, requires_grad, order, place)
 
 
 def check_sparse_parts(layout: str, dims: tuple[int, ...], parts: Sequence[Any]) -> None:

@@ -53,6 +53,7 @@ class EncodedTree:
     features: frozenset[str]
     """Those that its nodes need."""
     containers: int
+    has_places: bool = False
     replicas: Replicas | None = None
     folder: Any = None
     """The manifest's field of that name."""
@@ -90,9 +91,8 @@ def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
     if encoder.attributes:
         warn_of_attributes(encoder.attributes)
     features, vocabularies = frozenset(encoder.features), encoder.vocabularies
-    return EncodedTree(
-        root, metadata_node, vocabularies, sources, groups, features, encoder.containers
-    )
+    counts = encoder.containers, encoder.has_places
+    return EncodedTree(root, metadata_node, vocabularies, sources, groups, features, *counts)
 
 
 class PlainNode:
@@ -195,7 +195,7 @@ class _Encoder:
         self.sources: list[Source | Reference] = []
         self.groups: list[int] = []
         self.features: set[str] = set()
-        self.containers = 0
+        self.containers, self.has_places = 0, False
         self.attributes: list[str] = []
         """Those of tensors, which are left out."""
         self.path: list[Any] = []
@@ -423,10 +423,15 @@ class _Encoder:
             self.groups.append(self._group)
         return [first, number]
 
+    def _options(self, options: TensorOptions) -> dict[str, Any]:
+        self.has_places |= options.place is not None
+        given = zip(TensorOptions._fields, options, PLAIN, strict=True)
+        return {name: value for name, value, default in given if value != default}
+
     def _dense(self, value: Dense) -> list[Any]:
         node = self._tensor_node("tensor", value.source, value.identity)
         if value.options != PLAIN:
-            node.append(_options(value.options))
+            node.append(self._options(value.options))
         return node
 
     def _sparse_tensor(self, value: Sparse) -> list[Any]:
@@ -437,7 +442,7 @@ class _Encoder:
             if problem := problem_in_file(value):
                 raise UnsupportedValue(problem)
         parts = [self.node(part) for part in value.parts]
-        options = _options(value.options) | ({"coalesced": True} if value.coalesced else {})
+        options = self._options(value.options) | ({"coalesced": True} if value.coalesced else {})
         return [value.layout, list(value.dims), parts, options]
 
     def _sharded(self, value: Sharded) -> list[Any]:
@@ -454,7 +459,7 @@ class _Encoder:
         blocks = tuple((at, id(source)) for at, source in value.shards)
         whole = self._wholes.setdefault(blocks, len(self._wholes))
         shards = [self._tensor_node(list(at), source, (whole, at)) for at, source in value.shards]
-        return ["sharded", list(value.dims), value.data_type, shards, _options(value.options)]
+        return ["sharded", list(value.dims), value.data_type, shards, self._options(value.options)]
 
     def _grid(self, value: Sharded) -> list[Any]:
         self.features.add(GRIDS)
@@ -474,7 +479,14 @@ class _Encoder:
         whole = self._wholes.setdefault(blocks, len(self._wholes))
         numbers = [self._tensor_node("", one, (whole, n))[1] for n, (_, one) in enumerate(parts)]
         runs = [(numbers[position], *rest) for position, *rest in grid.runs]
-        return ["grid", list(value.dims), value.data_type, grid.cuts, runs, _options(value.options)]
+        return [
+            "grid",
+            list(value.dims),
+            value.data_type,
+            grid.cuts,
+            runs,
+            self._options(value.options),
+        ]
 
 
 _CONTAINERS: dict[type, Callable[[_Encoder, Any], Any]] = {
@@ -497,14 +509,6 @@ _ENCODERS: dict[type, Callable[[_Encoder, Any], Any]] = {
     Sparse: _Encoder._sparse_tensor,
     Sharded: _Encoder._sharded,
 }
-
-
-def _options(options: TensorOptions) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value, default in zip(TensorOptions._fields, options, PLAIN, strict=True)
-        if value != default
-    }
 
 
 def _advice(value: Any) -> str:

@@ -24,9 +24,12 @@ class TensorOptions(NamedTuple):
     requires_grad: bool = False
     order: tuple[int, ...] | None = None
     """The dimensions from the outermost in memory to the innermost; None for row-major."""
+    place: str | None = None
+    """One of `PLACES`, or None for the host's ordinary memory."""
 
 
 PLAIN = TensorOptions()
+PLACES = ("accelerator", "pinned")
 
 
 class DeviceCopies(Protocol):
@@ -41,11 +44,8 @@ class DeviceCopies(Protocol):
     def finish(self) -> None:
         """Wait for the copies that have begun."""
 
-    def checksums(self, sources: Sequence[Any]) -> list[bytes]:
-        """Of this device's sources, computed on the device."""
-
-    def checksum_of_copy(self, copy: memoryview) -> bytes:
-        """What `checksums` gives for a source that has these bytes."""
+    def folds(self, sources: Sequence[Any]) -> list[bytes]:
+        """Checksums, which the device computes. Reading them waits for the copies as well."""
 
 
 class Source(Protocol):

@@ -60,6 +60,12 @@ def local_shard(tensor: Any) -> Any:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
+def whole_of(tensor: Any) -> Any:
+    """All of a DTensor. FSDP2 may keep shards on the host, where NCCL cannot gather them."""
+    tensor = tensor.detach()
+    return tensor.to(tensor.device_mesh.device_type).full_tensor() if is_dtensor(tensor) else tensor
+
+
 def new_gloo_group() -> Any:
     """A group of all ranks with the job's timeout. By itself it would wait for 30 minutes."""
     import torch.distributed as dist

@@ -1,7 +1,10 @@
 """Copies between a CUDA device and the host, on a side stream and through pinned memory."""
 
+import ctypes
+import os
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -9,15 +12,15 @@ from queue import SimpleQueue
 from typing import Any
 
 import torch
-from xxhash import xxh3_128_digest
 
 from ..errors import warn
 from ..format.descriptors import CHUNK_BYTES
 from ..runtime import memory
-from .folding import fold
+from .folding import fold, to_host
 
 _SLOTS = 8
 _PORTABLE = 1  # Pinned for every device, not only the current one.
+_RELAXED = 2  # The capture mode in which a thread's calls concern no other thread's graph.
 
 
 @dataclass
@@ -52,8 +55,9 @@ class CopyStream:
 
     @contextmanager
     def _on_the_stream(self) -> Iterator[None]:
+        """Any thread makes all its calls to the device inside this."""
         # On a new thread, the stream's context alone would end by making a context on device 0.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with _beside_captures(), torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             yield
 
     def begin_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -62,12 +66,20 @@ class CopyStream:
             target.copy_(source.resolve_conj().resolve_neg(), non_blocking=True)
 
     def record_event(self) -> Any:
-        return self._stream.record_event()
+        with self._on_the_stream():
+            return self._stream.record_event()
 
     def register(self, buffer: memoryview) -> bool:
         # torch's pinned allocator would round a large buffer up to a power of two, and keep it.
         runtime, address = torch.cuda.cudart(), memory.address_of(buffer)
-        with torch.cuda.device(self._device):
+        process = os.getpid()
+
+        def unregister() -> None:
+            if os.getpid() == process:  # A forked child must not use its parent's context.
+                with self._on_the_stream():
+                    runtime.cudaHostUnregister(address)
+
+        with self._on_the_stream():
             if (
                 runtime.cudaHostRegister(address, len(buffer), _PORTABLE)
                 != runtime.cudaError.success
@@ -75,7 +87,7 @@ class CopyStream:
                 with suppress(RuntimeError):  # The next kernel would report the error as its own.
                     torch.ones(1, device=self._device)
                 return False
-        memory.before_release(buffer, lambda: runtime.cudaHostUnregister(address))
+        memory.before_release(buffer, unregister)
         return True
 
     # What is built on them.
@@ -96,42 +108,61 @@ class CopyStream:
             self.begin_copy(host, elements)
 
     def finish(self) -> None:
-        self.record_event().synchronize()
+        with self._on_the_stream():
+            self.record_event().synchronize()
 
-    def checksums(self, sources: Sequence[Any]) -> list[bytes]:
+    def folds(self, sources: Sequence[Any]) -> list[bytes]:
         with self._on_the_stream(), torch.inference_mode():
-            folded = torch.stack([fold(source.elements) for source in sources]).cpu()
-        return [xxh3_128_digest(row) for row in folded.numpy()]
-
-    def checksum_of_copy(self, copy: memoryview) -> bytes:
-        return xxh3_128_digest(fold(torch.frombuffer(copy, dtype=torch.uint8)).numpy().data)
+            return to_host(fold([source.elements for source in sources]))
 
     def download(self, host: torch.Tensor, tensor: torch.Tensor) -> None:
-        with self._pinned_like(host) as pinned:
+        with self._pinned_like(host, stays_busy=False) as pinned:
             self.begin_copy(pinned, tensor)
             self.finish()
             _copy_on_host(host, pinned)
 
     def upload(self, tensor: torch.Tensor, host: torch.Tensor) -> None:
         """The host's memory is free on return. The copy may last until `finish`."""
-        with self._pinned_like(host) as pinned:
+        with self._pinned_like(host, stays_busy=True) as pinned:
             _copy_on_host(pinned, host)
             self.begin_copy(tensor, pinned)
 
     @contextmanager
-    def _pinned_like(self, host: torch.Tensor) -> Iterator[torch.Tensor]:
+    def _pinned_like(self, host: torch.Tensor, *, stays_busy: bool) -> Iterator[torch.Tensor]:
         slot = self._slots.get()
         try:
             if slot.busy_until is not None:
-                slot.busy_until.synchronize()
+                with self._on_the_stream():
+                    slot.busy_until.synchronize()
             if slot.buffer is None or len(slot.buffer) < host.nbytes:
                 buffer = memory.allocate(max(host.nbytes, CHUNK_BYTES))
                 self.pin(buffer)
                 slot.buffer = torch.frombuffer(buffer, dtype=torch.uint8)
             yield slot.buffer[: host.nbytes].view(host.dtype).view(host.shape)
-            slot.busy_until = self.record_event()
+            slot.busy_until = self.record_event() if stays_busy else None
         finally:
             self._slots.put(slot)
+
+
+@contextmanager
+def _beside_captures() -> Iterator[None]:
+    """By default, a wait or an allocation on any thread ruins a graph that another is capturing."""
+    exchange, mode = _capture_mode_exchange(), ctypes.c_int(_RELAXED)
+    has_changed = exchange is not None and exchange(ctypes.pointer(mode)) == 0
+    try:
+        yield
+    finally:
+        if exchange is not None and has_changed:
+            exchange(ctypes.pointer(mode))
+
+
+@cache
+def _capture_mode_exchange() -> Callable[[Any], int] | None:
+    """The driver's function, since torch has none."""
+    with suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return driver.cuThreadExchangeStreamCaptureMode
+    return None
 
 
 def _copy_on_host(target: torch.Tensor, source: torch.Tensor) -> None:

@@ -1,6 +1,8 @@
 """torch's tensors, dtypes, devices and sizes, as values that the pipeline can read and fill."""
 
 import warnings
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -79,9 +81,35 @@ def options_of(tensor: torch.Tensor) -> TensorOptions:
     # With a dimension of size 1, a channels-last tensor is contiguous too.
     if tensor.layout is torch.strided and (1 in tensor.shape or not tensor.is_contiguous()):
         order = dimension_order(tuple(tensor.shape), tensor.stride())
-    if kind == "tensor" and order is None and not tensor.requires_grad:
+    place = _place_of(tensor)
+    if kind == "tensor" and order is None and place is None and not tensor.requires_grad:
         return PLAIN
-    return TensorOptions(kind, tensor.requires_grad, order)
+    return TensorOptions(kind, tensor.requires_grad, order, place)
+
+
+def _place_of(tensor: torch.Tensor) -> str | None:
+    if not tensor.is_cpu:
+        return "accelerator"
+    can_be_pinned = torch.cuda.is_initialized() and is_plain(tensor)
+    return (
+        "pinned"
+        if can_be_pinned and tensor.layout is torch.strided and tensor.is_pinned()
+        else None
+    )
+
+
+def device_among(values: Iterable[Any]) -> torch.device:
+    """Where these modules and tensors compute. If they cannot tell, it is the GPU in use."""
+    on_host = False
+    for value in values:
+        is_module = isinstance(value, torch.nn.Module)
+        for one in chain(value.parameters(), value.buffers()) if is_module else [value]:
+            if isinstance(one, torch.Tensor) and not one.is_meta:
+                if not one.is_cpu:
+                    return one.device
+                on_host |= is_module and not is_dtensor(one)
+    in_use = torch.cuda.is_initialized() and not on_host
+    return torch.device("cuda", torch.cuda.current_device()) if in_use else torch.device("cpu")
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -124,7 +152,8 @@ def allocate(
 ) -> LiveTensor:
     options: dict[str, Any] = {
         "dtype": DTYPES[data_type],
-        "device": "cpu" if device is None else device,
+        "device": "cpu" if device in (None, "pinned") else device,
+        "pin_memory": device == "pinned" and torch.cuda.is_initialized(),
     }
     if order is None:
         tensor = torch.empty(dims, **options)

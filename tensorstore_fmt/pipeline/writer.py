@@ -108,7 +108,9 @@ def write_stream(
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
     compress, plans = checked_compress(compress) or base is not None, _plan_chunks(own)
     is_new = compress is True or base or encoded.features - {manifest.SHARDS} or encoded.replicas
-    head = header.encode_header(minor=2 if encoded.folder else 1 if is_new else 0)
+    head = header.encode_header(
+        minor=2 if encoded.folder or encoded.has_places else 1 if is_new else 0
+    )
     if compress:
         chunks = _write_compressed(head, plans, output, compress, base)
     elif image := _image_of(own):

@@ -1,7 +1,7 @@
 """From a lazy tree to values: new tensors, or live objects that are filled in place."""
 
 from .loading import ReadPlan, load_tree
-from .matching import rank_in_job, restore
+from .matching import device_for, rank_in_job, restore
 from .plan import Growable, NamedOptimizer, PartialModule, PerRank, ShapedLike
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "PerRank",
     "ReadPlan",
     "ShapedLike",
+    "device_for",
     "load_tree",
     "rank_in_job",
     "restore",

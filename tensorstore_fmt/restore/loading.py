@@ -1,7 +1,7 @@
 """One read of many tensors: say what is wanted, run the pipeline once, and build the values."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from math import prod
 from typing import Any
 
@@ -17,11 +17,14 @@ from ..pipeline.stored import Extents, FileSet, StoredTensor
 from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 
+Accelerator = Callable[[], Any]
+"""Gives the device for tensors that were saved from an accelerator."""
 
-def load_tree(tree: Any, name: str, **options: Any) -> Any:
+
+def load_tree(tree: Any, name: str, accelerator: Accelerator | None = None, **options: Any) -> Any:
     """The values of a lazy tree from the file `name`. The options are those of `ReadPlan`."""
     reads = ReadPlan(name, **options)
-    reads.want(tree)
+    reads.want(tree, accelerator)
     reads.run()
     return reads.build(tree)
 
@@ -75,8 +78,8 @@ class ReadPlan:
         self._mappings: dict[tuple[str, int], memoryview] = {}
         self._mapped: Counter[tuple[str, int]] = Counter()
 
-    def want(self, tree: Any) -> None:
-        """Allocate the tensors of a lazy tree, for `build`."""
+    def want(self, tree: Any, accelerator: Accelerator | None = None) -> None:
+        """Allocate a lazy tree's tensors for `build`: with `accelerator`, where each one was."""
         new: dict[Hashable, LazyTensor] = {}
         for path, leaf in walk(tree):
             if type(leaf) is Unreadable:
@@ -94,7 +97,12 @@ class ReadPlan:
             self.reserve(sum(tensor.nbytes for tensor in new.values()))
             _require_first_files(new.values(), None)
         for key, tensor in new.items():
-            self._tensors[key] = self._map(tensor) if self._mmap else self._new(tensor, None)
+            device = self._device
+            if accelerator is not None and (place := tensor.options.place) is not None:
+                device = accelerator() if place == "accelerator" else place
+            self._tensors[key] = (
+                self._map(tensor) if self._mmap else self._new(tensor, None, device)
+            )
 
     def reserve(self, size: int) -> None:
         self._allocated += size
@@ -103,14 +111,14 @@ class ReadPlan:
     def new(self, tensor: LazyTensor, selection: boxes.Box | None) -> Any:
         """A new tensor that `run` will fill."""
         _require_first_files([tensor], selection)
-        return self._new(tensor, selection)
+        return self._new(tensor, selection, self._device)
 
-    def _new(self, tensor: LazyTensor, selection: boxes.Box | None) -> Any:
+    def _new(self, tensor: LazyTensor, selection: boxes.Box | None, device: Any) -> Any:
         dims = tensor.dims if selection is None else boxes.shape(selection)
         order = tensor.options.order if selection is None else None
         framework = frameworks.named(self._framework_of(tensor.options))
         try:
-            array = framework.allocate(dims, tensor.data_type, order, self._device)
+            array = framework.allocate(dims, tensor.data_type, order, device)
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
                 raise

@@ -7,7 +7,7 @@ and dtypes are checked before anything changes, nothing is cast, and wrappers' p
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from .. import frameworks
@@ -46,11 +46,13 @@ def restore(
     verify: bool = True,
     rank: tuple[int, int] | None = None,
     verify_first: bool = False,
+    device: Any = None,
 ) -> None:
     """Fill `target` from a lazy tree, which lies at `path` in the file `name`.
 
     rank: this rank and the number of ranks, for a `PerRank`. By default, those of the whole job.
     verify_first: read everything twice, so that damage leaves the target unchanged.
+    device: for new tensors that were saved from an accelerator. By default, the target's own.
     """
     if not isinstance(target, dict | list) and not _holds(target, _is_fillable):
         raise TypeError(
@@ -58,7 +60,8 @@ def restore(
             "optimizer, an object with load_state_dict, a dataclass, or a dict or a list of them."
         )
     offered = classes.offered_by(_marked_values(target)) if any(unknown_objects(stored)) else {}
-    plan = RestorePlan(name, strict, verify, rank or rank_in_job(), offered)
+    accelerator = cache(lambda: device_for(target, device))
+    plan = RestorePlan(name, strict, verify, rank or rank_in_job(), offered, accelerator)
     try:
         if _match_live(plan, target, stored, path) is not None:
             raise TypeError(
@@ -85,6 +88,14 @@ def _marked_values(target: Any) -> Iterator[Any]:
     for _, leaf in walk(target):
         for value in vars(leaf).values() if isinstance(leaf, _MARKED_TARGETS) else ():
             yield from _marked_values(value)
+
+
+def device_for(target: Any, given: Any) -> Any:
+    from ..frameworks.torch import device_among
+
+    return given or device_among(
+        leaf for value in _marked_values(target) for _, leaf in walk(value)
+    )
 
 
 def rank_in_job() -> tuple[int, int]:

@@ -201,7 +201,9 @@ class _Load:
             shard = tensors.new_like(reads, stored, live)
             self.values[name] = lambda: shard
         else:
-            self.values[name] = self._plan.load(stored, reads)
+            # Weights must not be on the device twice. Anything else may be taken by assignment.
+            is_copied = isinstance(live, nn.Parameter) or name not in self._state
+            self.values[name] = self._plan.load(stored, reads, on_host=is_copied)
 
     def run(self) -> None:
         plan, path, module = self._plan, self._path, self.module

@@ -51,7 +51,7 @@ def _with_numbers(stored: Any) -> Any:
 
 
 def _hand_over(plan: RestorePlan, optimizer: Optimizer, stored: Any) -> None:
-    state = plan.load(stored)
+    state = plan.load(stored, on_host=True)
     plan.actions.append(lambda: optimizer.load_state_dict(state()))
 
 
@@ -187,12 +187,12 @@ def _match_entry(
 ) -> Later:
     """State of its parameter's shape gets its layout, which fused kernels take on trust."""
     if not isinstance(stored, LazyTensor) or stored.options.kind == "numpy" or path[-1] in _SCALARS:
-        return plan.load(stored)
+        return plan.load(stored, on_host=True)
     if stored.dims != tuple(parameter.shape) or parameter.layout is not torch.strided:
         if path[-1] in _SHAPED_LIKE_THE_PARAMETER and stored.dims != tuple(parameter.shape):
             shape = list(parameter.shape)
             plan.problem(path, f"the checkpoint has {describe(stored)}, its parameter {shape}")
-        return plan.load(stored)
+        return plan.load(stored, on_host=True)
     if _is_like(old, parameter) and old.dtype == DTYPES[stored.data_type]:
         tensors.match(plan, old, stored, path)
         return lambda: old

@@ -9,7 +9,7 @@ from ..format.descriptors import ScalarType
 from ..format.tensors import LazyTensor, same_bytes
 from ..format.tree import MAPPINGS, SEQUENCES, SETS, KeyPath, Object, Sparse, Unreadable, show
 from ..frameworks import classes
-from .loading import ReadPlan
+from .loading import Accelerator, ReadPlan
 
 Value = TypeVar("Value")
 Later = Callable[[], Any]
@@ -89,10 +89,11 @@ class RestorePlan:
         verify: bool,
         rank: tuple[int, int],
         offered: Mapping[str, type],
+        accelerator: Accelerator,
     ) -> None:
         self.name, self.strict, self.verify = name, strict, verify
         self.rank, self.world_size = rank
-        self.offered = offered
+        self.offered, self._accelerator = offered, accelerator
         self.all_reads: list[ReadPlan] = []
         self.reads = self.new_reads()
         self.classless: dict[str, None] = {}
@@ -118,7 +119,8 @@ class RestorePlan:
         found += (f"{show((*path, key))}: not in the checkpoint" for key in missing)
         found += (f"{show((*path, key))}: not in the target" for key in unexpected)
 
-    def load(self, stored: Any, reads: ReadPlan | None = None) -> Later:
+    def load(self, stored: Any, reads: ReadPlan | None = None, *, on_host: bool = False) -> Later:
+        """New tensors go where they were. `on_host` is for those that their taker will copy."""
         for found in unknown_objects(stored):
             if self.reads.has_class_for(found):
                 continue
@@ -128,7 +130,7 @@ class RestorePlan:
                     "class. Import its library, or name the class with tsf.register"
                 )
             self.classless[found.name] = None
-        (reads or self.reads).want(stored)
+        (reads or self.reads).want(stored, None if on_host else self._accelerator)
         return partial((reads or self.reads).build, stored)
 
     def mismatch(self, path: KeyPath, stored: Any, wanted: str) -> None:

@@ -19,7 +19,7 @@ def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -
     if not fits(plan, target, stored, path):
         return
     if type(stored) is Object and stored.name == QUANTIZED:
-        value = plan.load(stored)
+        value = plan.load(stored, on_host=True)
         plan.tensor_actions.append(lambda: _copy(target, value()))
         return
     if isinstance(stored := unwrapped(stored), dict):
@@ -28,7 +28,7 @@ def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -
     if target.layout is torch.strided and not plan.claim(memory_of(target), stored, path):
         return
     if target.layout is not torch.strided or torch.nn.parameter.is_lazy(target):
-        value = plan.load(stored)
+        value = plan.load(stored, on_host=True)
         plan.tensor_actions.append(lambda: _copy(target, value()))
     elif target.is_meta:
         fresh = new_like(plan.reads, stored, target)

@@ -32,7 +32,7 @@ from loops.state.found import FoundState
 from loops.state.model import bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
-from loops.state.replicas import Buckets, pending_gradients, set_gradients
+from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
 from tensorstore_fmt.internal import RunDirectory, check
 
 _NAME = "Accelerate"
@@ -67,7 +67,15 @@ class AccelerateHost:
         self._stack = ExitStack()
         self._ranks: RankGroup | None = None
         self._group: Any = None
-        self.snapshotter = Snapshotter(Host(_NAME, self._objects, self._parts, self._load))
+        self.snapshotter = Snapshotter(
+            Host(
+                _NAME,
+                self._objects,
+                self._parts,
+                self._load,
+                device=lambda: self._accelerator.device,
+            )
+        )
         self._alone = Snapshotter(self.snapshotter.host)
         """For calls that the main process makes by itself."""
         self._alone.found = self.snapshotter.found
@@ -208,13 +216,11 @@ class AccelerateHost:
             del weights[ranks.broadcast(len(weights)) :]
             for loader in filter(self.passes.is_left_for_good, self._loaders()):
                 loader.end_pass()
-            if self._accumulating and self._is_sharded():
-                notify("FSDP2's gradients in mid-accumulation are not saved. Save after an update.")
             if begun is not None:
                 begun.after_commit = after_commit
             snapshotter.stock_files = files
             models = [Part(lambda one=one: one) for one in weights]  # type: ignore[misc]
-            with replaced(self, _models=models, _is_saving=can_save):
+            with replaced(self, _models=models, _is_saving=can_save), snapshotter.with_one_wait():
                 # Nothing could take it again, so its copy never overlaps with the script.
                 snapshotter.save(self._updates, background=background)
         except BaseException:
@@ -388,6 +394,7 @@ class AccelerateHost:
         parameters, models = self._parameters(), self._models
         epoch = max((one.passes.epoch for one in self.passes.training or ()), default=0)
         gradients = pending_gradients(parameters) if self._accumulating else {}
+        sharded = ShardedGradients(accelerator._models, is_open=self._accumulating)
         return {
             "loop": loop_part(self._updates, epoch),
             "model": models[0] if models else Part(dict),
@@ -403,6 +410,7 @@ class AccelerateHost:
                 **({} if accelerator.scaler is None else {"scaler": accelerator.scaler}),
                 "registered": self._registered(),
                 "gradients": Part(lambda: gradients, partial(set_gradients, parameters)),
+                "sharded_gradients": InPlace(sharded.reduced, sharded.load_reduced),
                 "buckets": Part(self._buckets().state_dict, self._orders.update),
                 "ranks": OfEachRank(
                     {
@@ -412,6 +420,7 @@ class AccelerateHost:
                             for n, one in enumerate(loaders)
                         },
                         "torchmetrics": Total(metrics.state_dict, metrics.load_sum),
+                        "gradients": Part(sharded.own, sharded.load_own),
                         "random": RANDOM,
                     }
                 ),

@@ -57,7 +57,15 @@ class LightningHost:
         """With the `curve` of an earlier `fit`, the trainer goes on from its live state."""
         self._trainer: Any = trainer
         self._options, self._files, self.loaders = options, files, Loaders(trainer)
-        self.snapshotter = Snapshotter(Host(LIGHTNING, self._objects, self._parts, self._load))
+        host = Host(
+            LIGHTNING,
+            self._objects,
+            self._parts,
+            self._load,
+            requests=lambda: self._frozen.requests(),
+            device=lambda: trainer.strategy.root_device,
+        )
+        self.snapshotter = Snapshotter(host)
         self._is_sharded = isinstance(trainer.strategy, strategies.ModelParallelStrategy)
         self.is_training = self.resumes_mid_epoch = self.stopped_early = False
         self._is_live, self.curve = curve is not None, curve or []
@@ -210,8 +218,8 @@ class LightningHost:
         self._stored = file.load("trainer", "settings")
         self._frozen.check(file.load("trainer", "frozen"), str(file.path))
         same_ranks = len(file.keys("trainer", "ranks")) == ranks.size
-        saved = load_with_classes(file, "trainer", "ranks", ranks.rank * same_ranks)
-        checkpoint = load_with_classes(file, "trainer", "checkpoint") | saved.pop("checkpoint")
+        saved = Stored(file, ("trainer", "ranks", ranks.rank * same_ranks)).load()
+        checkpoint = Stored(file, ("trainer", "checkpoint")).load() | saved.pop("checkpoint")
         if self._is_sharded:
             self._frozen.load_model(Stored(file, ("model",)))
             file.load_into(self._optimizers(), "optimizer")
@@ -219,6 +227,8 @@ class LightningHost:
             left_out = self._frozen.missing_from(file).items()
             model = checkpoint[key_of_model(checkpoint)] = load_with_classes(file, "model")
             model.update({name: one.detach() for name, one in left_out})
+            extra = [name for name in model if name.endswith("_extra_state")]
+            model.update({name: Stored(file, ("model", name)).load() for name in extra})
             checkpoint["optimizer_states"] = list(load_with_classes(file, "optimizer").values())
         has_gradients = same_ranks and not self._is_sharded
         saved["gradients"] = file.load("trainer", "gradients") if has_gradients else {}

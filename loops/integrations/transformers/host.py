@@ -67,6 +67,8 @@ class TransformersHost(transformers.TrainerCallback):
             lambda: trainer.args.seed,
             lambda: self._metadata,
             before_save=self._before_save,
+            requests=lambda: self.frozen.requests(),
+            device=lambda: trainer.args.device,
         )
         self._ranks, self.snapshotter = stack.enter_context(all_ranks()), Snapshotter(host)
         self.snapshotter.open(options, self._ranks, counts_best=True)
