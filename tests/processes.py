@@ -3,9 +3,14 @@
 import multiprocessing
 import os
 
+from tools import emulated_cuda
+
 context = multiprocessing.get_context("forkserver")
 # The first optimizer imports torch._dynamo, which takes longer than most tests.
-context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis", "loops.run"])
+PRELOADED = ["torch", "torch._dynamo", "pytest", "hypothesis", "loops.run"]
+if emulated_cuda.is_on():
+    PRELOADED.insert(0, "tools.emulated_cuda.on")
+context.set_forkserver_preload(PRELOADED)
 
 
 def start(function, *args):

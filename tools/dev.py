@@ -25,6 +25,8 @@ OLDEST = ROOT / "build" / "oldest"
 PROGRAMS = ENVIRONMENT / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
 SPHINX = [PYTHON, "-m", "sphinx", "-q", "-E", "-W", "-c", "docs", ".", "build/manual"]
+PYTEST = [PYTHON, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal"]
+NO_TESTS = 5  # pytest's exit status.
 # The tests that depend most on other libraries.
 ON_LIBRARIES = """
     cli convert distributed/test_dcp.py foreign format frameworks frozen restore runtime
@@ -74,8 +76,8 @@ def pin_oldest() -> str:
     return file.relative_to(ROOT).as_posix()
 
 
-def run(*command: str) -> None:
-    if status := subprocess.call(command, cwd=ROOT):
+def run(*command: str, allowed: int = 0) -> None:
+    if (status := subprocess.call(command, cwd=ROOT)) not in (0, allowed):
         sys.exit(status)
 
 
@@ -102,9 +104,13 @@ def main() -> None:
             # what the tests import.
             with subprocess.Popen(SPHINX, cwd=ROOT) as building:
                 run(PYTHON, "-m", "mypy")
+                run(PYTHON, "-m", "tools.emulated_cuda.build")
             if building.returncode:
                 sys.exit(building.returncode)
-            run(PYTHON, "-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal", *arguments)
+            run(*PYTEST, *arguments)
+            if "-m" not in arguments:
+                # The emulated GPU changes torch for a whole process.
+                run(*PYTEST, "-m", "gpu and not slow", *arguments, allowed=NO_TESTS)
         case ["docs"]:
             install("docs")
             run(*SPHINX)
