@@ -40,3 +40,8 @@ def sigterm_is_left_as_it_was():
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.tsf"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def either_device(request):
+    return request.param

@@ -3,13 +3,9 @@
 import multiprocessing
 import os
 
-from tools import emulated_cuda
-
 context = multiprocessing.get_context("forkserver")
 # The first optimizer imports torch._dynamo, which takes longer than most tests.
 PRELOADED = ["torch", "torch._dynamo", "pytest", "hypothesis", "loops.run"]
-if emulated_cuda.is_on():
-    PRELOADED.insert(0, "tools.emulated_cuda.on")
 context.set_forkserver_preload(PRELOADED)
 
 

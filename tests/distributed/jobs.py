@@ -13,9 +13,9 @@ from tensorstore_fmt.format.tree import map_leaves, walk
 
 
 @cache
-def mesh(*shape):
+def mesh(*shape, device="cpu"):
     shape = shape or (dist.get_world_size(),)
-    return init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)])
+    return init_device_mesh(device, shape, mesh_dim_names=("a", "b")[: len(shape)])
 
 
 class Model(nn.Module):

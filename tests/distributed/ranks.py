@@ -8,6 +8,7 @@ from multiprocessing.connection import wait
 import torch.distributed as dist
 
 from tests import processes
+from tools import emulated_cuda
 from tools.starts import Start
 
 
@@ -49,7 +50,9 @@ def _serve(pipe, rank):
         except EOFError:
             return
         try:
-            pipe.send((None, function(rank, *args)))
+            with emulated_cuda.without_races():
+                result = function(rank, *args)
+            pipe.send((None, result))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
 

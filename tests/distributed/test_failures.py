@@ -19,15 +19,15 @@ import tensorstore_fmt as tsf
 from tensorstore_fmt.checkpoints import staging
 from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints
 from tensorstore_fmt.storage import local
-from tests.devices import late_stream
+from tests.gpu.overlap import held_back
 
 from .jobs import flip_a_bit, mesh
 from .ranks import Group
 
 
-def state(fill):
-    shards = distribute_tensor(torch.full((64, 8), float(fill)), mesh(), [Shard(0)])
-    return {"shards": shards, "replica": torch.full((100,), float(fill)), "step": fill}
+def state(fill, device="cpu"):
+    shards = distribute_tensor(torch.full((64, 8), float(fill)), mesh(device=device), [Shard(0)])
+    return {"shards": shards, "replica": torch.full((100,), float(fill)).to(device), "step": fill}
 
 
 def values(tree):
@@ -84,16 +84,15 @@ def fail(*arguments):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def fail_on_one_rank(rank, directory):
+def fail_on_one_rank(rank, directory, device):
     with ShardedCheckpoints(directory, keep_last=1) as checkpoints:
         checkpoints.save(1, state(1))
         for victim in range(2):
             for owner, name in (local.Appender, "write"), (staging, "OrderedPool"):
                 for mode in ("foreground", "background", "overlap")[owner is staging :]:
-                    tree = state(2)
+                    tree = state(2, device)
                     overlap = [tree["shards"]] if mode == "overlap" else []
-                    device = late_stream() if overlap else nullcontext()
-                    with pytest.MonkeyPatch.context() as patch, device:
+                    with pytest.MonkeyPatch.context() as patch:
                         if rank == victim:
                             patch.setattr(owner, name, fail)
                         with pytest.raises(OSError, match="No space") as caught:
@@ -106,8 +105,9 @@ def fail_on_one_rank(rank, directory):
         assert checkpoints.steps() == [3] and len(data_files(directory)) == 2
 
 
-def test_a_save_that_fails_on_one_rank_raises_on_all_and_prunes_nothing(on, tmp_path):
-    on(2, fail_on_one_rank, tmp_path)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(devices=2))])
+def test_a_save_that_fails_on_one_rank_raises_on_all_and_prunes_nothing(on, tmp_path, device):
+    on(2, fail_on_one_rank, tmp_path, device)
 
 
 def save_low_and_after_a_move(rank, directory):
@@ -174,8 +174,8 @@ def test_damage_on_one_rank_does_not_hide_another_ranks_error(on, tmp_path):
 
 
 def overlap_copies(rank, directory):
-    with late_stream(lambda: time.sleep(0.2)), ShardedCheckpoints(directory) as checkpoints:
-        tree = state(1)
+    with held_back(lambda: time.sleep(0.2)), ShardedCheckpoints(directory) as checkpoints:
+        tree = state(1, "cuda")
         checkpoints.save(1, tree, background=True, overlap=[tree["shards"]])
         tree["replica"] += 5
         assert checkpoints.wait_for_copy()
@@ -191,6 +191,7 @@ def overlap_copies(rank, directory):
     assert checkpoints.steps() == [1, 3]
 
 
+@pytest.mark.gpu(devices=2)
 def test_a_change_during_one_ranks_copy_drops_that_checkpoint_on_all(on, tmp_path):
     on(2, overlap_copies, tmp_path)
 
@@ -214,8 +215,8 @@ def test_ranks_train_and_talk_during_a_background_save(on, tmp_path):
 
 
 def leave_alone(rank, directory):
-    checkpoints, tree = ShardedCheckpoints(directory), state(1)
-    with suppress(MemoryError), late_stream(), checkpoints:
+    checkpoints, tree = ShardedCheckpoints(directory), state(1, "cuda")
+    with suppress(MemoryError), held_back(), checkpoints:
         checkpoints.save(1, tree, background=True, overlap=[tree["shards"]])
         if rank:
             raise MemoryError
@@ -225,6 +226,7 @@ def leave_alone(rank, directory):
     assert checkpoints.steps() == [1]
 
 
+@pytest.mark.gpu(devices=2)
 def test_a_rank_that_leaves_on_an_error_does_not_wait_for_those_that_wait_for_it(on, tmp_path):
     on(2, leave_alone, tmp_path)
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,15 +10,15 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.distributed import PerRank, ShardedCheckpoints, StorageReader
-from tests.devices import late_stream
+from tests.gpu.overlap import held_back
 from tools import second_reader
 
 from .jobs import mesh
 
 
-def state(rank):
-    large = torch.full((5000,), float(rank == 2))
-    return {"same": torch.ones(5000), "large": large, "tied": large, "small": torch.tensor(rank)}
+def state(rank, device="cpu"):
+    large, same = torch.full((5000,), float(rank == 2)).to(device), torch.ones(5000).to(device)
+    return {"same": same, "large": large, "tied": large, "small": torch.tensor(rank)}
 
 
 def listed(tree):
@@ -27,9 +26,11 @@ def listed(tree):
 
 
 def save_and_restore(rank, directory, mode):
-    tree = state(rank)
-    device = late_stream() if "overlap" in mode else nullcontext()
-    with device, ShardedCheckpoints(directory, incremental=mode == "incremental") as checkpoints:
+    tree = state(rank, "cuda" if "overlap" in mode else "cpu")
+    with (
+        held_back(),
+        ShardedCheckpoints(directory, incremental=mode == "incremental") as checkpoints,
+    ):
         overlap = [tree["large"], tree["same"]] if "overlap" in mode else []
         overlap = [] if mode == "overlap on one" and rank else overlap
         checkpoints.save(1, tree, mode != "foreground", overlap=overlap)
@@ -47,7 +48,13 @@ def restore_on_fewer(rank, directory):
 
 
 @pytest.mark.parametrize(
-    "mode", ["foreground", "background", "overlap", "overlap on one", "incremental"]
+    "mode",
+    [
+        "foreground",
+        "background",
+        "incremental",
+        *(pytest.param(mode, marks=pytest.mark.gpu) for mode in ("overlap", "overlap on one")),
+    ],
 )
 def test_each_rank_gets_its_own_back_and_any_other_reader_gets_rank_0s(on, tmp_path, mode):
     assert on(3, save_and_restore, tmp_path, mode) == [(listed(state(r)),) * 2 for r in range(3)]

@@ -1,4 +1,7 @@
-"""The device path: on a stand-in stream that runs copies late, and on CUDA where there is one."""
+"""Saving from a GPU and loading to one, which never waits for the whole device."""
+
+from functools import cache
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,22 +9,14 @@ import torch
 import tensorstore_fmt as tsf
 from tensorstore_fmt.frameworks import devices
 from tests.compare import assert_same
-from tests.devices import LateStream
+
+pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(params=["stand-in", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request, monkeypatch):
-    if request.param == "cuda":
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
-        monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("device-wide wait"))
-        yield "cuda"
-        return
-    stream = LateStream()
-    monkeypatch.setattr(devices, "stream_for", lambda tensor: stream)
-    yield "cpu"
-    assert stream.queue and stream.done == len(stream.queue)
-    assert 0 < stream.pinned.count(1 << 20) <= 8
+@pytest.fixture
+def device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: pytest.fail("device-wide wait"))
+    return "cuda"
 
 
 def state(device):
@@ -57,9 +52,10 @@ def test_a_background_save_holds_device_tensors_as_they_were(tmp_path, device, o
 
 
 def test_memory_that_cannot_be_pinned_gets_one_warning_and_the_right_values(tmp_path, monkeypatch):
-    stream, tree = LateStream(), state("cpu")
-    monkeypatch.setattr(devices, "stream_for", lambda tensor: stream)
-    monkeypatch.setattr(stream, "register", lambda buffer: False)
+    tree, runtime = state("cuda"), torch.cuda.cudart()
+    refusing = SimpleNamespace(cudaHostRegister=lambda *_: None, cudaError=runtime.cudaError)
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: refusing)
+    monkeypatch.setattr(devices, "_stream_of", cache(devices.CopyStream))  # With no buffers yet.
     with tsf.Checkpoints(tmp_path) as checkpoints, pytest.warns(match="not be pinned") as caught:
         checkpoints.save(1, tree, background=True)
         assert_same(checkpoints.load(), tree)
@@ -67,10 +63,8 @@ def test_memory_that_cannot_be_pinned_gets_one_warning_and_the_right_values(tmp_
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_a_save_follows_the_work_that_its_caller_has_launched(tmp_path, monkeypatch, background):
-    stream, weights = LateStream(), torch.zeros(5)
-    monkeypatch.setattr(devices, "stream_for", lambda tensor: stream)
-    stream.launched.append(lambda: weights.add_(1))
-    with tsf.Checkpoints(tmp_path) as checkpoints:
+def test_a_save_follows_the_work_that_its_caller_has_launched(tmp_path, background):
+    with torch.cuda.stream(torch.cuda.Stream()), tsf.Checkpoints(tmp_path) as checkpoints:
+        weights = torch.ones(5).pin_memory().to("cuda", non_blocking=True)
         checkpoints.save(1, weights, background)
         assert checkpoints.load(framework="numpy").tolist() == [1] * 5

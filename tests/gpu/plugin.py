@@ -8,8 +8,11 @@ import os
 
 import pytest
 
+from tests import processes
 from tools import emulated_cuda
 from tools.emulated_cuda.build import is_possible
+
+_DEVICE = "tools.emulated_cuda.on"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -21,7 +24,10 @@ def pytest_load_initial_conftests(early_config):
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or a fork server could not use CUDA.
     if is_possible():
         os.environ.setdefault("EMU_DEVICES", "2")
-        importlib.import_module("tools.emulated_cuda.on")
+        importlib.import_module(_DEVICE)
+    first = [_DEVICE] if emulated_cuda.is_on() else []
+    preloaded = [*first, *processes.PRELOADED, "tools.drills.trainer_jobs"]
+    processes.context.set_forkserver_preload(preloaded)
 
 
 def pytest_runtest_setup(item):

@@ -75,7 +75,6 @@ def test_on_device_moves_every_batch_of_the_epoch():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("pin_memory", [False, True])
 def test_copying_to_cuda_keeps_batches_and_position_and_never_waits(pin_memory):
     batches, states = until(ResumableLoader(DataLoader(Noisy(40), 3, shuffle=True), 0), 1)

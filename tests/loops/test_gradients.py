@@ -106,7 +106,6 @@ def test_limits_that_make_no_sense_are_refused(make):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize(("transform", "a", "b"), CASES, ids=str)
 def test_on_cuda_no_transform_waits_for_the_device(transform, a, b):
     trained = parameters(torch.Tensor.cuda)

@@ -72,7 +72,7 @@ def _bits(value):
     if isinstance(value, torch.Tensor):
         whole = value.full_tensor() if hasattr(value, "full_tensor") else value
         plain = whole.int_repr() if whole.is_quantized else whole.detach().to_dense()
-        data = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
+        data = plain.cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
         return value.dtype, value.shape, hashlib.sha256(data).digest()
     if dataclasses.is_dataclass(value):
         return _bits(vars(value))

@@ -45,6 +45,13 @@ class Job:
     """The script applies FSDP2 itself."""
     plugin: bool = False
     """Accelerate's plugin applies FSDP2."""
+    device: str = "cpu"
+    gpus_in_a_process: int = 1
+    """The most that Transformers may use, through DataParallel."""
+    float16: bool = False
+    """With its scaler."""
+    fused: bool = False
+    """For AdamW. Transformers chooses the fused one by itself."""
     samples: int = 50
     workers: int = 0
     accumulate: int = 2
@@ -119,8 +126,8 @@ class Model(nn.Module):
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
 
-def shard(model):
-    mesh = init_device_mesh("cpu", (world_size(),))
+def shard(model, job):
+    mesh = init_device_mesh(job.device, (world_size(),))
     for layer in (model.layers[0], model.layers[3], model):
         fully_shard(layer, mesh=mesh)
     return model
@@ -137,6 +144,10 @@ def allow_the_plugin_on_cpus():
             self.distributed_type, self.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
 
     state.__init__ = set_up_with_the_plugin
+
+
+def adamw(model, job):
+    return torch.optim.AdamW(model.parameters(), 0.01, fused=job.fused or None)
 
 
 def world_size():
@@ -174,9 +185,11 @@ def with_fit(job):
 
     watch.observer = True
     loops.seed_everything(0)
-    model = Model(job)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    model = shard(Model(job), job) if job.sharded else Model(job)
+    optimizer = adamw(model, job)
     options = {
+        "device": job.device,
+        "precision": "float16" if job.float16 else None,
         "loss": lambda model, batch: model(**batch)["loss"],
         "plan": loops.Simple(job.epochs),
         "validation": evaluation_loader(job),
@@ -212,7 +225,8 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         "per_device_eval_batch_size": BATCH,
         "train_sampling_strategy": "sequential" if job.fixed else "random",
         "ddp_find_unused_parameters": False,
-        "use_cpu": True,
+        "use_cpu": job.device == "cpu",
+        "fp16": job.float16,
         "disable_tqdm": True,
         "report_to": "none",
     }
@@ -221,6 +235,7 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         config = {"version": 2, "auto_wrap_policy": "NO_WRAP", "state_dict_type": SHARDED}
         arguments |= {"fsdp": True, "fsdp_config": config}
     arguments = transformers.TrainingArguments(**arguments | job.options)
+    arguments._n_gpu = min(arguments.n_gpu, job.gpus_in_a_process)
     kind = kind or (transformers.Trainer if job.stock else our_transformers.Trainer)
     model = model or Model(job)
     if job.sharded:
@@ -228,7 +243,7 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
         model.is_distributed_loading_by_transformers = True
         model.config = SimpleNamespace(distributed_config=SimpleNamespace(dp_replicate_size=1))
     trainer = kind(
-        shard(model) if job.sharded else model,
+        shard(model, job) if job.sharded else model,
         arguments,
         train_dataset=dataset(job),
         eval_dataset=Samples(10, augments=False),
@@ -263,7 +278,7 @@ class Module(lightning.LightningModule):
 
     def configure_model(self):
         if self.job.sharded:
-            shard(self.model)
+            shard(self.model, self.job)
 
     def training_step(self, batch):
         loss = self.model(**batch)["loss"]
@@ -281,7 +296,7 @@ class Module(lightning.LightningModule):
         self.history.mul_(0.5).add_(sum(sorted(map(float, self.trainer.callback_metrics.values()))))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+        optimizer = adamw(self, self.job)
         schedulers = torch.optim.lr_scheduler
         plateau = schedulers.ReduceLROnPlateau(optimizer, "max", factor=0.8, patience=0)
         return [optimizer], [
@@ -296,7 +311,8 @@ def lightning_trainer(job):
     several = world_size() > 1
     strategy = strategies.ModelParallelStrategy(world_size(), 1) if job.sharded else "ddp"
     options = {
-        "accelerator": "cpu",
+        "accelerator": job.device,
+        "precision": "16-mixed" if job.float16 else None,
         "devices": world_size(),
         "strategy": strategy if several else "auto",
         "max_epochs": job.epochs,
@@ -336,7 +352,8 @@ class Counters:
 def with_accelerate(job):
     """It saves every `every` batches, and so also in the middle of an accumulation."""
     kind = accelerate.Accelerator if job.stock else our_accelerate.Accelerator
-    options = {"cpu": True, "gradient_accumulation_steps": job.accumulate} | job.options
+    options = {"cpu": job.device == "cpu", "gradient_accumulation_steps": job.accumulate}
+    options |= {"mixed_precision": "fp16" if job.float16 else None} | job.options
     if job.plugin:
         allow_the_plugin_on_cpus()
         options["fsdp_plugin"] = accelerate.FullyShardedDataParallelPlugin(
@@ -345,8 +362,8 @@ def with_accelerate(job):
     accelerator = kind(**options)
     loops.seed_everything(0)
     model, done = Model(job), Counters()
-    model = shard(model) if job.sharded else model
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    model = shard(model, job) if job.sharded else model
+    optimizer = adamw(model, job)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
     if job.sharded:
         model = accelerator.prepare_model(model, evaluation_mode=True)
@@ -364,7 +381,9 @@ def with_accelerate(job):
 
         def save_if(is_due):
             """A signal may come to one rank alone."""
-            stops = accelerator.reduce(torch.tensor(int(stop.requested))) > 0
+            stops = (
+                accelerator.reduce(torch.tensor(int(stop.requested), device=accelerator.device)) > 0
+            )
             if is_due or stops:
                 accelerator.save_state(job.directory, **how)
             if stops:

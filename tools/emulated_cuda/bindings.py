@@ -48,6 +48,7 @@ def install():
     _install_devices()
     _install_streams()
     _install_memory()
+    _install_data_parallel()
 
 
 def _install_devices():
@@ -74,7 +75,7 @@ def _install_devices():
     _C._cuda_hasPrimaryContext = lambda index: calls_on(index) > 0
     cuda.is_bf16_supported = lambda including_emulation=True: True
     cuda.get_device_properties = lambda device=None: SimpleNamespace(
-        name="Emulated GPU", major=9, minor=0, total_memory=_MEMORY_BYTES
+        name="Emulated GPU", major=9, minor=0, total_memory=_MEMORY_BYTES, multi_processor_count=1
     )
 
 
@@ -107,6 +108,21 @@ def _install_memory():
     _C._cuda_emptyCache = _C._cuda_clearCublasWorkspaces = lambda: None
     _on_the_device("resize_", torch.ops.emulated.resize_storage)
     _on_the_device("clone", torch.clone)
+
+
+def _install_data_parallel():
+    def scatter(tensor, devices, sizes, dim, streams):
+        parts = tensor.split(sizes, dim) if sizes else tensor.chunk(len(devices), dim)
+        return [part.cuda(device) for part, device in zip(parts, devices, strict=False)]
+
+    def gather(tensors, dim, device):
+        return torch.cat([one.cpu() if device == -1 else one.cuda(device) for one in tensors], dim)
+
+    def broadcast(tensors, devices, buffer_size):
+        return [[one.detach().cuda(device) for one in tensors] for device in devices]
+
+    _C._scatter, _C._gather, _C._broadcast_coalesced = scatter, gather, broadcast
+    cuda.nccl.is_available = lambda tensors: False
 
 
 def _on_the_device(name, operator):

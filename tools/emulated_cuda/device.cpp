@@ -124,6 +124,8 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
     library.impl("record_stream", [](Tensor &tensor, c10::Stream stream) {
         record_stream(tensor.storage().data(), stream.id());
     });
+    // Its generic kernel would call the CPU's `out` variant with a shape that makes that warn.
+    library.impl("mse_loss", torch::CppFunction::makeFromBoxedFunction<&fallback>());
     library.impl("as_strided", at::native::as_strided_tensorimpl);
     library.impl("view", at::native::view);
     library.impl("_reshape_alias", at::native::_reshape_alias);

@@ -144,7 +144,7 @@ inline Tensor &copy(Tensor &target, const Tensor &source, bool non_blocking) {
         to.copy_(from);
     };
     if (non_blocking && host.is_cpu() && is_pinned(host.const_data_ptr())) {
-        state.streams[stream].late.push_back({clock_of(stream)[stream], run});
+        state.late.push_back({stream, clock_of(stream)[stream], run});
         return target;
     }
     catch_up(clock_of(stream));

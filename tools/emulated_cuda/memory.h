@@ -31,6 +31,8 @@ struct Block {
 };
 
 inline auto &blocks = *new std::map<const void *, Block>;
+// For each stream, other streams' uses of the memory that has gone back to it.
+inline auto &freed_in_use = *new std::array<std::vector<Access>, STREAMS>;
 inline auto &pinned_sizes = *new std::map<const char *, size_t>;
 
 inline void report_race(const std::string &what, int stream, const Access &earlier) {
@@ -67,9 +69,8 @@ inline void release(void *address) {
     Clock last_use = {};
     for (const Access &use : block.recent) {
         last_use[use.stream] = std::max(last_use[use.stream], use.tick);
-        if (!block.recorded.count(use.stream) && !use.is_before(state.host) &&
-            !use.is_before(clock_of(block.stream)))
-            report_race("the reuse of freed memory", block.stream, use);
+        if (use.stream != block.stream && !block.recorded.count(use.stream))
+            freed_in_use[block.stream].push_back(use);
     }
     catch_up(last_use);
     state.counts.live -= block.size;
@@ -93,6 +94,8 @@ inline struct DeviceAllocator : HostBacked {
         // It counts as a write, since the stream's earlier work may still use the same memory.
         const int stream = current_stream(current_device);
         launch(stream);
+        for (const Access &use : std::exchange(freed_in_use[stream], {}))
+            if (!use.is_before(clock_of(stream))) report_race("the reuse of memory", stream, use);
         const Access first = {stream, clock_of(stream)[stream], 0, size, true, "an allocation"};
         blocks[address] = {size, stream, {}, {first}};
         state.counts.live += size;

@@ -5,8 +5,8 @@
 #include <sys/mman.h>
 
 #include <array>
-#include <deque>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -28,13 +28,9 @@ constexpr int STREAMS = 128;    // The others are handed out in turn, as from to
 using Clock = std::array<long, STREAMS>;
 
 struct LateCopy {
+    int stream;
     long tick;
     std::function<void()> run;
-};
-
-struct Stream {
-    Clock clock = {};
-    std::deque<LateCopy> late;
 };
 
 // __init__.py reads these in this order, and says what they mean.
@@ -45,7 +41,8 @@ struct Counts {
 // This is never destroyed, because tensors are still freed while the process ends.
 inline struct State {
     std::recursive_mutex mutex;
-    std::array<Stream, STREAMS> streams;
+    std::array<Clock, STREAMS> clocks = {};
+    std::list<LateCopy> late; // In the order of their launch.
     Clock host = {};
     std::vector<Clock> events;
     int side_streams = 0;
@@ -102,7 +99,7 @@ inline void join(Clock &clock, const Clock &other) {
         if (other[stream] > clock[stream]) clock[stream] = other[stream];
 }
 
-inline Clock &clock_of(int stream) { return state.streams[stream].clock; }
+inline Clock &clock_of(int stream) { return state.clocks[stream]; }
 
 // Begins a piece of work on a stream. It comes after all that the host has waited for.
 inline void launch(int stream) {
@@ -112,14 +109,11 @@ inline void launch(int stream) {
 
 // Carries out the late copies that come before this moment, and no others.
 inline void catch_up(const Clock moment) {
-    for (int stream = 0; stream < STREAMS; stream++) {
-        auto &late = state.streams[stream].late;
-        while (moment[stream] && !late.empty() && late.front().tick <= moment[stream]) {
-            const LateCopy copy = std::move(late.front());
-            late.pop_front();
-            copy.run();
-        }
-    }
+    std::list<LateCopy> due;
+    for (auto copy = state.late.begin(); copy != state.late.end();)
+        if (const auto one = copy++; one->tick <= moment[one->stream])
+            due.splice(due.end(), state.late, one);
+    for (const LateCopy &copy : due) copy.run();
 }
 
 inline void reach(const Clock moment) {
@@ -140,7 +134,7 @@ inline void wait_for_stream(int stream) {
 
 inline void wait_for_all_streams() {
     Clock end = {};
-    for (const Stream &stream : state.streams) join(end, stream.clock);
+    for (const Clock &clock : state.clocks) join(end, clock);
     wait_for(end);
 }
 

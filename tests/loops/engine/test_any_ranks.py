@@ -21,7 +21,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 import loops
 import tensorstore_fmt as tsf
 from loops import events
-from tests.devices import standing_in
 from tests.loops.runs import interrupt, on
 from tools.drills.rank_changes import PLANS, Sentences, Tagger, job, outcome, token_loss
 
@@ -70,8 +69,7 @@ def varied(rank, variant):
             model.rare.bias.data += 0.01 * torch.randn(8)
 
         arguments["listeners"] = [on(events.StepEnded, meddle)]
-    late = variant == "late device" and in_group
-    with standing_in() if late else contextlib.nullcontext(), warnings.catch_warnings():
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No positive samples")
         result = loops.fit(**arguments)
     return tsf.dumps([model.state_dict(), [vars(row) for row in result.history]])
@@ -90,7 +88,6 @@ def varied(rank, variant):
         "LBFGS",
         "bfloat16 weights in extras",
         "a listener draws and unfreezes",
-        "late device",
     ],
 )
 def test_other_set_ups_give_the_same_bits_too(variant, ranks):

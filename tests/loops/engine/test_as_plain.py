@@ -133,7 +133,6 @@ WEIGHTS = torch.tensor([0.5, 1.0, 4.0])
 TOKENS = torch.tensor([[0, 1, 2, 2], [1, 9, 9, 9], [9, 9, 9, 9], [2, 2, 9, 9]])
 
 
-@pytest.mark.usefixtures("either_device")
 @pytest.mark.parametrize(
     "criterion",
     [
@@ -145,10 +144,12 @@ TOKENS = torch.tensor([[0, 1, 2, 2], [1, 9, 9, 9], [9, 9, 9, 9], [2, 2, 9, 9]])
         ),
     ],
 )
-def test_padded_batches_give_the_update_and_the_loss_of_one_large_batch(criterion):
+def test_padded_batches_give_the_update_and_the_loss_of_one_large_batch(criterion, either_device):
     inputs, model = torch.randn(4, 2, 4), nn.Conv1d(2, 3, 1)
-    plain = copy.deepcopy(model)
-    (expected := criterion(plain(inputs), TOKENS)).backward()
+    plain = copy.deepcopy(model.to(either_device))
+    if isinstance(criterion, nn.Module):
+        criterion = copy.deepcopy(criterion).to(either_device)
+    (expected := criterion(plain(inputs.to(either_device)), TOKENS.to(either_device))).backward()
     torch.optim.SGD(plain.parameters(), 1).step()
     batches = list(zip(inputs.split(1), TOKENS.split(1), strict=True))
     options = {"loss": loops.supervised(criterion), "plan": loops.Simple(1), "listeners": []}

@@ -19,7 +19,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import loops
 import tensorstore_fmt as tsf
 from loops import events, gradients, metrics
-from tests.devices import standing_in
 from tests.loops.engine.test_data_in_runs import Logged
 from tests.loops.engine.test_divergence import BAD, failure, poisoned
 from tests.loops.parallel_job import parallel, wrapped
@@ -108,11 +107,11 @@ class NormAside(nn.Sequential):
         return self[1](self[0](inputs).tanh())
 
 
-def comparable(rank, kind, batch_size, loss=None):
+def comparable(rank, kind, batch_size, loss=None, device="cpu"):
     """Without dropout, augmentation or a trained norm layer, only the grouping of sums differs."""
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(17, 5) + 3, torch.randint(3, (17,)))
-    model = wrapped(kind, NormAside())
+    model = wrapped(kind, NormAside().to(device))
     plan = loops.SimpleThenSWA(loops.Simple(2, ema=0.5), loops.SWA(2))
     result = loops.fit(
         model,
@@ -145,21 +144,24 @@ def comparable(rank, kind, batch_size, loss=None):
     return weights, rows, data.tensors[0].mean(0).tolist()
 
 
-def comparable_as_on_a_gpu(rank, kind, batch_size):
+def comparable_on_gpus(rank, kind, batch_size):
     def loss(model, batch):
         logits = model(batch[0])
         weight = (batch[1] >= 0).sum()
         return loops.Output(F.cross_entropy(logits, batch[1]), weight, logits, batch[1])
 
-    with standing_in():
-        return comparable(rank, kind, batch_size, loss)
+    torch.cuda.set_device(rank)
+    return comparable(rank, kind, batch_size, loss, "cuda")
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_two_ranks_with_uneven_batches_agree_with_one_process_on_twice_the_batch(kind, ranks):
+@pytest.mark.parametrize(
+    "work", [comparable, pytest.param(comparable_on_gpus, marks=pytest.mark.gpu(devices=2))]
+)
+def test_two_ranks_with_uneven_batches_agree_with_one_process_on_twice_the_batch(work, kind, ranks):
     expected = comparable(0, "unwrapped", 4)
     assert_close(expected[0]["norm.running_mean"], expected[2], rtol=1e-5, atol=1e-5)
-    for found in ranks(2, comparable, kind, 2) + ranks(2, comparable_as_on_a_gpu, kind, 2):
+    for found in ranks(2, work, kind, 2):
         assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 

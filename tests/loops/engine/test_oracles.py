@@ -9,7 +9,6 @@ from torch import nn
 from torch.optim import swa_utils
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import loops
 from loops import gradients, schedules
@@ -113,8 +112,7 @@ def test_uneven_batches_and_a_short_last_group_update_as_large_batches_do():
     assert (found.step, found.last_loss) == (4, pytest.approx(expected.last_loss))
 
 
-@pytest.mark.usefixtures("either_device")
-def test_tokens_weigh_by_output_weight_even_where_a_batch_has_none():
+def test_tokens_weigh_by_output_weight_even_where_a_batch_has_none(either_device):
     inputs = torch.randn(4, 6, 3, generator=torch.Generator().manual_seed(0))
     targets = torch.tensor([[-100] * 6, [0] + [-100] * 5, [1, 0, 1, 1, 0, 0], [1, 1] + [-100] * 4])
 
@@ -124,7 +122,7 @@ def test_tokens_weigh_by_output_weight_even_where_a_batch_has_none():
 
     def trained(batches, accumulate):
         torch.manual_seed(0)
-        model = nn.Linear(3, 2)
+        model = nn.Linear(3, 2).to(either_device)
         optimizer = torch.optim.SGD(model.parameters(), 0.5)
         options = {"plan": loops.Simple(2), "accumulate": accumulate, "listeners": []}
         result = loops.fit(model, optimizer, batches, loss=loss, **options)
@@ -185,29 +183,3 @@ def test_optimizer_hooks_and_the_profiler_see_every_update():
         loops.fit(**regression(loops.Simple(1)))
     assert calls == ["global"] * 3 + ["own"] * 3
     assert [event.name for event in profile.function_events].count("Optimizer.step#SGD.step") == 3
-
-
-def test_with_losses_kept_on_the_device_a_step_reads_no_number_from_it(late_device):
-    reads, marks = [], []
-
-    class CountReads(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            reads.append(function is torch.ops.aten._local_scalar_dense.default)
-            return function(*args, **kwargs or {})
-
-    def loss(model, batch):
-        found = model(batch[0])
-        return loops.Output(F.mse_loss(found, batch[1]), len(found), found, batch[1])
-
-    arguments = regression(
-        loops.Simple(1, schedules.warmup_cosine(1), ema=0.9),
-        sizes=[2] * 10,
-        loss=loss,
-        accumulate=2,
-        gradients=[gradients.ClipGlobalNorm(1.0)],
-        metrics={"error": F.l1_loss},
-        listeners=[on(loops.events.StepEnded, lambda _: marks.append(sum(reads)))],
-    )
-    with CountReads():
-        loops.fit(**arguments)
-    assert len(marks) == 5 and len(set(marks)) == 1 and sum(reads) > marks[-1]

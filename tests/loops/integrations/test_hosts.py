@@ -8,10 +8,10 @@ import signal
 import threading
 import time
 import warnings
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import pytest
@@ -22,9 +22,9 @@ from typer.testing import CliRunner
 import loops
 import tensorstore_fmt as tsf
 from loops.integrations.transformers import Trainer
-from loops.runtime.device import Device
+from loops.runtime.device import CudaDevice
 from tensorstore_fmt.cli.app import app
-from tests.devices import late_stream, standing_in
+from tests.gpu.overlap import held_back
 from tests.loops.runs import bits
 from tools.drills.restarts import by_itself, restarts
 from tools.drills.trainer_jobs import HOSTS, Model, with_fit, with_lightning, with_transformers
@@ -428,9 +428,8 @@ def ones_or_a_mask(ones, *size, **options):
 
 
 @each
-@pytest.mark.parametrize("device", ["cpu", "late"])
 def test_a_snapshot_holds_the_state_of_its_step_whatever_the_script_writes_next(
-    script, job, device
+    script, job, either_device
 ):
     def weights(run, wait):
         def write(model):
@@ -446,9 +445,9 @@ def test_a_snapshot_holds_the_state_of_its_step_whatever_the_script_writes_next(
         return {n: bits(loops.read_weights(f"{run.directory}@{n}")) for n in steps_in(run)}
 
     warnings.filterwarnings("ignore", "A parameter or its optimizer state changed")
-    expected = weights(job(), wait=True)
-    with late_stream() if device == "late" else nullcontext():
-        found = weights(job(), wait=False)
+    expected = weights(job(device=either_device), wait=True)
+    with held_back():
+        found = weights(job(device=either_device), wait=False)
     common = found.keys() & expected.keys()
     assert len(common) >= len(expected) - 1 and all(found[n] == expected[n] for n in common)
 
@@ -475,19 +474,21 @@ def test_a_state_that_does_not_fit_in_memory_twice_is_saved_all_the_same(script,
 
 
 @each
-def test_cudnns_dropout_state_is_renewed_in_each_step(script, job):
-    class WithCudnn(Device):
-        renewed = 0
+@pytest.mark.gpu
+def test_cudnns_dropout_state_is_renewed_in_each_step(script, job, monkeypatch):
+    def make(self, job):
+        plain(self, job)
+        self.layers.append(Recurrent(2, 2, num_layers=2, dropout=0.5))
 
-        def hides_dropout_state(self, model):
-            return True
+    class Recurrent(torch.nn.RNN):
+        def forward(self, inputs):
+            return super().forward(inputs)[0]
 
-        def renew_dropout_state(self):
-            self.renewed += 1
-
-    with standing_in(WithCudnn(torch.device("cpu"))) as device:
-        script(job(epochs=1, accumulate=1))
-    assert device.renewed == 13
+    plain, renew = Model.__init__, CudaDevice.renew_dropout_state
+    monkeypatch.setattr(Model, "__init__", make)
+    with mock.patch.object(CudaDevice, renew.__name__, autospec=True, side_effect=renew) as renewed:
+        script(job(epochs=1, accumulate=1, device="cuda"))
+    assert renewed.call_count == 13
 
 
 def drift_apart(rank, script, job):

@@ -82,20 +82,22 @@ def test_patience_can_watch_a_metric_that_should_rise():
     assert result.validation_metrics == {"score": 0.4}
 
 
-@pytest.mark.usefixtures("either_device")
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_bad_loss_names_its_step_and_the_last_good_snapshot(bad, tmp_path):
+def test_a_bad_loss_names_its_step_and_the_last_good_snapshot(bad, tmp_path, either_device):
     snapshots = loops.Snapshots(tmp_path, every_steps=3, keep_last=1)
     with pytest.raises(loops.Diverged, match=r"at step 5\..*The last good snapshot is .*step-3"):
-        loops.fit(**given_losses([1, 1, 1, 1, bad, 1, 1], snapshots=snapshots))
+        loops.fit(
+            **given_losses([1, 1, 1, 1, bad, 1, 1], snapshots=snapshots, device=either_device)
+        )
     assert tsf.Checkpoints(tmp_path).steps() == [3]
 
 
-def test_a_flag_on_the_device_is_read_once_a_listener_has_seen_a_bad_loss(late_device):
+@pytest.mark.gpu
+def test_a_flag_on_the_device_is_read_once_a_listener_has_seen_a_bad_loss():
     seen = []
     listeners = [on(StepEnded, lambda event: seen.append(event.loss))]
     with pytest.raises(loops.Diverged, match="at step 2"):
-        loops.fit(**given_losses([1, math.nan, 1, 1], listeners=listeners))
+        loops.fit(**given_losses([1, math.nan, 1, 1], listeners=listeners, device="cuda"))
     assert len(seen) == 2
 
 

@@ -9,8 +9,6 @@ import tensorstore_fmt as tsf
 from loops.errors import Notice
 from loops.runtime.rng import RandomState, ScopedRng, seed_everything, seed_from
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-
 
 def draws():
     # One normal deviate leaves the other of its pair waiting in each generator.
@@ -81,7 +79,6 @@ def test_another_accelerator_s_generator_is_saved_and_kept_out_of_the_sandbox(ki
 
 
 @pytest.mark.gpu
-@needs_cuda
 def test_cuda_generators_are_saved_and_kept_out_of_the_sandbox():
     torch.rand(3, device="cuda")
     state = tsf.loads(tsf.dumps(RandomState().state_dict()))
@@ -92,7 +89,6 @@ def test_cuda_generators_are_saved_and_kept_out_of_the_sandbox():
 
 
 @pytest.mark.gpu
-@needs_cuda
 def test_a_state_from_a_cpu_loads_on_a_gpu_without_repeating_the_first_draws():
     seed_everything(0)
     first = torch.rand(3, device="cuda")

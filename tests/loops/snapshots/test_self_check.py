@@ -21,9 +21,8 @@ from loops.runtime import digests
 from tensorstore_fmt.storage import local
 from tests import processes
 from tests.cli.conftest import cli  # noqa: F401
-from tests.devices import standing_in
 from tests.distributed.ranks import Group
-from tests.loops.runs import bits, everything, interrupt, job, on, outcome, regression
+from tests.loops.runs import bits, interrupt, job, on, outcome, regression
 
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
@@ -64,10 +63,9 @@ def forgetful(effect):
     return lambda model, batch: F.mse_loss(model(batch[0]), batch[1]) * effect(next(calls))
 
 
-@pytest.mark.usefixtures("either_device")
-def test_an_exact_resume_says_so_in_a_line_an_event_and_its_result(tmp_path, capsys):
-    crash(saving(tmp_path), 13)
-    (event,) = verdicts(saving(tmp_path))
+def test_an_exact_resume_says_so_in_a_line_an_event_and_its_result(tmp_path, capsys, either_device):
+    crash(saving(tmp_path, device=either_device), 13)
+    (event,) = verdicts(saving(tmp_path, device=either_device))
     line = "The resume from step 10 is verified: steps 11 to 13 have the same bits as in the first"
     assert capsys.readouterr().err == f"{line} attempt.\n" == f"{event.message}\n"
     assert (event.step, event.resumed_at, event.first_difference) == (13, 10, None)
@@ -77,10 +75,11 @@ def test_a_first_start_and_a_finished_run_give_no_verdict(tmp_path):
     assert verdicts(saving(tmp_path)) == verdicts(saving(tmp_path)) == []
 
 
-@pytest.mark.usefixtures("either_device")
-def test_a_difference_names_its_step_and_does_not_stop_the_run(tmp_path):
+def test_a_difference_names_its_step_and_does_not_stop_the_run(tmp_path, either_device):
     def arguments():
-        return saving(tmp_path, loss=forgetful(lambda calls: 1 + (calls > 12)))
+        return saving(
+            tmp_path, loss=forgetful(lambda calls: 1 + (calls > 12)), device=either_device
+        )
 
     crash(arguments(), 16)
     with pytest.warns(loops.Notice, match="not exact: the loss differs at step 13"):
@@ -237,7 +236,8 @@ def test_the_record_of_an_abandoned_snapshot_is_never_taken_for_a_new_one(tmp_pa
     assert [event.verified for event in verdicts(saving(tmp_path, **changed))] == [True]
 
 
-def test_only_a_probe_reads_from_the_device(late_device, tmp_path):
+@pytest.mark.gpu
+def test_only_a_probe_reads_from_the_device(tmp_path):
     reads, marks = [], {}
 
     class CountReads(TorchDispatchMode):
@@ -249,38 +249,33 @@ def test_only_a_probe_reads_from_the_device(late_device, tmp_path):
         marks[event.step], reads[:] = sum(reads), []
 
     with CountReads():
-        loops.fit(**saving(tmp_path, 79, 40, sizes=[2] * 80, listeners=[on(StepEnded, mark)]))
+        loops.fit(
+            **saving(
+                tmp_path, 79, 40, sizes=[2] * 80, listeners=[on(StepEnded, mark)], device="cuda"
+            )
+        )
     assert [step for step, count in marks.items() if count and step > 2] == [*range(41, 49), 72]
-
-
-def test_a_device_that_copies_late_gives_the_cpu_s_bits_and_needs_every_wait(tmp_path):
-    with warnings.catch_warnings(action="ignore"):
-        expected = outcome(everything())
-        with standing_in() as device:
-            interrupt(everything(snapshots=Snapshots(tmp_path, every_steps=2)), 3)
-            assert outcome(everything(snapshots=Snapshots(tmp_path, every_steps=2))) == expected
-            assert device.started >= device.arrived > 10
-            device.wait_for = lambda event, copies: None
-            with pytest.raises(loops.Diverged):
-                loops.fit(**regression(loops.Simple(1)))
 
 
 def test_an_empty_mask_makes_no_update_on_any_device(either_device):
     def loss(model, batch):
-        mask = torch.full((len(batch[0]), 1), len(batch[0]) > 1)
+        mask = torch.full((len(batch[0]), 1), len(batch[0]) > 1, device=either_device)
         return loops.Output((model(batch[0]).square() * mask).sum() / mask.sum(), mask.sum())
 
-    found = regression(loops.Simple(1), sizes=[2, 1, 3], loss=loss)
-    expected = regression(loops.Simple(1), sizes=[2, 1, 3], loss=loss)
+    found = regression(loops.Simple(1), sizes=[2, 1, 3], loss=loss, device=either_device)
+    expected = regression(loops.Simple(1), sizes=[2, 1, 3], loss=loss, device=either_device)
     del expected["train_loader"][1]
     assert bits(loops.fit(**found).state.model) == bits(loops.fit(**expected).state.model)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("stop", [3, 6])
-def test_reading_leaves_numpy_s_spare_normal_as_a_restart_does(stop, late_device, tmp_path):
+def test_reading_leaves_numpy_s_spare_normal_as_a_restart_does(stop, tmp_path):
     def arguments(directory):
         np.random.seed(0)
-        return saving(directory, 9, loss=forgetful(lambda calls: 1 + 0.1 * np.random.randn()))
+        return saving(
+            directory, 9, loss=forgetful(lambda calls: 1 + 0.1 * np.random.randn()), device="cuda"
+        )
 
     interrupt(arguments(tmp_path), stop)
     assert outcome(arguments(tmp_path)) == outcome(arguments(tmp_path / "unbroken"))

@@ -6,10 +6,7 @@ from loops import gradients, metrics, schedules
 from loops.events import StepEnded, StepStarted
 from tests.loops.runs import PLANS, interrupt, job, on, outcome
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
