@@ -5,7 +5,8 @@ import os
 
 context = multiprocessing.get_context("forkserver")
 # The first optimizer imports torch._dynamo, which takes longer than most tests.
-context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "hypothesis", "loops.run"])
+PRELOADED = ["torch", "torch._dynamo", "pytest", "hypothesis", "loops.run"]
+context.set_forkserver_preload(PRELOADED)
 
 
 def start(function, *args):
