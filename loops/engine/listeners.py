@@ -42,7 +42,7 @@ class _Guard:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             observer(event)
         if self._copies.fits(buffers := self._buffers()):
-            self._copies.copy_to(buffers)
+            self._copies.copy_to([one.data for one in buffers])  # It counts as no change.
         if modes != list(map(_MODE, self._layers)):
             set_modes(self._roots, dict(zip(self._layers, modes, strict=True)))
         if flags != list(map(_FLAG, self._parameters)):

@@ -276,7 +276,11 @@ class Snapshotter:
 
     def _requests(self) -> Iterator[Request]:
         yield from self.found.requests()
-        yield request_for(state_in(self.host.objects(), generators=False).values(), whole=False)
+        objects = self.host.objects()
+        state = state_in(objects, generators=False)
+        yield request_for(state.values(), whole=False)
+        if self.stock_files is not None:  # Those may hold tensors that the snapshot never copies.
+            yield self._guard.request([*_weights(objects.modules), *floats_in(state, "")])
 
     def save(
         self,

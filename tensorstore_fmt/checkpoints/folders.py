@@ -175,9 +175,10 @@ class FolderSave:
 
     def link(self, path: KeyPath, file: str, keys: KeyPath, tensor: Any) -> None:
         """The snapshot leaves this tensor out, since a file holds it."""
-        from ..frameworks.torch import scalar_type
+        from ..frameworks.torch import place_of, scalar_type
 
-        self._links.append(Link(path, file, keys, tuple(tensor.shape), scalar_type(tensor.dtype)))
+        about = tuple(tensor.shape), scalar_type(tensor.dtype), place_of(tensor)
+        self._links.append(Link(path, file, keys, *about))
 
     def stamp(self, name: str) -> Stamp:
         """What changes when a file is written or removed."""

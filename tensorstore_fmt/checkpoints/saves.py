@@ -40,7 +40,7 @@ class Saves:
         self.buffer = staging.StagingBuffer()
         self.dropped = False
         """The latest save is known to have failed its proof, so nothing of it is written."""
-        self._copying: Worker[Any] | None = None
+        self._copying: Worker[None] | None = None
         self._proving: Worker[None] | None = None
         """Stays until the caller has been told whether the save was dropped."""
         self._writes: list[Worker[None]] = []
@@ -153,7 +153,8 @@ class Saves:
             late[:] = staging.on_devices_among(overlap, copies)
             places = {id(place) for _, place in late}
             checked = (*plan.replicas.values(), *(source for source, _ in late))
-            return staging.copy([one for one in copies if id(one[1]) not in places], checked)
+            early = [one for one in copies if id(one[1]) not in places]
+            return staging.copy_and_fold(early, checked)
 
         differing = plan.differing(lambda: staging.checksums(plan.replicas, copy_now()))
 

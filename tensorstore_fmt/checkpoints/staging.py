@@ -85,7 +85,11 @@ class StagingBuffer:
         self._memory, self._pinned = memoryview(b""), False
 
 
-def copy(copies: Copies, checked: Iterable[Source] = ()) -> dict[int, bytes]:
+def copy(copies: Copies) -> None:
+    copy_and_fold(copies, ())
+
+
+def copy_and_fold(copies: Copies, checked: Iterable[Source]) -> dict[int, bytes]:
     """Devices copy on their side streams while the host's tensors are copied on threads.
 
     The threads hash a large tensor's chunks as they copy them, which costs no time. The result has
@@ -144,7 +148,7 @@ def checksums(
     sources: Mapping[int, Source], folds: Mapping[int, bytes] | None = None
 ) -> dict[int, bytes]:
     """What tells whether a tensor has changed, or equals another. Each is read where it lies."""
-    folds = copy([], sources.values()) if folds is None else folds
+    folds = copy_and_fold([], sources.values()) if folds is None else folds
     found = content_hashes({n: one for n, one in sources.items() if one.copies is None})
     return found | {n: xxh3_128_digest(folds[id(one)]) for n, one in sources.items() if one.copies}
 

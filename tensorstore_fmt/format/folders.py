@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from .descriptors import ScalarType
 from .manifest import decode_dims, decode_scalar_type, is_location, is_size, require
+from .tensors import PLACES
 from .tree import KeyPath
 
 REPLACED = ".replaced"
@@ -22,6 +23,8 @@ class Link(NamedTuple):
     """Its place in that file."""
     dims: tuple[int, ...]
     data_type: ScalarType
+    place: str | None = None
+    """As in `TensorOptions`."""
 
 
 class Folder(NamedTuple):
@@ -43,7 +46,9 @@ class Folder(NamedTuple):
     def encoded(self) -> list[Any]:
         numbers = {name: number for number, name in enumerate(self.files)}
         files = [(name, *found) for name, found in self.files.items()]
-        links = [(path, numbers[file], *rest) for path, file, *rest in self.links]
+        links = [
+            (one.path, numbers[one.file], *one[2 : 6 if one.place else 5]) for one in self.links
+        ]
         return [self.location, self.token, files, links]
 
 
@@ -61,12 +66,13 @@ def decode_folder(field: Any, *, with_links: bool = True) -> Folder:
 
 
 def _link(row: Any, names: list[str]) -> Link:
-    path, number, keys, dims, code = _row(row, list, int, list, list, int)
+    place = row[5] if type(row) is list and len(row) == 6 and row[5] in PLACES else None
+    path, number, keys, dims, code = _row(row[:5] if place else row, list, int, list, list, int)
     has_keys = path and all(type(key) in (str, int) for key in (*path, *keys))
     require(has_keys and 0 <= number < len(names), _MALFORMED)
     data_type = decode_scalar_type(code)
     dims = decode_dims(dims, data_type.itemsize)
-    return Link(tuple(path), names[number], tuple(keys), dims, data_type)
+    return Link(tuple(path), names[number], tuple(keys), dims, data_type, place)
 
 
 def _row(row: Any, *kinds: type) -> list[Any]:

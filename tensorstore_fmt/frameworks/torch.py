@@ -81,13 +81,13 @@ def options_of(tensor: torch.Tensor) -> TensorOptions:
     # With a dimension of size 1, a channels-last tensor is contiguous too.
     if tensor.layout is torch.strided and (1 in tensor.shape or not tensor.is_contiguous()):
         order = dimension_order(tuple(tensor.shape), tensor.stride())
-    place = _place_of(tensor)
+    place = place_of(tensor)
     if kind == "tensor" and order is None and place is None and not tensor.requires_grad:
         return PLAIN
     return TensorOptions(kind, tensor.requires_grad, order, place)
 
 
-def _place_of(tensor: torch.Tensor) -> str | None:
+def place_of(tensor: torch.Tensor) -> str | None:
     if not tensor.is_cpu:
         return "accelerator"
     can_be_pinned = torch.cuda.is_initialized() and is_plain(tensor)

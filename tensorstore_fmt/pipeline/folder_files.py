@@ -13,7 +13,7 @@ from xxhash import xxh3_128
 from ..errors import CorruptFile, Mismatch, MissingFile
 from ..format.folders import Folder, Link
 from ..format.manifest import check_inflation, require
-from ..format.tensors import LazyTensor
+from ..format.tensors import LazyTensor, TensorOptions
 from ..format.tree import show, subtree
 from ..runtime.memory import Scratch
 from ..runtime.threads import check_cancelled, cores, map_on_threads
@@ -58,8 +58,9 @@ class FolderFiles:
                 require(is_there, "a link leads out of its tree")
                 holder, value = value, value[key]
             require(value is None, "a link's place is taken")
+            options = TensorOptions(place=link.place)
             fill, identity = partial(self._read, link), (id(self), *link[1:])
-            holder[link.path[-1]] = LazyTensor(link.dims, link.data_type, fill, identity=identity)
+            holder[link.path[-1]] = LazyTensor(link.dims, link.data_type, fill, options, identity)
 
     def problems(self) -> dict[str, CorruptFile]:
         """One for each file that is not as it was written."""
@@ -129,7 +130,7 @@ class FolderFiles:
             found = subtree(self._tree(link.file), link.keys, link.file)
         except Mismatch:
             found = None
-        if not isinstance(found, LazyTensor) or (found.dims, found.data_type) != link[3:]:
+        if not isinstance(found, LazyTensor) or (found.dims, found.data_type) != link[3:5]:
             raise CorruptFile(
                 f"{self._owner} is malformed: {link.file} does not hold {show(link.path)}."
             )
