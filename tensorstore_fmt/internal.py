@@ -14,7 +14,7 @@ from .checkpoints.resolve import resolve
 from .checkpoints.run import RunDirectory
 from .checkpoints.staging import tensor_checksums
 from .errors import missing_extra, some, span
-from .file import load_with_classes, restoring_to
+from .file import load_with_classes
 from .format import encoding
 from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
@@ -43,7 +43,6 @@ from .frameworks import (
     set_generator_state,
     whole_of,
 )
-from .frameworks.folding import as_bytes
 from .frameworks.objects import items_of
 from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
 from .storage import create

@@ -15,10 +15,11 @@ import xxhash
 
 from loops.runtime.reachable import reachable
 from loops.runtime.readback import Reduce, Request, elements, read
-from tensorstore_fmt.internal import as_bytes, folding, generator_state, is_generator, local_shard
+from tensorstore_fmt.internal import folding, generator_state, is_generator, local_shard
 
 SAMPLE_SIZE = 1024
 _FEW = 32
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -150,9 +151,9 @@ def dense_parts(tensor: Any) -> list[torch.Tensor]:
 
 
 def _host_bytes(tensor: torch.Tensor) -> Any:
-    if tensor.dtype is torch.float32 and tensor.is_contiguous() and not tensor.is_neg():
-        return tensor.numpy()
-    return as_bytes(tensor).numpy()
+    if tensor.dtype in _FLOATS and tensor.is_contiguous() and not tensor.is_neg():
+        return (tensor.view(torch.int16) if tensor.dtype is torch.bfloat16 else tensor).numpy()
+    return folding.as_bytes(tensor).numpy()
 
 
 def _sampled_bytes(tensor: torch.Tensor) -> Any:

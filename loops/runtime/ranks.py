@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from loops.errors import notify
 from loops.runtime import wrappers
-from tensorstore_fmt.internal import as_bytes, is_dtensor, new_gloo_group
+from tensorstore_fmt.internal import folding, is_dtensor, new_gloo_group
 
 T = TypeVar("T")
 _PATIENCE_SECONDS = 30
@@ -92,7 +92,7 @@ class RankGroup:
         """Give the tensor the values that it has on rank `source`."""
         if self.size > 1:
             dense = tensor.contiguous()
-            dist.broadcast(as_bytes(dense), source, self._group_for(dense))
+            dist.broadcast(folding.as_bytes(dense), source, self._group_for(dense))
             if dense is not tensor and not torch.equal(dense, tensor):
                 tensor.copy_(dense)
 
@@ -103,14 +103,16 @@ class RankGroup:
         """
         if self.size == 1:
             return lambda: None
-        work: Any = dist.all_to_all_single(as_bytes(received), as_bytes(sent), async_op=True)
+        work: Any = dist.all_to_all_single(
+            folding.as_bytes(received), folding.as_bytes(sent), async_op=True
+        )
         wait: Callable[[], object] = work.wait
         return wait
 
     def join(self, whole: torch.Tensor, own: torch.Tensor) -> None:
         """Fill `whole` with every rank's slice."""
         whole.view(self.size, len(own))[self.rank].copy_(own)
-        slices = list(as_bytes(whole).chunk(self.size)) if self.size > 1 else []
+        slices = list(folding.as_bytes(whole).chunk(self.size)) if self.size > 1 else []
         if slices and not whole.is_cpu:
             dist.all_gather(slices, slices[self.rank])
             return
@@ -124,7 +126,7 @@ class RankGroup:
         for name, tensor in tensors.items() if self.size > 1 else ():
             by_device[tensor.device].append(name)
         for names in by_device.values():
-            own = [as_bytes(tensors[name].detach()) for name in names]
+            own = [folding.as_bytes(tensors[name].detach()) for name in names]
             joined = torch.cat(own)
             found, sizes = joined.clone(), list(map(len, own))
             dist.broadcast(found, 0, self._group_for(found))

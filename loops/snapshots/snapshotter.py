@@ -33,7 +33,6 @@ from tensorstore_fmt.internal import (
     load_with_classes,
     rank_coordinator,
     require_loop,
-    restoring_to,
     some,
     trainer_of,
 )
@@ -235,7 +234,8 @@ class Snapshotter:
             self.note_start()  # What is about to be loaded is not so on purpose.
             self._keeps_guard = True
         register_optimizer_objects()
-        notices, record = host.load(restoring_to(file, host.device()), is_new_branch), host.record
+        file = RunDirectory.restoring_to(file, host.device())
+        notices, record = host.load(file, is_new_branch), host.record
         ranks = RankGroup() if host.ranks_alike else self.ranks
         same_ranks = len(tree[record]["ranks"]) == ranks.size
         own = ranks.rank * same_ranks
@@ -263,7 +263,8 @@ class Snapshotter:
         if "found" not in file.keys(record := self.host.record):
             return {}, None
         # Most of it is copied into live tensors, and the rest has its own marks for the device.
-        load = partial(load_with_classes, restoring_to(file, "cpu"), record, "found", as_saved=True)
+        on_host = RunDirectory.restoring_to(file, "cpu")
+        load = partial(load_with_classes, on_host, record, "found", as_saved=True)
         own = load("ranks", rank)
         records = load("shared") | own["own"]
         return records, unpacked(own["digests"]) if same_ranks else None

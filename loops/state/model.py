@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterable, Iterator, Mapping
-from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from loops.runtime.digests import WHOLE, dense_parts, digests, request_for
 from loops.runtime.ranks import RankGroup
 from loops.runtime.readback import Request
 from loops.state.parts import Stored
-from tensorstore_fmt.internal import PartialModule, as_bytes, folding, tensor_checksums, whole_of
+from tensorstore_fmt.internal import PartialModule, folding, tensor_checksums, whole_of
 
 _BATCH_BYTES = 64 << 20
 
@@ -107,7 +106,7 @@ class FrozenParameters:
         wrappers.reshard(self._model)
         stored.load_into(PartialModule(self._model, list(self.missing_from(stored.file).values())))
 
-    def _checksums(self) -> dict[str, list[bytes | int]]:
+    def _checksums(self) -> dict[str, list[object]]:
         parts = {name: dense_parts(one) for name, one in self._unmoved.items()}
         every = [part for own in parts.values() for part in own]
         on_host = iter(tensor_checksums(one for one in every if one.is_cpu))  # On several threads.
@@ -124,20 +123,25 @@ class FrozenParameters:
 def _fingerprints(tensors: Iterable[torch.Tensor]) -> Iterator[str]:
     """Their hash needs every byte on the host, so a device sends many tensors at a time."""
     batch, size = list[torch.Tensor](), 0
-    for whole in chain(map(whole_of, tensors), [None]):
-        is_batched = (
-            type(whole) is torch.Tensor and not whole.is_cpu and whole.nbytes < _BATCH_BYTES
-        )
+    for whole in map(whole_of, tensors):
+        is_plain = not hasattr(whole, "__tensor_flatten__")
+        is_batched = is_plain and not whole.is_cpu and whole.nbytes < _BATCH_BYTES
         if not is_batched or size > _BATCH_BYTES:
-            yield from map(_text, batch, folding.to_host(list(map(as_bytes, batch))))
+            yield from _texts(batch)
             batch, size = [], 0
         if is_batched:
-            batch, size = [*batch, whole], size + whole.nbytes
-        elif hasattr(whole, "__tensor_flatten__"):
+            batch.append(whole)
+            size += whole.nbytes
+        elif is_plain:
+            yield _text(whole, folding.as_bytes(whole).cpu().numpy().data)
+        else:
             inner = (getattr(whole, name) for name in whole.__tensor_flatten__()[0])
             yield _text(whole, " ".join(_fingerprints(inner)).encode())
-        elif whole is not None:
-            yield _text(whole, as_bytes(whole).cpu().numpy().data)
+    yield from _texts(batch)
+
+
+def _texts(tensors: list[torch.Tensor]) -> Iterator[str]:
+    return map(_text, tensors, folding.to_host(list(map(folding.as_bytes, tensors))))
 
 
 def _text(tensor: torch.Tensor, data: Any) -> str:

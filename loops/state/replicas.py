@@ -29,7 +29,7 @@ class ShardedGradients:
     only FSDP2's private record of a parameter leads to.
     """
 
-    def __init__(self, models: Iterable[nn.Module], *, is_open: bool) -> None:
+    def __init__(self, models: Iterable[nn.Module], *, is_open: bool = True) -> None:
         states = (one._get_fsdp_state() for model in models for one in wrappers.shards(model))
         records = (one for state in states for g in _groups_of(state) for one in g.fsdp_params)
         self._records = {str(number): one for number, one in enumerate(dict.fromkeys(records))}
@@ -39,17 +39,21 @@ class ShardedGradients:
         found = ((name, one.sharded_param.grad) for name, one in self._open.items())
         return {name: gradient for name, gradient in found if gradient is not None}
 
-    def load_reduced(self, stored: Stored) -> None:
-        parameters = {name: one.sharded_param for name, one in self._records.items()}
-        stored.load_into(saved := ShapedLike(parameters))
-        for name, parameter in parameters.items():
-            parameter.grad = saved.value.get(name)
+    def read_reduced(self, stored: Stored) -> dict[str, torch.Tensor]:
+        """New shards, like their parameters'."""
+        saved = ShapedLike({name: one.sharded_param for name, one in self._records.items()})
+        stored.load_into(saved)
+        return dict(saved.value)
+
+    def set_reduced(self, saved: Mapping[str, torch.Tensor]) -> None:
+        for name, one in self._records.items():
+            one.sharded_param.grad = saved.get(name)
 
     def own(self) -> dict[str, torch.Tensor]:
         found = ((name, _unreduced(one)) for name, one in self._open.items())
         return {name: local_shard(gradient) for name, gradient in found if gradient is not None}
 
-    def load_own(self, saved: Mapping[str, torch.Tensor]) -> None:
+    def set_own(self, saved: Mapping[str, torch.Tensor]) -> None:
         for name, one in self._records.items():
             if hasattr(one, "_unsharded_param"):
                 one._unsharded_param.grad = None

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from .. import frameworks, storage
 from ..errors import Error, Locked, Mismatch
-from ..file import File, folder_files
+from ..file import File, folder_files, restoring_to
 from ..format.descriptors import Compress
 from ..format.folders import Folder
 from ..format.loop_record import Origin, read_origins, require_loop
@@ -512,6 +512,8 @@ class RunDirectory(Checkpoints):
         linked = [path / name for name in {link.file for link in files.record.links}]
         are_later = all(one.exists() and one.stat().st_mtime_ns > taken for one in linked)
         return are_later and len(files.problems()) > 1
+
+    restoring_to = staticmethod(restoring_to)
 
     @staticmethod
     def is_finite(file: File) -> bool:

@@ -57,7 +57,8 @@ def fold_on_host(memory: Any, *, rows: bool = True) -> bytes:
         return data.tobytes()
     end = len(data) - len(data) % _ROW_BYTES
     words = data[:end].view(np.uint64).reshape(-1, _ROW_WORDS)
-    return b"".join([*(np.add.reduce(words, axis) for axis in (0, 1)[: 1 + rows]), data[end:]])
+    sums = (np.add.reduce(words, axis) for axis in (0, 1)[: 1 + rows])
+    return b"".join([*sums, data[end:].data])
 
 
 def to_host(tensors: Sequence[torch.Tensor]) -> list[bytes]:

@@ -259,6 +259,45 @@ def test_a_save_in_mid_accumulation_holds_fsdp2_s_gradients(tmp_path, syncs):
     in_new_processes(2, accumulate_with_fsdp2, str(tmp_path / "run"), syncs)
 
 
+def accumulate_by_hand(rank, directory):
+    from tools.drills import trainer_jobs
+
+    class ByHand(trainer_jobs.Module):
+        def __init__(self, job):
+            super().__init__(job)
+            self.automatic_optimization = False
+
+        def training_step(self, batch, index):
+            if index % 2:  # So each snapshot comes after a batch that no update has used.
+                self.optimizers().step(), self.optimizers().zero_grad()
+            self.model.set_requires_gradient_sync(index % 4 < 2)
+            self.manual_backward(self.model(**batch)["loss"])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def start(name, crashes_at=None):
+        def after_step(step):
+            if step == crashes_at:
+                raise Crash
+
+        options = {"sharded": True, "accumulate": 1, "every": 1, "samples": 64, "epochs": 1}
+        job = trainer_jobs.Job(f"{directory}/{name}", device="cuda", **options)
+        job = replace(job, after_step=after_step, options={"limit_val_batches": 0})
+        return trainer_jobs.with_lightning(job)["bits"]
+
+    trainer_jobs.Module = ByHand
+    for step in (2, 3):
+        with pytest.raises(Crash):
+            start("broken", step)
+    assert start("broken") == start("unbroken")
+
+
+@pytest.mark.gpu(devices=2)
+def test_lightning_s_snapshot_holds_fsdp2_s_gradients_under_manual_optimization(tmp_path):
+    in_new_processes(2, accumulate_by_hand, str(tmp_path))
+
+
 # Calls from other threads and processes
 
 

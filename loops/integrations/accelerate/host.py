@@ -410,7 +410,10 @@ class AccelerateHost:
                 **({} if accelerator.scaler is None else {"scaler": accelerator.scaler}),
                 "registered": self._registered(),
                 "gradients": Part(lambda: gradients, partial(set_gradients, parameters)),
-                "sharded_gradients": InPlace(sharded.reduced, sharded.load_reduced),
+                "sharded_gradients": InPlace(
+                    sharded.reduced,
+                    lambda stored: sharded.set_reduced(sharded.read_reduced(stored)),
+                ),
                 "buckets": Part(self._buckets().state_dict, self._orders.update),
                 "ranks": OfEachRank(
                     {
@@ -420,7 +423,7 @@ class AccelerateHost:
                             for n, one in enumerate(loaders)
                         },
                         "torchmetrics": Total(metrics.state_dict, metrics.load_sum),
-                        "gradients": Part(sharded.own, sharded.load_own),
+                        "unreduced": Part(sharded.own, sharded.set_own),
                         "random": RANDOM,
                     }
                 ),

@@ -41,7 +41,7 @@ from loops.snapshots.starts import Start, choose_run
 from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects, has_state
 from loops.state.parts import RANDOM, OfEachRank, Part, Parts, Stored
-from loops.state.replicas import Buckets, pending_gradients, set_gradients
+from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
 from tensorstore_fmt.internal import RankedStep, Row, items_of, load_with_classes, require_loop
 from tensorstore_fmt.lightning import LIGHTNING, UNSTORED, key_of_model, storable
 
@@ -232,6 +232,12 @@ class LightningHost:
             checkpoint["optimizer_states"] = list(load_with_classes(file, "optimizer").values())
         has_gradients = same_ranks and not self._is_sharded
         saved["gradients"] = file.load("trainer", "gradients") if has_gradients else {}
+        saved["reduced"] = {}
+        if same_ranks and "sharded_gradients" in file.keys("trainer"):
+            sharded = ShardedGradients([self._trainer.lightning_module])
+            saved["reduced"] = sharded.read_reduced(Stored(file, ("trainer", "sharded_gradients")))
+        if not same_ranks:
+            saved["unreduced"] = {}
         if ranks.rank and not same_ranks:
             saved["torchmetrics"] = {}
         self._saved, self._checkpoint = saved, checkpoint
@@ -313,6 +319,8 @@ class LightningHost:
         self._metrics.load_sum([saved["torchmetrics"]])
         self._switches.load_state_dict(saved["switches"])
         set_gradients(list(module.parameters()), saved["gradients"])
+        (sharded := ShardedGradients([module])).set_reduced(saved["reduced"])
+        sharded.set_own(saved.get("unreduced", {}))
         assert self._resumed is not None
         self._resumed.finish()
 
@@ -371,7 +379,7 @@ class LightningHost:
             self.snapshotter.check.after_step(difference_in(self.loaders.passes))
 
     def before_validation(self, is_planned: bool) -> None:
-        # No snapshot holds FSDP2's gradients.
+        # FSDP2's gradients would be lost on another number of ranks.
         if not (self._is_sharded and self._trainer.fit_loop._should_accumulate()):
             loaders = self.loaders.validation or ()
             has_workers = any(getattr(one, "num_workers", 0) for one in loaders)
@@ -483,6 +491,8 @@ class LightningHost:
         gradients = (
             pending_gradients(list(module.parameters())) if is_open and not self._is_sharded else {}
         )
+        sharded = ShardedGradients([module], is_open=is_open)
+        own["unreduced"] = sharded.own()
         reason = self._stop_reason(self._mid_epoch) if self._validates is None else None
         frozen = self._frozen.left_out()
         step, epoch = trainer.global_step, trainer.current_epoch
@@ -497,6 +507,7 @@ class LightningHost:
                 "frozen": Part(lambda: frozen),
                 "checkpoint": Part(lambda: checkpoint),
                 "gradients": Part(lambda: gradients),
+                "sharded_gradients": Part(sharded.reduced),
                 "ranks": OfEachRank({name: Part(partial(own.get, name)) for name in own}),
             },
         }
