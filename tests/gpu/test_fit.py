@@ -1,17 +1,34 @@
+import warnings
+
 import pytest
 import torch
+import torchmetrics
+from torch.utils.data import DataLoader, TensorDataset
 
 import loops
-from loops import gradients, metrics, schedules
+import tensorstore_fmt as tsf
+from loops import gradients, listeners, metrics, schedules
 from loops.events import StepEnded, StepStarted
-from tests.loops.runs import PLANS, interrupt, job, on, outcome
+from tests.loops.runs import (
+    PLANS,
+    bits,
+    everything,
+    fixed_images,
+    interrupt,
+    job,
+    network,
+    on,
+    outcome,
+)
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
-def deterministic_kernels(monkeypatch):
+def deterministic_kernels_and_waits_allowed_again(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    yield
+    torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("precision", [None, "bfloat16", "float16"])
@@ -52,7 +69,71 @@ def test_steps_do_not_make_the_host_wait_for_the_device():
             on(StepEnded, lambda e: e.step == 9 and torch.cuda.set_sync_debug_mode("default")),
         ],
     )
-    try:
-        assert loops.fit(**arguments).step == 10
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert loops.fit(**arguments).step == 10
+
+
+def test_every_feature_at_once_resumes_exactly(tmp_path):
+    def arguments(**options):
+        scores = {"classes": torchmetrics.AUROC("multiclass", num_classes=3)}
+        return everything(scores, device="cuda", **options)
+
+    snapshots = loops.Snapshots(tmp_path, every_steps=2, incremental=True)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        interrupt(arguments(snapshots=snapshots), step=3)
+        assert outcome(arguments(snapshots=snapshots)) == outcome(arguments())
+
+
+def test_kept_weights_are_those_that_each_step_ended_with(tmp_path):
+    snapshots, live = loops.Snapshots(tmp_path, keep_weights_every=1), {}
+    arguments = job(loops.Simple(steps=5), device="cuda", snapshots=snapshots)
+    note = on(StepEnded, lambda e: live.update({e.step: bits(arguments["model"].state_dict())}))
+    loops.fit(**arguments | {"listeners": [note]})
+    assert {step: bits(loops.read_weights(f"{tmp_path}@{step}")) for step in range(1, 6)} == live
+
+
+def test_the_extras_modules_go_to_the_device_and_its_memory_is_recorded():
+    teacher, memory = torch.nn.Linear(1024, 1024), listeners.Memory(quiet=True)
+    loops.fit(**job(device="cuda", extras={"teacher": teacher}, listeners=[memory]))
+    assert teacher.weight.is_cuda
+    peak = memory.recorder.percentile("peak device memory", 100)
+    assert 4 < memory.recorder.percentile("device memory", 100) <= peak
+
+
+def test_predictions_come_back_to_the_host_with_the_values_of_plain_calls():
+    model, batches = network().eval(), fixed_images(10, 4)
+    found = loops.predict(model, batches, device="cuda")
+    assert bits(found) == bits([model(images.cuda()) for images, _ in batches])
+    assert all(one.is_cpu for one in found)
+
+
+def test_a_language_models_tokens_are_counted_without_a_wait():
+    ids = torch.randint(16, (6, 2, 9))
+    model = torch.nn.Embedding(16, 16).cuda()
+    expected = torch.nn.functional.cross_entropy(
+        model(ids[..., :-1].cuda()).flatten(0, 2), ids[..., 1:].flatten().cuda()
+    )
+    watch = [
+        on(StepStarted, lambda e: e.step == 2 and torch.cuda.set_sync_debug_mode("error")),
+        on(StepEnded, lambda e: e.step == 5 and torch.cuda.set_sync_debug_mode("default")),
+    ]
+    options = {"loss": loops.causal_lm(), "plan": loops.Simple(1), "listeners": watch}
+    result = loops.fit(model, torch.optim.SGD(model.parameters(), 0), list(ids), **options)
+    assert result.history[0].training_loss == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_data_on_the_device_resumes_and_other_data_there_is_refused(tmp_path):
+    def arguments(seed=0, **options):
+        images = torch.randn(3000, 2, 4, 4, generator=torch.Generator().manual_seed(seed))
+        data = TensorDataset(images.cuda(), (images.sum((1, 2, 3)) > 0).long().cuda())
+        loader = DataLoader(data, 4, shuffle=True)
+        return job(loops.Simple(steps=6), train_loader=loader, device="cuda", **options)
+
+    interrupt(arguments(snapshots=tmp_path), step=3)
+    with pytest.raises(tsf.Mismatch, match="data"):
+        loops.fit(**arguments(1, snapshots=tmp_path))
+    assert outcome(arguments(snapshots=tmp_path)) == outcome(arguments())
+
+
+def test_a_kind_of_accelerator_that_is_not_there_is_refused():
+    with pytest.raises(ValueError, match="finds no XPU device"):
+        loops.fit(**job(device="xpu"))

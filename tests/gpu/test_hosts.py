@@ -9,9 +9,11 @@ from functools import partial
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 import loops
 import tensorstore_fmt as tsf
+from tests.loops.runs import bits
 from tools import emulated_cuda
 from tools.drills.restarts import by_itself, restarts
 from tools.drills.trainer_jobs import HOSTS, SCRIPTS, Job
@@ -23,9 +25,13 @@ CASES = {
     "workers": (HOSTS, 1, {"workers": 1, "background": True}),
     "float16 and a fused optimizer": (HOSTS, 1, {"float16": True, "fused": True}),
     "DataParallel": (["transformers"], 1, {"gpus_in_a_process": 2, "samples": 60}),
-    "DDP in float16": (HOSTS, 2, {"float16": True, "fused": True}),
-    "FSDP2": (HOSTS, 2, {"sharded": True}),
-    "the plugin for FSDP2": (["transformers", "accelerate"], 2, {"plugin": True}),
+    "DDP in float16": (HOSTS, 2, {"float16": True, "fused": True, "keep_weights_every": 1}),
+    "FSDP2": (HOSTS, 2, {"sharded": True, "keep_weights_every": 1}),
+    "the plugin for FSDP2": (
+        ["transformers", "accelerate"],
+        2,
+        {"plugin": True, "keep_weights_every": 1},
+    ),
 }
 
 
@@ -39,6 +45,11 @@ def each_case_of(chosen):
             if host in chosen
         ]
     return pytest.mark.parametrize(("host", "ranks", "options"), cases)
+
+
+def has_a_context(device):
+    """It costs some hundred MiB, and a call without a device guard makes one on device 0."""
+    return torch._C._cuda_hasPrimaryContext(device)
 
 
 def train(host, settings, killed_at, rank):
@@ -70,6 +81,9 @@ def train(host, settings, killed_at, rank):
     warnings.simplefilter("error", loops.Notice)
     with emulated_cuda.without_races():
         found = HOSTS[host](Job(**settings, after_step=after_step, in_forward=check_the_device))
+    if "gpus_in_a_process" not in settings:
+        used = [one for one in range(torch.cuda.device_count()) if has_a_context(one)]
+        assert used == [rank]
     return found | {"scaler": scaler}, steps
 
 
@@ -85,7 +99,8 @@ def outcomes(host, job, ranks):
 
 def small_job(directory, ranks, **options):
     """It has two epochs of four steps."""
-    return dict(directory=str(directory), device="cuda", samples=30 * ranks, epochs=2) | options
+    usual = {"device": "cuda", "samples": 30 * ranks, "epochs": 2}
+    return usual | options | {"directory": str(directory)}
 
 
 @each_case_of(HOSTS)
@@ -103,12 +118,22 @@ def test_a_killed_run_ends_on_the_unbroken_bits(host, ranks, options, tmp_path):
     stops = restarts(lambda: start(host, job, ranks, kills.pop(0)), [by_itself], is_resumed)
     assert len(list(stops)) == 1
 
-    # Whoever wrote it, one process can have the last snapshot on its own device.
-    with warnings.catch_warnings(action="ignore"):
-        on_gpu, on_host = (tsf.load(job["directory"], device=device) for device in ("cuda", "cpu"))
-    tensors = [one for one in torch.utils._pytree.tree_leaves(on_gpu) if torch.is_tensor(one)]
-    assert len(tensors) > 18 and all(one.is_cuda for one in tensors)
-    assert tsf.dumps(on_gpu) == tsf.dumps(on_host)
+    warnings.filterwarnings("ignore", ".*of rank 0")
+    on_gpu, on_host = (tensors_in(tmp_path / "broken", device) for device in ("cuda", "cpu"))
+    assert len(on_gpu) > 18 and all(one.is_cuda for one in on_gpu) and bits(on_gpu) == bits(on_host)
+    if "keep_weights_every" in options and host != "accelerate":
+        kept = kept_in(tmp_path / "broken")
+        assert len(kept) == 8 and kept == kept_in(tmp_path / "unbroken")
+        assert kept[6] == bits(loops.read_weights(f"{tmp_path}/broken@6")) != kept[5]
+
+
+def tensors_in(directory, device):
+    return list(filter(torch.is_tensor, tree_leaves(tsf.load(directory, device=device))))
+
+
+def kept_in(directory):
+    files = {tsf.load(one)["loop"]["step"]: one for one in directory.glob("weights/*.tsf")}
+    return {step: bits(loops.read_weights(file, "last")) for step, file in files.items()}
 
 
 @each_case_of(SCRIPTS)

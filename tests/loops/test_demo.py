@@ -5,12 +5,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import loops
 from loops.demo import train
 from loops.demo.__main__ import main
 from tensorstore_fmt.checkpoints.checks import CheckFiles
 from tests import processes
+from tools.emulated_cuda import without_races
+from tools.starts import on_ranks
 
 
 @pytest.fixture
@@ -85,3 +88,14 @@ def test_a_missing_text_is_a_wrong_call(tmp_path, capsys):
 
 def test_a_sample_cannot_send_codes_to_the_terminal():
     assert train.quoted(b"a\x1b[2Jb\r\n\xffc") == "  a[2Jb\n  \ufffdc"
+
+
+def on_the_gpu(rank, arguments):
+    with without_races():
+        assert main(arguments) == 0
+    return torch.cuda.max_memory_allocated() > 0 and torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.gpu
+def test_the_demo_takes_a_gpu_and_asks_for_its_deterministic_kernels(arguments, tmp_path):
+    assert on_ranks(1, on_the_gpu, [*arguments, str(tmp_path / "run")], method="forkserver")[0]

@@ -8,6 +8,7 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import accelerate
@@ -68,6 +69,8 @@ class Job:
     """Metrics that the model holds, and updates in training."""
     keeps_one: bool = False
     """Transformers' `save_total_limit=1`."""
+    keep_weights_every: int | None = None
+    """For each host but Accelerate."""
     background: bool = False
     """For Accelerate's `save_state`."""
     resume: object = None
@@ -150,6 +153,11 @@ def adamw(model, job):
     return torch.optim.AdamW(model.parameters(), 0.01, fused=job.fused or None)
 
 
+def snapshots_of(job):
+    kept = job.keep_weights_every
+    return loops.Snapshots(job.directory, every_steps=job.every, keep_weights_every=kept)
+
+
 def world_size():
     return int(os.environ.get("WORLD_SIZE", "1"))
 
@@ -194,7 +202,7 @@ def with_fit(job):
         "plan": loops.Simple(job.epochs),
         "validation": evaluation_loader(job),
         "accumulate": job.accumulate,
-        "snapshots": loops.Snapshots(job.directory, every_steps=job.every),
+        "snapshots": snapshots_of(job),
         "listeners": [watch],
     }
     result = loops.fit(model, optimizer, loader(job), **options | job.options)
@@ -237,6 +245,8 @@ def transformers_trainer(job, kind=None, callbacks=(), model=None):
     arguments = transformers.TrainingArguments(**arguments | job.options)
     arguments._n_gpu = min(arguments.n_gpu, job.gpus_in_a_process)
     kind = kind or (transformers.Trainer if job.stock else our_transformers.Trainer)
+    if job.keep_weights_every and not job.stock:
+        kind = partial(kind, snapshots=snapshots_of(job))
     model = model or Model(job)
     if job.sharded:
         # Transformers sets these on a model that it shards as it loads it.
@@ -326,8 +336,7 @@ def lightning_trainer(job):
     }
     if job.stock:
         return lightning.Trainer(**options | job.options)
-    snapshots = loops.Snapshots(job.directory, every_steps=job.every)
-    return our_lightning.Trainer(**{"snapshots": snapshots} | options | job.options)
+    return our_lightning.Trainer(**{"snapshots": snapshots_of(job)} | options | job.options)
 
 
 def with_lightning(job):

@@ -136,7 +136,9 @@ inline Tensor &copy(Tensor &target, const Tensor &source, bool non_blocking) {
     const Tensor &host = target.is_cuda() ? source : target;
     // torch's pinned allocator keeps memory until its copies are done. Nothing keeps other memory.
     const bool is_torchs = host.has_storage() && host.storage().allocator() == &pinned_allocator;
-    const auto run = [to = host_view(target), kept = is_torchs ? host.storage() : c10::Storage(),
+    const auto run = [to = host_view(target),
+                      memory = memory_of(target.is_cuda() ? target : source),
+                      kept = is_torchs ? host.storage() : c10::Storage(),
                       from = source._is_zerotensor() ? source : host_view(source)] {
         const c10::InferenceMode without_autograd;
         const c10::impl::ExcludeDispatchKeyGuard without_versions(

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <set>
 
 #include <ATen/EmptyTensor.h>
@@ -24,6 +25,7 @@ struct Access {
 };
 
 struct Block {
+    std::shared_ptr<void> memory; // Late copies share it, so that a free does not hasten them.
     size_t size;
     int stream;                 // It was allocated on this one, whose later work may reuse it.
     std::set<int> recorded;     // The streams that were given to record_stream.
@@ -66,16 +68,15 @@ inline void release(void *address) {
     auto entry = blocks.extract(address);
     if (!entry) return;
     const Block &block = entry.mapped();
-    Clock last_use = {};
-    for (const Access &use : block.recent) {
-        last_use[use.stream] = std::max(last_use[use.stream], use.tick);
+    for (const Access &use : block.recent)
         if (use.stream != block.stream && !block.recorded.count(use.stream))
             freed_in_use[block.stream].push_back(use);
-    }
-    catch_up(last_use);
     state.counts.live -= block.size;
-    memset(address, POISON, block.size);
-    free(address);
+}
+
+inline std::shared_ptr<void> memory_of(const at::Tensor &tensor) {
+    const auto found = tensor.is_cuda() ? blocks.find(tensor.storage().data()) : blocks.end();
+    return found == blocks.end() ? nullptr : found->second.memory;
 }
 
 struct HostBacked : c10::Allocator {
@@ -97,7 +98,8 @@ inline struct DeviceAllocator : HostBacked {
         for (const Access &use : std::exchange(freed_in_use[stream], {}))
             if (!use.is_before(clock_of(stream))) report_race("the reuse of memory", stream, use);
         const Access first = {stream, clock_of(stream)[stream], 0, size, true, "an allocation"};
-        blocks[address] = {size, stream, {}, {first}};
+        const auto poison_and_free = [size](void *address) { free(memset(address, POISON, size)); };
+        blocks[address] = {{address, poison_and_free}, size, stream, {}, {first}};
         state.counts.live += size;
         state.counts.peak = std::max(state.counts.peak, state.counts.live);
         return {address, address, release, device};
