@@ -3,7 +3,7 @@
 python tools/dev.py demo [ARGUMENTS]        the demo
 python tools/dev.py check [ARGUMENTS]       linter, type checker, import rules, manual and tests
 python tools/dev.py docs                    the manual and its API reference, in build/manual
-python tools/dev.py gpu [ARGUMENTS]         the tests that need a CUDA device
+python tools/dev.py gpu [ARGUMENTS]         the tests and the benchmark for a GPU
 python tools/dev.py oldest [ARGUMENTS]      tests with the oldest declared version of each library
 python tools/dev.py s3 [ARGUMENTS]          the drills on S3, against moto and SeaweedFS
 python tools/dev.py resumes [ARGUMENTS]     the drill of resumes, with third-party libraries
@@ -76,9 +76,16 @@ def pin_oldest() -> str:
     return file.relative_to(ROOT).as_posix()
 
 
-def run(*command: str, allowed: int = 0) -> None:
-    if (status := subprocess.call(command, cwd=ROOT)) not in (0, allowed):
+def run(*command: str) -> None:
+    if status := subprocess.call(command, cwd=ROOT):
         sys.exit(status)
+
+
+def test(arguments: list[str]) -> None:
+    """The tests for a GPU have a process of their own, since the emulated one changes torch."""
+    passes = [[]] if "-m" in arguments else [[], ["-m", "gpu and not slow"]]
+    statuses = {subprocess.call([*PYTEST, *marks, *arguments], cwd=ROOT) for marks in passes}
+    sys.exit(max(statuses - {NO_TESTS}, key=abs, default=NO_TESTS))
 
 
 def become(*command: str) -> None:
@@ -107,17 +114,17 @@ def main() -> None:
                 run(PYTHON, "-m", "tools.emulated_cuda.build")
             if building.returncode:
                 sys.exit(building.returncode)
-            run(*PYTEST, *arguments)
-            if "-m" not in arguments:
-                # The emulated GPU changes torch for a whole process.
-                run(*PYTEST, "-m", "gpu and not slow", *arguments, allowed=NO_TESTS)
+            test(arguments)
         case ["docs"]:
             install("docs")
             run(*SPHINX)
             print(f"Open {ROOT / 'build/manual/docs/index.html'}")
         case ["gpu", *arguments]:
             install("dev")
-            run(PYTHON, "-m", "pytest", "-m", "gpu", *arguments)
+            tests = *PYTEST, "--maxprocesses=4", "-m", "gpu", *arguments
+            status = subprocess.call(tests, cwd=ROOT)  # The table is of use after a failure too.
+            run(PYTHON, "-m", "tools.emulated_cuda", "-m", "tools.benchmarks.gpu")
+            sys.exit(status)
         case ["oldest", *arguments]:
             python = install("dev", OLDEST, pin_oldest())
             tests = [f"tests/{name}" for name in ON_LIBRARIES.split()]

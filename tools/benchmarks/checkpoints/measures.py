@@ -3,6 +3,7 @@
 import io
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -31,10 +32,12 @@ class Settings:
     device: str
 
 
-def _save_and_restore(settings: Settings, samples: Samples, label: str, state: Tensors) -> None:
+def save_and_restore(
+    settings: Settings, samples: Samples, label: str, state: Tensors, tools: Iterable[str] = TOOLS
+) -> None:
     path = settings.directory / "checkpoint"
     target = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
-    names = [name for name in TOOLS if settings.device != "cpu" or not TOOLS[name].needs_cuda]
+    names = [name for name in tools if settings.device != "cpu" or not TOOLS[name].needs_cuda]
     for name in interleaved(names, settings.rounds):
         tool = TOOLS[name]
         if tool.spoils_input:
@@ -65,11 +68,11 @@ def disk(settings: Settings, samples: Samples) -> None:
 
 
 def float32(settings: Settings, samples: Samples) -> None:
-    _save_and_restore(settings, samples, "float32", states.distilgpt2(settings.device).tensors())
+    save_and_restore(settings, samples, "float32", states.distilgpt2(settings.device).tensors())
 
 
 def bfloat16(settings: Settings, samples: Samples) -> None:
-    _save_and_restore(settings, samples, "bfloat16", states.smollm2(settings.device))
+    save_and_restore(settings, samples, "bfloat16", states.smollm2(settings.device))
 
 
 def codec(settings: Settings, samples: Samples) -> None:
@@ -99,9 +102,9 @@ def codec(settings: Settings, samples: Samples) -> None:
             samples.add(f"{label} weights: size", name, size / states.size(state))
 
 
-def stall(settings: Settings, samples: Samples) -> None:
+def stall(settings: Settings, samples: Samples, training: states.Training | None = None) -> None:
     """How long the training thread is held up, and how much longer the next steps take in all."""
-    training, on_gpu = states.distilgpt2(settings.device), settings.device != "cpu"
+    training, on_gpu = training or states.distilgpt2(settings.device), settings.device != "cpu"
     state, path = training.tensors(), settings.directory / "stall"
     aside = [torch.zeros_like(one, device="cpu", pin_memory=on_gpu) for one in state.values()]
     planner = dcp.DefaultSavePlanner(enable_plan_caching=True)

@@ -1,4 +1,7 @@
-"""Each tool's durable save, and its restore into live tensors, at its best settings."""
+"""Each tool's durable save, and its restore into live tensors, at its best settings.
+
+A peer that the `dev` extra lacks is imported where it is used, so that the others run without it.
+"""
 
 import mmap
 import os
@@ -7,13 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import fastsafetensors
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-import zipnn
-import ztensor
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.runtime import memory
@@ -87,6 +88,8 @@ def _restore_mapped(target: Tensors, path: Path) -> None:
 
 
 def _save_ztensor(tensors: Tensors, path: Path) -> None:
+    import ztensor
+
     with ztensor.Writer(str(path)) as writer:
         for name, tensor in sorted(tensors.items()):
             data = _bytes(tensor.cpu()).numpy()
@@ -94,12 +97,16 @@ def _save_ztensor(tensors: Tensors, path: Path) -> None:
 
 
 def _restore_ztensor(target: Tensors, path: Path) -> None:
+    import ztensor
+
     with ztensor.open(str(path)) as source:
         for name in source:
             target[name].copy_(torch.from_dlpack(source[name]).view(target[name].shape))
 
 
-def zipnn_coder() -> zipnn.ZipNN:
+def zipnn_coder() -> Any:
+    import zipnn
+
     return zipnn.ZipNN(input_format="torch", threads=cores())
 
 
@@ -110,6 +117,8 @@ def _save_dcp(tensors: Tensors, path: Path, threads: int) -> None:
 
 
 def _restore_fastsafetensors(target: Tensors, path: Path) -> None:
+    import fastsafetensors
+
     device = str(next(iter(target.values())).device)
     with fastsafetensors.fastsafe_open([str(path)], device=device, nogds=device == "cpu") as file:
         for name, tensor in target.items():
