@@ -67,6 +67,7 @@ class RunStarted(Event):
         resumed_from: The snapshot that was restored, or None.
         finished: The restored run has no work left.
         total_steps, total_epochs: The plan's length, or None where it cannot be known.
+        skipped_steps: As in `StepEnded`.
     """
 
     model: torch.nn.Module = field(repr=False)
@@ -78,6 +79,7 @@ class RunStarted(Event):
     total_steps: int | None
     total_epochs: int | None
     config: Mapping[str, Any]
+    skipped_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -87,10 +89,14 @@ class RunEnded(Event):
     Attributes:
         finished: The run has no work left.
         reason: The result's `stop_reason`, or else "interrupted", "error" or "left".
+        weights: Which weights a finished run has left in the model, in words.
+        score: Their validation loss and metrics by name, if there is validation.
     """
 
     finished: bool
     reason: str
+    weights: str | None = None
+    score: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -166,6 +172,7 @@ class StepEnded(Event):
         learning_rate: What this step used, in the first parameter group of the first optimizer.
         skipped: No update was made, because of a float16 overflow, a loss that was not finite, or
             `skip_steps`. In the last case the loss is NaN.
+        skipped_steps: How many of the run's steps were skipped because a value was not finite.
     """
 
     learning_rate: float
@@ -173,11 +180,18 @@ class StepEnded(Event):
     _read_loss: Callable[[], float] = field(repr=False, compare=False)
     _read_metrics: Callable[[], dict[str, float]] = field(repr=False, compare=False)
     _read_logs: Callable[[], dict[str, float]] = field(default=dict, repr=False, compare=False)
+    _gradient_norm: Any = field(default=None, repr=False, compare=False)
+    skipped_steps: int = 0
 
     @property
     def loss(self) -> float:
         """This step's loss over all ranks. On a GPU, reading it waits for the device."""
         return self._read_loss()
+
+    @property
+    def gradient_norm(self) -> float | None:
+        """The norm before clipping, or None without `gradients=`. On a GPU, reading it waits."""
+        return None if self._gradient_norm is None else float(self._gradient_norm)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -195,22 +209,22 @@ class ValidationStarted(Event):
     """A validation has begun.
 
     Attributes:
-        weights: "model", or "ema" for the moving average.
+        weights: "model", "ema" for the moving average, or "average" for SWA's.
     """
 
-    weights: Literal["model", "ema"]
+    weights: Literal["model", "ema", "average"]
 
 
 @dataclass(frozen=True)
 class ValidationEnded(Event):
-    """A validation is over.
+    """A validation is over. While listeners hear this, the model has the weights that it names.
 
     Attributes:
-        weights: "model", or "ema" for the moving average.
+        weights: As in `ValidationStarted`.
         loss, metrics: Their values over all ranks. The metrics include logged values.
     """
 
-    weights: Literal["model", "ema"]
+    weights: Literal["model", "ema", "average"]
     loss: float
     metrics: Mapping[str, float]
 

@@ -125,14 +125,18 @@ class ClipGlobalNorm:
         _require_positive(self, self.limit)
 
     def __call__(self, parameters: Parameters) -> None:
+        self._clip(parameters)
+
+    def _clip(self, parameters: Parameters) -> torch.Tensor | None:
         if not (gradients := list(_gradients(parameters).values())):
-            return
-        factor = _factor(torch.linalg.vector_norm(_norms(gradients)), self.limit)
+            return None
+        factor = _factor(norm := torch.linalg.vector_norm(_norms(gradients)), self.limit)
         by_kind = defaultdict(list)
         for elements in map(_elements, gradients):
             by_kind[elements.device, elements.dtype].append(elements)
         for (device, _), group in by_kind.items():
             torch._foreach_mul_(group, factor.to(device))
+        return norm  # type: ignore[no-any-return]
 
 
 def norms(parameters: Parameters) -> dict[str, torch.Tensor]:
@@ -148,6 +152,20 @@ def norms(parameters: Parameters) -> dict[str, torch.Tensor]:
     if not gradients:
         return {}
     return dict(zip(gradients, _norms(list(gradients.values())).unbind(), strict=True))
+
+
+def apply(transforms: Sequence[Transform], parameters: Parameters) -> torch.Tensor | None:
+    """Run the transforms, and give the norm of all gradients before them, if there are any."""
+    norm, rest = None, transforms
+    if transforms and type(transforms[0]) is ClipGlobalNorm:
+        norm, rest = transforms[0]._clip(parameters), transforms[1:]
+    elif transforms and (found := [p.grad for p in parameters.values() if p.grad is not None]):
+        # Coalescing a sparse gradient in place would change the order of the optimizer's sums.
+        each = _norms([one.coalesce() if one.is_sparse else one for one in found])
+        norm = torch.linalg.vector_norm(each)
+    for transform in rest:
+        transform(parameters)
+    return norm
 
 
 def check(transforms: Iterable[Transform], names: Collection[str]) -> None:

@@ -21,7 +21,7 @@ from loops.gradients import Transform
 from loops.machine.plans import Plan, Recovery, StopCriteria
 from loops.machine.state import LoopState, SimplePoint, loop_state, simple_points
 from loops.snapshots.options import Snapshots
-from tensorstore_fmt.internal import Row
+from tensorstore_fmt.internal import FinalWeights, Row, Score
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,12 @@ class Result:
         resume_verified: Whether the steps that this start repeated have the same bits as in the
             first attempt. It is None if nothing was compared, as in a start that did not resume.
         last_loss, training_metrics: The mean training loss and the metrics of the last epoch.
-        last_validation_loss, validation_metrics: Those of the last validation.
+        weights, weights_step: Which weights the model holds, and of which step: "last", "best",
+            "average" for SWA's, or "ema" where the moving average was the best model.
+        validation_loss, validation_metrics: The score of those weights. Until the run has finished,
+            they are those of its last validation.
+        last_validation_loss: That of the last validation of the training weights.
+        skipped_steps: How many made no update, because a value was not finite.
         learning_curve: A tuple of epoch, training loss, smoothed validation loss and validation
             loss, for each epoch and each validation in mid-epoch.
         history: A row for each epoch, with `epoch`, `step`, `learning_rate`, `training_loss`,
@@ -59,6 +64,10 @@ class Result:
     history: list[Row] = field(repr=False)
     extras: dict[str, Any] = field(repr=False)
     resume_verified: bool | None = None
+    weights: Literal["last", "best", "ema", "average"] = "last"
+    weights_step: int = 0
+    validation_loss: float | None = None
+    skipped_steps: int = 0
 
 
 def fit(
@@ -116,7 +125,7 @@ def fit(
         metrics: Metrics by name, from `loops.metrics` or torchmetrics.
         stop: Limits and tolerances that end the run before its plan does.
         non_finite: Whether a NaN or infinite loss raises `Diverged`, or skips its step. "skip" also
-            skips steps whose gradients are not finite.
+            skips steps whose gradients are not finite, and raises `Diverged` after 100 in a row.
         init: Is called with the model when nothing was restored, as for a warm start.
         recover: A `Recovery`: the errors after which the run restores a snapshot and goes on.
         listeners: Callbacks that take `loops.events`. They replace the default, which is a progress
@@ -231,7 +240,10 @@ class Run(Arguments):
 def _result_of(trainer: Trainer) -> Result:
     state, progress = trainer.state, trainer.state.progress
     rows = progress.curve
-    validated = [row for row in rows if row.validation_loss is not None]
+    validated = ((row.validation_loss, row.validation_metrics) for row in reversed(rows))
+    last = next((Score(loss, metrics) for loss, metrics in validated if loss is not None), None)
+    final = progress.final if trainer.finished else None
+    final = final or FinalWeights("last", progress.step, last)
     model = state.weights.training()
     model.update(
         {name: one.detach() for name, one in model.items() if isinstance(one, nn.Parameter)}
@@ -245,11 +257,15 @@ def _result_of(trainer: Trainer) -> Result:
         stop_reason=trainer.stop_reason,
         resumed_from=trainer.resumed_from,
         last_loss=rows[-1].training_loss if rows else None,
-        last_validation_loss=validated[-1].validation_loss if validated else None,
+        last_validation_loss=last.loss if last else None,
         training_metrics=dict(rows[-1].training_metrics) if rows else {},
-        validation_metrics=dict(validated[-1].validation_metrics) if validated else {},
+        validation_metrics=dict(final.score.metrics) if final.score else {},
         learning_curve=[point for phase in progress.phases for point in simple_points(phase)],
         history=[row for row in rows if row.ends_epoch],
         extras=dict(state.extras.values),
         resume_verified=trainer.snapshotter.check.verified if trainer.snapshotter else None,
+        weights=final.which,
+        weights_step=final.step,
+        validation_loss=final.score.loss if final.score else None,
+        skipped_steps=progress.skipped_steps,
     )

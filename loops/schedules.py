@@ -1,8 +1,8 @@
 """Learning-rate schedules: small values that a phase takes as its `schedule`.
 
 Most give a factor on each parameter group's initial learning rate before every epoch.
-`warmup_cosine` and `from_step` give one before every step, and `by_step` and `by_epoch` take any
-of torch's schedulers. Epochs and steps count from 0 in each phase.
+`warmup_cosine`, `warmup_stable_decay` and `from_step` give one before every step, and `by_step` and
+`by_epoch` take any of torch's schedulers. Epochs and steps count from 0 in each phase.
 """
 
 import math
@@ -25,6 +25,7 @@ __all__ = [
     "step_after",
     "triangular",
     "warmup_cosine",
+    "warmup_stable_decay",
 ]
 
 
@@ -65,6 +66,21 @@ class EpochSchedule(Protocol):
 def _require(condition: bool, rule: str, schedule: object) -> None:
     if not condition:
         raise ValueError(f"{schedule!r}: {rule}.")
+
+
+def _require_steps(schedule: object, *names: str) -> None:
+    for name in names:
+        is_count = isinstance(steps := getattr(schedule, name), int) and steps >= 0
+        _require(is_count, f"`{name}` must be a whole number of steps", schedule)
+
+
+def _known(total: int | None, schedule: object) -> int:
+    if total is None:
+        raise ValueError(
+            f"{type(schedule).__name__} needs the phase's length, and the training data has none. "
+            "Count the phase in steps, as in Simple(steps=10_000)."
+        )
+    return total
 
 
 @dataclass(frozen=True)
@@ -250,22 +266,40 @@ class warmup_cosine:
     floor: float = 0.0
 
     def __post_init__(self) -> None:
-        _require(
-            isinstance(self.warmup_steps, int) and self.warmup_steps >= 0,
-            "`warmup_steps` must be a whole number of steps",
-            self,
-        )
+        _require_steps(self, "warmup_steps")
 
     def factor(self, updates: int, total: int | None) -> float:
-        if total is None:
-            raise ValueError(
-                "warmup_cosine needs the phase's length, and the training data has none. "
-                "Count the phase in steps, as in Simple(steps=10_000)."
-            )
+        total = _known(total, self)
         if updates < self.warmup_steps:
             return updates / self.warmup_steps
         done = min((updates - self.warmup_steps) / max(total - self.warmup_steps, 1), 1.0)
         return self.floor + (1 - self.floor) * 0.5 * (1 + math.cos(math.pi * done))
+
+
+@dataclass(frozen=True)
+class warmup_stable_decay:
+    """A linear warm-up from 0, a constant rate, and a linear decay in the phase's last steps.
+
+    The rate before the decay does not depend on the phase's length. So a cooldown can branch off
+    from any snapshot, with a phase that ends `decay_steps` after it.
+
+    Args:
+        warmup_steps, decay_steps: The steps of the warm-up and of the decay. Either may be 0.
+        floor: The factor at the end.
+    """
+
+    warmup_steps: int
+    decay_steps: int
+    floor: float = 0.0
+
+    def __post_init__(self) -> None:
+        _require_steps(self, "warmup_steps", "decay_steps")
+
+    def factor(self, updates: int, total: int | None) -> float:
+        factor = updates / self.warmup_steps if updates < self.warmup_steps else 1.0
+        if not self.decay_steps or (left := _known(total, self) - updates) >= self.decay_steps:
+            return factor
+        return min(factor, self.floor + (1 - self.floor) * max(left, 0) / self.decay_steps)
 
 
 Factory = Callable[[Any, Any], Any]
@@ -305,5 +339,5 @@ def by_epoch(factory: Factory) -> TorchSchedule:
     return TorchSchedule(factory, "epoch")
 
 
-StepSchedule = from_step | warmup_cosine
+StepSchedule = from_step | warmup_cosine | warmup_stable_decay
 Schedule = EpochSchedule | StepSchedule | TorchSchedule

@@ -19,6 +19,7 @@ from .format import encoding
 from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
 from .format.loop_record import (
+    FinalWeights,
     LoopRecord,
     PhaseProgress,
     Progress,

@@ -8,9 +8,10 @@ import torch
 import tensorstore_fmt as tsf
 from loops import events
 from loops.engine.loss import Sums
-from loops.engine.settings import check_plan, defaults_of, settings_of
+from loops.engine.settings import EMA_WARMUP, check_plan, defaults_of, settings_of
 from loops.engine.stages import Stages
 from loops.errors import SettingsChanged, diverged, notify
+from loops.machine.plans import Simple
 from loops.machine.transitions import Resumed as Restored
 from loops.machine.transitions import advance
 from loops.snapshots.descriptions import Settings
@@ -23,7 +24,7 @@ from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, 
 from loops.state.replicas import Buckets
 from tensorstore_fmt.internal import Progress, Stage, check, curve_encoder, require_loop
 
-_VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA)
+_VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 
 
 def _validation_differs(old: Settings, new: Settings) -> bool:
@@ -170,6 +171,7 @@ class FitHost:
         ending = after.before_ending is not None and not state.rules.another_phase_follows(after)
         settings = file.load("resume", "settings")
         self._adopt_seeds(settings["seed"], file.lazy("resume", "ranks", 0))
+        self._adopt_ema_warmup(settings["phase 0"])
         # What a snapshot is older than is taken to have been the default.
         settings |= {g: one | settings[g] for g, one in defaults_of(state).items() if g in settings}
         own_data = not state.batches.loader.shared
@@ -195,6 +197,14 @@ class FitHost:
             loader = state.validation.batches.loader
             seed = 0 if loader is state.arguments.validation else state.seed.value
             loader._adopt_seeds({"seed": seed, "shared": loader.shared, "ranks": state.ranks.size})
+
+    def _adopt_ema_warmup(self, stored: dict[str, str]) -> None:
+        """Release 1.1 and earlier had no warm-up."""
+        plan, own = self._state.rules.phases[0], self._settings["phase 0"]
+        if isinstance(plan, Simple):
+            had = stored.setdefault(EMA_WARMUP, "False")
+            if plan.ema_warmup is None:
+                self._state.ema_warms_up, own[EMA_WARMUP] = had == "True", had
 
     def _warm_up_ddp(self, progress: Progress) -> None:
         """Have DDP find its order in a step whose results the restore is about to overwrite.

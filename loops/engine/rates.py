@@ -1,7 +1,7 @@
 """The schedule of a run's learning rates, and its position."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -50,6 +50,21 @@ class LearningRates:
         if phase.steps is not None:
             return phase.steps, -(-phase.steps // each) if each else None
         return phase.epochs * each if phase.epochs and each else None, phase.epochs
+
+    def run_length(self, phases: Sequence[Phase]) -> tuple[int | None, int | None]:
+        """The same for a whole plan. A phase in steps takes up the pass that the last one left."""
+        (steps, epochs), each = self.length(phases[0]), self._steps_an_epoch
+        for phase in phases[1:]:
+            more, passes = self.length(phase)
+            if each and steps and phase.steps:
+                passes = -(-(steps % each + phase.steps) // each)
+            steps, epochs = steps and more and steps + more, epochs and passes and epochs + passes
+        return steps, epochs
+
+    @property
+    def updates(self) -> int:
+        """How many the current phase has made."""
+        return self._updates
 
     def start_phase(self, phase: Phase) -> None:
         self._optimizers.reset_hyperparameters()

@@ -21,6 +21,7 @@ from tensorstore_fmt.internal import Progress, Stage
 
 # Options of an optimizer that choose its kernels, and not what it computes.
 _KERNELS = ("fused", "foreach", "capturable")
+EMA_WARMUP = "Simple ema_warmup"
 
 
 def settings_of(state: TrainingState) -> Settings:
@@ -47,6 +48,8 @@ def settings_of(state: TrainingState) -> Settings:
     _add_optimizers(settings, state)
     for number, phase in enumerate(state.rules.phases):
         settings[f"phase {number}"] = _phase(phase)
+    if EMA_WARMUP in settings["phase 0"]:
+        settings["phase 0"][EMA_WARMUP] = describe(state.ema_warms_up)
     settings["environment"].update(environment(state.model, state.device, state.ranks))
     if state.ranks_alike:
         settings["environment"]["the number of ranks"] = "any"

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from loops.engine.logs import Logs
 from loops.engine.loss import Sums
 from loops.engine.state import TrainingState
 from loops.engine.step import StepResult
+from loops.errors import Diverged
 from loops.machine.plans import SWA, Simple, loss_for_schedule
 from loops.machine.transitions import (
     Action,
@@ -34,6 +36,9 @@ from loops.machine.transitions import (
 from loops.runtime import rng, wrappers
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import Progress, Row, Score, Stage, some
+
+MOST_SKIPPED_IN_A_ROW = 100
+"""float16's scaler halves at each, so no scale is left to try long before that."""
 
 
 class Stages:
@@ -120,19 +125,30 @@ class Stages:
             return
         if progress.stage is not Stage.RECOMPUTING_NORMS:
             self.leave_stage()
-        best = earlier = self._score(copies["best"], progress)
+        best = earlier = (
+            self._score(copies["best"]) if progress.phase.best_step is not None else None
+        )
         before = progress.before_ending
         if before is not None and before.phase.best_step != progress.phase.best_step:
-            earlier = self._score(copies["best_before_ending"], before)
+            earlier = self._score(copies["best_before_ending"])
         self.advance(Revalidated(best, earlier))
         state.rates.restart_plateau(progress.step, *state.rules.plateau(state.progress))
         if progress.stage is Stage.FINISHED:
-            self.enter_stage()
+            self.score_final()
 
-    def _score(self, best: dict[str, Any] | None, progress: Progress) -> Score | None:
-        if best is None or self.state.validation is None or progress.phase.best_step is None:
+    def score_final(self) -> None:
+        """For a finished run whose snapshot has no score of its final weights on this data."""
+        state = self.state
+        self.leave_stage()
+        final = state.rules.final_weights(state.progress)
+        score = final.score or self._score(state.weights.copies["final"])
+        state.progress = replace(state.progress, final=replace(final, score=score))
+        self.enter_stage()
+
+    def _score(self, weights: dict[str, Any] | None) -> Score | None:
+        if weights is None or self.state.validation is None:
             return None
-        self.state.weights.swap_in(best)
+        self.state.weights.swap_in(weights)
         with self._extra_validation() as validation:
             while validation.next_batch():
                 pass
@@ -174,8 +190,12 @@ class Stages:
         self.rewind, self.has_stepped = None, True
         if check is not None and check.is_watching:
             check.after_step(state.batches.loader._difference, result.sums.mean)
+        skipped = result.overflowed or not result.finite
+        if skipped and state.progress.skipped_in_a_row + 1 >= MOST_SKIPPED_IN_A_ROW:
+            raise _never_finite(state.progress, result)
         loss = result.sums.mean() if state.rules.stop._watches_loss else None
-        return Stepped(loss, self.seconds() if state.ranks.size == 1 else self.agreed_seconds)
+        seconds = self.seconds() if state.ranks.size == 1 else self.agreed_seconds
+        return Stepped(loss, seconds, skipped)
 
     def _prepare_step(self) -> None:
         """Follow what listeners and validations have done to the model since the last step."""
@@ -206,7 +226,7 @@ class Stages:
     def _step(self, batches: MicroBatches) -> StepResult:
         state, progress = self.state, self.state.progress
         if progress.step + 1 in state.skips:
-            state.step.logs = Logs()
+            state.step.logs, state.step.gradient_norm = Logs(), None
             return StepResult(Sums(), updated=False)
         buffers = state.weights.copy_of_buffers() if state.step.check.skips else None
         result = self.run_step(batches, progress.step, progress.epoch)
@@ -220,7 +240,9 @@ class Stages:
             state.rates.after_update()
             phase = state.rules.phase(progress)
             if isinstance(phase, Simple) and phase.ema is not None:
-                state.weights.update_average("ema", 1 - phase.ema)
+                earlier = state.rates.updates - 1
+                most = (1 + earlier) / (10 + earlier) if state.ema_warms_up else 1
+                state.weights.update_average("ema", 1 - min(phase.ema, most))
         elif buffers and not result.finite:
             # The forward pass may have put NaN in batch-norm statistics.
             state.weights.load(buffers)
@@ -244,21 +266,21 @@ class Stages:
     def _sum_up(self) -> Report:
         state, progress = self.state, self.state.progress
         state.step.check.read_flag()
-        ends_epoch = progress.epoch_end is not None
-        sums = now = Sums(*state.epoch_sums.read())
-        if not ends_epoch:
-            before, state.sums_at_last_row = state.sums_at_last_row, now
-            sums = Sums(now.loss - before.loss, now.weight - before.weight)
-        logs = state.epoch_logs if ends_epoch else state.row_logs
-        row = Row(
-            progress.epoch,
-            sums.mean(),
-            step=progress.step,
-            learning_rate=state.rates.last,
-            training_metrics=metric_values(state.metrics, "training", logs, state.distinct_ranks),
-            ends_epoch=ends_epoch,
-        )
+        sums, before = Sums(*state.epoch_sums.read()), state.sums_at_last_row
+        recent = Sums(sums.loss - before.loss, sums.weight - before.weight).mean()
+        values = partial(metric_values, state.metrics, ranks=state.distinct_ranks)
+        row = Row(progress.epoch, recent, step=progress.step, learning_rate=state.rates.last)
+        if progress.epoch_end is None:
+            row = replace(row, training_metrics=values("recent", state.row_logs), ends_epoch=False)
+            state.sums_at_last_row = sums
+        else:
+            metrics = values("training", state.epoch_logs)
+            row = replace(row, training_loss=sums.mean(), training_metrics=metrics)
+            if 0 < before.weight < sums.weight:
+                metrics = values("recent", state.row_logs)
+                row = replace(row, recent_loss=recent, recent_metrics=metrics)
         state.row_logs.clear()
+        state.metrics.reset("recent")
         return Summed(row)
 
     def _measure_norms(self) -> Report:
@@ -294,6 +316,7 @@ class Stages:
         state.epoch_sums, state.sums_at_last_row = Sums(), Sums()
         state.epoch_logs.clear()
         state.metrics.reset("training")
+        state.metrics.reset("recent")
         state.rates.start_epoch(state.progress.factor, phase.epoch, loss_for_schedule(phase))
         self.emit(events.EpochStarted)
 
@@ -305,7 +328,8 @@ class Stages:
         state, result = self.state, self._result
         read_loss = partial(self._read_loss, result)
         readers = read_loss, self._metrics_so_far, state.step.logs.means
-        self.emit(events.StepEnded, state.rates.last, not result.updated, *readers)
+        more = state.step.gradient_norm, state.progress.skipped_steps
+        self.emit(events.StepEnded, state.rates.last, not result.updated, *readers, *more)
         state.optimizers.zero_grad()
 
     def _metrics_so_far(self) -> dict[str, float]:
@@ -318,19 +342,19 @@ class Stages:
 
     def _start_validation(self) -> None:
         self.state.step.check.read_flag()
-        self._settle_weights()
-        ema = self.state.progress.stage is Stage.VALIDATING_EMA
+        if self.state.progress.final is None:
+            self._settle_weights()
         self._validation().start()
         self.enter_stage()
-        self.emit(events.ValidationStarted, "ema" if ema else "model")
+        self.emit(events.ValidationStarted, _validated_in(self.state.progress))
 
     def _end_validation(self) -> None:
         assert isinstance(self._report, Validated)
-        self.leave_stage()
-        which = "ema" if self.before.stage is Stage.VALIDATING_EMA else "model"
-        self.emit(
-            events.ValidationEnded, which, self._report.score.loss, self._report.score.metrics
-        )
+        score = self._report.score
+        self._train_again()
+        self.emit(events.ValidationEnded, _validated_in(self.before), score.loss, score.metrics)
+        if self.state.progress.final is None:
+            self.state.weights.swap_back()
 
     def _keep_best(self) -> None:
         weights = self.state.weights
@@ -397,19 +421,39 @@ class Stages:
         state, stage = self.state, self.state.progress.stage
         if weights := state.weights.copies.get(_SWAPPED_IN.get(stage, "")):
             state.weights.swap_in(weights)
-        if stage in (Stage.VALIDATING, Stage.VALIDATING_EMA):
+        if stage in (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL):
             state.modes.evaluate()
 
     def leave_stage(self) -> None:
+        self._train_again()
+        self.state.weights.swap_back()
+
+    def _train_again(self) -> None:
         if self.state.modes.evaluating:
             wrappers.reshard(self.state.model)
             self.state.modes.train_again()
-        self.state.weights.swap_back()
+
+
+def _validated_in(progress: Progress) -> str:
+    if progress.final is not None and progress.final.which in ("ema", "average"):
+        return progress.final.which
+    return "ema" if progress.stage is Stage.VALIDATING_EMA else "model"
+
+
+def _never_finite(progress: Progress, result: StepResult) -> Diverged:
+    last, what = progress.step + 1, "gradients were" if result.finite else "loss was"
+    error = Diverged(
+        f"Steps {last - progress.skipped_in_a_row} to {last} were all skipped, so the run is not "
+        f"learning. In the last, the {what} not finite."
+    )
+    error.step = last
+    return error
 
 
 _WORK: dict[Stage, Callable[[Stages], Report]] = {
     Stage.VALIDATING: Stages._validate,
     Stage.VALIDATING_EMA: Stages._validate,
+    Stage.VALIDATING_FINAL: Stages._validate,
     Stage.REVIEWING: Stages._sum_up,
     Stage.RECOMPUTING_NORMS: Stages._measure_norms,
 }
@@ -432,5 +476,6 @@ _ACTIONS: dict[Action, Callable[[Stages], None]] = {
 _SWAPPED_IN = {
     Stage.VALIDATING_EMA: "ema",
     Stage.RECOMPUTING_NORMS: "average",
+    Stage.VALIDATING_FINAL: "final",
     Stage.FINISHED: "final",
 }

@@ -52,6 +52,7 @@ class TrainingState:
             given.validation is not None,
             int(self.options.keep_best or 0) if self.options else 0,
         )
+        self.ema_warms_up = getattr(self.rules.phases[0], "ema_warmup", None) is not False
         self.skips = SkippedSteps(given.skip_steps)
         self.progress = Progress()
         self.config = plain_config(given.config)
@@ -176,6 +177,8 @@ class TrainingState:
         self.steps_an_epoch = length and -(-length // self.batches_a_step)
         self.rates = LearningRates(self.optimizers, self.steps_an_epoch)
         self.metrics = Accumulators(given.metrics or {}, where)
+        if given.validation is not None and any(p.validate_every_steps for p in self.rules.phases):
+            self.metrics._also_under("training", "recent")
         precision = autocast(where, given.precision)
         self.loss_weights = LossWeights(
             self.device, needs_weights=self.batches_a_step > 1 or ranks.size > 1

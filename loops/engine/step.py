@@ -43,6 +43,8 @@ class StepResult(NamedTuple):
     """The step's losses times their weights, and those weights, over all ranks."""
     finite: bool = True
     updated: bool = True
+    overflowed: bool = False
+    """An update was left out, because its gradients were not finite."""
 
 
 class TrainingStep:
@@ -69,6 +71,8 @@ class TrainingStep:
         self.loss_weights, self._keeper = loss_weights, device
         self.logs = Logs()
         """The latest step's."""
+        self.gradient_norm: Number | None = None
+        """The latest step's before the transforms. Without any, it is not measured."""
         self.micro_batch = 0
         """The one that is under way."""
         self.check = NonFiniteCheck(skips=skips)
@@ -89,14 +93,15 @@ class TrainingStep:
 
     def run(self, loss: Loss, micro_batches: MicroBatches, step: int) -> StepResult:
         """Update by the mean of the losses, each by its weight, over all batches and ranks."""
-        self.logs = Logs()
+        self.logs, self.gradient_norm = Logs(), None
         spare = micro_batches.again() if self._searching else None
         sums, factor = self._accumulate(loss, micro_batches, counts=True)
         finite = self.check.passes(sums.loss, step + 1)
         if not finite or sums.weight == 0:
             return StepResult(sums, finite, updated=False)
         closure = None if spare is None else self._closure(loss, spare, sums)
-        return StepResult(sums, finite, self.update(None, factor, closure) and self.scaler.adjust())
+        updated = self.update(None, factor, closure) and self.scaler.adjust()
+        return StepResult(sums, finite, updated, overflowed=not updated)
 
     def _accumulate(
         self, loss: Loss, micro_batches: MicroBatches, *, counts: bool
@@ -159,7 +164,7 @@ class TrainingStep:
         self, function: Step, batches: MicroBatches, step: int, epoch: int
     ) -> StepResult:
         """Let the user's function call `backward` and `update`, through a `Context`."""
-        context, self.logs = Context(self, batches, step, epoch), Logs()
+        context, self.logs, self.gradient_norm = Context(self, batches, step, epoch), Logs(), None
         if self._renew is not None:
             self._renew()
         with self._autocast():
@@ -188,7 +193,9 @@ class TrainingStep:
             self.scaler.unscale(chosen)
         elif self.check.skips and not _are_finite(self._parameters(only)):
             return False
-        self._transform(only, factor)
+        if (found := self._transform(only, factor)) is not None:
+            norm, before = self._keeper.keep(found), self.gradient_norm
+            self.gradient_norm = norm if before is None else (before**2 + norm**2) ** 0.5
         if closure is None:
             return self.scaler.step(chosen)
         for optimizer in chosen:
@@ -198,12 +205,11 @@ class TrainingStep:
     def _parameters(self, only: str | None) -> dict[str, torch.Tensor]:
         return self.optimizers.all_parameters if only is None else self.optimizers.parameters[only]
 
-    def _transform(self, only: str | None, factor: float) -> None:
+    def _transform(self, only: str | None, factor: float) -> torch.Tensor | None:
         parameters = self._parameters(only)
         if factor != 1 and (found := _gradients(parameters)):
             torch._foreach_mul_(found, factor)
-        for transform in self._transforms[only]:
-            transform(parameters)
+        return gradients.apply(self._transforms[only], parameters)
 
     def update_metrics(self, output: Output) -> None:
         if self._metrics:
@@ -247,6 +253,7 @@ class Context:
         self._losses: list[Output] = []
         self._logged: list[Mapping[str, Any]] = []
         self._finite, self._in_range, self._updated, self._stale = True, True, False, False
+        self._has_tried = False
 
     def backward(self, loss: torch.Tensor | Output, **options: Any) -> None:
         """Add a loss's gradients. The first call after an `update` clears all earlier ones.
@@ -283,7 +290,7 @@ class Context:
         owner = self._owner
         if name is not None and name not in self.optimizers:
             raise KeyError(f"There is no optimizer {name!r}, only {', '.join(self.optimizers)}.")
-        self._stale = True
+        self._stale = self._has_tried = True
         if self._finite:
             with torch.autocast(owner.device.type, enabled=False):
                 self._updated |= owner.update(name)
@@ -321,7 +328,8 @@ class Context:
             owner.log(values, weight)
         finite = self._finite and owner.check.passes(sums.loss, self.step + 1)
         in_range = owner.scaler.adjust() and self._in_range
-        return StepResult(sums, finite, self._updated and in_range)
+        updated = self._updated and in_range
+        return StepResult(sums, finite, updated, overflowed=self._has_tried and not updated)
 
 
 Step = Callable[[Context, Any], torch.Tensor | Output | None]

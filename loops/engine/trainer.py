@@ -216,8 +216,7 @@ class Trainer:
             compares &= not self.finished
             snapshotter.announce(resumed, compares=compares)
             state.batches.loader._report_differences(not compares)
-        totals = zip(*map(state.rates.length, state.rules.phases), strict=True)
-        steps, epochs = (None if None in each else sum(each) for each in totals)
+        steps, epochs = state.rates.run_length(state.rules.phases)
         self._announced = True
         self._stages.emit(
             events.RunStarted,
@@ -230,12 +229,15 @@ class Trainer:
             steps,
             epochs,
             state.config,
+            state.progress.skipped_steps,
         )
         if snapshotter is not None:
             snapshotter.watch()
         self._host.go_on(resumed)
         if resumed is not None and self._host.has_other_validation:
             self._stages.revalidate_best()
+        elif self.finished and state.progress.final is None:
+            self._stages.score_final()
 
     def _tell_verdict(self) -> None:
         verdict = self._check.verdict if self._check else None
@@ -257,4 +259,11 @@ class Trainer:
                 "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "error"
             )
             reason = reason if error else self.stop_reason or "left"
-            self._stages.emit(events.RunEnded, self.finished, reason)
+            final = self.state.progress.final if self.finished else None
+            origins = self.snapshotter.directory.origins if final and self.snapshotter else ()
+            score = final.score if final else None
+            ending = (
+                final and final.in_words(origins),
+                score and {"loss": score.loss, **score.metrics},
+            )
+            self._stages.emit(events.RunEnded, self.finished, reason, *ending)

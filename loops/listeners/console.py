@@ -43,12 +43,14 @@ class LogLines(LogFile):
             show(line)
 
     def _lines(self, event: events.Event) -> list[str]:
-        if not isinstance(event, events.StepEnded):
-            return self._formatter.lines(event)
-        if event.step % self._every_steps:
-            return []
-        parts = scores("", event.loss, event.metrics)
-        return [f"step {event.step}  {'  '.join(parts)}  lr {event.learning_rate:.3g}"]
+        lines = self._formatter.lines(event)
+        if not isinstance(event, events.StepEnded) or event.step % self._every_steps:
+            return lines
+        parts = [f"step {event.step}", *scores("", event.loss, event.metrics)]
+        parts.append(f"lr {event.learning_rate:.3g}")
+        if (norm := event.gradient_norm) is not None:
+            parts.append(f"grad norm {number(norm)}")
+        return ["  ".join([*parts, *skipped(event.skipped_steps)])]
 
     def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.RunStarted):
@@ -98,7 +100,7 @@ def _rewind(path: Path, step: int) -> set[str]:
     }
 
 
-def line_for(event: events.Event, total_epochs: int | None) -> str | None:
+def line_for(event: events.Event, total_epochs: int | None, skipped_steps: int) -> str | None:
     match event:
         case events.RunStarted(finished=True):
             return f"Already finished, at step {event.step}: {event.resumed_from}"
@@ -111,10 +113,14 @@ def line_for(event: events.Event, total_epochs: int | None) -> str | None:
             if row.validation_loss is not None:
                 parts += scores("val ", row.validation_loss, row.validation_metrics)
             if row.ema_validation_loss is not None:
-                parts += scores("ema ", row.ema_validation_loss, {})
+                parts += scores("ema ", row.ema_validation_loss, row.ema_validation_metrics)
             if row.learning_rate is not None:
                 parts.append(f"lr {row.learning_rate:.3g}")
-            return "  ".join(parts)
+            return "  ".join([*parts, *skipped(skipped_steps)])
+        case events.RunEnded(weights=str(weights), score=score):
+            parts = [f"val {name} {number(value)}" for name, value in (score or {}).items()]
+            ending = f"step {event.step}  finished with {weights}"
+            return "  ".join([ending, *parts, *skipped(skipped_steps)])
         case events.PhaseEnded(reason=reason) if reason not in ("epochs", "steps"):
             return f"The {_PHASES[event.phase]} phase ended at step {event.step}: {reason}"
     return None
@@ -126,16 +132,21 @@ class LineFormatter:
     def __init__(self) -> None:
         self._total_epochs: int | None = None
         self._validations: list[events.ValidationEnded] = []
+        self._skipped_steps = 0
 
     def lines(self, event: events.Event) -> list[str]:
+        if isinstance(event, events.StepEnded):
+            self._skipped_steps = event.skipped_steps
+            return []
         if isinstance(event, events.StepStarted) and not self._validations:
             return []
         lines = []
         if isinstance(event, events.RunStarted):
             self._total_epochs, self._validations = event.total_epochs, []
+            self._skipped_steps = event.skipped_steps
         elif isinstance(event, events.ValidationEnded):
             self._validations.append(event)
-        elif isinstance(event, events.EpochEnded):
+        elif isinstance(event, events.EpochEnded) or getattr(event, "finished", False):
             self._validations = []
         elif self._validations and isinstance(event, events.StepStarted | events.RunEnded):
             parts = [f"step {self._validations[0].step}"]
@@ -144,12 +155,16 @@ class LineFormatter:
                     "ema " if done.weights == "ema" else "val ", done.loss, done.metrics
                 )
             lines, self._validations = ["  ".join(parts)], []
-        line = line_for(event, self._total_epochs)
+        line = line_for(event, self._total_epochs, self._skipped_steps)
         return lines if line is None else [*lines, line]
 
 
 def scores(prefix: str, loss: float, metrics: Mapping[str, float]) -> list[str]:
     return [f"{prefix}{name} {number(value)}" for name, value in {"loss": loss, **metrics}.items()]
+
+
+def skipped(count: int) -> list[str]:
+    return [f"skipped {count}"] * bool(count)
 
 
 def number(value: float) -> str:
@@ -161,4 +176,8 @@ _PHASES = {"simple": "simple", "swa": "SWA"}
 
 def _epoch(epoch: int, phase: str, total: int | None) -> str:
     """People count epochs from 1."""
-    return f"epoch {epoch + 1}" + (f"/{total}" if total else "") + " (SWA)" * (phase == "swa")
+    return (
+        f"epoch {epoch + 1}"
+        + (f"/{max(total, epoch + 1)}" if total else "")
+        + " (SWA)" * (phase == "swa")
+    )

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, TextIO
 
 from loops import events
-from loops.listeners.console import LineFormatter, scores
+from loops.listeners.console import LineFormatter, scores, skipped
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -36,13 +36,13 @@ class ProgressBar:
             self._bar.reset(self._bar.task_ids[0], total=event.total_steps, completed=event.step)
         if (bar := self._bar) is None:
             return
-        if isinstance(event, events.StepEnded):
-            if time.monotonic() - self._drawn >= REDRAW_SECONDS:
-                self._draw(bar, event, "  ".join(scores("", event.loss, event.metrics)))
-            return
         for line in self._formatter.lines(event):
             bar.console.print(line, markup=False, highlight=False, emoji=False)
-        if isinstance(event, events.ValidationStarted):
+        if isinstance(event, events.StepEnded):
+            if time.monotonic() - self._drawn >= REDRAW_SECONDS:
+                parts = [*scores("", event.loss, event.metrics), *skipped(event.skipped_steps)]
+                self._draw(bar, event, "  ".join(parts))
+        elif isinstance(event, events.ValidationStarted):
             if time.monotonic() - self._drawn >= REDRAW_SECONDS / 2:
                 self._draw(bar, event, "validating")
         elif isinstance(event, events.RunEnded):

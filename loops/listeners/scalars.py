@@ -25,9 +25,14 @@ _WITH_A_COMMA = re.compile(r"-?[\d.]+,[\d,.]+(?:[eE][-+]?\d+)?")
 def scalars_of(event: events.Event, every_steps: int = 1) -> dict[str, float]:
     match event:
         case events.StepEnded() if event.step % every_steps == 0:
-            return {"loss": event.loss, "learning_rate": event.learning_rate, **event.logs}
+            values = {"loss": event.loss, "learning_rate": event.learning_rate}
+            if (norm := event.gradient_norm) is not None:
+                values["gradient_norm"] = norm
+            if event.skipped_steps:
+                values["skipped_steps"] = event.skipped_steps
+            return values | event.logs
         case events.ValidationEnded():
-            group = "validation_ema" if event.weights == "ema" else "validation"
+            group = "validation" if event.weights == "model" else f"validation_{event.weights}"
             values = {"loss": event.loss, **event.metrics}
         case events.EpochEnded(row=row):
             group, values = "epoch", {"loss": row.training_loss_or_nan, **row.training_metrics}

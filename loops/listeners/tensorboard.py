@@ -23,8 +23,8 @@ class TensorBoard(LogFolder):
     """Writes the loss, metrics, learning rate and gradient norms, and each validation and epoch.
 
     When a run goes back to a snapshot, TensorBoard is told to drop the later steps, so that it
-    shows each step once. Gradient norms are taken after the gradient transforms, and are left out
-    for sharded parameters, since rank 0 has only a part.
+    shows each step once. `step/gradient_norm` is taken before the gradient transforms. The norms of
+    single parameters are taken after them, and are left out for sharded parameters.
 
     Args:
         directory: A local directory. If it has another run's events, this run's go to a subfolder.
@@ -60,8 +60,7 @@ class TensorBoard(LogFolder):
         match event:
             case events.StepEnded() if time.monotonic() >= self._due:
                 self._due = time.monotonic() + self._every_seconds
-                values = {"loss": event.loss, "learning_rate": event.learning_rate, **event.metrics}
-                self._add(event.step, "step/", values | event.logs)
+                self._add(event.step, "step/", event.metrics | scalars_of(event))
                 self._add(event.step, "gradient_norm/", self._norms())
             case events.ValidationEnded() | events.EpochEnded():
                 self._add(event.step, "", scalars_of(event))

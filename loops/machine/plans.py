@@ -75,6 +75,9 @@ class Simple(_Phase):
         eligible: The epochs that can give the best model, as a container or a predicate.
         ema: The decay of an exponential moving average of the weights. That is validated too, and
             can be the best model.
+        ema_warmup: Whether the decay after n updates is at most (1 + n) / (10 + n), so that the
+            average soon forgets the initial weights. By default it is, unless the run began
+            without that.
         best: A `Best`, to choose the best model by a metric and not by the validation loss.
     """
 
@@ -84,6 +87,7 @@ class Simple(_Phase):
     restore_best: bool | None = None
     eligible: Container[int] | Callable[[int], bool] | None = None
     ema: float | None = None
+    ema_warmup: bool | None = None
     best: Best | None = None
 
     def __post_init__(self) -> None:

@@ -94,7 +94,7 @@ def simple_points(phase: PhaseProgress) -> list[SimplePoint]:
         SimplePoint(
             row.epoch, row.training_loss_or_nan, row.smoothed_validation_loss, row.validation_loss
         )
-        for row in phase.curve
+        for row in phase.points
     ]
 
 
@@ -133,7 +133,7 @@ def loop_state(record: LoopRecord, tree: Mapping[str, Any]) -> LoopState:
                 averaged_models=tree.get("average"),
                 learning_curve=[
                     SWAPoint(row.epoch, row.training_loss_or_nan, row.validation_loss)
-                    for row in phase.curve
+                    for row in phase.points
                 ],
             )
     if record.kind == "SimpleThenSWALoopState" and simple is not None:

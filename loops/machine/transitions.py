@@ -17,7 +17,15 @@ from typing import Any, TypeVar
 
 from loops.machine.plans import SWA, Phase, Simple, StopCriteria
 from loops.schedules import reduce_on_plateau
-from tensorstore_fmt.internal import PhaseProgress, Progress, RankedStep, Row, Score, Stage
+from tensorstore_fmt.internal import (
+    FinalWeights,
+    PhaseProgress,
+    Progress,
+    RankedStep,
+    Row,
+    Score,
+    Stage,
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class Stepped:
     loss: float | None
     """Only read from the device where a tolerance needs it."""
     seconds: float
+    skipped: bool = False
+    """It made no update, because its loss or its gradients were not finite."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +112,7 @@ class Action(StrEnum):
 
 T = TypeVar("T")
 _RUN_ENDINGS = ("max_steps", "max_epochs", "max_seconds", "converged")
-_LAST_STAGES = (Stage.FINISHING, Stage.RECOMPUTING_NORMS, Stage.FINISHED)
+_LAST_STAGES = (Stage.FINISHING, Stage.RECOMPUTING_NORMS, Stage.VALIDATING_FINAL, Stage.FINISHED)
 
 
 def _quick_replace(value: T, **changes: Any) -> T:
@@ -224,12 +234,35 @@ class Rules:
         wanted = isinstance(plan, Simple) and plan.restore_best is not False
         return wanted and progress.phase.best_step is not None
 
+    def final_weights(self, progress: Progress) -> FinalWeights:
+        """What the run ends with, and its score if a validation has given that already."""
+        phase = progress.phase
+        if phase.number_of_averaged_models:
+            return FinalWeights("average", progress.step)
+        if self.restores_best(progress):
+            step = phase.best_step or 0
+            return FinalWeights("ema" if phase.best_is_ema else "best", step, phase.best_score)
+        loss, score = phase.last_validation_loss, None
+        for row in phase.curve[-1:]:
+            if loss is not None and row.validation_loss is not None and row.step == progress.step:
+                score = Score(loss, row.validation_metrics)
+        return FinalWeights("last", progress.step, score)
+
+    def final_needs_validation(self, progress: Progress) -> bool:
+        return self.has_validation and self.final_weights(progress).score is None
+
     # Bookkeeping
+
+    def choose_final(self, progress: Progress) -> Progress:
+        return replace(progress, final=self.final_weights(progress))
 
     def start_phase(self, progress: Progress) -> Progress:
         phase = PhaseProgress(self.phases[len(progress.phases)].kind)
         return Progress(
-            step=progress.step, phases=(*progress.phases, phase), seconds=progress.seconds
+            step=progress.step,
+            phases=(*progress.phases, phase),
+            seconds=progress.seconds,
+            skipped_steps=progress.skipped_steps,
         )
 
     def start_epoch(self, progress: Progress) -> Progress:
@@ -237,14 +270,16 @@ class Rules:
         progress = _with_phase(progress, schedule_state=decision.state)
         return replace(progress, factor=decision.factor, averages=decision.average, epoch_end=None)
 
-    def count_step(self, progress: Progress, loss: float | None, seconds: float) -> Progress:
-        previous, phase = progress.last_loss, progress.phases[-1]
+    def count_step(self, progress: Progress, report: Stepped) -> Progress:
+        loss, previous, phase = report.loss, progress.last_loss, progress.phases[-1]
         calm = loss is not None and previous is not None and self.stop._is_calm(previous, loss)
         return _quick_replace(
             progress,
             step=progress.step + 1,
             phases=(*progress.phases[:-1], _quick_replace(phase, step=phase.step + 1)),
-            seconds=seconds,
+            seconds=report.seconds,
+            skipped_steps=progress.skipped_steps + report.skipped,
+            skipped_in_a_row=progress.skipped_in_a_row + 1 if report.skipped else 0,
             last_loss=loss,
             calm_steps=progress.calm_steps + 1 if calm else 0,
         )
@@ -275,8 +310,14 @@ class Rules:
                 phase = replace(phase, patience_mark=mark, patience_waited=waited)
         elif curve and curve[-1].step == row.step and not curve[-1].ends_epoch:
             # The epoch's last step was validated already: the two share one row.
-            loss, metrics = row.training_loss, row.training_metrics
-            row = replace(curve[-1], training_loss=loss, training_metrics=metrics, ends_epoch=True)
+            row = replace(
+                curve[-1],
+                training_loss=row.training_loss,
+                training_metrics=row.training_metrics,
+                recent_loss=curve[-1].training_loss,
+                recent_metrics=curve[-1].training_metrics,
+                ends_epoch=True,
+            )
             curve = curve[:-1]
         phase = replace(phase, curve=(*curve, row), epoch=phase.epoch + row.ends_epoch)
         return replace(progress, phases=(*progress.phases[:-1], phase), score=None, ema_score=None)
@@ -294,6 +335,7 @@ class Rules:
             smoothed_validation_loss=smoothed,
             validation_metrics=scores[0].metrics,
             ema_validation_loss=scores[1].loss if len(scores) > 1 else None,
+            ema_validation_metrics=scores[1].metrics if len(scores) > 1 else {},
         )
 
     def judge(self, progress: Progress, score: Score, *, validated: bool) -> tuple[Progress, bool]:
@@ -321,13 +363,14 @@ class Rules:
         if record is not None and sign * value >= sign * record:
             return progress, False
         best = {"best_loss": value, "best_epoch": progress.epoch, "best_step": progress.step}
-        return _with_phase(progress, best_by=by, **best), True
+        is_ema, kept = progress.stage is VALIDATING_EMA, score if validated else None
+        return _with_phase(progress, best_by=by, best_score=kept, best_is_ema=is_ema, **best), True
 
     def rescore(self, progress: Progress, best: Score | None) -> Progress:
         """Put the best model's score on new data in place of all that there was to beat."""
         plan, phase = self.phase(progress), progress.phase
         marks = ("last_validation_loss", "min_validation_loss", "best_loss", "patience_mark")
-        new: dict[str, Any] = dict.fromkeys(marks)
+        new: dict[str, Any] = dict.fromkeys(marks) | {"best_score": best}
         if best is not None and isinstance(plan, Simple):
             value, new["best_by"], sign = _ranking(plan, best)
             new["best_loss"] = value if math.isfinite(value) else None
@@ -396,7 +439,8 @@ def _reopens_in_mid_epoch(rules: Rules, progress: Progress) -> bool:
 NEW, BETWEEN_EPOCHS, TRAINING = Stage.NEW, Stage.BETWEEN_EPOCHS, Stage.TRAINING
 VALIDATING, VALIDATING_EMA, REVIEWING = Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.REVIEWING
 HANDING_OVER, FINISHING = Stage.HANDING_OVER, Stage.FINISHING
-RECOMPUTING_NORMS, FINISHED = Stage.RECOMPUTING_NORMS, Stage.FINISHED
+RECOMPUTING_NORMS, VALIDATING_FINAL = Stage.RECOMPUTING_NORMS, Stage.VALIDATING_FINAL
+FINISHED = Stage.FINISHED
 _ENDING = tuple(stage for stage in Stage if stage not in (NEW, TRAINING))
 
 # The first row that fits the stage, the report and its guard is taken.
@@ -441,12 +485,22 @@ TRANSITIONS = (
 
     Transition((FINISHING,), (Ready,), "there is an SWA average", _has_average,
                RECOMPUTING_NORMS, (Action.START_NORM_PASS,)),
+    Transition((FINISHING,), (Ready,), "not validated yet", Rules.final_needs_validation,
+               VALIDATING_FINAL, (Action.FINISH, Action.START_VALIDATION), Rules.choose_final),
     Transition((FINISHING,), (Ready,), "best or last weights", _always,
-               FINISHED, (Action.FINISH,)),
+               FINISHED, (Action.FINISH,), Rules.choose_final),
     Transition((RECOMPUTING_NORMS,), (Evaluated,), "a batch", _always,
                RECOMPUTING_NORMS),
+    Transition((RECOMPUTING_NORMS,), (Exhausted,), "to be validated", Rules.final_needs_validation,
+               VALIDATING_FINAL, (Action.FINISH, Action.START_VALIDATION), Rules.choose_final),
     Transition((RECOMPUTING_NORMS,), (Exhausted,), "recomputed", _always,
-               FINISHED, (Action.FINISH,)),
+               FINISHED, (Action.FINISH,), Rules.choose_final),
+    Transition((VALIDATING_FINAL,), (Evaluated,), "a batch", _always,
+               VALIDATING_FINAL),
+    Transition((VALIDATING_FINAL,), (Revalidated,), "it was on the old data", _always,
+               VALIDATING_FINAL, (Action.START_VALIDATION,)),
+    Transition((VALIDATING_FINAL,), (Validated,), "validated", _always,
+               FINISHED),
 
     Transition(_ENDING, (Resumed,), "given more, in mid-epoch", _reopens_in_mid_epoch,
                TRAINING, (Action.REOPEN,), Rules.reopen),
@@ -479,8 +533,8 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
     training = progress.stage is TRAINING
     is_best = False
     match report:
-        case Stepped(loss, seconds):
-            progress = rules.count_step(progress, loss, seconds)
+        case Stepped():
+            progress = rules.count_step(progress, report)
             if rules.average_due(progress, epoch_complete=False):
                 progress, actions = rules.count_average(progress), [Action.ADD_TO_AVERAGE]
             actions.append(Action.END_STEP)
@@ -495,6 +549,9 @@ def _record(rules: Rules, progress: Progress, report: Report) -> tuple[Progress,
         case Ready() if progress.stage is BETWEEN_EPOCHS and progress.before_ending is None:
             if reason := rules.ending_between_epochs(progress):
                 progress, actions = rules.begin_ending(progress, reason), [Action.MARK_ENDING]
+        case Validated(score) if progress.final is not None:
+            progress = replace(progress, final=replace(progress.final, score=score))
+            actions.append(Action.END_VALIDATION)
         case Validated(score):
             progress, is_best = rules.judge(progress, score, validated=True)
             if progress.stage is VALIDATING_EMA:

@@ -41,6 +41,7 @@ class Accumulators:
                     "(predictions, targets)."
                 )
         self._totals: dict[str, dict[str, _Total]] = {}
+        self._twins: dict[str, str] = {}
 
     def __bool__(self) -> bool:
         return bool(self._metrics)
@@ -58,8 +59,11 @@ class Accumulators:
                 "loops.Output(loss, predictions=..., targets=...) from the loss function."
             )
         with torch.no_grad():
-            for total in self._under(key).values():
-                total.update(predictions, targets)
+            twins = self._under(self._twins[key]) if key in self._twins else {}
+            for name, total in self._under(key).items():
+                counted = total.update(predictions, targets)
+                if twin := twins.get(name):
+                    twin.add(counted) if counted else twin.update(predictions, targets)
 
     def compute(self, key: str, sum_over_ranks: SumOverRanks | None = None) -> dict[str, float]:
         """Read the metrics.
@@ -105,6 +109,10 @@ class Accumulators:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Metrics that the state lacks start from nothing, and those that are gone are dropped."""
         self._load_sum([state])
+
+    def _also_under(self, key: str, twin: str) -> None:
+        """Add each batch of one key to another too, mostly without computing it again."""
+        self._twins[key] = twin
 
     def _load_sum(self, states: list[Mapping[str, Any]]) -> None:
         """Take the totals of several ranks together, as when a run resumes on fewer ranks."""
@@ -174,7 +182,8 @@ class RunningStates:
 
 
 class _Total(Protocol):
-    def update(self, predictions: Any, targets: Any) -> None: ...
+    def update(self, predictions: Any, targets: Any) -> Mapping[str, Any] | None:
+        """Gives the batch's own counts for `add`, where it has them."""
 
     def sums(self) -> tuple[float, ...]:
         """An amount, a count and any more, to be added up over the ranks."""
@@ -194,14 +203,14 @@ class _Ratio:
         self._amount: Any = 0
         self._count: Any = 0
 
-    def update(self, predictions: Any, targets: Any) -> None:
+    def update(self, predictions: Any, targets: Any) -> Mapping[str, Any]:
         if hasattr(self._metric, "counts"):
             amount, count = self._metric.counts(predictions, targets)
         else:
             count = len(predictions)
             amount = _widened(self._metric(predictions, targets)) * count
-        self._amount = self._amount + _widened(amount)
-        self._count = self._count + _widened(count)
+        self.add(counted := {"amount": _widened(amount), "count": _widened(count)})
+        return counted
 
     def sums(self) -> tuple[float, ...]:
         return float(self._amount), float(self._count)
@@ -226,8 +235,10 @@ class _Binary:
     def __init__(self, metric: BinaryAccuracy) -> None:
         self._metric, self._sums = metric, list[Any]([0] * len(self._NAMES))
 
-    def update(self, predictions: Any, targets: Any) -> None:
-        self.add(dict(zip(self._NAMES, self._metric._counts(predictions, targets), strict=True)))
+    def update(self, predictions: Any, targets: Any) -> Mapping[str, Any]:
+        counted = dict(zip(self._NAMES, self._metric._counts(predictions, targets), strict=True))
+        self.add(counted)
+        return counted
 
     def sums(self) -> tuple[float, ...]:
         return tuple(map(float, self._sums))

@@ -58,16 +58,17 @@ def read_history(path: Location) -> list[dict[str, Any]]:
     Returns:
         A flat dict for each epoch, and for each validation in mid-epoch. All have the same keys,
             and what a row lacks is None. A metric or a logged value has the keys `training_NAME`
-            and `validation_NAME`.
+            and `validation_NAME`. The training values are means since the row before.
 
     Raises:
         Mismatch: If the file is not a snapshot.
     """
     rows = []
     for phase in _read(path, lambda file, record, found: record.progress.phases):
-        for row in phase.curve:
+        for row in phase.points:
             flat = {"step": row.step, "epoch": row.epoch, "phase": phase.kind} | vars(row)
-            for group in ("training", "validation"):
+            del flat["recent_loss"], flat["recent_metrics"]
+            for group in ("training", "validation", "ema_validation"):
                 named: Any = flat.pop(f"{group}_metrics")
                 flat |= {f"{group}_{name}": value for name, value in named.items()}
             rows.append(flat)

@@ -314,7 +314,8 @@ class Snapshotter:
 
     def keep_weights(self, step: int) -> None:
         parts = self.host.parts()
-        tree = {name: parts[name].state_dict() for name in ("loop", "model")}
+        states = {key: parts[key].state_dict() for key in ("loop", "model", "ema") if key in parts}
+        tree = {key: state for key, state in states.items() if state is not None}
         self.directory.keep_weights(step, tree, self.host.metadata())
 
     def rehearse(self) -> None:

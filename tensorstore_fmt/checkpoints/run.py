@@ -14,7 +14,7 @@ from ..errors import Error, Locked, Mismatch
 from ..file import File, folder_files
 from ..format.descriptors import Compress
 from ..format.folders import Folder
-from ..format.loop_record import Origin, read_origins, require_loop
+from ..format.loop_record import Origin, has_only_weights, read_origins, require_loop
 from ..format.tensors import Contiguous, Source
 from ..format.tree import KeyPath, map_leaves
 from ..runtime.threads import shielded
@@ -428,7 +428,7 @@ class RunDirectory(Checkpoints):
         def describe(found: Resolved) -> list[Any]:
             with found.open() as file:
                 step, keys = require_loop(file.lazy(), file.path).progress.step, file.keys()
-            if keys == ["loop", "model"]:
+            if has_only_weights(keys):
                 raise Mismatch(
                     f"{storage.without_credentials(os.fspath(start))} has only weights, and a run "
                     "cannot go on from those. Give the step of a snapshot, which `tsf inspect` "

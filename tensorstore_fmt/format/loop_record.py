@@ -41,6 +41,7 @@ class Stage(StrEnum):
     HANDING_OVER = "handing_over"
     FINISHING = "finishing"
     RECOMPUTING_NORMS = "recomputing_norms"
+    VALIDATING_FINAL = "validating_final"
     FINISHED = "finished"
 
 
@@ -59,6 +60,17 @@ class Row:
     training_metrics: Mapping[str, float] = field(default_factory=dict)
     validation_metrics: Mapping[str, float] = field(default_factory=dict)
     ends_epoch: bool = True
+    ema_validation_metrics: Mapping[str, float] = field(default_factory=dict)
+    recent_loss: float | None = None
+    """Where an epoch has earlier rows, its last has the mean since the row before here."""
+    recent_metrics: Mapping[str, float] = field(default_factory=dict)
+
+    def as_point(self) -> Row:
+        """The row with the training means since the row before it, which is what a curve shows."""
+        if self.recent_loss is None:
+            return self
+        recent: Any = {"training_loss": self.recent_loss, "training_metrics": self.recent_metrics}
+        return dataclasses.replace(self, **recent, recent_loss=None, recent_metrics={})
 
     @property
     def training_loss_or_nan(self) -> float:
@@ -96,6 +108,23 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class FinalWeights:
+    """Which weights a run ends with, and what their validation found."""
+
+    which: Literal["last", "best", "ema", "average"]
+    """ "ema" is a best model that was the moving average."""
+    step: int
+    score: Score | None = None
+
+    def in_words(self, origins: Sequence[Origin] = ()) -> str:
+        if self.which in ("last", "average"):
+            return "the last weights" if self.which == "last" else "the SWA average"
+        words = f"the best weights, {'the EMA ' * (self.which == 'ema')}of step {self.step}"
+        earlier = next((one for one in origins if one.step >= self.step), None)
+        return words + (f", inherited from {earlier.run:.100}@{earlier.step}" if earlier else "")
+
+
+@dataclass(frozen=True)
 class PhaseProgress:
     """How far one phase of a plan has come, and what it has found."""
 
@@ -117,6 +146,12 @@ class PhaseProgress:
     """The best first, where several best snapshots are kept."""
     patience_mark: float | None = None
     patience_waited: int = 0
+    best_score: Score | None = None
+    best_is_ema: bool = False
+
+    @property
+    def points(self) -> list[Row]:
+        return [row.as_point() for row in self.curve]
 
     def new_validation_loss(self) -> float | None:
         """The latest validation loss of the last completed epoch, if it had one."""
@@ -148,6 +183,10 @@ class Progress:
     last_loss: float | None = None
     calm_steps: int = 0
     """Consecutive steps whose change of loss was within the tolerance."""
+    skipped_steps: int = 0
+    """Those that made no update, because their loss or their gradients were not finite."""
+    skipped_in_a_row: int = 0
+    final: FinalWeights | None = None
     before_ending: Progress | None = None
     """Where the phase began to end, which is where it goes on if it is given more to do."""
 
@@ -163,6 +202,10 @@ class Progress:
     @property
     def curve(self) -> list[Row]:
         return [row for phase in self.phases for row in phase.curve]
+
+    @property
+    def points(self) -> list[Row]:
+        return [row for phase in self.phases for row in phase.points]
 
     @property
     def best_phase(self) -> PhaseProgress | None:
@@ -205,11 +248,17 @@ def _plain(progress: Progress, curves: Sequence[Callable[[Any], Any]]) -> dict[s
         **vars(progress),
         "stage": progress.stage.value,
         "phases": [
-            {**vars(phase), "curve": curve(phase.curve), "leaders": _plain_rows(phase.leaders)}
+            {
+                **vars(phase),
+                "curve": curve(phase.curve),
+                "leaders": _plain_rows(phase.leaders),
+                "best_score": phase.best_score and dict(vars(phase.best_score)),
+            }
             for phase, curve in zip(progress.phases, curves, strict=False)
         ],
         "score": progress.score and dict(vars(progress.score)),
         "ema_score": progress.ema_score and dict(vars(progress.ema_score)),
+        "final": progress.final and dataclasses.asdict(progress.final),
         "before_ending": progress.before_ending and _plain(progress.before_ending, curves),
     }
 
@@ -218,6 +267,11 @@ def is_snapshot(tree: object) -> bool:
     record = tree.get("loop") if isinstance(tree, Mapping) else None
     kind = record.get("kind") if isinstance(record, Mapping) else None
     return isinstance(kind, str) and kind in KINDS
+
+
+def has_only_weights(keys: Iterable[Any]) -> bool:
+    """Whether these are the entries of a step's kept weights."""
+    return set(keys) - {"ema"} == {"loop", "model"}
 
 
 def read_loop(tree: Any, source: str) -> LoopRecord | None:
@@ -345,7 +399,7 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
         raise Mismatch(f"{source} is not a snapshot of a run, so it has no {which} weights.")
     key = "ema" if which == "average" and not tree.get(which) and tree.get("ema") else which
     # Kept weights are the only ones in their file, so they are what its default gives too.
-    is_kept = tree.keys() == {"loop", "model"}
+    is_kept = has_only_weights(tree)
     is_model = which == "last" or (is_kept and which == "final")
     model, overlay = tree.get("model"), {} if is_model else tree.get(key)
     if overlay is None and is_kept:

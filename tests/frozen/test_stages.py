@@ -3,6 +3,7 @@
 import json
 import shutil
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -27,8 +28,11 @@ def resumed(rank, name, directory):
 
 
 @pytest.mark.parametrize("name", ["simple", "swa", "simple-then-swa"])
-def test_an_unbroken_run_with_the_earlier_default_seed_has_the_bits_of_release_1_0(name):
-    assert [freeze_runs.ending(freeze_runs.job(name, None) | {"seed": 0})] == ENDINGS[name]
+def test_an_unbroken_run_with_the_earlier_defaults_has_the_bits_of_release_1_0(name):
+    simple = replace(freeze_runs.SIMPLE, ema_warmup=False)
+    plans = {"simple": simple, "simple-then-swa": loops.SimpleThenSWA(simple, freeze_runs.SWA)}
+    earlier = {"seed": 0, "plan": plans.get(name, freeze_runs.SWA)}
+    assert [freeze_runs.ending(freeze_runs.job(name, None) | earlier)] == ENDINGS[name]
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def test_off_a_terminal_there_is_a_plain_line_for_each_epoch(tmp_path, capsys):
     result = train(tmp_path, metrics={"accuracy": loops.metrics.Accuracy()})
     out, err = capsys.readouterr()
     assert out == ""
-    assert err.splitlines() == [
+    assert err.splitlines()[:-1] == [
         f"epoch {row.epoch + 1}/3  step {row.step}  loss {row.training_loss:.4f}  "
         f"accuracy {row.training_metrics['accuracy']:.4f}  val loss {row.validation_loss:.4f}  "
         f"val accuracy {row.validation_metrics['accuracy']:.4f}  lr 0.1"
@@ -60,9 +60,9 @@ def test_one_line_says_where_a_run_resumed(tmp_path, capsys):
     lines = capsys.readouterr().err.splitlines()
     assert lines[0] == f"Resumed at step 8, epoch 2/3, from {path}"
     assert lines[1].startswith("The resume from step 8 is verified")
-    assert [line[:9] for line in lines[2:]] == ["epoch 2/3", "epoch 3/3"]
+    assert [line[:9] for line in lines[2:-1]] == ["epoch 2/3", "epoch 3/3"]
     path = train(tmp_path).resumed_from
-    assert capsys.readouterr().err == f"Already finished, at step 15: {path}\n"
+    assert capsys.readouterr().err == f"Already finished, at step 15: {path}\n{lines[-1]}\n"
 
 
 def test_validations_in_mid_epoch_get_lines_of_their_own(tmp_path, capsys):

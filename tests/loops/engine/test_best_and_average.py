@@ -66,8 +66,8 @@ def test_validation_by_steps_adds_points_to_the_curve_and_keeps_a_row_an_epoch()
     arguments = regression(loops.Simple(steps=7, validate_every_steps=2), sizes=[2, 2, 2])
     arguments["listeners"] = [on(loops.events.StepEnded, lambda e: losses.append(e.loss))]
     result = loops.fit(**arguments | scripted([4, 3, 2, 1]))
-    expected = [(0, losses[:2], 4), (0, losses[:3], None), (1, losses[3:4], 3)]
-    expected += [(1, losses[3:6], 2), (2, losses[6:], 1)]
+    expected = [(0, losses[:2], 4), (0, losses[2:3], None), (1, losses[3:4], 3)]
+    expected += [(1, losses[4:6], 2), (2, losses[6:], 1)]
     assert [(p.epoch, p.training_loss, p.validation_loss) for p in result.learning_curve] == [
         (epoch, pytest.approx(sum(part) / len(part)), loss) for epoch, part, loss in expected
     ]

@@ -89,7 +89,9 @@ def second_epoch_is_best():
 
 def test_the_moving_average_agrees_with_swa_utils_and_can_be_the_best_model():
     batches = fixed_images(12, 4)
-    arguments = job(loops.Simple(2, ema=0.8), model=lambda: network(0), train_loader=batches)
+    arguments = job(
+        loops.Simple(2, ema=0.8, ema_warmup=False), model=lambda: network(0), train_loader=batches
+    )
     model = copy.deepcopy(arguments["model"])
     result = loops.fit(**arguments | scripted([4, 3, 2, 1]))
 

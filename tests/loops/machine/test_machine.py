@@ -28,6 +28,7 @@ def report_for(rules, progress, batches, losses):
     return {
         Stage.VALIDATING: machine.Validated(Score(loss)),
         Stage.VALIDATING_EMA: machine.Validated(Score(loss - 1)),
+        Stage.VALIDATING_FINAL: machine.Validated(Score(loss)),
         Stage.RECOMPUTING_NORMS: machine.Exhausted(),
         Stage.REVIEWING: machine.Summed(
             Row(progress.epoch, loss, step=progress.step, ends_epoch=bool(progress.epoch_end))

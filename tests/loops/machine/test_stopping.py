@@ -65,7 +65,7 @@ def test_the_run_converges_after_more_than_ten_calm_steps_across_a_restart(toler
 def test_patience_ends_its_own_phase_only_and_counts_across_a_restart(tmp_path):
     plan = loops.SimpleThenSWA(loops.Simple(20, patience=loops.Patience(2)), loops.SWA(2))
     interrupt(regression(plan, snapshots=tmp_path, **scripted([3, 2, 2.5])), step=10)
-    result = loops.fit(**regression(plan, snapshots=tmp_path, **scripted([math.nan, 9, 9])))
+    result = loops.fit(**regression(plan, snapshots=tmp_path, **scripted([math.nan, 9, 9, 9])))
     assert (result.state.simple.epoch, result.state.swa.epoch) == (4, 2)
 
 
@@ -79,7 +79,7 @@ def test_patience_can_watch_a_metric_that_should_rise():
     )
     result = loops.fit(**arguments)
     assert (result.epochs, result.stop_reason) == (4, "patience")
-    assert result.validation_metrics == {"score": 0.4}
+    assert result.history[-1].validation_metrics == {"score": 0.4}
 
 
 @pytest.mark.usefixtures("either_device")
