@@ -4,10 +4,8 @@ The two packages are released together, so these names can change in any release
 keeps `loops` from importing any other private module. Importing this imports no torch.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-from . import frameworks
 from .api import check
 from .checkpoints import coordinator
 from .checkpoints.resolve import resolve
@@ -15,7 +13,7 @@ from .checkpoints.run import RunDirectory
 from .checkpoints.staging import tensor_checksums
 from .errors import missing_extra, some, span
 from .file import load_with_classes
-from .format import encoding
+from .format.curves import Columns, Row
 from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
 from .format.loop_record import (
@@ -24,7 +22,6 @@ from .format.loop_record import (
     PhaseProgress,
     Progress,
     RankedStep,
-    Row,
     Score,
     Stage,
     require_loop,
@@ -46,11 +43,6 @@ from .frameworks.folding import as_bytes, fold
 from .frameworks.objects import items_of
 from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
 from .storage import create
-
-
-def curve_encoder() -> Callable[[Any], Any]:
-    """Encodes the rows of a growing curve, each only once."""
-    return encoding.GrowingList(vars, frameworks.adapt)
 
 
 def rank_coordinator(group: Any = None) -> coordinator.Coordinator:

@@ -22,7 +22,7 @@ from loops.state import parts
 from loops.state.finite import FiniteGuard
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets
-from tensorstore_fmt.internal import Progress, Stage, check, curve_encoder, require_loop
+from tensorstore_fmt.internal import Columns, Progress, Stage, check, require_loop
 
 _VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 
@@ -49,7 +49,7 @@ class FitHost:
         self._stages, self._state = stages, stages.state
         state = self._state
         self._settings = state.ranks.broadcast(settings_of(state)) if state.options else {}
-        self._curves = [curve_encoder() for _ in state.rules.phases]
+        self._curves = [Columns() for _ in state.rules.phases]
         self._buckets = Buckets([state.model, *state.extras.modules()], state.distinct_ranks)
         self._guard = FiniteGuard()
         self._orders: dict[int, list[int]] = {}
@@ -70,6 +70,7 @@ class FitHost:
             self._load,
             seed=lambda: self._state.seed.value,
             ranks_alike=self._state.ranks_alike,
+            curve=self._state.curve,
             before_save=self._before_save,
             after_save=partial(self._stages.emit, events.SnapshotEnded),
         )
@@ -137,7 +138,7 @@ class FitHost:
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
         """Set the whole run from a snapshot, whatever state an error has left it in."""
         state, stages = self._state, self._stages
-        progress = require_loop(file.lazy(), file.path).progress
+        progress = require_loop(file.lazy(), file.path, with_curves=True).progress
         notices = self._compare(file, progress, is_new_branch)
         stages.leave_stage()
         same_ranks = len(file.keys("resume", "ranks")) == state.distinct_ranks.size

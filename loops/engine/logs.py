@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from loops.engine.loss import Sums
-from loops.runtime.device import Device
+from loops.runtime.device import Device, Number
 from loops.runtime.ranks import RankGroup
 
 Plain = dict[str, tuple[float, float]]
@@ -51,6 +51,9 @@ class Logs:
 
     def means(self) -> dict[str, float]:
         return {name: sums.mean() for name, sums in self._sums.items()}
+
+    def unread_means(self) -> dict[str, Number]:
+        return {name: sums.unread_mean() for name, sums in self._sums.items()}
 
     def means_over(self, ranks: RankGroup) -> dict[str, float]:
         """All ranks must call this together. They need not have logged the same names."""

@@ -131,6 +131,10 @@ class Sums:
     def read(self) -> tuple[float, float]:
         return float(self.loss), float(self.weight)
 
+    def unread_mean(self) -> Number | None:
+        """The mean, which stays on the device. It is None where nothing was counted."""
+        return self.loss / self.weight if self.weight else None
+
     def mean(self) -> float:
         loss, weight = self.read()
         return loss / weight if weight else math.nan

@@ -193,6 +193,14 @@ class Stages:
         skipped = result.overflowed or not result.finite
         if skipped and state.progress.skipped_in_a_row + 1 >= MOST_SKIPPED_IN_A_ROW:
             raise _never_finite(state.progress, result)
+        if state.options is not None:
+            values = {
+                "loss": result.sums.unread_mean(),
+                "learning_rate": state.rates.last,
+                "gradient_norm": state.step.gradient_norm,
+                "skipped": skipped,
+            }
+            state.curve.add(state.progress.step + 1, values | state.step.logs.unread_means())
         loss = result.sums.mean() if state.rules.stop._watches_loss else None
         seconds = self.seconds() if state.ranks.size == 1 else self.agreed_seconds
         return Stepped(loss, seconds, skipped)

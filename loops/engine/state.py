@@ -31,6 +31,7 @@ from loops.runtime.device import place
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import RankGroup, is_parallel, joined, launched_size
 from loops.runtime.rng import ScopedRng, Seed, draw_seed, next_seed, preserved
+from loops.snapshots.curve import StepCurve
 from loops.snapshots.descriptions import plain_config
 from loops.snapshots.options import as_options
 from loops.state.objects import UserObjects, by_kind, has_state
@@ -54,7 +55,7 @@ class TrainingState:
         )
         self.ema_warms_up = getattr(self.rules.phases[0], "ema_warmup", None) is not False
         self.skips = SkippedSteps(given.skip_steps)
-        self.progress = Progress()
+        self.progress, self.curve = Progress(), StepCurve()
         self.config = plain_config(given.config)
         self.extras = Extras(given.extras)
         self._set_up_model(stack)

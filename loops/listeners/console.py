@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 from loops import events
 from loops.listeners.files import LogFile, append
 from loops.listeners.scalars import checked_interval
 
-_STEP = re.compile(rb"(?:^|  )step (\d+)  ")
+_STEP = re.compile(rb"(?:^|  )step (\d+)(?:/\d+)?  ")
 
 
 class LogLines(LogFile):
     """Prints a line after every so many steps, every validation and every epoch.
+
+    A step's line has the total, the speed and the time left.
 
     Args:
         every_steps: The steps between lines.
@@ -32,6 +36,9 @@ class LogLines(LogFile):
         self._has_file = path is not None
         self._formatter = LineFormatter()
         self._unwritten: list[str] = []
+        self._total_steps: int | None = None
+        self._first: tuple[int, float] | None = None
+        """This start's first step, and when it ended. Warming up would spoil the speed."""
         self._repeated: set[str] | None = None
         """The file's lines of the start's step, once those of later steps have been taken out."""
 
@@ -44,13 +51,24 @@ class LogLines(LogFile):
 
     def _lines(self, event: events.Event) -> list[str]:
         lines = self._formatter.lines(event)
-        if not isinstance(event, events.StepEnded) or event.step % self._every_steps:
+        if isinstance(event, events.RunStarted):
+            self._total_steps, self._first = event.total_steps, None
+        if not isinstance(event, events.StepEnded):
             return lines
-        parts = [f"step {event.step}", *scores("", event.loss, event.metrics)]
-        parts.append(f"lr {event.learning_rate:.3g}")
+        first = self._first = self._first or (event.step, time.monotonic())
+        if event.step % self._every_steps:
+            return lines
+        total = self._total_steps and max(self._total_steps, event.step)
+        parts = [f"step {event.step}" + (f"/{total}" if total else "")]
+        parts += [*scores("", event.loss, event.metrics), f"lr {event.learning_rate:.3g}"]
         if (norm := event.gradient_norm) is not None:
             parts.append(f"grad norm {number(norm)}")
-        return ["  ".join([*parts, *skipped(event.skipped_steps)])]
+        parts += skipped(event.skipped_steps)
+        if event.step > first[0] and (seconds := time.monotonic() - first[1]):
+            parts.append(speed(rate := (event.step - first[0]) / seconds))
+            if total:
+                parts.append(f"{timedelta(seconds=round((total - event.step) / rate))} left")
+        return ["  ".join(parts)]
 
     def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.RunStarted):
@@ -161,6 +179,14 @@ class LineFormatter:
 
 def scores(prefix: str, loss: float, metrics: Mapping[str, float]) -> list[str]:
     return [f"{prefix}{name} {number(value)}" for name, value in {"loss": loss, **metrics}.items()]
+
+
+def speed(steps_a_second: float) -> str:
+    return (
+        f"{steps_a_second:.1f} steps/s"
+        if steps_a_second >= 1
+        else f"{1 / steps_a_second:.1f} s/step"
+    )
 
 
 def skipped(count: int) -> list[str]:

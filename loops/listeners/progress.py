@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, TextIO
 
 from loops import events
-from loops.listeners.console import LineFormatter, scores, skipped
+from loops.listeners.console import LineFormatter, scores, skipped, speed
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -53,8 +53,8 @@ class ProgressBar:
         (task,), self._drawn = bar.tasks, time.monotonic()
         bar.update(task.id, completed=event.step)
         parts = [f"step {event.step}" + (f"/{task.total}" if task.total else "")]
-        if speed := task.speed:
-            parts.append(f"{speed:.1f} steps/s" if speed >= 1 else f"{1 / speed:.1f} s/step")
+        if task.speed:
+            parts.append(speed(task.speed))
         bar.update(task.id, description="  ".join([*parts, status]), refresh=True)
 
 

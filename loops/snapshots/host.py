@@ -1,14 +1,24 @@
 """What a training loop tells the checkpointer about itself."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
 import tensorstore_fmt as tsf
+from loops.snapshots.curve import StepCurve
 from loops.state.objects import UserObjects
 from loops.state.parts import Part, Parts
-from tensorstore_fmt.internal import LoopRecord, PhaseProgress, Progress, Row, Stage
+from tensorstore_fmt.internal import (
+    FinalWeights,
+    LoopRecord,
+    PhaseProgress,
+    Progress,
+    Row,
+    Score,
+    Stage,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +43,8 @@ class Host:
     before_save: Callable[[str | None], None] = lambda reason: None
     """It may raise. A snapshot that is only put on standby has no reason."""
     after_save: Callable[[str, bool, float], None] = lambda reason, background, seconds: None
+    curve: StepCurve = field(default_factory=StepCurve)
+    """The host adds each step's loss and other values to it, and snapshots hold it."""
 
     @property
     def record(self) -> str:
@@ -57,13 +69,21 @@ def loop_part(
     curve: Sequence[Row] = (),
     left_out: Iterable[str] = (),
     best_step: int | None = None,
+    ends_with: Literal["last", "best", "average"] = "last",
 ) -> Part:
     """The record by which `tsf inspect`, `tsf plot` and `read_weights` know a run."""
-    losses = [row.validation_loss for row in curve if row.validation_loss is not None]
+    scores = {
+        row.step: Score(row.validation_loss, row.validation_metrics)
+        for row in curve
+        if row.validation_loss is not None
+    }
+    losses = [score.loss for score in scores.values()]
     last, least = (losses[-1], min(losses)) if losses else (None, None)
-    phase = PhaseProgress(
-        "simple", epoch, step, last, least, best_step=best_step, curve=tuple(curve)
-    )
-    stage = Stage.TRAINING if stop_reason is None else Stage.FINISHED
-    progress = Progress(stage, step, (phase,), stop_reason)
+    best: Any = {"best_step": best_step, "best_score": scores.get(best_step)}
+    phase = PhaseProgress("simple", epoch, step, last, least, curve=tuple(curve), **best)
+    progress = Progress(Stage.TRAINING, step, (phase,))
+    if stop_reason is not None:
+        at = best_step or step if ends_with == "best" else step
+        final = FinalWeights(ends_with, at, None if ends_with == "average" else scores.get(at))
+        progress = Progress(Stage.FINISHED, step, (phase,), stop_reason, final=final)
     return Part(LoopRecord("SimpleLoopState", progress, tuple(left_out)).to_plain)

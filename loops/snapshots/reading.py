@@ -39,6 +39,7 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
 
     def read(file: tsf.File, record: LoopRecord, found: Any) -> LoopState:
         tree = file.lazy()
+        record = require_loop(tree, file.path, with_curves=True)
         if tree.get("model") != {}:
             select_weights(tree, "last", file.path)  # It refuses a model that is malformed.
         wanted = {
@@ -49,11 +50,14 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
     return _read(path, read)
 
 
-def read_history(path: Location) -> list[dict[str, Any]]:
+def read_history(path: Location, *, by_step: bool = False) -> list[dict[str, Any]]:
     """Read a run's learning curve, ready for `pandas.DataFrame`.
 
     Args:
         path: As for `read_state`.
+        by_step: Give the curve by step instead. It has a row for each of up to 512 equal windows of
+            steps, with the last `step`, and with each value's mean as `NAME` and its highest as
+            `NAME_max`.
 
     Returns:
         A flat dict for each epoch, and for each validation in mid-epoch. All have the same keys,
@@ -63,8 +67,23 @@ def read_history(path: Location) -> list[dict[str, Any]]:
     Raises:
         Mismatch: If the file is not a snapshot.
     """
+    record = _read(path, lambda file, *_: require_loop(file.lazy(), file.path, with_curves=True))
+    rows = _windows(record) if by_step else _points(record)
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [columns | row for row in rows]
+
+
+def _windows(record: LoopRecord) -> list[dict[str, Any]]:
+    rows: dict[int, dict[str, Any]] = {}
+    for name, windows in record.by_step.items():
+        for step, mean, highest in windows:
+            rows.setdefault(step, {"step": step}).update({name: mean, f"{name}_max": highest})
+    return [rows[step] for step in sorted(rows)]
+
+
+def _points(record: LoopRecord) -> list[dict[str, Any]]:
     rows = []
-    for phase in _read(path, lambda file, record, found: record.progress.phases):
+    for phase in record.progress.phases:
         for row in phase.points:
             flat = {"step": row.step, "epoch": row.epoch, "phase": phase.kind} | vars(row)
             del flat["recent_loss"], flat["recent_metrics"]
@@ -72,8 +91,7 @@ def read_history(path: Location) -> list[dict[str, Any]]:
                 named: Any = flat.pop(f"{group}_metrics")
                 flat |= {f"{group}_{name}": value for name, value in named.items()}
             rows.append(flat)
-    columns = dict.fromkeys(name for row in rows for name in row)
-    return [columns | row for row in rows]
+    return rows
 
 
 def read_weights(

@@ -25,6 +25,7 @@ from loops.state.parts import OfEachRank, Part, state_of
 from loops.verdict.restored import Restored, of_state, packed, unpacked
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
+    LoopRecord,
     RunDirectory,
     check,
     load_with_classes,
@@ -238,6 +239,7 @@ class Snapshotter:
         has_generators = "random" in tree[record]["ranks"][own] and not host.ranks_alike
         random = file.load(record, "ranks", own, "random") if has_generators else None
 
+        host.curve.load_state_dict(file.load("curve") if "curve" in tree else None, ranks.rank)
         found, recorded = self._found_in(file, own, same_ranks)
 
         def finish() -> None:
@@ -281,6 +283,8 @@ class Snapshotter:
         self.report()
         objects = self._objects()
         tree = self._tree(objects)
+        ranks = RankGroup() if self.host.ranks_alike else self.ranks
+        tree["curve"] = self.host.curve.state_at(step, ranks)
         tree[self.host.record]["check"] = self.check.label_for(step, records=standby is None)
         watched = [
             *_weights(objects.modules, tree["model"]),
@@ -316,6 +320,7 @@ class Snapshotter:
         parts = self.host.parts()
         states = {key: parts[key].state_dict() for key in ("loop", "model", "ema") if key in parts}
         tree = {key: state for key, state in states.items() if state is not None}
+        tree["loop"] = LoopRecord.without_curve(tree["loop"])
         self.directory.keep_weights(step, tree, self.host.metadata())
 
     def rehearse(self) -> None:

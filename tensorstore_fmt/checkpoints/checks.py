@@ -20,12 +20,19 @@ from .relisting import Relisting
 
 CHECKS = "checks"
 VERDICTS = "resumes.tsf"
+VERDICT_WORDS = ("verified", "restored", "not exact", "not compared")
 _VERDICTS_KEPT = 1000
 _STEPS_FILE = re.compile(r"\.?step-([0-9]+)-[\w-]+\.tsf(\.[0-9a-f]{16}\.tsf-partial)?")
 
 
 def _steps_file(step: int, label: str, rank: int) -> str:
     return f"step-{step}-{label}-rank-{rank}.tsf"
+
+
+def verdict_of(resume: dict[str, Any]) -> str:
+    if type(verified := resume.get("verified")) is bool:
+        return "verified" if verified else "not exact"
+    return "restored" if resume.get("is_restored") is True else "not compared"
 
 
 class CheckFiles:

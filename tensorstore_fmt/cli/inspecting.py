@@ -2,7 +2,8 @@
 
 import re
 import reprlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from itertools import islice
 from typing import Annotated, Any
@@ -11,12 +12,20 @@ import typer
 
 from .. import storage
 from ..checkpoints import kept
-from ..checkpoints.checks import CheckFiles
-from ..errors import some, span
+from ..checkpoints.checks import VERDICT_WORDS, CheckFiles, verdict_of
+from ..errors import CorruptFile, some, span
 from ..file import File, folder_files
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
-from ..format.loop_record import LoopRecord, Progress, Stage, read_loop, read_origins, trainer_of
+from ..format.loop_record import (
+    LoopRecord,
+    Origin,
+    Progress,
+    Stage,
+    read_loop,
+    read_origins,
+    trainer_of,
+)
 from ..format.manifest import is_size
 from ..format.tree import (
     KeyPath,
@@ -37,7 +46,7 @@ from .terminal import Cell, counted, number, size
 
 # In a snapshot these repeat the model's names, or are of use to `loops` alone.
 _FOLDED = ("optimizer", "best", "average", "ema", "final", "resume", "trainer")
-_NOT_IN_THE_OUTLINE = ("loop", "origins")
+_NOT_IN_THE_OUTLINE = ("loop", "origins", "curve")
 
 
 def inspect(
@@ -57,15 +66,13 @@ def inspect(
     """Show what a checkpoint holds, and how its run stands."""
     keys, patterns = key or (), filters or ()
     with open_document(path, base=base) as document:
-        tree, loop = (
-            subtree(document.tree, keys, document.path, as_typed=True),
-            read_loop(document.tree, document.path),
-        )
+        tree, loop = subtree(document.tree, keys, document.path, as_typed=True), _loop_of(document)
+        origins = read_origins(document.tree, document.path)
         listed = tensors or stats or bool(filters)
         entries = _tensor_entries(tree, name_filter(patterns), stats) if listed or as_json else []
         summary = _summary(document, tree)
         summary["kept_weights"] = _kept_weights(path) if document.steps else None
-        summary["origins"] = list(map(asdict, read_origins(document.tree, document.path)))
+        summary["origins"] = list(map(asdict, origins))
         summary["skipped_steps"] = _skipped_steps(document.tree) if loop else []
         resumes = CheckFiles(path).verdicts() if document.steps else []
         trainer = trainer_of(document.tree) if loop else None
@@ -76,7 +83,9 @@ def inspect(
         _print_summary(summary)
         if loop is not None:
             terminal.line()
-        terminal.fields([*(_loop_rows(loop, trainer) if loop else ()), *_resume_rows(resumes)])
+        terminal.fields(
+            [*(_loop_rows(loop, trainer, origins) if loop else ()), *_resume_rows(resumes)]
+        )
         terminal.line()
         if listed:
             _print_tensors(entries, stats)
@@ -87,6 +96,15 @@ def inspect(
             terminal.table(outline(held, _FOLDED))
         else:
             terminal.table(outline(tree))
+
+
+def _loop_of(document: Document) -> LoopRecord | None:
+    record = read_loop(document.tree, document.path)
+    try:
+        return read_loop(document.tree, document.path, with_curves=True)
+    except CorruptFile as error:
+        terminal.note(f"The curve is left out. {error}")
+        return record
 
 
 def _is_empty(value: object) -> bool:
@@ -223,15 +241,18 @@ def _loop_report(record: LoopRecord) -> dict[str, Any]:
         "best_loss": _best_loss(loop),
         "best_epoch": best and best.best_epoch,
         "number_of_averaged_models": phase.number_of_averaged_models,
-        "learning_curve": [
-            {"phase": p.kind, **asdict(row)} for p in loop.phases for row in p.curve
-        ],
+        "skipped_steps": loop.skipped_steps,
+        "final": loop.final and asdict(loop.final),
+        "learning_curve": [{"phase": p.kind, **vars(row)} for p in loop.phases for row in p.points],
+        "curve_by_step": record.by_step,
     }
 
 
-def _loop_rows(record: LoopRecord, trainer: str | None) -> list[tuple[str, str]]:
+def _loop_rows(
+    record: LoopRecord, trainer: str | None, origins: Sequence[Origin]
+) -> list[tuple[str, str]]:
     loop = record.progress
-    phase, curve = record.current_phase, loop.curve
+    phase, curve = record.current_phase, loop.points
     reason = f" ({loop.stop_reason})" if loop.stage is Stage.FINISHED and loop.stop_reason else ""
     averaged = phase.number_of_averaged_models
     rows = [
@@ -244,6 +265,8 @@ def _loop_rows(record: LoopRecord, trainer: str | None) -> list[tuple[str, str]]
     ]
     if trainer:
         del rows[1]  # Its run has no phases.
+    if loop.skipped_steps:
+        rows.append(("skipped", f"{counted(loop.skipped_steps, 'step')}, for NaN or inf"))
     if (best_loss := _best_loss(loop)) is not None:
         # From 1, as a run's log counts.
         epoch = loop.best_phase.best_epoch if loop.best_phase else None
@@ -255,24 +278,34 @@ def _loop_rows(record: LoopRecord, trainer: str | None) -> list[tuple[str, str]]
             rows.append(("best loss", number(best_loss) + when))
     for label in ("training", "validation"):
         losses = [loss for row in curve if (loss := getattr(row, f"{label}_loss")) is not None]
+        if label == "training" and record.shows_more_by_step():
+            losses = [window.mean for window in record.by_step["loss"]]
         if losses:
             ends = f"{number(losses[0])} → {number(losses[-1])}"
             room = min(48, max(8, terminal.width() - 14 - len(ends)))
             rows.append((label, f"{terminal.sparkline(losses, room)}  {ends}"))
-    if metrics := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
-        rows.append(("metrics", ", ".join(f"{k} {number(v)}" for k, v in metrics.items())))
+    if (final := loop.final) is not None:
+        rows.append(("ends with", final.in_words(origins)))
+        if final.score is not None:
+            rows.append(("score", _named({"loss": final.score.loss, **final.score.metrics})))
+    elif last := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
+        rows.append(("metrics", _named(last)))
     return rows
+
+
+def _named(values: Mapping[str, float]) -> str:
+    return some([f"{name} {number(value)}" for name, value in values.items()], 20)
 
 
 def _resume_rows(resumes: list[dict[str, Any]]) -> list[tuple[str, str]]:
     """The count of each outcome, the first difference, and the latest verdict."""
     if not resumes:
         return []
-    outcomes = {"verified": True, "not exact": False, "not compared": None}
-    found = {word: [r for r in resumes if r.get("verified") is v] for word, v in outcomes.items()}
-    counts = ", ".join(f"{len(each):,} {word}" for word, each in found.items() if each)
-    shown = [*(one for one in found["not exact"][:1] if one is not resumes[-1]), resumes[-1]]
-    return [("resumes", counts), *(("", str(one.get("message"))) for one in shown)]
+    counts = Counter(map(verdict_of, resumes))
+    first = next((one for one in resumes[:-1] if one.get("verified") is False), None)
+    shown = [str(one.get("message")) for one in (first, resumes[-1]) if one is not None]
+    summed = ", ".join(f"{counts[word]:,} {word}" for word in VERDICT_WORDS if counts[word])
+    return [("resumes", summed), *(("", message) for message in shown)]
 
 
 def _tensor_entries(tree: Any, wanted: Callable[[str], bool], stats: bool) -> list[dict[str, Any]]:

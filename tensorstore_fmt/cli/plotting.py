@@ -11,7 +11,8 @@ import typer
 from .. import storage
 from ..errors import Mismatch, missing_extra, some
 from ..foreign.formats import open_document
-from ..format.loop_record import Origin, Progress, Row, read_loop, read_origins
+from ..format.curves import Row
+from ..format.loop_record import LoopRecord, Origin, Progress, read_loop, read_origins
 from ..storage.urls import without_credentials
 from . import options, terminal
 
@@ -20,6 +21,10 @@ FORMATS = ("png", "svg", "pdf")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _PHASE_NAMES = {"swa": "SWA"}
 _RATE = "learning rate"
+_FEW = 3
+"""So many runs can share a panel for training and validation."""
+_LONGEST = 40
+_Lines = dict[str, list[tuple[int, float]]]
 
 
 class _Kind(NamedTuple):
@@ -41,10 +46,18 @@ _KINDS = {
 
 class Curve(NamedTuple):
     label: str
-    loop: Progress
+    record: LoopRecord
     name: str = ""
     """That of its directory, by which its branches know it."""
     origins: tuple[Origin, ...] = ()
+
+
+class _Panel(NamedTuple):
+    name: str | None
+    """The value that it shows. None stands for the learning rate."""
+    height: int
+    only: str = ""
+    """With many runs, training and validation have a panel each."""
 
 
 def plot(
@@ -70,18 +83,15 @@ def plot(
 
 def _read(run: str) -> Curve:
     with open_document(run) as document:
-        record = read_loop(document.tree, document.path)
+        record = read_loop(document.tree, document.path, with_curves=True)
         origins = read_origins(document.tree, document.path)
     if record is None:
         raise Mismatch(f"{document.path} is not a snapshot of a run, so it has no curve.")
-    if not record.progress.curve:
-        raise Mismatch(
-            f"The run in {document.path} has no curve yet: it has recorded no loss. Transformers "
-            "records one at each logging step, Accelerate none, and the others after an epoch."
-        )
+    if not (record.progress.curve or record.by_step):
+        raise Mismatch(f"{document.path} has no curve: it has recorded no loss.")
     store, path = storage.locate(document.path)
     name = os.path.basename(os.path.dirname(store.absolute(path)))
-    return Curve(terminal.visible(without_credentials(run)), record.progress, name, origins)
+    return Curve(terminal.visible(without_credentials(run)), record, name, origins)
 
 
 def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = False) -> Any:
@@ -92,43 +102,97 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
     except ImportError as error:
         raise missing_extra("Plotting", "matplotlib") from error
 
-    rows = [row for curve in curves for row in curve.loop.curve]
+    rows = [row for curve in curves for row in curve.record.progress.curve]
     known = {name: 0 for row in rows for name in (*row.training_metrics, *row.validation_metrics)}
-    if unknown := [name for name in values if name not in known and name != "loss"]:
-        raise Mismatch(
-            f"No run has logged {some(unknown)}. There is: {some(['loss', *known], 30)}."
-        )
-    needs_steps = len(curves) > 1 or any(not row.ends_epoch for row in rows)
+    by_step = {name: 0 for curve in curves for name in curve.record.by_step}
+    if unknown := [name for name in values if name not in {"loss", *known, *by_step}]:
+        there = list({"loss": 0} | known | by_step)
+        raise Mismatch(f"No run has logged {some(unknown)}. There is: {some(there, 30)}.")
+    needs_steps = len(curves) > 1 or curves[0].record.shows_more_by_step()
+    needs_steps |= any(not row.ends_epoch for row in rows) or bool({*values} - {"loss", *known})
     unit = "step" if needs_steps and all(row.step is not None for row in rows) else "epoch"
-    heights = {"loss": 3} | {name: 2 for name in values if name != "loss"}
-    names: list[str | None] = [*heights]
-    names += [None] * any(row.learning_rate is not None for row in rows)
-    ratios = [heights.get(name or "", 1) for name in names]
-    figure = Figure(figsize=(8, 1.2 * sum(ratios)), dpi=130, layout="constrained")
-    panels = figure.subplots(len(names), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
-    for panel, name in zip(panels, names, strict=True):
-        for number, curve in enumerate(curves):
-            colour = _COLOURS[number % len(_COLOURS)] if len(curves) > 1 else None
-            _draw_lines(panel, curve, _branch_point(curve, curves), name, unit, colour)
-        panel.set_ylabel(terminal.visible(name or _RATE), parse_math=False)
-        panel.grid(alpha=0.25)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yscale("log" if log else "linear")
-    if names[-1] is None:
-        panels[-1].set_ylim(0, 1.12 * panels[-1].get_ylim()[1])
+    parts = ("training", "validation") if len(curves) > _FEW else ("",)
+    names = dict.fromkeys(("loss", *values))
+    wanted = [
+        _Panel(n, 3 if n == "loss" and len(parts) == 1 else 2, p) for n in names for p in parts
+    ]
+    lines = {
+        panel: [_lines_of(curve, _branch_point(curve, curves), panel, unit) for curve in curves]
+        for panel in (*wanted, _Panel(None, 1))
+    }
+    lines = {panel: each for panel, each in lines.items() if any(each)} or {wanted[0]: []}
+    ratios = [panel.height for panel in lines]
+    columns = -(-len(curves) // (5 * sum(ratios))) if len(curves) > 1 else 0
+    room = columns * (0.8 + 0.075 * min(max(len(curve.label) for curve in curves), _LONGEST))
+    figure = Figure(figsize=(8 + room, 1.2 * sum(ratios)), dpi=130, layout="constrained")
+    axes = figure.subplots(len(lines), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
+    colours = _colours(len(curves))
+    for one, (panel, each) in zip(axes, lines.items(), strict=True):
+        for curve, colour, own in zip(curves, colours, each, strict=False):
+            _draw_lines(one, curve.label, own, colour, is_apart=bool(panel.only))
+        label = f"{panel.only} {panel.name or _RATE}".strip()
+        one.set_ylabel(terminal.visible(label), parse_math=False)
+        one.grid(alpha=0.25)
+        one.spines[["top", "right"]].set_visible(False)
+        if panel.name is None:
+            one.set_ylim(0, 1.12 * one.get_ylim()[1])
+        elif panel.name == "loss":
+            one.set_yscale("log" if log else "linear")
+            _leave_out_blow_ups(one, each)
     if len(curves) == 1:
-        panels[0].set_title(curves[0].label, loc="left", pad=20, parse_math=False)
-        _mark_best(panels[0], curves[0].loop, unit)
-        _mark_phases(list(panels), curves[0].loop, unit)
-    # Given as lists, because matplotlib would hide a label that starts with an underscore.
-    lines = [line for line in panels[0].lines if line.get_gid()]
-    legend = panels[0].legend(lines, [line.get_gid() for line in lines], frameon=False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    panels[-1].set_xlabel(unit)
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes[0].set_title(curves[0].label, loc="left", pad=20, parse_math=False)
+        _mark_spikes(axes[0], curves[0].record)
+        _mark_best(axes[0], curves[0].record.progress, unit)
+        _mark_phases(list(axes), curves[0].record.progress, unit)
+    _add_legend(figure, curves, colours, columns)
+    axes[-1].set_xlabel(unit)
+    axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.align_ylabels()
     return figure
+
+
+def _colours(count: int) -> list[Any]:
+    from matplotlib import colormaps
+
+    if count <= len(_COLOURS):
+        return [None] if count == 1 else list(_COLOURS[:count])
+    if count <= 20:  # The dark ones first.
+        return [colormaps["tab20"](2 * n % 20 + n // 10) for n in range(count)]
+    return [colormaps["turbo"](n / (count - 1)) for n in range(count)]
+
+
+def _add_legend(figure: Any, curves: Sequence[Curve], colours: list[Any], columns: int) -> None:
+    """One run's names its lines. That of several lies beside the panels, and names each once."""
+    from matplotlib.lines import Line2D
+
+    # Given as lists, because matplotlib would hide a label that starts with an underscore.
+    drawn = [line for line in figure.axes[0].lines if line.get_gid()]
+    if len(curves) == 1:
+        legend = figure.axes[0].legend(drawn, [line.get_gid() for line in drawn], frameon=False)
+    else:
+        keys = [Line2D([], [], color=colour, linewidth=2.5) for colour in colours]
+        labels = [
+            c.label if len(c.label) <= _LONGEST else f"…{c.label[-_LONGEST:]}" for c in curves
+        ]
+        for label, kind in _KINDS.items() if len(curves) <= _FEW else ():
+            if any(line.get_gid().endswith(f", {label}") for line in drawn):
+                keys.append(Line2D([], [], color="#444444", linestyle=kind.among_others))
+                labels.append(label)
+        options = {"loc": "outside right upper", "ncols": columns, "fontsize": "small"}
+        legend = figure.legend(keys, labels, frameon=False, **options)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+
+
+def _leave_out_blow_ups(panel: Any, each: Sequence[_Lines]) -> None:
+    """One run that has diverged would press all the others flat."""
+    values = ([y for line in own.values() for _, y in line if math.isfinite(y)] for own in each)
+    ranges = [(min(one), max(one)) for one in values if one]
+    tops = sorted(top for _, top in ranges)
+    if len(tops) > 2 and panel.get_yscale() == "linear":
+        low, usual = min(ranges)[0], tops[len(tops) // 2]
+        if 0 < 3 * (usual - low) < tops[-1] - low:
+            panel.set_ylim(low - 0.05 * (usual - low), low + 1.5 * (usual - low))
 
 
 def _branch_point(curve: Curve, curves: Sequence[Curve]) -> int:
@@ -142,34 +206,55 @@ def _values(row: Row, name: str | None) -> dict[str, float | None]:
     if name is None:
         return {_RATE: row.learning_rate}
     if name != "loss":
-        found = row.training_metrics.get(name), row.validation_metrics.get(name)
+        groups = row.training_metrics, row.validation_metrics, None, row.ema_validation_metrics
+        found = (group.get(name) if group else None for group in groups)
         return dict(zip(_KINDS, found, strict=False))
     smoothed, ema = row.smoothed_validation_loss, row.ema_validation_loss
     return dict(zip(_KINDS, (row.training_loss, row.validation_loss, smoothed, ema), strict=False))
 
 
-def _draw_lines(
-    panel: Any, curve: Curve, start: int, name: str | None, unit: str, colour: str | None
-) -> None:
-    rows = curve.loop.curve
-    is_smoothed = any(r.smoothed_validation_loss not in (None, r.validation_loss) for r in rows)
-    for label, kind in _KINDS.items():
-        points = [(r, y) for r in rows if (y := _values(r, name).get(label)) is not None]
-        # A branch begins at the last point that it shares with its parent.
-        points = points[
-            max(sum((row.step or 0) <= start for row, _ in points) - 1, 0) if start else 0 :
-        ]
-        if points and (is_smoothed or label != "validation, smoothed"):
-            panel.plot(
-                [_x(row, unit) for row, _ in points],
-                # NaN leaves a gap in the line, which is what a value that is not finite should be.
-                [y if math.isfinite(y) else math.nan for _, y in points],
-                marker="o" if len(points) <= 60 else "",
-                markersize=3,
-                color=colour or kind.colour,
-                linestyle=kind.among_others if colour else kind.alone,
-                gid=f"{curve.label}, {label}" if colour else label,
-            )
+def _lines_of(curve: Curve, start: int, panel: _Panel, unit: str) -> _Lines:
+    record, rows, lines = curve.record, curve.record.progress.points, _Lines()
+    for row in rows:
+        for label, y in _values(row, panel.name).items():
+            if y is not None:
+                lines.setdefault(label, []).append((_x(row, unit), y))
+    if all(row.smoothed_validation_loss in (None, row.validation_loss) for row in rows):
+        lines.pop("validation, smoothed", None)
+    label = "training" if panel.name else _RATE
+    windows = record.by_step.get(panel.name or "learning_rate") if unit == "step" else None
+    if windows and (record.shows_more_by_step() or label not in lines):
+        # A run that began under an earlier release has only rows up to where it was resumed.
+        earlier = [point for point in lines.get(label, ()) if point[0] < windows[0].step]
+        lines[label] = [*earlier, *(window[:2] for window in windows)]
+    # A branch begins at the last point that it shares with its parent.
+    return {
+        label: line[max(sum(x <= start for x, _ in line) - 1, 0) :]
+        for label in _KINDS
+        if label.startswith(panel.only) and (line := lines.get(label))
+    }
+
+
+def _draw_lines(panel: Any, run: str, lines: _Lines, colour: Any, *, is_apart: bool) -> None:
+    for label, line in lines.items():
+        kind = _KINDS[label]
+        panel.plot(
+            [x for x, _ in line],
+            # NaN leaves a gap in the line, which is what a value that is not finite should be.
+            [y if math.isfinite(y) else math.nan for _, y in line],
+            marker="o" if len(line) <= (1 if is_apart else 60) else "",
+            markersize=3,
+            linewidth=1 if is_apart else 1.5,
+            color=colour or kind.colour,
+            linestyle=kind.among_others if colour and not is_apart else kind.alone,
+            gid=f"{run}, {label}" if colour else label,
+        )
+
+
+def _mark_spikes(panel: Any, record: LoopRecord) -> None:
+    if record.shows_more_by_step():
+        steps, means, highest = zip(*record.by_step["loss"], strict=True)
+        panel.fill_between(steps, means, highest, color=_COLOURS[0], alpha=0.25, linewidth=0)
 
 
 def render(figure: Any, file_format: str) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..errors import CorruptFile, UnsupportedValue, some
 from ..format.descriptors import ScalarType
-from ..format.loop_record import KINDS, VERSION, LoopRecord, PhaseProgress, is_snapshot, read_loop
+from ..format.loop_record import KINDS, LoopRecord, PhaseProgress, is_snapshot, read_loop
 from ..format.manifest import FormatViolation, decode_dims, decode_scalar_type, is_size, require
 from ..format.tensors import LazyTensor
 from ..format.tree import walk
@@ -146,7 +146,7 @@ def _snapshot(content: dict[str, Any], blobs: _BlobReader) -> dict[str, Any]:
     if kind == _KINDS[2]:
         simple, swa = _get(content, "simple", dict), _get(content, "swa", dict, None)
     phases: list[dict[str, Any]] = []
-    loop = {"kind": kind, "version": VERSION, "stage": "training", "step": 0, "phases": phases}
+    loop = {"kind": kind, "version": 1, "stage": "training", "step": 0, "phases": phases}
     tree: dict[str, Any] = {"loop": loop}
     if simple is not None:
         phases.append(_phase("simple", simple, 0))
@@ -216,7 +216,7 @@ def write(document: Document, target: Target) -> None:
     tree, blobs = document.tree, _BlobWriter(target)
     if isinstance(tree, ByteSegmentEncoding):
         content = _vocabulary_fields(tree)
-    elif (loop := read_loop(tree, document.path)) is not None:
+    elif (loop := read_loop(tree, document.path, with_curves=True)) is not None:
         content = _loop_state(tree, loop, blobs)
     elif _is_plateau(tree):
         started = tree["minimum"] not in (None, math.inf)

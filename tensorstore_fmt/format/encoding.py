@@ -95,39 +95,6 @@ def encode_tree(tree: Any, metadata: Any, adapt: Adapter) -> EncodedTree:
     )
 
 
-class PlainNode:
-    """Stands in a tree for plain values that were encoded earlier."""
-
-    def __init__(self, node: Any, size: int, containers: int) -> None:
-        self.node, self.size, self.containers = node, size, containers
-
-
-class GrowingList:
-    """Encodes a list that is saved again and again as it grows, each of its items only once.
-
-    The items never change, and `to_plain` makes each into plain values of a few levels.
-    """
-
-    def __init__(self, to_plain: Callable[[Any], Any], adapt: Adapter) -> None:
-        self._to_plain, self._adapt = to_plain, adapt
-        self._items: list[Any] = []
-        self._nodes: list[Any] = []
-        self._totals = [(_TAG_BYTES, 1)]
-
-    def __call__(self, items: Sequence[Any]) -> PlainNode:
-        known = min(len(items), len(self._items))
-        while known and items[known - 1] is not self._items[known - 1]:
-            known -= 1
-        if known < len(items):
-            del self._items[known:], self._nodes[known:], self._totals[known + 1 :]
-        for item in items[known:]:
-            encoder, (size, containers) = _Encoder(self._adapt), self._totals[-1]
-            self._nodes.append(encoder.node(self._to_plain(item)))
-            self._items.append(item)
-            self._totals.append((size + encoder._bytes + 1, containers + encoder.containers))
-        return PlainNode([SEQUENCES[list], *self._nodes[: len(items)]], *self._totals[len(items)])
-
-
 def check_nesting(tree: Any) -> None:
     """Refuse containers that hold themselves or repeat without bound, before any other walk."""
     encode_tree(tree, None, lambda value: None)
@@ -287,11 +254,6 @@ class _Encoder:
         node = self.node(value)
         self.plain_only = was_plain
         return node
-
-    def _encoded_before(self, value: PlainNode) -> Any:
-        self._bytes += value.size
-        self.containers += value.containers
-        return value.node
 
     def _bin(self, value: bytes) -> bytes:
         self._bytes += len(value)
@@ -488,7 +450,6 @@ _ENCODERS: dict[type, Callable[[_Encoder, Any], Any]] = {
     bytes: _Encoder._bin,
     int: _Encoder._int,
     complex: lambda _, value: ["complex", value.real, value.imag],
-    PlainNode: _Encoder._encoded_before,
     ByteSegmentEncoding: _Encoder._vocabulary,
     TorchValue: _Encoder._symbol,
     Scalar: lambda _, value: ["scalar", int(value.data_type), value.data],

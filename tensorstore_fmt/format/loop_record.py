@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
@@ -16,11 +16,12 @@ from types import UnionType
 from typing import Any, Literal, NamedTuple
 
 from ..errors import CorruptFile, Mismatch, UnsupportedValue, UnsupportedVersion
+from .curves import Columns, Row, Window, read_windows, rows_of, shared_length
 from .descriptors import ScalarType, numpy_dtype
 from .tensors import LazyTensor
 from .tree import map_tensors
 
-VERSION = 1
+VERSION = 2
 KINDS: dict[str, tuple[Literal["simple", "swa"], ...]] = {
     "SimpleLoopState": ("simple",),
     "SWALoopState": ("swa",),
@@ -43,38 +44,6 @@ class Stage(StrEnum):
     RECOMPUTING_NORMS = "recomputing_norms"
     VALIDATING_FINAL = "validating_final"
     FINISHED = "finished"
-
-
-@dataclass(frozen=True)
-class Row:
-    """The results of an epoch, or of the steps up to a validation in mid-epoch."""
-
-    epoch: int
-    training_loss: float | None
-    """Another library's trainer may evaluate before it has logged one."""
-    smoothed_validation_loss: float | None = None
-    validation_loss: float | None = None
-    ema_validation_loss: float | None = None
-    step: int | None = None
-    learning_rate: float | None = None
-    training_metrics: Mapping[str, float] = field(default_factory=dict)
-    validation_metrics: Mapping[str, float] = field(default_factory=dict)
-    ends_epoch: bool = True
-    ema_validation_metrics: Mapping[str, float] = field(default_factory=dict)
-    recent_loss: float | None = None
-    """Where an epoch has earlier rows, its last has the mean since the row before here."""
-    recent_metrics: Mapping[str, float] = field(default_factory=dict)
-
-    def as_point(self) -> Row:
-        """The row with the training means since the row before it, which is what a curve shows."""
-        if self.recent_loss is None:
-            return self
-        recent: Any = {"training_loss": self.recent_loss, "training_metrics": self.recent_metrics}
-        return dataclasses.replace(self, **recent, recent_loss=None, recent_metrics={})
-
-    @property
-    def training_loss_or_nan(self) -> float:
-        return float("nan") if self.training_loss is None else self.training_loss
 
 
 @dataclass(frozen=True)
@@ -118,7 +87,7 @@ class FinalWeights:
 
     def in_words(self, origins: Sequence[Origin] = ()) -> str:
         if self.which in ("last", "average"):
-            return "the last weights" if self.which == "last" else "the SWA average"
+            return "the last weights" if self.which == "last" else "the averaged weights"
         words = f"the best weights, {'the EMA ' * (self.which == 'ema')}of step {self.step}"
         earlier = next((one for one in origins if one.step >= self.step), None)
         return words + (f", inherited from {earlier.run:.100}@{earlier.step}" if earlier else "")
@@ -221,6 +190,8 @@ class LoopRecord:
     progress: Progress
     left_out: tuple[str, ...] = ()
     """The frozen parameters that the snapshot does not hold."""
+    by_step: Mapping[str, list[Window]] = field(default_factory=dict)
+    """The snapshot's other curve, if it was read."""
 
     @classmethod
     def of(cls, phases: Sequence[str], progress: Progress, left_out: Iterable[str]) -> LoopRecord:
@@ -233,34 +204,52 @@ class LoopRecord:
         """Before the run has started, this is its first phase with nothing done."""
         return (self.progress.phases or (PhaseProgress(KINDS[self.kind][0]),))[-1]
 
-    def to_plain(self, curves: Sequence[Callable[[Any], Any]] = ()) -> dict[str, Any]:
-        """`curves` may have a function for each phase, which gives what to store for its rows."""
-        position = _plain(self.progress, curves or [_plain_rows] * len(self.progress.phases))
+    def shows_more_by_step(self) -> bool:
+        """Whether the rows are too far apart to show how the training loss went."""
+        rows = sum(len(phase.curve) for phase in self.progress.phases)
+        return bool(self.by_step.get("loss")) and (rows < 2 or self.progress.step >= 20 * rows)
+
+    def to_plain(self, columns: Sequence[Columns] = ()) -> dict[str, Any]:
+        """`columns` may have one for each phase, which remembers the rows that it has seen."""
+        progress, phases = self.progress, self.progress.phases
+        pairs = zip(columns or [Columns() for _ in phases], phases, strict=False)
+        position = _plain(progress, [{"curve": encode(phase.curve)} for encode, phase in pairs])
+        if (before := progress.before_ending) is not None:
+            position["before_ending"] = _plain(before, map(_own_rows, before.phases, phases))
         return {"kind": self.kind, "version": VERSION, **position, "left_out": list(self.left_out)}
 
+    @staticmethod
+    def without_curve(plain: dict[str, Any]) -> dict[str, Any]:
+        """What kept weights have of the result of `to_plain`."""
+        phases = [phase | {"curve": []} for phase in plain["phases"]]
+        return plain | {"phases": phases, "before_ending": None}
 
-def _plain_rows(rows: Sequence[Row | RankedStep]) -> list[dict[str, Any]]:
-    return [dict(vars(row)) for row in rows]
+
+def _own_rows(earlier: PhaseProgress, later: PhaseProgress) -> dict[str, Any]:
+    shared = shared_length(earlier.curve, later.curve)
+    return {"shared_rows": shared, "curve": Columns()(earlier.curve[shared:])}
 
 
-def _plain(progress: Progress, curves: Sequence[Callable[[Any], Any]]) -> dict[str, Any]:
-    return {
-        **vars(progress),
-        "stage": progress.stage.value,
-        "phases": [
-            {
-                **vars(phase),
-                "curve": curve(phase.curve),
-                "leaders": _plain_rows(phase.leaders),
-                "best_score": phase.best_score and dict(vars(phase.best_score)),
-            }
-            for phase, curve in zip(progress.phases, curves, strict=False)
-        ],
-        "score": progress.score and dict(vars(progress.score)),
-        "ema_score": progress.ema_score and dict(vars(progress.ema_score)),
-        "final": progress.final and dataclasses.asdict(progress.final),
-        "before_ending": progress.before_ending and _plain(progress.before_ending, curves),
-    }
+def _plain(progress: Progress, curves: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    plain = dataclasses.asdict(dataclasses.replace(progress, phases=(), before_ending=None))
+    plain["phases"] = [
+        dataclasses.asdict(dataclasses.replace(phase, schedule_state=None, curve=()))
+        | {"schedule_state": phase.schedule_state, **curve}
+        for phase, curve in zip(progress.phases, curves, strict=True)
+    ]
+    return plain | {"stage": progress.stage.value}
+
+
+def _with_curves(progress: Progress, plain: Any, later: Sequence[PhaseProgress] = ()) -> Progress:
+    phases = []
+    for number, (phase, stored) in enumerate(zip(progress.phases, plain["phases"], strict=True)):
+        own = rows_of(found) if isinstance(found := stored.get("curve"), Mapping) else phase.curve
+        shared = _checked(stored.get("shared_rows", 0), int, "shared_rows")
+        earlier = later[number].curve[:shared] if number < len(later) else ()
+        phases.append(dataclasses.replace(phase, curve=earlier + own))
+    if (before := progress.before_ending) is not None and before.phases:
+        before = _with_curves(before, plain["before_ending"], phases)
+    return dataclasses.replace(progress, phases=tuple(phases), before_ending=before)
 
 
 def is_snapshot(tree: object) -> bool:
@@ -274,28 +263,34 @@ def has_only_weights(keys: Iterable[Any]) -> bool:
     return set(keys) - {"ema"} == {"loop", "model"}
 
 
-def read_loop(tree: Any, source: str) -> LoopRecord | None:
-    """The loop record of a tree, which need not be trusted, or None if it is no snapshot."""
+def read_loop(tree: Any, source: str, *, with_curves: bool = False) -> LoopRecord | None:
+    """The loop record of a tree, which need not be trusted, or None if it is no snapshot.
+
+    The curves are tensors. Unless they are asked for, nothing is read beyond the manifest.
+    """
     if not is_snapshot(tree):
         return None
     record = tree["loop"]
     try:
-        if (version := _checked(record.get("version"), int, "version")) != VERSION:
+        if (version := _checked(record.get("version"), int, "version")) not in (1, VERSION):
             raise UnsupportedVersion(
                 f"{source} holds a loop record of version {version}, and this release reads "
-                f"version {VERSION}. Upgrade tensorstore-fmt."
+                f"versions 1 and {VERSION}. Upgrade tensorstore-fmt."
             )
         progress = _checked(record, Progress, "loop")
         if not progress.phases and record.get("stage") != Stage.NEW:
             raise ValueError("it has no phase")
+        if with_curves and progress.phases:
+            progress = _with_curves(progress, record)
         left_out = _checked(record.get("left_out") or (), tuple[str, ...], "left_out")
     except ValueError as error:
         raise CorruptFile(f"In {source}, the loop record is invalid: {error}.") from None
-    return LoopRecord(record["kind"], progress, left_out)
+    by_step = read_windows(tree, source) if with_curves else {}
+    return LoopRecord(record["kind"], progress, left_out, by_step)
 
 
-def require_loop(tree: Any, source: str) -> LoopRecord:
-    if (record := read_loop(tree, source)) is None:
+def require_loop(tree: Any, source: str, *, with_curves: bool = False) -> LoopRecord:
+    if (record := read_loop(tree, source, with_curves=with_curves)) is None:
         raise Mismatch(
             f"{source} is not a snapshot of a run: it has no loop record. "
             "tensorstore_fmt.load reads it."
@@ -327,6 +322,8 @@ def _checked(value: Any, kind: Any, name: str) -> Any:
         return value
     if origin in (UnionType, typing.Union):  # Each union here is "X | None".
         return None if value is None else _checked(value, arguments[0], name)
+    if arguments[:1] == (Row,) and isinstance(value, Mapping):
+        return ()  # `_with_curves` reads columns.
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(_checked(item, arguments[0], name) for item in value)
     if origin is Mapping and isinstance(value, Mapping):

@@ -71,6 +71,6 @@ def test_a_branch_is_drawn_from_where_it_left_its_parent(cli):
     lines = {line.get_gid(): line.get_xydata().tolist() for line in losses.lines}
     parent, child = lines["_a$, training"], lines["b, training"]
     assert child[0] == parent[1] and [x for x, _ in child] == [6, 9, 12] and child[1] != parent[2]
-    assert losses.get_legend().get_texts()[0].get_text() == "_a$, training"
+    assert [text.get_text() for text in losses.figure.legends[0].get_texts()][:2] == ["_a$", "b"]
     assert list(sizes.lines[0].get_ydata()) == [3.6] * 4
     assert "There is: loss, size" in cli("plot", "b", "--value", "sise").err

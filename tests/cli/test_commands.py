@@ -145,8 +145,7 @@ def test_the_plot_has_the_curve_the_learning_rate_the_phases_and_the_best_epoch(
     directory, result = finished_run
     assert cli("plot", directory, "-o", "curve.png").status == 0
     assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
-    loop = read_loop(tsf.Checkpoints(directory, readonly=True).load(), "run").progress
-    losses, rates = plotting.draw([plotting.Curve("$x", loop)]).axes
+    losses, rates = plotting.draw([plotting._read(str(directory))._replace(label="$x")]).axes
     training, _, best = losses.lines
     assert list(training.get_ydata()) == [row[1] for row in result.learning_curve]
     simple = result.state.simple
@@ -166,7 +165,7 @@ def test_a_curve_with_rows_in_mid_epoch_and_a_nan_is_drawn_by_step(cli):
     tree = {"loop": {"kind": "SimpleLoopState", "version": 1, "phases": [phase]}, "model": {}}
     tsf.save(tree, "a.tsf")
     assert cli("plot", "a.tsf", "-o", "a.svg", "--log").status == 0
-    (panel,) = plotting.draw([plotting.Curve("run", read_loop(tree, "run").progress)]).axes
+    (panel,) = plotting.draw([plotting.Curve("run", read_loop(tree, "run"))]).axes
     assert (panel.get_xlabel(), panel.lines[-1].get_xydata().tolist()) == ("step", [[10, 1.0]])
     assert "█▁!" in cli("inspect", "a.tsf").out
 

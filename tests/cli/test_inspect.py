@@ -147,7 +147,7 @@ def test_any_tree_can_be_shown(cli, tree, flags):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"phases": []}, "no phase"),
         ({"phases": [{"kind": "simple", "epoch": 1, "curve": [3]}]}, "not a dict"),
         ({"step": "many"}, "'step'"),

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,8 @@ def test_a_run_of_three_ranks_ends_in_one_process_with_its_skips_and_its_kept_we
     arguments = freeze_features.any_ranks(directory) | {"init": pytest.fail, "skip_steps": ()}
     assert freeze_runs.ending(arguments) == ENDINGS["any-ranks"]
     unbroken = freeze_features.any_ranks(tmp_path / "new") | {"seed": 0}
+    simple = replace(freeze_runs.SIMPLE, ema_warmup=False)
+    unbroken["plan"] = replace(unbroken["plan"], simple=simple)
     assert freeze_runs.ending(unbroken) == ENDINGS["any-ranks"]
     for step in (2, 4):
         frozen, new = (loops.read_weights(f"{tmp_path / one}@{step}") for one in ("run", "new"))

@@ -79,7 +79,7 @@ def test_after_a_restart_a_log_file_shows_each_step_once(tmp_path, every_steps, 
     def run(name, *more):
         log = listeners.LogLines(1, tmp_path / f"{name}.log")
         train(tmp_path / name, log, *more, every_steps=every_steps, plan=plan)
-        return (tmp_path / f"{name}.log").read_text().splitlines()
+        return re.sub(r"  \S+ steps/s .*", "", (tmp_path / f"{name}.log").read_text()).splitlines()
 
     for step in (3, 7, 11):
         with pytest.raises(Crash):

@@ -25,7 +25,7 @@ def csv_rows(path):
 
 
 def line_rows(path):
-    found = re.findall(r"^step (\d+)  .* lr (\S+)$", path.read_text(), re.MULTILINE)
+    found = re.findall(r"^step (\d+)/\d+  .* lr (\S+)", path.read_text(), re.MULTILINE)
     return [(int(step), float(rate)) for step, rate in found]
 
 

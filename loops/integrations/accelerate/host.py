@@ -156,6 +156,10 @@ class AccelerateHost:
         self._accumulating = True
         self._before_batch(None)
         self.snapshotter.after_forward(loss)
+        values = {"loss": loss.detach().float().mean()}
+        for optimizer in self._accelerator._optimizers[:1]:
+            values["learning_rate"] = optimizer.param_groups[0].get("lr")
+        self.snapshotter.host.curve.add(self._updates + 1, values)
         active = self._accelerator.gradient_state.active_dataloader
         if active is None or isinstance(active, PreparedLoader):
             return

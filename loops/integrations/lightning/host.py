@@ -70,7 +70,7 @@ class LightningHost:
         self._checkpoint: dict[str, Any] | None = None
         self._stored: Settings = {}
         self._losses: list[Any] = [0.0, 0]
-        self._losses_before = 0
+        self._losses_before = self._step = 0
         self._best: tuple[RankedStep, ...] = ()
         self._mid_epoch, self._is_cut = True, False
         self._validates: bool | None = None
@@ -225,7 +225,7 @@ class LightningHost:
         if ranks.rank and not same_ranks:
             saved["torchmetrics"] = {}
         self._saved, self._checkpoint = saved, checkpoint
-        self.curve = require_loop(file.lazy(), file.path).progress.curve
+        self.curve = require_loop(file.lazy(), file.path, with_curves=True).progress.curve
         return notices
 
     def modules_restored(self) -> None:
@@ -334,7 +334,10 @@ class LightningHost:
         stack.enter_context(wrapped(holder, name, followed))
 
     def _before_batch(self, batch: Any, _: None) -> None:
-        self._losses_before = self._losses[1]
+        self._losses_before, self._step = self._losses[1], self._trainer.global_step + 1
+        for optimizer in self._trainer.optimizers[:1]:
+            rate = optimizer.param_groups[0].get("lr")
+            self.snapshotter.host.curve.add(self._step, {"learning_rate": rate})
         self.snapshotter.check.before_batch(batch)
 
     def _before_backward(self, loss: torch.Tensor, _: None) -> None:
@@ -351,7 +354,9 @@ class LightningHost:
         trainer = self._trainer
         is_divided = trainer.lightning_module.automatic_optimization
         scale = trainer.accumulate_grad_batches if is_divided else 1
-        self._losses = [self._losses[0] + loss.detach().float().mean() * scale, self._losses[1] + 1]
+        loss = loss.detach().float().mean() * scale
+        self._losses = [self._losses[0] + loss, self._losses[1] + 1]
+        self.snapshotter.host.curve.add(self._step, {"loss": loss})
 
     def after_batch(self, steps: int) -> None:
         self.has_stepped = True
@@ -477,7 +482,14 @@ class LightningHost:
         frozen = self._frozen.left_out()
         step, epoch = trainer.global_step, trainer.current_epoch
         return {
-            "loop": loop_part(step, epoch, stop_reason=reason, curve=self.curve, left_out=frozen),
+            "loop": loop_part(
+                step,
+                epoch,
+                stop_reason=reason,
+                curve=self.curve,
+                left_out=frozen,
+                ends_with="average" if final else "last",
+            ),
             "model": Part(lambda: model),
             "optimizer": Part(lambda: optimizers),
             **{name: Part(partial(averages.get, name)) for name in averages},

@@ -113,7 +113,7 @@ class ExactResume(transformers.Trainer):
             self._run.snapshotter.check.before_batch(inputs)
         loss = super().training_step(model, inputs, *arguments, **options)
         if self._run is not None:
-            self._run.snapshotter.after_forward(loss)
+            self._run.after_forward(loss)
         return loss
 
     # Transformers' private methods. tests/loops/integrations/ pins their signatures.
@@ -186,6 +186,7 @@ class ExactResume(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         """The snapshot comes after `on_save`, so that it holds what callbacks do there."""
         run = self._running()
+        run.note_norm(arguments[1] if len(arguments) > 1 else options.get("grad_norm"))
         try:
             # A subclass's own code may come before or after ours, so this goes around all of it.
             with replaced(self, _save_checkpoint=partial(run.save, self._save_checkpoint)):

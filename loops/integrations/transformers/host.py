@@ -77,6 +77,7 @@ class TransformersHost(transformers.TrainerCallback):
         self.epoch, self.seconds, self._began = 0, 0.0, time.time()
         self.stopped_early = self.wants_snapshot = self.has_no_steps_left = False
         self.start = start.Start()
+        self._loss: Any = 0.0
         self._saved_step: int | None = None
         self._resumed: Resumed | None = None
         self._epoch_ended = self._evaluates = False
@@ -299,6 +300,18 @@ class TransformersHost(transformers.TrainerCallback):
 
     def on_optimizer_step(self, *arguments: Any, **options: Any) -> None:
         self.snapshotter.check.after_step(self._passes.difference)
+        values = {"loss": self._loss, "learning_rate": self._optimizer.param_groups[0].get("lr")}
+        values["skipped"] = self._trainer.accelerator.optimizer_step_was_skipped
+        self.snapshotter.host.curve.add(self._trainer.state.global_step + 1, values)
+        self._loss = 0.0
+
+    def after_forward(self, share: Any) -> None:
+        """Transformers has scaled a micro-batch's loss, so that a step's add up to its own."""
+        self.snapshotter.after_forward(share)
+        self._loss = self._loss + share.detach().float()
+
+    def note_norm(self, norm: Any) -> None:
+        self.snapshotter.host.curve.add(self._trainer.state.global_step, {"gradient_norm": norm})
 
     def on_epoch_end(self, *arguments: Any, **options: Any) -> None:
         self._checkpointer.between_steps(self._boundary(next="hooks", provisional=True))
@@ -388,17 +401,20 @@ class TransformersHost(transformers.TrainerCallback):
         def later(name: str, state_dict: Any) -> Part:
             return Part(state_dict, partial(self._saved.__setitem__, name))
 
-        epoch, curve = int(state.epoch or 0), settings.curve(state.log_history)
-        scaler = trainer.accelerator.scaler
-        return {
-            "loop": loop_part(
+        def loop() -> Any:
+            return loop_part(
                 state.global_step,
-                epoch,
+                int(state.epoch or 0),
                 stop_reason=reason,
-                curve=curve,
+                curve=settings.curve(self._ranks.broadcast(state.log_history)),
                 left_out=frozen.left_out(),
                 best_step=best,
-            ),
+                ends_with="last" if is_final else "best",
+            ).state_dict()
+
+        scaler = trainer.accelerator.scaler
+        return {
+            "loop": Part(loop),
             "model": InPlace(
                 lambda: frozen.without_left_out(bare_state(self.model)), frozen.load_model
             ),

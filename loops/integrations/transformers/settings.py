@@ -103,6 +103,10 @@ def options(trainer: Any, directory: str) -> Snapshots:
     return dataclasses.replace(given, check_after_signal=checks)
 
 
+_METRIC = re.compile(r"eval_(?!loss$).*(?<!time)(?<!_per_second)")
+"""Times differ between two runs that are the same."""
+
+
 def curve(history: list[dict[str, Any]]) -> list[Row]:
     """A row for each step at which a loss was logged."""
     rows: dict[int, dict[str, Any]] = {}
@@ -114,4 +118,9 @@ def curve(history: list[dict[str, Any]]) -> list[Row]:
             row["training_loss"] = loss
             if "eval_loss" in entry:
                 row["validation_loss"] = float(entry["eval_loss"])
+                row["validation_metrics"] = {
+                    name.removeprefix("eval_"): float(value)
+                    for name, value in entry.items()
+                    if _METRIC.fullmatch(name) and isinstance(value, int | float)
+                }
     return [Row(step=step, ends_epoch=False, **row) for step, row in rows.items()]

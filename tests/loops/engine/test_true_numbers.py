@@ -44,7 +44,7 @@ def test_the_result_and_the_last_line_have_the_score_of_the_returned_weights(
         assert result.validation_metrics == {"mae": pytest.approx(error)}
         last = capsys.readouterr().err.splitlines()[-1]
         assert last.endswith(f"val loss {loss:.4f}  val mae {error:.4f}")
-        assert {"ema": "the EMA of step", "average": "SWA average"}.get(which, which) in last
+        assert {"ema": "the EMA of step", "average": "averaged"}.get(which, which) in last
 
 
 def test_swa_is_validated_with_its_new_batch_norm_statistics():

@@ -84,6 +84,25 @@ def test_a_collection_of_metrics_in_the_model_is_saved_with_its_totals(script, j
 
 
 @each
+def test_the_curve_by_step_has_each_steps_loss_also_after_a_crash(script, job, monkeypatch):
+    def forward(self, x, labels):
+        output = plain(self, x, labels)
+        losses.extend([output["loss"].item()] * torch.is_grad_enabled())
+        return output
+
+    plain, losses, options = Model.forward, [], {"samples": 24, "epochs": 2}
+    monkeypatch.setattr(Model, "forward", forward)
+    script(unbroken := job(**options))
+    rows = loops.read_history(unbroken.directory, by_step=True)
+    means = torch.tensor(losses).view(6, 2).mean(1).tolist()
+    assert [row["loss"] for row in rows] == pytest.approx(means)
+    assert 0 < max(row["learning_rate"] for row in rows) <= 0.01
+    crash(script, broken := job(**options), 5)
+    script(broken)
+    assert loops.read_history(broken.directory, by_step=True) == rows
+
+
+@each
 def test_a_resume_says_that_it_is_verified(script, job, capsys):
     crash(script, broken := job(every=4), 7)
     assert script(broken)["verified"] is True

@@ -81,7 +81,9 @@ def test_saving_and_resuming_in_every_state_changes_nothing(plan, stop, validate
 
     def through_a_file(progress):
         record = tsf.loads(tsf.dumps({"loop": LoopRecord("SimpleLoopState", progress).to_plain()}))
-        restored, actions = advance(rules, read_loop(record, "it").progress, machine.Resumed())
+        restored, actions = advance(
+            rules, read_loop(record, "it", with_curves=True).progress, machine.Resumed()
+        )
         assert (restored, actions) == (progress, [])
         return restored
 

@@ -220,8 +220,8 @@ def test_what_is_not_a_snapshot_is_named(tmp_path):
     tsf.save({"model": {}}, tmp_path / "a.tsf")
     with pytest.raises(tsf.Mismatch, match="not a snapshot of a run"):
         loops.read_state(tmp_path / "a.tsf")
-    tsf.save({"loop": {"kind": "SWALoopState", "version": 2}}, tmp_path / "a.tsf")
-    with pytest.raises(tsf.UnsupportedVersion, match="version 2"):
+    tsf.save({"loop": {"kind": "SWALoopState", "version": 3}}, tmp_path / "a.tsf")
+    with pytest.raises(tsf.UnsupportedVersion, match="version 3"):
         loops.read_weights(tmp_path / "a.tsf")
 
 
