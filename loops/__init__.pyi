@@ -36,5 +36,6 @@ from .runtime.signals import Interrupted as Interrupted
 from .runtime.signals import StopSignal as StopSignal
 from .snapshots.options import Snapshots as Snapshots
 from .snapshots.reading import read_history as read_history
+from .snapshots.reading import read_runs as read_runs
 from .snapshots.reading import read_state as read_state
 from .snapshots.reading import read_weights as read_weights

@@ -84,7 +84,7 @@ class File:
         rank: tuple[int, int] | None = None,
         has_fallback: bool = False,
     ) -> None:
-        self._has_fallback, self._has_warned = has_fallback, False
+        self._has_fallback, self._has_warned, self._is_view = has_fallback, False, False
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
         self._trees: dict[tuple[int, int], Any] = {}
         self.path = files.name
@@ -205,7 +205,7 @@ class File:
 
     def _of_rank(self, keys: KeyPath) -> Any:
         """The subtree with this rank's own tensors, where the ranks' replicas differed."""
-        if (replicas := self._files.root.manifest.replicas) is None:
+        if (replicas := self._files.root.manifest.replicas) is None or self._is_view:
             return self._find(keys)
         if (rank := self._rank or rank_in_job()) not in self._trees:
             self._trees[rank] = self._files.tree_of_rank(*rank)
@@ -219,6 +219,11 @@ class File:
                 "it gets those of rank 0."
             )
         return found
+
+
+def show_only(file: File, view: Any) -> None:
+    """Make an open file stand for another tree of its tensors, which is the same on all ranks."""
+    file._tree, file._is_view = view, True
 
 
 def lazy_of_rank(file: File, *keys: Any) -> Any:

@@ -13,7 +13,7 @@ from .checkpoints.run import RunDirectory
 from .checkpoints.staging import tensor_checksums
 from .errors import missing_extra, some, span
 from .file import load_with_classes
-from .format.curves import Columns, Row
+from .format.curves import Row
 from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
 from .format.loop_record import (

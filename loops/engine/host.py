@@ -22,7 +22,7 @@ from loops.state import parts
 from loops.state.finite import FiniteGuard
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets
-from tensorstore_fmt.internal import Columns, Progress, Stage, check, require_loop
+from tensorstore_fmt.internal import Progress, Stage, check, require_loop
 
 _VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 
@@ -49,7 +49,7 @@ class FitHost:
         self._stages, self._state = stages, stages.state
         state = self._state
         self._settings = state.ranks.broadcast(settings_of(state)) if state.options else {}
-        self._curves = [Columns() for _ in state.rules.phases]
+        self._columns: dict[int, Any] = {}
         self._buckets = Buckets([state.model, *state.extras.modules()], state.distinct_ranks)
         self._guard = FiniteGuard()
         self._orders: dict[int, list[int]] = {}
@@ -238,7 +238,7 @@ class FitHost:
             for which in weights.copies
         }
         return {
-            "loop": Part(lambda: state.record(frozen.left_out()).to_plain(self._curves)),
+            "loop": Part(lambda: state.record(frozen.left_out()).to_plain(self._columns)),
             "model": InPlace(
                 lambda: frozen.without_left_out(weights.training()), frozen.load_model
             ),

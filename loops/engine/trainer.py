@@ -211,12 +211,13 @@ class Trainer:
 
     def _announce(self, resumed: Resumed | None, *, compares: bool) -> None:
         state, snapshotter = self.state, self.snapshotter
-        self._checkpointer.start(state.progress.step, resumed and self._stages.position)
+        steps, epochs = state.rates.run_length(state.rules.phases)
+        position = resumed and self._stages.position
+        self._checkpointer.start(state.progress.step, position, total_steps=steps)
         if snapshotter is not None and resumed is not None:
             compares &= not self.finished
             snapshotter.announce(resumed, compares=compares)
             state.batches.loader._report_differences(not compares)
-        steps, epochs = state.rates.run_length(state.rules.phases)
         self._announced = True
         self._stages.emit(
             events.RunStarted,

@@ -3,11 +3,12 @@
 import signal
 import time
 from collections.abc import Sequence
-from typing import NoReturn, Self
+from typing import Any, NoReturn, Self
 
-from loops.errors import say
+from loops.errors import Diverged, say
 from loops.runtime.ending import cut_short
 from loops.runtime.ranks import RankGroup
+from loops.runtime.secrets import masked_text
 from loops.runtime.signals import Interrupted, RunSignals
 from loops.snapshots.policy import Boundary, Facts, Standby, Work, decide
 from loops.snapshots.snapshotter import Snapshotter
@@ -28,6 +29,8 @@ class Checkpointer:
         self._took: dict[Work, float] = {}
         self._longest: dict[Work, float] = {}
         self._copy_seconds, self._copied_at = 0.0, time.monotonic()
+        self._starts: Any = None
+        """The directory's log of starts, once this one has begun."""
         self._note_start(0, None)
 
     def __enter__(self) -> Self:
@@ -37,22 +40,32 @@ class Checkpointer:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: object
     ) -> None:
+        ending = error
         try:
             if isinstance(error, Exception):
                 self.stop_if_saved()
+        except Interrupted as stop:
+            ending = stop
+            raise
         finally:
-            self.signals.__exit__(kind, error, None)
+            try:
+                if self._starts is not None:
+                    self._starts.end(self._seen_step, *_outcome_of(ending))
+            finally:
+                self.signals.__exit__(kind, error, None)
 
     @property
     def is_stopping(self) -> bool:
         """A signal's snapshot is on disk, and the steps that follow are only for the self-check."""
         return self._stopping is not None
 
-    def start(self, step: int, position: object = None) -> None:
+    def start(self, step: int, position: object = None, *, total_steps: int | None = None) -> None:
         """The run is about to go on from this step, afresh or from a checkpoint."""
         self._note_start(step, position)
-        if self._snapshotter is not None:
-            self._snapshotter.note_start()
+        if (snapshotter := self._snapshotter) is not None:
+            snapshotter.note_start()
+            self._starts = snapshotter.directory.starts
+            self._starts.begin(step, total_steps, has_work=not snapshotter.had_finished)
 
     def _note_start(self, step: int, position: object) -> None:
         self._last_step = self._seen_step = self._saved_step = step
@@ -106,6 +119,7 @@ class Checkpointer:
         if number:
             self.signals.request(int(number))
         if snapshotter is not None:
+            snapshotter.directory.starts.note(at.step)
             if self._stands_by:
                 self._stands_by = False
                 snapshotter.directory.release_standby()
@@ -152,6 +166,8 @@ class Checkpointer:
 
     def poll(self) -> None:
         """Call this inside an evaluation. It stops the run if a signal has its snapshot already."""
+        if self._starts is not None:
+            self._starts.note(self._seen_step)
         snapshotter = self._snapshotter if self._stands_by else None
         if snapshotter is not None and (number := snapshotter.directory.standby_outcome()):
             self.signals.request(number)
@@ -182,7 +198,7 @@ class Checkpointer:
             outcome = f"Saved in {snapshotter.directory.name}; run the same command to go on."
             if not snapshotter.directory.steps():
                 outcome = "It had taken no step, so nothing was saved."
-        step = self._seen_step if self._stopping is None else self._stopping[0]
+        step = self._seen_step = self._seen_step if self._stopping is None else self._stopping[0]
         self._stopping, self._stands_by = None, False
         say(f"Stopped by {received.name} at step {step}. {outcome}")
         cut_short()
@@ -203,3 +219,15 @@ class Checkpointer:
             self.save(at, "seconds", waits=how != "write")
         if at.step == self._saved_step and at.next == "evaluation":
             snapshotter.directory.stand_by_last(self.signals.peek)
+
+
+def _outcome_of(error: BaseException | None) -> tuple[str, str | None]:
+    if isinstance(error, Interrupted | KeyboardInterrupt):
+        return "stopped", getattr(error, "signal", signal.SIGINT).name
+    is_left = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+    if error is None or is_left:
+        return "returned", None
+    text = masked_text(str(error).strip().partition("\n")[0][:2000])[:400]
+    if isinstance(error, Diverged):
+        return "diverged", text
+    return "failed", f"{type(error).__name__}: {text}".removesuffix(": ")

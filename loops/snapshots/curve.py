@@ -80,7 +80,8 @@ class StepCurve:
         self._go_on_with(begun, ranks.rank)
         names, count = sorted(self._windows), -(-self._step // self._width)
         values = np.array([self._windows[name][:, :count] for name in names])
-        total, steps, _ = self._windows.get("loss", _padded(_EMPTY))[:, count - 1].tolist()
+        losses = self._windows.get("loss", _padded(_EMPTY))
+        total, steps = losses[:2, count * 31 // 32 : count].sum(1).tolist()
         return {
             "step": self._step,
             "width": self._width,

@@ -6,7 +6,14 @@ from typing import Any, Literal, TypeVar
 
 import tensorstore_fmt as tsf
 from loops.machine.state import LoopState, loop_state
-from tensorstore_fmt.internal import LoopRecord, load_tree, require_loop, resolve, select_weights
+from tensorstore_fmt.internal import (
+    LoopRecord,
+    RunDirectory,
+    load_tree,
+    require_loop,
+    resolve,
+    select_weights,
+)
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -68,9 +75,7 @@ def read_history(path: Location, *, by_step: bool = False) -> list[dict[str, Any
         Mismatch: If the file is not a snapshot.
     """
     record = _read(path, lambda file, *_: require_loop(file.lazy(), file.path, with_curves=True))
-    rows = _windows(record) if by_step else _points(record)
-    columns = dict.fromkeys(name for row in rows for name in row)
-    return [columns | row for row in rows]
+    return _with_all_keys(_windows(record) if by_step else _points(record))
 
 
 def _windows(record: LoopRecord) -> list[dict[str, Any]]:
@@ -125,3 +130,30 @@ def read_weights(
         return weights
 
     return _read(path, read)
+
+
+def read_runs(folder: Location) -> list[dict[str, Any]]:
+    """Read how each run in a folder stands, ready for `pandas.DataFrame`. It needs no torch.
+
+    Args:
+        folder: A run's directory, or a folder or URL with runs up to four levels below it.
+
+    Returns:
+        A flat dict for each run, with the keys of `tsf status --json`. A metric has the key
+            `validation_NAME`, a value of the config `config.NAME`, and a setting in which the runs
+            differ `settings.NAME`. All have the same keys, and what a row lacks is None.
+
+    Raises:
+        FileNotFoundError: If there is no run.
+    """
+    rows = RunDirectory.rows_for(folder)
+    prefixes = {"validation_metrics": "validation_", "config": "config.", "settings": "settings."}
+    for row in rows:
+        for group, prefix in prefixes.items():
+            row |= {f"{prefix}{name}": value for name, value in row.pop(group).items()}
+    return _with_all_keys(rows)
+
+
+def _with_all_keys(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [columns | row for row in rows]

@@ -27,6 +27,7 @@ from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
     LoopRecord,
     RunDirectory,
+    Stage,
     check,
     load_with_classes,
     rank_coordinator,
@@ -68,6 +69,8 @@ class Snapshotter:
         self.found = FoundState()
         self.is_new_branch = False
         """The run was restored from `start_from`, and has no snapshot of its own yet."""
+        self.had_finished = False
+        """The snapshot that was loaded is of a finished run."""
         self.choice: Choice | None = None
         """Why this start has the run that it has, where the directory may hold several."""
         self.stock_files: StockFiles | None = None
@@ -227,7 +230,14 @@ class Snapshotter:
                 f"{host.trainer or 'fit'}. Use another directory. loops.read_weights reads a "
                 "snapshot's weights."
             )
-        step = require_loop(tree, file.path).progress.step
+        if tree.get("pruned"):
+            raise SettingsChanged(
+                f"{file.path} is what `tsf prune` has left of a finished run, so no run can go on "
+                "from it. loops.read_weights reads its final weights. To train, use another "
+                "directory."
+            )
+        progress = require_loop(tree, file.path).progress
+        step, self.had_finished = progress.step, progress.stage is Stage.FINISHED
         if not (is_finite := RunDirectory.is_finite(file)):
             self.note_start()  # What is about to be loaded is not so on purpose.
             self._keeps_guard = True

@@ -1,4 +1,4 @@
-"""The folder `checks/` of a run's directory: the steps after each snapshot, and resumes' verdicts.
+"""The folder `checks/` of a run's directory: the steps after snapshots, verdicts, and starts.
 
 No resume depends on these files. So they are committed atomically but never synced, and whoever
 reads them takes a missing or damaged one for one that was never written.
@@ -22,6 +22,7 @@ CHECKS = "checks"
 VERDICTS = "resumes.tsf"
 VERDICT_WORDS = ("verified", "restored", "not exact", "not compared")
 _VERDICTS_KEPT = 1000
+START_FILE = re.compile(r"start-([0-9]{1,9})\.tsf")
 _STEPS_FILE = re.compile(r"\.?step-([0-9]+)-[\w-]+\.tsf(\.[0-9a-f]{16}\.tsf-partial)?")
 
 
@@ -59,10 +60,10 @@ class CheckFiles:
         """With `prunes`, also remove the files of earlier steps that have no snapshot."""
         self._write(_steps_file(step, label, rank), tree, step if prunes else None)
 
-    def _read(self, name: str) -> Any:
+    def _read(self, name: str, *, lazily: bool = False) -> Any:
         self.wait()
         with open_file(self._store, self._store.join(self._folder, name)) as file:
-            return file.load(framework="numpy")
+            return file.lazy() if lazily else file.load(framework="numpy")
 
     def _write(self, name: str, tree: Any, prune_below: int | None = None) -> None:
         with self._lock:
@@ -82,9 +83,23 @@ class CheckFiles:
     def verdicts(self) -> list[dict[str, Any]]:
         """What each resume found, oldest first."""
         with suppress(OSError, Error):
-            found = self._read(VERDICTS)
+            found = self._read(VERDICTS, lazily=True)
             return [one for one in found if isinstance(one, dict)] if type(found) is list else []
         return []
+
+    def last_start(self) -> int:
+        """The number of the run's latest start, from 1, or else 0."""
+        with suppress(OSError, Error):
+            found = map(START_FILE.fullmatch, self._store.names(self._folder))
+            return max((int(one[1]) for one in found if one), default=0)
+        return 0
+
+    def read_start(self, number: int) -> Any:
+        with suppress(OSError, Error):
+            return self._read(f"start-{number}.tsf", lazily=True)
+
+    def write_start(self, number: int, record: dict[str, Any]) -> None:
+        self._write(f"start-{number}.tsf", record)
 
     def add_verdict(self, verdict: dict[str, Any], *, replaces_last: bool) -> None:
         before = self.verdicts()

@@ -107,7 +107,12 @@ def _replaced(files: list[Kept], bases: Container[str]) -> list[Kept]:
     for one in files:
         cuts += one.is_cut
         newest[cuts, one.step, one.is_cut] = one
-    kept = {*newest.values(), *(one for one in files if one.name in bases)}
+    return all_but(files, newest.values(), bases)
+
+
+def all_but(files: list[Kept], staying: Iterable[Kept], bases: Container[str]) -> list[Kept]:
+    """Those that neither stay, nor are the base of one that stays or of a file elsewhere."""
+    kept = {*staying, *(one for one in files if one.name in bases)}
     needed = {one.base for one in kept}
     return [one for one in files if one not in kept and one.sequence not in needed]
 

@@ -23,7 +23,7 @@ from .directory import Directory
 from .following import Follower
 from .history import Entry
 from .incremental import DataFiles
-from .resolve import checkpoint_of, file_of, newest
+from .resolve import checkpoint_of, file_of, newest, steps_with_weights
 from .retention import Retention
 from .saves import Saves
 
@@ -47,6 +47,9 @@ class Checkpoints:
         Locked: If another writer holds the directory.
         FileNotFoundError: If it is read-only and does not exist.
     """
+
+    _is_dated = False
+    """Whether each checkpoint says when it was saved, whatever retention needs."""
 
     def __init__(
         self,
@@ -146,12 +149,17 @@ class Checkpoints:
         """Wait for a background save, and raise its error if it failed."""
         self._saves.wait()
 
-    def steps(self) -> list[int]:
+    def steps(self, *, kept_weights: bool = False) -> list[int]:
         """List the checkpoints.
+
+        Args:
+            kept_weights: Also list the steps of which a run has kept only the weights.
 
         Returns:
             The committed steps in rising order, without those of abandoned attempts.
         """
+        if kept_weights:
+            return steps_with_weights(self._directory)
         return history.steps_of(self._directory.lineage(self._head))
 
     def path(self, step: int | None = None) -> Any:
@@ -423,7 +431,8 @@ class Checkpoints:
         def commit(reports: list[Any]) -> None:
             nonlocal may_commit
             folder = before_commit()
-            clock = None if retention.keep_every_hours is None else directory.next_clock()
+            is_dated = self._is_dated or retention.keep_every_hours is not None
+            clock = directory.next_clock() if is_dated else None
             encoded, may_commit = plan.assemble(reports), True
             directory.commit(
                 encoded, entry.name, compress=self._compress, clock=clock, folder=folder

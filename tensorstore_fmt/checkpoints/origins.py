@@ -15,6 +15,7 @@ from . import history
 from .resolve import STOCK_FOLDER, file_at
 
 _BYTES_AT_EACH_END = 1 << 16
+_OF_A_STEP = r"@([0-9]+|best)$"
 _WEIGHTS = (r"(adapter_)?model(-0*1-of-[0-9]+)?\.safetensors", r"trainer_state\.json")
 
 
@@ -46,10 +47,10 @@ def has_applied(start: Location, origins: Iterable[Origin]) -> bool:
     if not (origins := list(origins)):
         return False
     content, name = content_of(start), last_name(start)
-    store, path = storage.locate(re.sub(r"@[0-9]+$", "", os.fspath(start)))
+    store, path = storage.locate(re.sub(_OF_A_STEP, "", os.fspath(start)))
     place = _home_of(storage.without_credentials(store.absolute(path)))
     is_run = store.is_directory(path) and not (
-        re.search("@[0-9]+$", name) or STOCK_FOLDER.match(name)
+        re.search(_OF_A_STEP, name) or STOCK_FOLDER.match(name)
     )
     for origin in origins:
         if content is not None and content == origin.content:

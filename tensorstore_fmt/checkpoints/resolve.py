@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from .. import storage
 from ..errors import CorruptFile, Mismatch, warn
-from ..file import File, open_file
-from ..format.loop_record import step_with
+from ..file import File, open_file, show_only
+from ..format.loop_record import read_loop, select_weights, step_with
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history
@@ -33,9 +33,17 @@ class Resolved(NamedTuple):
     """The directory's listing, if the location is a directory."""
     is_step: bool = False
     """The location is `RUN@STEP`."""
+    only_best: bool = False
+    """The location is `RUN@best`, and stands for the best weights that this later snapshot has."""
 
     def open(self) -> File:
-        return open_file(self.store, self.path)
+        return self.narrowed(open_file(self.store, self.path))
+
+    def narrowed(self, file: File) -> File:
+        if self.only_best:
+            weights = select_weights(tree := file.lazy(), "best", file.path).weights
+            show_only(file, {"loop": tree["loop"], "model": weights})
+        return file
 
     def holder_of(self, tree: Any, which: str) -> str | None:
         """`RUN@STEP`, if the weights that this snapshot calls `which` are that step's last."""
@@ -50,13 +58,13 @@ def resolve(
 
     A directory of checkpoints stands for its newest one, and for older ones while the attempt meets
     damage. Any other directory stands for its one file that matches the first of `main_files`.
-    `RUN@STEP` stands for one step of a run, if no such path exists.
+    `RUN@STEP` stands for one step of a run and `RUN@best` for its best, if no such path exists.
     """
-    step = _file_of_step(location)
+    step, only_best = _file_of_step(location) or (None, False)
     store, path = storage.locate(step or location)
     try:
         # A file comes first, which spares an object store the question whether it is a directory.
-        return attempt(Resolved(store, path, is_step=step is not None))
+        return attempt(Resolved(store, path, None, step is not None, only_best))
     except IsADirectoryError:
         if not store.is_directory(path):
             raise
@@ -152,7 +160,13 @@ def newest(
 def checkpoint_of(directory: Directory, step: int | Location | None, head: int | None) -> Entry:
     """The checkpoint of a step, even an abandoned one, or at a path. None is the newest."""
     if isinstance(step, str | os.PathLike):
-        if (entry := directory.entry_at(file := _file_of_step(step) or step)) is None:
+        file, only_best = _file_of_step(step) or (step, False)
+        if only_best:
+            raise Mismatch(
+                f"{directory.root} has only the weights of its best model, and a run cannot go on "
+                "from those. Snapshots(keep_best=True) keeps its whole snapshot."
+            )
+        if (entry := directory.entry_at(file)) is None:
             path = storage.locate(file)[1]
             raise Mismatch(f"{path} is not one of the checkpoints in {directory.root}.")
         return entry
@@ -189,13 +203,42 @@ def steps_with_weights(directory: Directory) -> list[int]:
     return sorted({*history.steps_of(directory.lineage()), *kept})
 
 
-def _file_of_step(location: Location) -> Location | None:
-    """The file that `RUN@STEP` stands for. None if the location is not of that form."""
+def _file_of_step(location: Location) -> tuple[Location, bool] | None:
+    """The file that `RUN@STEP` stands for, and `only_best`. None if it is not of that form."""
     run, at, step = os.fspath(location).rpartition("@")
-    if not (run and at and step.isascii() and step.isdigit()):
+    if not (run and at and re.fullmatch("[0-9]+|best", step)):
         return None
     store, path = storage.locate(location)
     folder, name = os.path.split(store.absolute(path))
     if name in store.names(folder) or not store.is_directory(storage.locate(run)[1]):
         return None
-    return f"{run.rstrip('/')}/{file_of(Directory(run), int(step))}"
+    directory = Directory(run)
+    name, only_best = (
+        best_in(directory) if step == "best" else (file_of(directory, int(step)), False)
+    )
+    return f"{run.rstrip('/')}/{name}", only_best
+
+
+def best_in(directory: Directory) -> tuple[str, bool]:
+    """The best model's file, and whether that is a later snapshot with a copy of its weights."""
+    line = directory.lineage()
+    tagged = [entry for entry in line if (entry.tag or "").startswith("best")]
+
+    def look(name: str) -> tuple[str, bool]:
+        with open_file(directory.store, directory.path(name)) as file:
+            record = read_loop(tree := file.lazy(), file.path)
+        phase = record and (record.progress.best_phase or record.current_phase)
+        if phase is None or phase.best_step is None:
+            if tagged:
+                return tagged[-1].name, False
+            raise Mismatch(f"{directory.root} has no best model: no validation has chosen one.")
+        own = [entry for entry in line if entry.step == phase.best_step]
+        if tree.get("best") is not None and (phase.best_is_ema or not set(own) & set(tagged)):
+            return name, True
+        return ([e.name for e in own if e in tagged] or [file_of(directory, phase.best_step)])[
+            -1
+        ], False
+
+    if (found := newest(directory, look)) is None:
+        raise FileNotFoundError(f"There is no checkpoint in {directory.root}.")
+    return found[1]

@@ -42,6 +42,8 @@ class Retention:
     """Steps whose tagged checkpoints stay too."""
     spared: frozenset[Entry] = frozenset()
     """These stay as well."""
+    only_spared: bool = False
+    """No rule above keeps any other, as when the user has named what is to stay."""
 
     def __post_init__(self) -> None:
         if type(self.keep_last) is not int or self.keep_last < 0:
@@ -71,7 +73,12 @@ def what_may_go(
     Args:
         under_way: The claimed sequences whose commits may still arrive, as the newest.
     """
-    kept = _kept(listing, retention, manifests) if retention.keep_last else set(listing.entries)
+    if retention.only_spared:
+        kept = _with_what_they_need(listing, set(retention.spared))
+    elif retention.keep_last:
+        kept = _with_what_they_need(listing, _kept(listing, retention, manifests))
+    else:
+        kept = set(listing.entries)
     arriving = {sequence for sequence in under_way if sequence > listing.newest}
     return Removable(
         sorted(claim for claim in listing.claims if claim <= listing.newest),
@@ -98,7 +105,11 @@ def _kept(listing: Listing, retention: Retention, manifests: Manifests) -> set[E
     if retention.keep_every_hours is not None:
         kept.update(_first_of_each_period(line, retention.keep_every_hours, manifests, is_whole))
     # A lower step may be a mistake, or another run's. Only a rewind gives a later step up.
-    kept |= set(lineage(entries, by_step=False)) - set(line)
+    return kept | set(lineage(entries, by_step=False)) - set(line)
+
+
+def _with_what_they_need(listing: Listing, kept: set[Entry]) -> set[Entry]:
+    intact = [entry for entry in listing.entries if not entry.damaged]
     kept.update(entry for entry in intact if entry.name in listing.bases)
     # Without the name that goes back over it, an abandoned checkpoint would join the history.
     newest_kept = 0
@@ -106,7 +117,7 @@ def _kept(listing: Listing, retention: Retention, manifests: Manifests) -> set[E
         if entry in kept or (entry.after is not None and entry.after < newest_kept):
             kept.add(entry)
             newest_kept = entry.sequence
-    return kept | {entry for entry in entries if entry.damaged}
+    return kept | {entry for entry in listing.entries if entry.damaged}
 
 
 def _first_of_each_period(

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +21,7 @@ from ..runtime.threads import shielded
 from ..storage import Location
 from ..storage.local import LocalStore
 from . import history
-from .checks import CHECKS, CheckFiles
+from .checks import CHECKS, START_FILE, CheckFiles
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
 from .directory import Directory
 from .folders import WRITING, Folders, FolderSave
@@ -32,6 +32,8 @@ from .origins import content_of, last_name, origin_at
 from .resolve import STOCK_FOLDER, Resolved, checkpoint_of, file_at, resolve, steps_with_weights
 from .retention import Retention
 from .runs import Runs
+from .start_log import StartLog
+from .status import statuses
 
 Result = TypeVar("Result")
 NotFinite = Callable[[Mapping[int, Any]], list[str]]
@@ -84,6 +86,8 @@ class RunDirectory(Checkpoints):
     `counts_best` makes `keep_last` include the best snapshot, as far as the newest still stays.
     """
 
+    _is_dated = True
+
     def __init__(
         self,
         location: Location,
@@ -123,6 +127,7 @@ class RunDirectory(Checkpoints):
             )
         retention = Retention(keep_last, keep_every_hours, counts_best)
         self._open(location, retention, compress, incremental, readonly, ranks)
+        self.starts = StartLog(location, writes=self._release is not None)
         if self._release is not None:
             self._kept = KeptWeights(self._directory)
 
@@ -384,7 +389,8 @@ class RunDirectory(Checkpoints):
         store, root = self._directory.store, self._directory.root
         found = [f"{history.DATA}/"] * bool(self._directory.listing().data)
         with suppress(NotADirectoryError):
-            found += [f"{CHECKS}/"] * bool(store.names(store.join(root, CHECKS)))
+            checks = store.names(store.join(root, CHECKS))
+            found += [f"{CHECKS}/"] * any(not START_FILE.search(name) for name in checks)
         suffixes = (".ckpt", ".pt", ".pth", ".safetensors", ".tsf", history.DAMAGED)
         others = (n for n in store.names(root) if n.endswith(suffixes) or STOCK_FOLDER.fullmatch(n))
         return found + sorted(others)
@@ -473,6 +479,11 @@ class RunDirectory(Checkpoints):
         # A recovery may go back before the snapshot that first recorded them.
         self.origins = self.origins or read_origins(file.lazy(), file.path)
         return result
+
+    @staticmethod
+    def rows_for(*locations: Location) -> list[dict[str, Any]]:
+        """The status of each run in these places, as plain values."""
+        return [asdict(one) for one in statuses(locations)]
 
     @staticmethod
     def folder_of(file: File) -> str | None:

@@ -11,7 +11,17 @@ import typer
 from .. import __version__
 from ..errors import Error
 from ..runtime import core
-from . import converting, diffing, inspecting, plotting, rewinding, terminal, verifying, vocab
+from . import (
+    converting,
+    diffing,
+    inspecting,
+    managing,
+    plotting,
+    rewinding,
+    terminal,
+    verifying,
+    vocab,
+)
 
 _FAILURE, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
 
@@ -25,12 +35,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(inspecting.inspect)
+app.command()(managing.status)
 app.command()(verifying.verify)
 app.command()(diffing.diff)
 app.command()(converting.convert)
 app.command()(converting.pack)
 app.command()(converting.average)
 app.command()(rewinding.rewind)
+app.command()(managing.prune)
 app.command()(plotting.plot)
 app.add_typer(vocab.app)
 

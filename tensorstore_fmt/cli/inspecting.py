@@ -13,6 +13,8 @@ import typer
 from .. import storage
 from ..checkpoints import kept
 from ..checkpoints.checks import VERDICT_WORDS, CheckFiles, verdict_of
+from ..checkpoints.directory import Directory
+from ..checkpoints.status import status_of
 from ..errors import CorruptFile, some, span
 from ..file import File, folder_files
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
@@ -46,7 +48,7 @@ from .terminal import Cell, counted, number, size
 
 # In a snapshot these repeat the model's names, or are of use to `loops` alone.
 _FOLDED = ("optimizer", "best", "average", "ema", "final", "resume", "trainer")
-_NOT_IN_THE_OUTLINE = ("loop", "origins", "curve")
+_NOT_IN_THE_OUTLINE = ("loop", "origins", "curve", "pruned")
 
 
 def inspect(
@@ -76,6 +78,8 @@ def inspect(
         summary["skipped_steps"] = _skipped_steps(document.tree) if loop else []
         resumes = CheckFiles(path).verdicts() if document.steps else []
         trainer = trainer_of(document.tree) if loop else None
+        status = status_of(Directory(path), with_size=False) if loop and document.steps else None
+        summary |= {"state": status and status.state, "cause": status and status.cause}
         if as_json:
             report = {"loop": loop and _loop_report(loop), "trainer": trainer, "resumes": resumes}
             terminal.print_json({**summary, **report, "tensors": entries})
@@ -83,9 +87,11 @@ def inspect(
         _print_summary(summary)
         if loop is not None:
             terminal.line()
-        terminal.fields(
-            [*(_loop_rows(loop, trainer, origins) if loop else ()), *_resume_rows(resumes)]
-        )
+        rows = _loop_rows(loop, trainer, origins) if loop else []
+        if status is not None and status.state not in ("finished", "unfinished"):
+            cause = f": {status.cause}" if status.cause else ""
+            rows.insert(1, ("state", f"{status.state} after step {status.step:,}{cause}"))
+        terminal.fields([*rows, *_resume_rows(resumes)])
         terminal.line()
         if listed:
             _print_tensors(entries, stats)

@@ -117,12 +117,12 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
         _Panel(n, 3 if n == "loss" and len(parts) == 1 else 2, p) for n in names for p in parts
     ]
     lines = {
-        panel: [_lines_of(curve, _branch_point(curve, curves), panel, unit) for curve in curves]
+        panel: [_lines_of(curve, curves, panel, unit) for curve in curves]
         for panel in (*wanted, _Panel(None, 1))
     }
     lines = {panel: each for panel, each in lines.items() if any(each)} or {wanted[0]: []}
     ratios = [panel.height for panel in lines]
-    columns = -(-len(curves) // (5 * sum(ratios))) if len(curves) > 1 else 0
+    columns = -(-(len(curves) + 3) // (5 * sum(ratios))) if len(curves) > 1 else 0
     room = columns * (0.8 + 0.075 * min(max(len(curve.label) for curve in curves), _LONGEST))
     figure = Figure(figsize=(8 + room, 1.2 * sum(ratios)), dpi=130, layout="constrained")
     axes = figure.subplots(len(lines), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
@@ -134,14 +134,17 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
         one.set_ylabel(terminal.visible(label), parse_math=False)
         one.grid(alpha=0.25)
         one.spines[["top", "right"]].set_visible(False)
+        if len(curves) == 1 and panel.name and unit == "step":
+            _mark_spikes(one, curves[0].record, panel.name)
         if panel.name is None:
-            one.set_ylim(0, 1.12 * one.get_ylim()[1])
+            peaks = [max(y for _, y in own[_RATE]) for own in each if own]
+            is_wide = 0 < 20 * min(peaks) < max(peaks)
+            one.set_yscale("log") if is_wide else one.set_ylim(0, 1.12 * one.get_ylim()[1])
         elif panel.name == "loss":
             one.set_yscale("log" if log else "linear")
             _leave_out_blow_ups(one, each)
     if len(curves) == 1:
         axes[0].set_title(curves[0].label, loc="left", pad=20, parse_math=False)
-        _mark_spikes(axes[0], curves[0].record)
         _mark_best(axes[0], curves[0].record.progress, unit)
         _mark_phases(list(axes), curves[0].record.progress, unit)
     _add_legend(figure, curves, colours, columns)
@@ -174,9 +177,10 @@ def _add_legend(figure: Any, curves: Sequence[Curve], colours: list[Any], column
         labels = [
             c.label if len(c.label) <= _LONGEST else f"…{c.label[-_LONGEST:]}" for c in curves
         ]
-        for label, kind in _KINDS.items() if len(curves) <= _FEW else ():
-            if any(line.get_gid().endswith(f", {label}") for line in drawn):
-                keys.append(Line2D([], [], color="#444444", linestyle=kind.among_others))
+        drawn = [line for panel in figure.axes for line in panel.lines]
+        for label in list(_KINDS)[len(curves) > _FEW : -1]:
+            if alike := [line for line in drawn if line.get_gid().endswith(f", {label}")]:
+                keys.append(Line2D([], [], color="#444444", linestyle=alike[0].get_linestyle()))
                 labels.append(label)
         options = {"loc": "outside right upper", "ncols": columns, "fontsize": "small"}
         legend = figure.legend(keys, labels, frameon=False, **options)
@@ -213,7 +217,7 @@ def _values(row: Row, name: str | None) -> dict[str, float | None]:
     return dict(zip(_KINDS, (row.training_loss, row.validation_loss, smoothed, ema), strict=False))
 
 
-def _lines_of(curve: Curve, start: int, panel: _Panel, unit: str) -> _Lines:
+def _lines_of(curve: Curve, curves: Sequence[Curve], panel: _Panel, unit: str) -> _Lines:
     record, rows, lines = curve.record, curve.record.progress.points, _Lines()
     for row in rows:
         for label, y in _values(row, panel.name).items():
@@ -226,7 +230,12 @@ def _lines_of(curve: Curve, start: int, panel: _Panel, unit: str) -> _Lines:
     if windows and (record.shows_more_by_step() or label not in lines):
         # A run that began under an earlier release has only rows up to where it was resumed.
         earlier = [point for point in lines.get(label, ()) if point[0] < windows[0].step]
-        lines[label] = [*earlier, *(window[:2] for window in windows)]
+        # Single steps of several runs would hide each other.
+        each = -(-len(windows) // 50) if len(curves) > 1 and panel.name else 1
+        groups = (windows[at : at + each] for at in range(0, len(windows), each))
+        means = [(group[-1].step, sum(one.mean for one in group) / len(group)) for group in groups]
+        lines[label] = earlier + means
+    start = _branch_point(curve, curves)
     # A branch begins at the last point that it shares with its parent.
     return {
         label: line[max(sum(x <= start for x, _ in line) - 1, 0) :]
@@ -251,9 +260,9 @@ def _draw_lines(panel: Any, run: str, lines: _Lines, colour: Any, *, is_apart: b
         )
 
 
-def _mark_spikes(panel: Any, record: LoopRecord) -> None:
-    if record.shows_more_by_step():
-        steps, means, highest = zip(*record.by_step["loss"], strict=True)
+def _mark_spikes(panel: Any, record: LoopRecord, name: str) -> None:
+    if record.shows_more_by_step() and record.by_step.get(name):
+        steps, means, highest = zip(*record.by_step[name], strict=True)
         panel.fill_between(steps, means, highest, color=_COLOURS[0], alpha=0.25, linewidth=0)
 
 

@@ -127,6 +127,23 @@ def table(rows: Sequence[Sequence[Cell]], *, headed: bool = False) -> None:
     Console(width=width(), force_terminal=_is_coloured(sys.stdout)).print(grid)
 
 
+def wide_table(names: Sequence[Cell], columns: Mapping[str, Sequence[Cell]]) -> None:
+    """Headed columns. Those that do not fit go in further tables, which repeat the names."""
+    tables: list[list[Sequence[Cell]]] = []
+    room = 0
+    for head, cells in columns.items():
+        column = [Cell(head, "dim", cells[0].right), *cells]
+        if (needed := len(_GAP) + max(_length(cell.text) for cell in column)) > room:
+            tables.append([names])
+            room = width() - max(_length(name.text) for name in names)
+        tables[-1].append(column)
+        room -= needed
+    for number, one in enumerate(tables):
+        if number:
+            line()
+        table(list(zip(*one, strict=True)), headed=True)
+
+
 def print_text(blocks: Iterable[bytes]) -> None:
     """Decoded text for a terminal: its lines and tabs stay, and other codes are spelled out."""
     for text in codecs.iterdecode(blocks, "utf-8", "backslashreplace"):

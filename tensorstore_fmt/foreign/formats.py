@@ -139,7 +139,7 @@ def opener_of(base: Location | None) -> Callable[[], Reader] | None:
 
 def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: Any) -> Document:
     """The file that a source stands for. `opened` takes all that must be closed."""
-    store, path, names, _ = found
+    store, path, names, *_ = found
     reader = opened.enter_context(closing(store.open_reader(path)))
     held: dict[str, Reader] = {}
 
@@ -154,6 +154,8 @@ def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: 
         for name in needed_files(document.file) if holds and store.requests == 1 else ():
             with suppress(OSError, CorruptFile):  # It is raised if the file is read.
                 held[name] = opened.enter_context(closing(open_beside(name)))
+        if found.only_best:
+            return replace(document, tree=found.narrowed(document.file).lazy(), replicas=None)
         line = history.lineage(history.entries_in(names or ()))
         return replace(document, steps=history.steps_of(line))
     return document if names is None else _with_settings(document, file, names)

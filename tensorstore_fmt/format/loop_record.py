@@ -209,10 +209,14 @@ class LoopRecord:
         rows = sum(len(phase.curve) for phase in self.progress.phases)
         return bool(self.by_step.get("loss")) and (rows < 2 or self.progress.step >= 20 * rows)
 
-    def to_plain(self, columns: Sequence[Columns] = ()) -> dict[str, Any]:
-        """`columns` may have one for each phase, which remembers the rows that it has seen."""
-        progress, phases = self.progress, self.progress.phases
-        pairs = zip(columns or [Columns() for _ in phases], phases, strict=False)
+    def to_plain(self, cache: dict[int, Columns] | None = None) -> dict[str, Any]:
+        """With the same `cache` each time, only the rows that are new are converted."""
+        progress, phases, cache = (
+            self.progress,
+            self.progress.phases,
+            {} if cache is None else cache,
+        )
+        pairs = ((cache.setdefault(n, Columns()), phase) for n, phase in enumerate(phases))
         position = _plain(progress, [{"curve": encode(phase.curve)} for encode, phase in pairs])
         if (before := progress.before_ending) is not None:
             position["before_ending"] = _plain(before, map(_own_rows, before.phases, phases))
@@ -244,7 +248,7 @@ def _with_curves(progress: Progress, plain: Any, later: Sequence[PhaseProgress] 
     phases = []
     for number, (phase, stored) in enumerate(zip(progress.phases, plain["phases"], strict=True)):
         own = rows_of(found) if isinstance(found := stored.get("curve"), Mapping) else phase.curve
-        shared = _checked(stored.get("shared_rows", 0), int, "shared_rows")
+        shared = checked(stored.get("shared_rows", 0), int, "shared_rows")
         earlier = later[number].curve[:shared] if number < len(later) else ()
         phases.append(dataclasses.replace(phase, curve=earlier + own))
     if (before := progress.before_ending) is not None and before.phases:
@@ -272,17 +276,17 @@ def read_loop(tree: Any, source: str, *, with_curves: bool = False) -> LoopRecor
         return None
     record = tree["loop"]
     try:
-        if (version := _checked(record.get("version"), int, "version")) not in (1, VERSION):
+        if (version := checked(record.get("version"), int, "version")) not in (1, VERSION):
             raise UnsupportedVersion(
                 f"{source} holds a loop record of version {version}, and this release reads "
                 f"versions 1 and {VERSION}. Upgrade tensorstore-fmt."
             )
-        progress = _checked(record, Progress, "loop")
+        progress = checked(record, Progress, "loop")
         if not progress.phases and record.get("stage") != Stage.NEW:
             raise ValueError("it has no phase")
         if with_curves and progress.phases:
             progress = _with_curves(progress, record)
-        left_out = _checked(record.get("left_out") or (), tuple[str, ...], "left_out")
+        left_out = checked(record.get("left_out") or (), tuple[str, ...], "left_out")
     except ValueError as error:
         raise CorruptFile(f"In {source}, the loop record is invalid: {error}.") from None
     by_step = read_windows(tree, source) if with_curves else {}
@@ -305,29 +309,34 @@ def trainer_of(tree: Any) -> str | None:
     return name[:60] if isinstance(name, str) else None
 
 
+def pruned_from(tree: Any) -> Sequence[Any]:
+    """What `tsf prune` has taken out of a snapshot."""
+    return found if isinstance(found := tree.get("pruned"), list) else ()
+
+
 def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
     """Oldest first. The tree need not be trusted."""
     try:
         found = tree.get("origins") if is_snapshot(tree) else None
-        origins: tuple[Origin, ...] = _checked(found or (), tuple[Origin, ...], "origins")
+        origins: tuple[Origin, ...] = checked(found or (), tuple[Origin, ...], "origins")
     except ValueError as error:
         raise CorruptFile(f"In {source}, the run's origins are invalid: {error}.") from None
     return origins
 
 
-def _checked(value: Any, kind: Any, name: str) -> Any:
+def checked(value: Any, kind: Any, name: str) -> Any:
     """The value as the type that its field declares. Raises ValueError if it is of another."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
     if origin in (UnionType, typing.Union):  # Each union here is "X | None".
-        return None if value is None else _checked(value, arguments[0], name)
+        return None if value is None else checked(value, arguments[0], name)
     if arguments[:1] == (Row,) and isinstance(value, Mapping):
         return ()  # `_with_curves` reads columns.
     if origin is tuple and isinstance(value, list | tuple):
-        return tuple(_checked(item, arguments[0], name) for item in value)
+        return tuple(checked(item, arguments[0], name) for item in value)
     if origin is Mapping and isinstance(value, Mapping):
-        return {str(key): _checked(item, arguments[1], key) for key, item in value.items()}
+        return {str(key): checked(item, arguments[1], key) for key, item in value.items()}
     if isinstance(value, str) and (kind is str or (origin is Literal and value in arguments)):
         return value
     if kind is Stage and value in list(Stage):
@@ -342,7 +351,7 @@ def _checked(value: Any, kind: Any, name: str) -> Any:
             raise ValueError(f"an entry in {name!r:.60} is not a dict")
         # An entry that an older snapshot lacks takes its field's default.
         given = {
-            key: _checked(value.get(key), its_kind, key)
+            key: checked(value.get(key), its_kind, key)
             for key, its_kind, required in _fields(typing.cast(Any, kind))
             if required or value.get(key) is not None
         }
@@ -394,6 +403,8 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
         raise ValueError(f"The weights must be one of {', '.join(CHOICES)}, not {which!r}.")
     if (loop := read_loop(tree, source)) is None:
         raise Mismatch(f"{source} is not a snapshot of a run, so it has no {which} weights.")
+    if which == "last" and "last" in pruned_from(tree):
+        raise Mismatch(f"{source} has no last weights: `tsf prune` has kept only the final ones.")
     key = "ema" if which == "average" and not tree.get(which) and tree.get("ema") else which
     # Kept weights are the only ones in their file, so they are what its default gives too.
     is_kept = has_only_weights(tree)

@@ -257,7 +257,8 @@ class LightningHost:
         self._metrics = RunningStates({"model": trainer.lightning_module})
         self._buckets = Buckets([trainer.strategy.model], self._ranks)
         self._frozen.note()  # They may have been moved to a device, or cast.
-        self._checkpointer.start(trainer.global_step)
+        total = trainer.max_steps if trainer.max_steps >= 0 else None
+        self._checkpointer.start(trainer.global_step, total_steps=total)
         stack.callback(lambda: note_end(self._settings, self._objects(), self._ranks))
         if self._resumed is None:
             if self.ckpt_path:
@@ -488,6 +489,7 @@ class LightningHost:
                 stop_reason=reason,
                 curve=self.curve,
                 left_out=frozen,
+                best_step=next((one.step for one in self._best if one.step >= 0), None),
                 ends_with="average" if final else "last",
             ),
             "model": Part(lambda: model),

@@ -183,7 +183,7 @@ class TransformersHost(transformers.TrainerCallback):
             self._resumed = snapshotter.resume()
         elif chosen.given is not None:
             snapshotter.directory.add_origin(chosen.given, trainer.state.global_step)
-        self._checkpointer.start(trainer.state.global_step)
+        self._checkpointer.start(trainer.state.global_step, total_steps=trainer.state.max_steps)
         if self._resumed is None:
             return None
         self._saved_step = trainer.state.global_step

@@ -102,6 +102,39 @@ def test_the_curve_by_step_has_each_steps_loss_also_after_a_crash(script, job, m
     assert loops.read_history(broken.directory, by_step=True) == rows
 
 
+@each_with_a_loop
+def test_a_run_records_how_each_start_ended(script, job):
+    def status():
+        (row,) = loops.read_runs(run.directory)
+        return row["state"], row["cause"], row["restarts"]
+
+    crash(script, run := job(epochs=2), 5)
+    assert status() == ("failed", "Crash", 0)
+    terminate(script, run, 8)
+    assert status() == ("stopped", "SIGTERM", 1)
+    script(run)
+    assert status()[::2] == ("finished", 2)
+
+
+@pytest.mark.parametrize("ends_with_best", [False, True])
+def test_a_pruned_run_of_transformers_keeps_the_folder_of_its_final_weights(job, ends_with_best):
+    options = {"eval_strategy": "steps", "eval_steps": 3, "greater_is_better": True}
+    options |= {"metric_for_best_model": "loss", "load_best_model_at_end": ends_with_best}
+    with_transformers(run := job(epochs=2, options=options))
+    final, (row,) = bits(loops.read_weights(run.directory)), loops.read_runs(run.directory)
+    assert (row["weights"] == "best") == ends_with_best
+    for _ in range(2):
+        done = CliRunner().invoke(app, ["prune", run.directory, "--keep", "final", "--yes"])
+        assert done.exit_code == 0
+    (folder,) = Path(run.directory).glob("checkpoint-*")
+    assert (folder.name == "checkpoint-14") != ends_with_best
+    assert {"model.safetensors", "optimizer.pt"} & set(os.listdir(folder)) == {"model.safetensors"}
+    assert bits(loops.read_weights(run.directory)) == final
+    assert CliRunner().invoke(app, ["verify", run.directory]).exit_code == 0
+    with_transformers(run)
+    assert [one["state"] for one in loops.read_runs(run.directory)] == ["finished"] * 2
+
+
 @each
 def test_a_resume_says_that_it_is_verified(script, job, capsys):
     crash(script, broken := job(every=4), 7)

@@ -116,7 +116,7 @@ def test_inspect_counts_the_resumes_and_shows_the_latest(tmp_path, cli):  # noqa
     crash(saving(tmp_path), 22)
     loops.fit(**saving(tmp_path))
     shown = " ".join(cli("inspect", tmp_path).out.split())
-    assert "resumes 1 verified, 1 not compared The resume from step 20 is verified" in shown
+    assert "resumes 1 verified, 1 restored The resume from step 20 is verified" in shown
     resumes = json.loads(cli("inspect", "--json", tmp_path).out)["resumes"]
     assert [(one["resumed_at"], one["verified"]) for one in resumes] == [(5, None), (20, True)]
 
@@ -185,7 +185,7 @@ def test_steps_taken_without_a_listener_that_matters_raise_no_false_alarm(tmp_pa
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", None])
 def test_a_damaged_or_missing_record_is_not_compared_and_still_resumes(damage, tmp_path):
     crash(saving(tmp_path), 13)
-    (record,) = (tmp_path / "checks").iterdir()
+    (record,) = tmp_path.glob("checks/step-*")
     record.write_bytes(damage(record.read_bytes())) if damage else record.unlink()
     (tmp_path / "checks" / "resumes.tsf").write_bytes(b"torn")
     assert [event.verified for event in verdicts(saving(tmp_path))] == [None]
@@ -196,7 +196,7 @@ def killed_in_a_record(directory, count):
     replace, records = os.replace, itertools.count(1)
 
     def kill(source, target, **options):
-        if "checks" in str(target) and next(records) == count:
+        if "checks/step-" in str(target) and next(records) == count:
             os.truncate(source, os.path.getsize(source) // 2)
             os.killpg(0, signal.SIGKILL)
         replace(source, target, **options)
@@ -225,7 +225,7 @@ def test_a_record_that_cannot_be_written_gets_one_notice_and_the_run_goes_on(tmp
 
 def test_records_go_with_their_snapshots(tmp_path):
     loops.fit(**saving(tmp_path, 39, 5, options={"keep_last": 2, "background": False}))
-    assert {one.name.split("-")[1] for one in tmp_path.glob("checks/*")} == {"30", "35"}
+    assert {one.name.split("-")[1] for one in tmp_path.glob("checks/step-*")} == {"30", "35"}
 
 
 def test_the_record_of_an_abandoned_snapshot_is_never_taken_for_a_new_one(tmp_path):

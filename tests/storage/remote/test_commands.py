@@ -47,3 +47,23 @@ def test_commands_read_and_write_urls_and_never_show_a_login(cli, run, bucket): 
     assert bucket.get("packed.tsf") == tsf.dumps(TREE)
     bucket.put("packed.tsf", tsf.dumps(TREE).replace(b"\x00\x00\x80\x3f", bytes(4), 1))
     assert cli("verify", bucket / "packed.tsf").status == 1
+
+
+def test_status_and_prune_work_on_a_folder_of_runs_in_a_bucket(cli, bucket):  # noqa: F811
+    import loops
+    from tests.loops.runs import bits, regression
+
+    snapshots = loops.Snapshots(bucket / "runs/a", every_steps=2)
+    loops.fit(**(arguments := regression(loops.Simple(2), snapshots=snapshots)))
+    root = (bucket / "runs").replace("://", "://HIDDENKEY:hidden/secret@")
+    (row,) = (shown := cli("status", root, "--json")).json
+    assert (row["state"], row["size"]) == (
+        "finished",
+        sum(map(len, map(bucket.get, bucket.keys()))),
+    )
+    assert row["snapshot_age"] >= 0 and "hidden" not in shown.out.lower()
+    assert cli("prune", root, "--keep", "final", "--yes").status == 0
+    assert sum("-step-" in key for key in bucket.keys()) == 1  # noqa: SIM118
+    assert bits(loops.read_weights(bucket / "runs/a")) == bits(
+        dict(arguments["model"].state_dict())
+    )

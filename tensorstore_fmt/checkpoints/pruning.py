@@ -1,0 +1,189 @@
+"""Freeing a run's space down to what its user names.
+
+What stays is whole on disk before anything is removed, and a snapshot goes before its files. So a
+kill at any moment loses nothing that was to be kept, and pruning again finishes the work.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import frameworks
+from ..errors import Locked, Mismatch
+from ..file import File, folder_files, open_file
+from ..format.encoding import encode_tree
+from ..format.folders import Folder
+from ..format.loop_record import Stage, pruned_from, require_loop, select_weights, step_with
+from ..format.tree import total_bytes
+from ..storage.local import LocalStore
+from . import history, kept
+from .directory import Directory
+from .folders import Folders
+from .history import Entry, Listing
+from .resolve import best_in
+from .retention import Removable, Retention, what_may_go
+from .runs import EARLIER, Runs
+from .status import size_of, status_of
+
+CHOICES = ("last", "best", "final", "weights")
+_QUIET_SECONDS = 3600
+"""A remote run without a record of its starts may be live for this long after a snapshot."""
+_ONLY_TO_RESUME = re.compile(r"(optimizer|scheduler|scaler|rng_state)(_[0-9]+)?(\.pth?|\.bin|/.+)")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What pruning does to one run."""
+
+    staying: frozenset[Entry]
+    slimmed: Entry | None
+    """The snapshot with the final weights, if they go into a new one without the optimizer."""
+    going: Removable
+    folders: list[str]
+    files: list[str]
+    """Kept weights, and what a trainer's folder has only for resuming."""
+    freed: int
+    """About how many bytes."""
+
+
+def prune(directory: Directory, keep: Collection[str], *, does_it: bool) -> Plan:
+    """Raises `Locked` for a live run, and `Mismatch` for checkpoints that are no run's."""
+    with ExitStack() as stack:
+        above, name = os.path.split(os.path.dirname(directory.root))
+        # A start may bring an earlier run back to the top of its directory.
+        for one in [Directory(directory.store.public(above))] * (name == EARLIER) + [directory]:
+            _refuse_if_live(one)
+            if does_it:
+                stack.callback(one.take())
+                Runs(one)  # It finishes a move that a kill has cut off.
+        is_local = isinstance(directory.store, LocalStore)
+        if does_it and is_local:
+            Folders(directory).settle()
+        plan = _plan(directory, keep)
+        if does_it:
+            _carry_out(directory, plan, "best" in keep)
+        if does_it and is_local:
+            Folders(directory).free()
+        return plan
+
+
+def _refuse_if_live(directory: Directory) -> None:
+    status = status_of(directory, with_size=False)
+    if status.state == "running":
+        raise Locked(f"{status.run} is running, in {status.cause}. Prune it once it has ended.")
+    is_recent = status.snapshot_age is not None and status.snapshot_age < _QUIET_SECONDS
+    if status.state == "unfinished" and is_recent and directory.store.writes_can_be_late:
+        raise Locked(f"{status.run} may be running, since it has saved within the last hour.")
+
+
+def _plan(directory: Directory, keep: Collection[str]) -> Plan:
+    listing = directory.listing()
+    if not (line := history.lineage(listing.entries)):
+        return Plan(frozenset(), None, Removable([], [], []), [], [], 0)
+    with _open(directory, last := line[-1]) as file:
+        progress = require_loop(tree := file.lazy(), file.path).progress
+        step = step_with(tree, "final", file.path)
+    final = next((entry for entry in reversed(line) if entry.step == step), last)
+    slims = (
+        progress.stage is Stage.FINISHED
+        and last.is_finite
+        and "last" not in keep
+        and not pruned_from(tree)
+    )
+    slims &= step in (None, final.step)
+    staying = set() if slims else {last, *[final] * ("final" in keep)}
+    if not last.is_finite:
+        staying.update([entry for entry in line if entry.is_finite][-1:])
+    weights = kept.list_kept(directory.store, directory.root)
+    wanted = weights if "weights" in keep else []
+    with suppress(Mismatch, FileNotFoundError):  # It has no best model.
+        is_final = slims and progress.final is not None and progress.final.which == "best"
+        name, is_a_copy = best_in(directory) if "best" in keep and not is_final else ("", True)
+        staying.update(entry for entry in line if entry.name == name and not is_a_copy)
+        wanted = [*wanted, *(one for one in weights if one.location == name)]
+    going = what_may_go(listing, _only(staying), directory)
+    folders = directory.folders()
+    needed = {folders[e].location for e in folders if e not in going.checkpoints}
+    names = Listing.of(directory.store.names(directory.path(kept.WEIGHTS)))
+    unwanted = kept.all_but(weights, wanted, names.bases)
+    # A cut says which of the others are abandoned, so it goes last and only with all of them.
+    files = [one.location for one in reversed(unwanted) if not one.is_cut]
+    files += [one.location for one in unwanted if one.is_cut and unwanted == weights]
+    added, folder = 0, folders.get(last) if pruned_from(tree) else None
+    if slims:
+        with _open(directory, last) as file, _open(directory, final) as holder:
+            slim, folder = _slim(file, holder, "best" in keep, shares=final in going.checkpoints)
+        added = total_bytes(slim)
+    if folder is not None:
+        needed.add(folder.location)
+        place = Path(directory.path(folder.location))
+        inside = (one.relative_to(place).as_posix() for one in place.rglob("*"))
+        files += (f"{folder.location}/{name}" for name in filter(_ONLY_TO_RESUME.fullmatch, inside))
+    places = sorted({one.location for one in folders.values()} - needed - {""})
+    paths = [*(entry.name for entry in going.checkpoints), *going.data, *places, *files]
+    freed = sum(size_of(directory.store, directory.path(path)) for path in paths) - added
+    return Plan(frozenset(staying), final if slims else None, going, places, files, max(freed, 0))
+
+
+def _only(staying: Collection[Entry]) -> Retention:
+    return Retention(0, None, spared=frozenset(staying), only_spared=True)
+
+
+def _open(directory: Directory, entry: Entry) -> File:
+    return open_file(directory.store, directory.path(entry.name))
+
+
+def _slim(last: File, holder: File, best: bool, *, shares: bool) -> tuple[Any, Folder | None]:
+    """A snapshot with the final weights as its model, and the trainer's files that it keeps."""
+    tree, record = last.lazy(), "trainer" if "trainer" in last.lazy() else "resume"
+    is_last = holder.path == last.path and not tree.get("final")
+    which = "final" if holder.path == last.path else "last"
+    slim = {key: tree[key] for key in ("loop", "curve", "config", "origins") if key in tree}
+    slim |= {
+        "model": select_weights(holder.lazy(), which, holder.path).weights,
+        "final": {},
+        record: {key: tree[record][key] for key in ("name", "settings") if key in tree[record]},
+        "pruned": ["optimizer"] if is_last else ["optimizer", "last"],
+    }
+    final = require_loop(tree, last.path).progress.final
+    if final is not None and final.which in ("best", "ema"):
+        slim["best"] = {}
+    elif best and tree.get("best") is not None:
+        slim["best"] = select_weights(tree, "best", last.path).weights
+    if (found := folder_files(holder)) is None or not shares or not found.record.location:
+        return slim, None
+    folder = found.record
+    files = {name: one for name, one in folder.files.items() if not _ONLY_TO_RESUME.fullmatch(name)}
+    links = [link for link in folder.links if link.path[0] == "model" and len(link.path) == 2]
+    slim["model"] |= {link.path[1]: None for link in links}
+    return slim, folder._replace(files=files, links=links)
+
+
+def _carry_out(directory: Directory, plan: Plan, best: bool) -> None:
+    staying, store = set(plan.staying), directory.store
+    directory.clean()
+    for entry in staying:  # An older snapshot may be all that can stand in for a damaged one.
+        with _open(directory, entry) as file:
+            file.verify()
+    if plan.slimmed is not None:
+        last = directory.lineage()[-1]
+        with _open(directory, last) as file, _open(directory, plan.slimmed) as holder:
+            holder.verify()
+            tree, folder = _slim(file, holder, best, shares=plan.slimmed in plan.going.checkpoints)
+            staying.add(entry := directory.next_entry(last.step, None, None))
+            encoded, clock = (
+                encode_tree(tree, file.metadata, frameworks.adapt),
+                directory.next_clock(),
+            )
+            directory.commit(encoded, entry.name, compress=False, clock=clock, folder=folder)
+    for location in plan.folders:
+        with suppress(FileNotFoundError):
+            Folders(directory).remove(location)
+    directory.prune(_only(staying))
+    directory.sync()
+    for location in plan.files:
+        store.remove(directory.path(location))

@@ -1,0 +1,218 @@
+"""How the runs in a folder stand. Only names, manifests and the small records are read."""
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..errors import Error
+from ..format.loop_record import Progress, Score, Stage, read_loop, trainer_of
+from ..pipeline.stored import FileSet
+from ..runtime.threads import map_on_threads
+from ..storage import Location, Store
+from ..storage.local import LocalStore
+from . import history
+from .checks import CHECKS, CheckFiles, verdict_of
+from .directory import Directory
+from .resolve import newest
+from .runs import EARLIER
+from .start_log import Start, last_start
+
+_DEEPEST = 4
+_NO_SETTINGS = (
+    "run",
+    "request",
+    "environment",
+    "weights",
+    "samples",
+    "code",
+    "model",
+    "vocabulary",
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    """One run's row. `loops.read_runs` describes the fields."""
+
+    run: str
+    state: str = "unfinished"
+    cause: str | None = None
+    trainer: str | None = None
+    step: int = 0
+    total_steps: int | None = None
+    snapshot_step: int | None = None
+    snapshot_age: float | None = None
+    restarts: int = 0
+    verdict: str | None = None
+    weights: str | None = None
+    validation_loss: float | None = None
+    validation_metrics: Mapping[str, float] = field(default_factory=dict)
+    training_loss: float | None = None
+    skipped_steps: int = 0
+    size: int = 0
+    settings: Mapping[str, str] = field(default_factory=dict)
+    config: Mapping[Any, Any] = field(default_factory=dict)
+
+
+def statuses(locations: Iterable[Location]) -> list[Status]:
+    """Each keeps only those of its settings in which the runs differ."""
+    runs = runs_in(locations)
+    found = map_on_threads(status_of, runs, max((one.store.requests for one in runs), default=1))
+    values: dict[str, set[str]] = {}
+    for name, text in (item for one in found for item in one.settings.items()):
+        values.setdefault(name, set()).add(text)
+    return [
+        replace(one, settings={n: text for n, text in one.settings.items() if len(values[n]) > 1})
+        for one in found
+    ]
+
+
+def runs_in(locations: Iterable[Location]) -> list[Directory]:
+    """The runs in these places or below them, each once."""
+    found: dict[str, Directory] = {}
+    for place in map(Directory, locations):
+        if not (roots := list(_below(place.store, place.root, _DEEPEST))):
+            raise FileNotFoundError(
+                errno.ENOENT, "Holds no run", str(place.store.public(place.root))
+            )
+        found |= {root: Directory(place.store.public(root)) for root in roots}
+    return list(found.values())
+
+
+def _below(store: Store, folder: str, depth: int) -> Iterator[str]:
+    try:
+        names = store.names(folder)
+    except (NotADirectoryError, PermissionError):
+        return
+    if history.entries_in(names) or (
+        CHECKS in names and CheckFiles(store.public(folder)).last_start()
+    ):
+        yield folder
+        names, depth = [name for name in names if name == EARLIER], 2
+    for name in sorted(names, key=_in_natural_order) if depth else ():
+        if not name.startswith("."):
+            yield from _below(store, store.join(folder, name), depth - 1)
+
+
+def _in_natural_order(name: str) -> tuple[str, int, str]:
+    stem = name.rstrip("0123456789")
+    return stem, len(name), name
+
+
+def status_of(directory: Directory, *, with_size: bool = True) -> Status:
+    where = directory.store.public(directory.root)
+    checks = CheckFiles(where)
+    (count, start), verdicts = last_start(checks), list(map(verdict_of, checks.verdicts()))
+    status = Status(
+        str(where),
+        restarts=max(count - 1, len(verdicts)),
+        verdict="not exact" if "not exact" in verdicts else next(reversed(verdicts), None),
+        size=size_of(directory.store, directory.root) if with_size else 0,
+    )
+    try:
+        found = newest(directory, lambda name: _with_snapshot(status, directory, name))
+    except (Error, OSError) as error:
+        status = replace(status, state="unreadable", cause=str(error))
+    else:
+        status = found[1] if found else status
+    return status if start is None else _with_start(status, start)
+
+
+def _with_snapshot(status: Status, directory: Directory, name: str) -> Status:
+    with closing(FileSet.open(directory.store, directory.path(name))) as file:
+        tree, clock, entry = file.tree, file.root.manifest.clock, history.named(name)
+    is_local = isinstance(directory.store, LocalStore)
+    saved = clock[1] if clock else os.path.getmtime(directory.path(name)) if is_local else None
+    age = saved and max(time.time() - saved, 0.0)
+    status = replace(status, step=entry.step, snapshot_step=entry.step, snapshot_age=age)
+    if (record := read_loop(tree, file.name)) is None:
+        return status
+    progress, loss = record.progress, _dict_at(tree, "curve").get("last_loss")
+    if type(loss) is not float:
+        loss = progress.curve[-1].training_loss if progress.curve else None
+    weights, score = _score_of(progress)
+    if not entry.is_finite:
+        status = replace(status, state="diverged", cause="Its state has NaN or an infinity.")
+    elif progress.stage is Stage.FINISHED:
+        status = replace(status, state="finished", cause=progress.stop_reason)
+    return replace(
+        status,
+        trainer=trainer_of(tree),
+        weights=weights if score else None,
+        validation_loss=score.loss if score else None,
+        validation_metrics=score.metrics if score else {},
+        training_loss=loss,
+        skipped_steps=progress.skipped_steps,
+        settings=_settings_of(tree),
+        config=_dict_at(tree, "config"),
+    )
+
+
+def _score_of(progress: Progress) -> tuple[str, Score | None]:
+    """That of the final weights, or else of the best so far, or else of the last validation."""
+    if progress.final is not None and progress.stage is Stage.FINISHED:
+        return progress.final.which, progress.final.score
+    for phase in reversed(progress.phases):
+        if phase.best_score is not None:
+            return "ema" if phase.best_is_ema else "best", phase.best_score
+        if phase.last_validation_loss is not None:
+            return "last", Score(phase.last_validation_loss)
+    return "last", None
+
+
+def _with_start(status: Status, start: Start) -> Status:
+    status = replace(status, total_steps=start.total_steps)
+    if start.is_going_on():
+        state, cause = "running", f"process {start.process} on {start.host}"
+    elif status.state == "unreadable":
+        return status
+    elif start.outcome in ("stopped", "failed", "diverged") and status.state != "finished":
+        state, cause = start.outcome, start.cause or ""
+    elif status.state != "unfinished":
+        return status
+    elif start.outcome is None:
+        state, cause = "killed", f"process {start.process} on {start.host}"
+    else:
+        # A trainer need not save at its end. If it did, the run has been rewound since.
+        is_done = status.trainer is not None or status.snapshot_step is None
+        is_done &= start.total_steps is not None and start.step >= start.total_steps
+        done = replace(status, state="finished", step=start.step)
+        return done if is_done else replace(status, state="paused")
+    return replace(status, state=state, cause=cause, step=max(start.step, status.step))
+
+
+def _dict_at(tree: Any, *keys: str) -> dict[Any, Any]:
+    for key in keys:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree if isinstance(tree, dict) else {}
+
+
+def _settings_of(tree: Any) -> dict[str, str]:
+    groups = _dict_at(tree, "trainer" if trainer_of(tree) else "resume", "settings")
+    return {
+        name: text
+        for group in groups
+        if group not in _NO_SETTINGS
+        for name, text in _dict_at(groups, group).items()
+        if type(name) is type(text) is str
+        # A seed that the run drew follows from the script's own, or from nothing.
+        and not (group == "seed" and text.isdecimal() and len(text) > 10)
+    }
+
+
+def size_of(store: Store, path: str) -> int:
+    """The bytes of a file, or of all in a folder but its earlier runs. What has gone counts 0."""
+    with suppress(OSError):
+        if isinstance(store, LocalStore):
+            if not os.path.isdir(path) or os.path.islink(path):
+                return os.lstat(path).st_size
+        else:
+            with suppress(IsADirectoryError), closing(store.open_reader(path)) as reader:
+                return reader.size
+        names = (name for name in store.names(path) if name != EARLIER)
+        return sum(size_of(store, store.join(path, name)) for name in names)
+    return 0

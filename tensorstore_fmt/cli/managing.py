@@ -1,0 +1,154 @@
+"""`tsf status` and `tsf prune`, which take many runs at once."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from ..checkpoints import pruning
+from ..checkpoints.status import Status, runs_in, statuses
+from ..errors import Error
+from . import options, terminal
+from .terminal import Cell, counted, number, size
+
+Places = Annotated[list[str], options.path("RUN...", "Runs' directories, or folders of runs.")]
+
+_STYLES = {"running": "cyan", "finished": "green", "stopped": "yellow", "paused": "yellow"}
+_HEADS = ("state", "step", "loss", "weights", "saved", "restarts", "skipped", "size")
+_WIDEST_SETTING = 32
+_UNITS = {"d": 86400, "h": 3600, "min": 60}
+
+
+def status(runs: Places, as_json: options.AsJson = False) -> None:
+    """Show how each run stands, its score, and the settings in which the runs differ."""
+    found = statuses(runs)
+    if as_json:
+        terminal.print_json(list(map(asdict, found)))
+        return
+    names = _names([one.run for one in found])
+    columns = {"state": [Cell(_state(one), _STYLES.get(one.state, "red")) for one in found]}
+    columns |= _numbers(found) | _settings(found)
+    terminal.wide_table([Cell("run", "dim"), *map(Cell, names)], columns)
+    states = Counter(one.state for one in found).most_common()
+    summary = ", ".join(f"{count:,} {state}" for state, count in states)
+    terminal.line()
+    terminal.line(f"{summary}; {size(sum(one.size for one in found))} in all.")
+    named, troubles = zip(names, found, strict=True), ("failed", "diverged", "unreadable")
+    terminal.fields([(name, one.cause or "") for name, one in named if one.state in troubles])
+
+
+def _names(runs: Sequence[str]) -> list[str]:
+    """Without the folder that all are in."""
+    folder = os.path.dirname(runs[0])
+    while folder != os.path.dirname(folder) and not all(
+        run.startswith(folder + os.sep) for run in runs
+    ):
+        folder = os.path.dirname(folder)
+    return [run.removeprefix(folder + os.sep) for run in runs]
+
+
+def _state(run: Status) -> str:
+    has_name = run.state in ("stopped", "failed") and run.cause
+    return f"{run.state}: {(run.cause or '').partition(':')[0]:.24}" if has_name else run.state
+
+
+def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
+    """The columns that any run has a value in."""
+    metrics = list(dict.fromkeys(name for run in runs for name in run.validation_metrics))[:2]
+    has_scores = all(run.validation_loss is not None for run in runs)
+    rows: list[dict[str, Any]] = [
+        {
+            "step": f"{run.step}" + f"/{run.total_steps}" * (run.step < (run.total_steps or 0)),
+            "loss": None if has_scores else run.training_loss,
+            "val loss": run.validation_loss,
+            **{f"val {name:.24}": run.validation_metrics.get(name) for name in metrics},
+            "weights": run.weights,
+            "saved": None if run.snapshot_age is None else _ago(run.snapshot_age),
+            "restarts": f"{run.restarts} {run.verdict or ''}".strip() if run.restarts else None,
+            "skipped": run.skipped_steps or None,
+            "size": size(run.size),
+        }
+        for run in runs
+    ]
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    return {
+        name: [Cell(one if isinstance(one, str) else number(one), right=True) for one in values]
+        for name, values in columns.items()
+        if any(one is not None for one in values)
+    }
+
+
+def _settings(runs: Sequence[Status]) -> dict[str, list[Cell]]:
+    """A setting with the same values as an earlier one, as the config's `lr` has, is shown once."""
+    firsts: dict[tuple[str, ...], str] = {}
+    for name in dict.fromkeys(name for run in runs for name in run.settings):
+        head = re.sub(r"^(?:config|hparams)\['([^']*)'\]$", r"\1", name)
+        is_taken = head in (*_HEADS, *firsts.values())
+        firsts.setdefault(
+            tuple(run.settings.get(name, "-") for run in runs), name if is_taken else head
+        )
+    return {name: [Cell(_clipped(text)) for text in texts] for texts, name in firsts.items()}
+
+
+def _clipped(text: str) -> str:
+    half = _WIDEST_SETTING // 2
+    return text if len(text) <= _WIDEST_SETTING else f"{text[:half]}…{text[1 - half :]}"
+
+
+def _ago(seconds: float) -> str:
+    unit, length = next((one for one in _UNITS.items() if seconds >= 2 * one[1]), ("s", 1))
+    return f"{seconds / length:.0f} {unit}"
+
+
+def prune(
+    runs: Places,
+    keep: Annotated[
+        str,
+        typer.Option(
+            metavar="WHAT", help="What stays, with commas: last, best, final, or the kept weights."
+        ),
+    ] = "last,best,final",
+    yes: Annotated[bool, typer.Option("--yes", help="Remove it, and do not only report.")] = False,
+) -> None:
+    """Free the space of runs that have ended. Their curves and configs stay.
+
+    Without last, a finished run keeps its final weights and loses its optimizer's state. One that
+    has not finished always keeps its last snapshot.
+    """
+    wanted = {word.strip() for word in keep.split(",")}
+    if not wanted <= set(pruning.CHOICES):
+        raise ValueError(f"--keep is {keep!r}. It takes any of {','.join(pruning.CHOICES)}.")
+    directories, plans = runs_in(runs), dict[str, pruning.Plan]()
+    names = _names([str(one.store.public(one.root)) for one in directories])
+    for name, directory in zip(names, directories, strict=True):
+        try:
+            plans[name] = pruning.prune(directory, wanted, does_it=yes)
+        except (Error, OSError) as error:
+            terminal.error(terminal.explain(error))
+    if plans:
+        rows = list(map(_row_of, plans.values()))
+        columns = {head: [row[head] for row in rows] for head in rows[0]}
+        terminal.wide_table([Cell("run", "dim"), *map(Cell, plans)], columns)
+        freed = size(sum(plan.freed for plan in plans.values()))
+        advice = f"This would free {freed}. Nothing was removed: add --yes to do it."
+        terminal.line()
+        terminal.line(f"Freed {freed}." if yes else advice)
+    if len(plans) < len(names):
+        raise typer.Exit(1)
+
+
+def _row_of(plan: pruning.Plan) -> dict[str, Cell]:
+    weights = sum(name.startswith("weights/") and "-cut" not in name for name in plan.files)
+    going = {"snapshot": len(plan.going.checkpoints), "kept step": weights}
+    steps = sorted({entry.step for entry in plan.staying})
+    staying = ["final weights"] * bool(plan.slimmed) + [f"step {step}" for step in steps]
+    removed = ", ".join(counted(count, noun) for noun, count in going.items() if count)
+    return {
+        "frees": Cell(size(plan.freed), right=True),
+        "keeps": Cell(", ".join(staying) or "-"),
+        "removes": Cell(removed or "-"),
+    }
