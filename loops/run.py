@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -21,7 +22,7 @@ from loops.gradients import Transform
 from loops.machine.plans import Plan, Recovery, StopCriteria
 from loops.machine.state import LoopState, SimplePoint, loop_state, simple_points
 from loops.snapshots.options import Snapshots
-from tensorstore_fmt.internal import FinalWeights, Row, Score
+from tensorstore_fmt.internal import FinalWeights, Row, Score, text_of_run
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,11 @@ class Result:
     weights_step: int = 0
     validation_loss: float | None = None
     skipped_steps: int = 0
+    _text: Callable[[], str] = field(default=str, repr=False, compare=False)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A notebook shows what `tsf inspect` says of the run."""
+        printer.text(self._text())
 
 
 def fit(
@@ -244,6 +250,7 @@ def _result_of(trainer: Trainer) -> Result:
     last = next((Score(loss, metrics) for loss, metrics in validated if loss is not None), None)
     final = progress.final if trainer.finished else None
     final = final or FinalWeights("last", progress.step, last)
+    origins = trainer.snapshotter.directory.origins if trainer.snapshotter else ()
     model = state.weights.training()
     model.update(
         {name: one.detach() for name, one in model.items() if isinstance(one, nn.Parameter)}
@@ -268,4 +275,5 @@ def _result_of(trainer: Trainer) -> Result:
         weights_step=final.step,
         validation_loss=final.score.loss if final.score else None,
         skipped_steps=progress.skipped_steps,
+        _text=partial(text_of_run, state.record(), origins),
     )

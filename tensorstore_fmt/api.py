@@ -14,7 +14,7 @@ from .file import File
 from .foreign import formats
 from .foreign.document import Input, Target, note_lost_replicas
 from .foreign.files import as_file
-from .format.descriptors import Compress
+from .format.descriptors import Compress, checked_compress
 from .format.encoding import encode_tree
 from .format.tree import subtree
 from .pipeline.writer import opened_base, rehearse, write_file, write_stream
@@ -90,7 +90,7 @@ def check(tree: Any, *, compress: Compress = False) -> None:
             return [value.value]
         return frameworks.adapt(frameworks.local_shard(value))
 
-    rehearse(encode_tree(tree, None, adapt), compress)
+    rehearse(encode_tree(tree, None, adapt), checked_compress(compress))
 
 
 @gc_pause.paused

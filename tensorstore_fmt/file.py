@@ -7,7 +7,8 @@ from functools import cached_property, partial
 from math import prod
 from typing import Any, Self
 
-from .errors import Mismatch, some, warn
+from .display import text_of_tree
+from .errors import Error, Mismatch, some, warn
 from .format import boxes, tree
 from .format.descriptors import TensorDescriptor, TensorList
 from .format.manifest import OBJECTS, FormatViolation
@@ -98,6 +99,13 @@ class File:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A notebook shows what `tsf inspect` would."""
+        try:
+            printer.text(text_of_tree(self._tree, self.path))
+        except (ValueError, Error) as error:  # It may have been closed.
+            printer.text(f"{self!r}: {error}")
 
     def close(self) -> None:
         """Close the file. Tensors that have been loaded stay valid."""

@@ -11,10 +11,10 @@ from .checkpoints import coordinator
 from .checkpoints.resolve import resolve
 from .checkpoints.run import RunDirectory
 from .checkpoints.staging import tensor_checksums
+from .display import text_of_run
 from .errors import missing_extra, some, span
 from .file import load_with_classes
 from .format.curves import Row
-from .format.descriptors import checked_compress
 from .format.encoding import check_nesting
 from .format.loop_record import (
     FinalWeights,

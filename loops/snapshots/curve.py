@@ -29,6 +29,14 @@ class StepCurve:
     order of their steps, so the result does not depend on where the snapshots fall.
     """
 
+    _step: int
+    """The last that is in the windows."""
+    _width: int
+    _windows: dict[str, Any]
+    _loose: defaultdict[tuple[str, Any], list[_Noted]]
+    """Single values, by their name and device."""
+    _noted: defaultdict[str, list[_Noted]]
+
     def __init__(self) -> None:
         self.load_state_dict(None)
 
@@ -114,11 +122,9 @@ class StepCurve:
     def load_state_dict(self, state: Mapping[str, Any] | None, rank: int = 0) -> None:
         """Without a state, as in a snapshot of an earlier release, it is empty."""
         state = state or {"step": 0, "width": 1, "names": (), "values": (), "begun": {}}
-        self._step: int = state["step"]
-        self._width: int = state["width"]
+        self._step, self._width = state["step"], state["width"]
         self._windows = dict(zip(state["names"], map(_padded, state["values"]), strict=True))
-        self._loose: defaultdict[tuple[str, Any], list[_Noted]] = defaultdict(list)
-        self._noted: defaultdict[str, list[_Noted]] = defaultdict(list)
+        self._loose, self._noted = defaultdict(list), defaultdict(list)
         self._go_on_with(state["begun"], rank)
 
 

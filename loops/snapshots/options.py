@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from loops.snapshots.identity import REFUSED_CHANGES
-from tensorstore_fmt.internal import checked_compress
+from tensorstore_fmt.internal import check
 
 RESUMES = ("auto", "never", "must")
 
@@ -63,7 +63,7 @@ class Snapshots:
     leave_out: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        checked_compress(self.compress)
+        check(None, compress=self.compress)
         for name in ("every_steps", "keep_weights_every"):
             steps = getattr(self, name)
             if steps is not None and (not isinstance(steps, int) or steps < 1):

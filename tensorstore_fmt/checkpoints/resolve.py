@@ -227,7 +227,7 @@ def best_in(directory: Directory) -> tuple[str, bool]:
     def look(name: str) -> tuple[str, bool]:
         with open_file(directory.store, directory.path(name)) as file:
             record = read_loop(tree := file.lazy(), file.path)
-        phase = record and (record.progress.best_phase or record.current_phase)
+        phase = (record.progress.best_phase or record.current_phase) if record else None
         if phase is None or phase.best_step is None:
             if tagged:
                 return tagged[-1].name, False

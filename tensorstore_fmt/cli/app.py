@@ -9,19 +9,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from .. import __version__
+from ..display import terminal
 from ..errors import Error
 from ..runtime import core
-from . import (
-    converting,
-    diffing,
-    inspecting,
-    managing,
-    plotting,
-    rewinding,
-    terminal,
-    verifying,
-    vocab,
-)
+from . import converting, diffing, inspecting, managing, plotting, rewinding, verifying, vocab
 
 _FAILURE, _WRONG_CALL, _INTERRUPTED = 1, 2, 130
 

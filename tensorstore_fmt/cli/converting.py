@@ -7,9 +7,10 @@ import typer
 
 from ..checkpoints.overtaken import again_if_overtaken
 from ..convert import averaging, conversion
+from ..display import terminal
 from ..foreign import formats
 from ..storage.urls import without_credentials
-from . import options, terminal
+from . import options
 
 Target = Annotated[
     str, options.path("TARGET", "The file to write, or DIRECTORY/ for Transformers.")

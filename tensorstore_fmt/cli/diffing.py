@@ -1,6 +1,7 @@
 """`tsf diff`."""
 
 import cmath
+import math
 import numbers
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -10,16 +11,19 @@ from typing import Annotated, Any
 import typer
 
 from ..convert.conversion import pick
+from ..display import terminal
+from ..display.outline import brief, type_and_shape
+from ..display.terminal import Cell, number
 from ..errors import UnsupportedValue
 from ..foreign import formats
 from ..foreign.document import Document, is_tensor, name_filter
 from ..foreign.formats import open_document
 from ..format.loop_record import is_snapshot
 from ..format.tree import KeyPath, Object, Sparse, Unreadable, children, name_of, show, total_bytes
-from . import inspecting, options, terminal
-from .terminal import Cell, number
+from . import options
 
 _STYLES = {"added": "green", "removed": "red"}
+_LARGEST = 5
 
 
 def diff(
@@ -62,9 +66,21 @@ def diff(
             raise ValueError("No name matches the filter, so nothing was compared.")
         changes = list(_changes(old, new, atol, rtol))
         unchanged = len(old.keys() | new.keys()) - len(changes)
+        # The optimizer's moments and the curve would blur how far two runs' models are apart.
+        of_runs = is_snapshot(a.tree) and is_snapshot(b.tree) and not (key or weights or filters)
+        distance = _distance(old, new, changes, "model/" * of_runs)
     if as_json:
-        terminal.print_json({"same": not changes, "unchanged": unchanged, "differences": changes})
+        terminal.print_json(
+            {
+                "same": not changes,
+                "unchanged": unchanged,
+                "distance": distance,
+                "differences": changes,
+            }
+        )
     else:
+        if distance is not None:
+            _print_distance(distance, "the model's " * of_runs)
         _print(changes, unchanged, bool(atol or rtol))
     if changes:
         raise typer.Exit(1)
@@ -128,6 +144,52 @@ def _changes(
             yield {"name": name, "change": "added", "b": _described(b)}
 
 
+def _distance(
+    old: dict[Hashable, tuple[str, Any]],
+    new: dict[Hashable, tuple[str, Any]],
+    changes: list[dict[str, Any]],
+    prefix: str,
+) -> dict[str, Any] | None:
+    """Over the floating-point tensors that both sides have in one shape. Tied ones count once."""
+    by_name = {change["name"]: change for change in changes if "norm" in change}
+    tensors: dict[Hashable, tuple[Any, Any]] = {}
+    for key, (name, a) in old.items():
+        b = new.get(key, (name, None))[1]
+        is_comparable = is_tensor(a) and is_tensor(b) and a.dims == b.dims
+        if is_comparable and name.startswith(prefix) and "float" in a.data_type.name:
+            tensors.setdefault((a.identity, b.identity), (a, by_name.get(name)))
+    if not (changed := [change for _, change in tensors.values() if change]):
+        return None
+    from .numbers import statistics
+
+    def norm_of(tensor: Any, change: dict[str, Any] | None) -> float:
+        if change and 0 < change["relative_norm"] < math.inf:
+            return float(change["norm"] / change["relative_norm"])
+        return statistics(tensor).norm
+
+    norm = math.hypot(*(change["norm"] for change in changed))
+    size = math.hypot(*(norm_of(*one) for one in tensors.values()))
+    largest = sorted(changed, key=lambda change: -change["relative_norm"])[:_LARGEST]
+    return {
+        "norm": norm,
+        "relative_norm": norm / size if size else math.inf if norm else 0.0,
+        "tensors": len(tensors),
+        "changed": len(changed),
+        "not_finite": sum(change["not_finite"] for change in changed),
+        "largest": {change["name"]: change["relative_norm"] for change in largest},
+    }
+
+
+def _print_distance(found: dict[str, Any], whose: str) -> None:
+    count = f"{found['changed']:,} of {whose}{terminal.counted(found['tensors'], 'float tensor')}"
+    left_out = f", apart from {found['not_finite']:,} NaN or inf" * bool(found["not_finite"])
+    overall = f"{number(found['norm'])}, relative {number(found['relative_norm'])}"
+    largest = [f"{name}, relative {number(value)}" for name, value in found["largest"].items()]
+    rows = [("" if at else "largest", text) for at, text in enumerate(largest)]
+    terminal.fields([("distance", f"{overall}, in {count}{left_out}"), *rows])
+    terminal.line()
+
+
 def _compare(a: Any, b: Any, atol: float, rtol: float) -> dict[str, Any] | None:
     if not (is_tensor(a) and is_tensor(b)):
         return None if _same_value(a, b, atol, rtol) else {"change": "changed"}
@@ -151,9 +213,7 @@ def _same_value(a: Any, b: Any, atol: float, rtol: float) -> bool:
 
 
 def _described(value: Any) -> str:
-    return (
-        " ".join(inspecting.type_and_shape(value)) if is_tensor(value) else inspecting.brief(value)
-    )
+    return " ".join(type_and_shape(value)) if is_tensor(value) else brief(value)
 
 
 def _detail(change: dict[str, Any]) -> str:

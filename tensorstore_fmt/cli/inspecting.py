@@ -1,11 +1,8 @@
 """`tsf inspect`: one report as plain data, printed as JSON or for people."""
 
-import re
-import reprlib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
-from itertools import islice
 from typing import Annotated, Any
 
 import typer
@@ -15,40 +12,18 @@ from ..checkpoints import kept
 from ..checkpoints.checks import VERDICT_WORDS, CheckFiles, verdict_of
 from ..checkpoints.directory import Directory
 from ..checkpoints.status import status_of
+from ..display import terminal
+from ..display.outline import brief, outline_of, snapshot_outline
+from ..display.runs import lowest_loss, run_rows
+from ..display.terminal import Cell, counted, number, size
 from ..errors import CorruptFile, some, span
 from ..file import File, folder_files
 from ..foreign.document import Document, is_tensor, name_filter, reporting, vocabularies
 from ..foreign.formats import open_document
-from ..format.loop_record import (
-    LoopRecord,
-    Origin,
-    Progress,
-    Stage,
-    read_loop,
-    read_origins,
-    trainer_of,
-)
+from ..format.loop_record import LoopRecord, Stage, read_loop, read_origins, trainer_of
 from ..format.manifest import is_size
-from ..format.tree import (
-    KeyPath,
-    Object,
-    Sparse,
-    TorchValue,
-    Unreadable,
-    children,
-    distinct_tensors,
-    name_of,
-    subtree,
-    unwrapped,
-    walk,
-)
-from ..vocabulary import ByteSegmentEncoding
-from . import options, terminal
-from .terminal import Cell, counted, number, size
-
-# In a snapshot these repeat the model's names, or are of use to `loops` alone.
-_FOLDED = ("optimizer", "best", "average", "ema", "final", "resume", "trainer")
-_NOT_IN_THE_OUTLINE = ("loop", "origins", "curve", "pruned")
+from ..format.tree import KeyPath, Sparse, distinct_tensors, name_of, subtree, walk
+from . import options
 
 
 def inspect(
@@ -87,7 +62,7 @@ def inspect(
         _print_summary(summary)
         if loop is not None:
             terminal.line()
-        rows = _loop_rows(loop, trainer, origins) if loop else []
+        rows = run_rows(loop, trainer, origins) if loop else []
         if status is not None and status.state not in ("finished", "unfinished"):
             cause = f": {status.cause}" if status.cause else ""
             rows.insert(1, ("state", f"{status.state} after step {status.step:,}{cause}"))
@@ -96,12 +71,9 @@ def inspect(
         if listed:
             _print_tensors(entries, stats)
         elif loop is not None and not key:
-            held = {
-                k: v for k, v in tree.items() if k not in _NOT_IN_THE_OUTLINE and not _is_empty(v)
-            }
-            terminal.table(outline(held, _FOLDED))
+            terminal.table(snapshot_outline(tree))
         else:
-            terminal.table(outline(tree))
+            terminal.table(outline_of(tree))
 
 
 def _loop_of(document: Document) -> LoopRecord | None:
@@ -111,10 +83,6 @@ def _loop_of(document: Document) -> LoopRecord | None:
     except CorruptFile as error:
         terminal.note(f"The curve is left out. {error}")
         return record
-
-
-def _is_empty(value: object) -> bool:
-    return value is None or (isinstance(value, dict) and not value)
 
 
 def _summary(document: Document, tree: Any) -> dict[str, Any]:
@@ -226,13 +194,6 @@ def _print_summary(summary: dict[str, Any]) -> None:
     terminal.fields(rows)
 
 
-def _best_loss(loop: Progress) -> float | None:
-    """The best model's validation loss; with no best model, the lowest of any phase."""
-    phases = [loop.best_phase] if loop.best_phase else loop.phases
-    losses = (phase.min_validation_loss for phase in phases)
-    return min((loss for loss in losses if loss is not None), default=None)
-
-
 def _loop_report(record: LoopRecord) -> dict[str, Any]:
     loop = record.progress
     best, phase = loop.best_phase, record.current_phase
@@ -244,7 +205,7 @@ def _loop_report(record: LoopRecord) -> dict[str, Any]:
         "phase": phase.kind,
         "epoch": loop.epoch,
         "step": loop.step,
-        "best_loss": _best_loss(loop),
+        "best_loss": lowest_loss(loop),
         "best_epoch": best and best.best_epoch,
         "number_of_averaged_models": phase.number_of_averaged_models,
         "skipped_steps": loop.skipped_steps,
@@ -252,55 +213,6 @@ def _loop_report(record: LoopRecord) -> dict[str, Any]:
         "learning_curve": [{"phase": p.kind, **vars(row)} for p in loop.phases for row in p.points],
         "curve_by_step": record.by_step,
     }
-
-
-def _loop_rows(
-    record: LoopRecord, trainer: str | None, origins: Sequence[Origin]
-) -> list[tuple[str, str]]:
-    loop = record.progress
-    phase, curve = record.current_phase, loop.points
-    reason = f" ({loop.stop_reason})" if loop.stage is Stage.FINISHED and loop.stop_reason else ""
-    averaged = phase.number_of_averaged_models
-    rows = [
-        ("run", f"{trainer or record.kind}, {loop.stage}{reason}"),
-        ("phase", phase.kind + (f", {counted(averaged, 'model')} averaged" if averaged else "")),
-        (
-            "done",
-            counted(loop.epoch, "epoch") + (f", {counted(loop.step, 'step')}" if loop.step else ""),
-        ),
-    ]
-    if trainer:
-        del rows[1]  # Its run has no phases.
-    if loop.skipped_steps:
-        rows.append(("skipped", f"{counted(loop.skipped_steps, 'step')}, for NaN or inf"))
-    if (best_loss := _best_loss(loop)) is not None:
-        # From 1, as a run's log counts.
-        epoch = loop.best_phase.best_epoch if loop.best_phase else None
-        when = f" in epoch {epoch + 1}" if epoch is not None else ""
-        best = loop.best_phase
-        if best is not None and best.best_by and best.best_loss is not None:
-            rows.append((f"best {best.best_by[4:]:.40}", number(best.best_loss) + when))
-        else:
-            rows.append(("best loss", number(best_loss) + when))
-    for label in ("training", "validation"):
-        losses = [loss for row in curve if (loss := getattr(row, f"{label}_loss")) is not None]
-        if label == "training" and record.shows_more_by_step():
-            losses = [window.mean for window in record.by_step["loss"]]
-        if losses:
-            ends = f"{number(losses[0])} → {number(losses[-1])}"
-            room = min(48, max(8, terminal.width() - 14 - len(ends)))
-            rows.append((label, f"{terminal.sparkline(losses, room)}  {ends}"))
-    if (final := loop.final) is not None:
-        rows.append(("ends with", final.in_words(origins)))
-        if final.score is not None:
-            rows.append(("score", _named({"loss": final.score.loss, **final.score.metrics})))
-    elif last := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
-        rows.append(("metrics", _named(last)))
-    return rows
-
-
-def _named(values: Mapping[str, float]) -> str:
-    return some([f"{name} {number(value)}" for name, value in values.items()], 20)
 
 
 def _resume_rows(resumes: list[dict[str, Any]]) -> list[tuple[str, str]]:
@@ -373,139 +285,3 @@ def _print_tensors(entries: list[dict[str, Any]], stats: bool) -> None:
         verdict = f"NaN or inf in {counted(len(bad), 'tensor')}: {some(bad, 3)}"
         terminal.line()
         terminal.line(Cell(verdict, "red") if bad else "No NaN or inf.")
-
-
-_ROWS = 24
-_NUMBER = re.compile(r"(?<![^.])(\d{1,9})(?![^.])")
-
-
-class _Brief(reprlib.Repr):
-    def repr_int(self, value: int, level: int) -> str:
-        bits = value.bit_length()
-        return super().repr_int(value, level) if bits <= 4096 else f"an integer of {bits} bits"
-
-
-_BRIEF = _Brief()
-_BRIEF.maxstring = _BRIEF.maxother = 60
-_BRIEF.maxlevel = 2
-
-
-def brief(value: Any) -> str:
-    """A value that is not a tensor, in a few words."""
-    if isinstance(value, ByteSegmentEncoding):
-        return f"vocabulary of {counted(value.size, 'id')}"
-    if isinstance(value, Unreadable):
-        return f"unreadable: {value.reason}"
-    if isinstance(value, Object):
-        if value.name == "numpy.ndarray":
-            return f"array of {brief(value.details)} {list(getattr(value.parts, 'dims', ())[:-1])}"
-        if "random" in value.name.split("."):
-            return value.name
-        parts = (
-            " ".join(type_and_shape(value.parts)) if is_tensor(value.parts) else brief(value.parts)
-        )
-        return f"{value.name.rpartition('.')[2]:.60} {parts}"
-    plain = isinstance(value, TorchValue) or type(value).__module__ in ("numpy", "ml_dtypes")
-    return str(value) if plain else _BRIEF.repr(value)
-
-
-def type_and_shape(tensor: Any) -> tuple[str, str]:
-    if isinstance(tensor, Sparse):
-        return f"{tensor.parts[-1].data_type.name} {tensor.layout}", str(list(tensor.dims))
-    return tensor.data_type.name, str(list(tensor.dims))
-
-
-def outline(tree: Any, folded: Sequence[str] = ()) -> list[list[Cell]]:
-    """`folded` names entries of the root that are to take one line each."""
-    if children(tree) is None:
-        return [_row("(root)", tree, 1)]
-    found: list[list[Cell]] = []
-    for branch, indent, label, value, count in _entries(tree, "", 2 * _ROWS):
-        found.append(_row(branch + label, value, count))
-        if label not in folded and _opens(value):
-            found += _deepest_that_fits(value, indent)
-    return found
-
-
-def _deepest_that_fits(value: Any, indent: str) -> list[list[Cell]]:
-    found = list(_below(value, indent, 1))
-    for depth in range(2, 6):
-        deeper = list(islice(_below(value, indent, depth), _ROWS + 1))
-        if not len(found) < len(deeper) <= _ROWS:
-            break
-        found = deeper
-    return found
-
-
-def _below(value: Any, indent: str, depth: int) -> Iterator[list[Cell]]:
-    for branch, inner, label, item, count in _entries(value, indent, _ROWS):
-        yield _row(branch + label, item, count)
-        if depth > 1 and _opens(item):
-            yield from _below(item, inner, depth - 1)
-
-
-def _opens(value: Any) -> bool:
-    if isinstance(value := unwrapped(value), list | tuple):
-        items = map(unwrapped, value[:100])
-        return any(isinstance(item, dict | Sparse) or is_tensor(item) for item in items)
-    return isinstance(value, dict) and bool(value)
-
-
-def _entries(value: Any, indent: str, room: int) -> Iterator[tuple[str, str, str, Any, int]]:
-    """(branch, indent below it, label, one value, how many like it it stands for)"""
-    groups: dict[Hashable, list[tuple[list[str], Any]]] = {}
-    for key, item in children(value) or ():
-        parts = _NUMBER.split(name_of((key,)))
-        groups.setdefault((*parts[::2], _likeness(item)), []).append((parts, item))
-    shown = list(groups.values())[: room if len(groups) <= room else room - 1]
-    hidden = sum(map(len, groups.values())) - sum(map(len, shown))
-    for position, group in enumerate(shown, 1):
-        last = position == len(shown) and not hidden
-        columns = zip(*(parts for parts, _ in group), strict=True)
-        label = "".join(map(_span, columns))
-        branch, below = ("└─ ", "   ") if last else ("├─ ", "│  ")
-        yield indent + branch, indent + below, label, group[0][1], len(group)
-    if hidden:
-        yield indent + "└─ ", "", f"… {hidden:,} more", _Nothing, 1
-
-
-class _Nothing:
-    """Stands for the value of a line that has none."""
-
-
-def _likeness(value: Any, depth: int = 3) -> Hashable:
-    """Equal for values that would be shown in the same way."""
-    if is_tensor(value):
-        return value.data_type, value.dims
-    if (items := children(value)) is None:
-        return type_and_shape(value) if isinstance(value, Sparse) else brief(value)
-    return tuple((key, _likeness(item, depth - 1)) for key, item in items) if depth else id(value)
-
-
-def _span(parts: tuple[str, ...]) -> str:
-    if len(set(parts)) == 1:
-        return parts[0]
-    numbers = sorted(set(map(int, parts)))
-    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
-        return f"{{{numbers[0]}..{numbers[-1]}}}"
-    listed = numbers if len(numbers) <= 4 else [*numbers[:2], "…", numbers[-1]]
-    return f"{{{','.join(map(str, listed))}}}"
-
-
-def _row(label: str, value: Any, count: int) -> list[Cell]:
-    """The name, what the value is, and the size of its tensors."""
-    tensors = distinct_tensors(value)
-    kind = f"{value.name.rpartition('.')[2]:.60}, " if isinstance(value, Object) else ""
-    times = f"{count:,} x " if count > 1 else ""
-    total = times + size(sum(tensor.nbytes for tensor in tensors))
-    taken = Cell(total if tensors else "", right=True)
-    if value is _Nothing:
-        return [Cell(label, "dim"), Cell(""), taken]
-    if is_tensor(value) or isinstance(value, Sparse):
-        return [Cell(label), Cell("{:8} {}".format(*type_and_shape(value)), "cyan"), taken]
-    if (tensors and children(value) is not None) or _opens(value):
-        held = (
-            counted(len(tensors), "tensor") if tensors else counted(len(unwrapped(value)), "item")
-        )
-        return [Cell(label, "bold"), Cell(kind + held, "dim"), taken]
-    return [Cell(label), Cell(brief(value)), taken]

@@ -11,9 +11,10 @@ import typer
 
 from ..checkpoints import pruning
 from ..checkpoints.status import Status, runs_in, statuses
+from ..display import terminal
+from ..display.terminal import Cell, counted, number, size
 from ..errors import Error
-from . import options, terminal
-from .terminal import Cell, counted, number, size
+from . import options
 
 Places = Annotated[list[str], options.path("RUN...", "Runs' directories, or folders of runs.")]
 

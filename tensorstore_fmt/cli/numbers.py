@@ -38,6 +38,8 @@ class Difference:
     """The norm of the difference, over that of the first tensor."""
     not_finite: int
     """How many of the differing elements are NaN or infinite on one side."""
+    norm: float
+    """That of the difference itself."""
 
 
 @np.errstate(all="ignore")
@@ -93,7 +95,11 @@ def difference(first: Source, second: Source, atol: float, rtol: float) -> Diffe
         largest = max(largest, float(gaps.max(initial=0)))
         change, size = math.hypot(change, _norm(gaps)), math.hypot(size, _norm(sizes))
     relative = change / size if size else math.inf if change else 0.0
-    return Difference(elements, differing, largest, relative, not_finite) if differing else None
+    return (
+        Difference(elements, differing, largest, relative, not_finite, change)
+        if differing
+        else None
+    )
 
 
 def _blocks(tensor: Source) -> Iterator[memoryview]:

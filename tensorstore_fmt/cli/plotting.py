@@ -9,12 +9,13 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from .. import storage
+from ..display import terminal
 from ..errors import Mismatch, missing_extra, some
 from ..foreign.formats import open_document
 from ..format.curves import Row
 from ..format.loop_record import LoopRecord, Origin, Progress, read_loop, read_origins
 from ..storage.urls import without_credentials
-from . import options, terminal
+from . import options
 
 FORMATS = ("png", "svg", "pdf")
 

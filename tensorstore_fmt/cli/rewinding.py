@@ -6,7 +6,8 @@ import typer
 
 from ..checkpoints import Checkpoints
 from ..checkpoints.run import RunDirectory
-from . import options, terminal
+from ..display import terminal
+from . import options
 
 
 def rewind(

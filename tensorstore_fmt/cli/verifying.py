@@ -11,6 +11,8 @@ from .. import storage
 from ..checkpoints import history
 from ..checkpoints.kept import list_kept
 from ..checkpoints.resolve import STOCK_FOLDER, Resolved, file_at
+from ..display import terminal
+from ..display.terminal import Cell
 from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
@@ -20,8 +22,7 @@ from ..pipeline.stored import FileSet
 from ..runtime.memory import Scratch
 from ..storage import Reader, Store
 from ..storage.urls import without_credentials
-from . import options, terminal
-from .terminal import Cell
+from . import options
 
 _ATTEMPTS = 20
 

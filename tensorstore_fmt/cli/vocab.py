@@ -11,13 +11,14 @@ import typer
 from .. import storage
 from ..convert import read_vocabulary, token_file, write_vocabulary
 from ..convert.conversion import check_target
+from ..display import terminal
+from ..display.terminal import counted
 from ..errors import Mismatch
 from ..foreign.document import Target, pieces
 from ..foreign.streams import as_file
 from ..storage.urls import without_credentials
 from ..vocabulary import ByteSegmentEncoding
-from . import options, terminal
-from .terminal import counted
+from . import options
 
 app = typer.Typer(
     name="vocab", help="Train a vocabulary, and encode and decode with one.", no_args_is_help=True

@@ -10,6 +10,7 @@ from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 from ..errors import CorruptFile
+from ..runtime import gc_pause
 from .tensors import LazyTensor
 
 
@@ -77,7 +78,7 @@ class Columns:
         room = (0, len(new)), (0, len(self._names) - self._values.shape[1])
         values, given = np.pad(self._values[:known], room), np.pad(self._given[:known], room)
         for number, cells in enumerate(new, known):
-            columns = list(map(self._names.get, cells))
+            columns = [self._names[name] for name in cells]
             values[number, columns], given[number, columns] = list(cells.values()), True
         self._rows, self._values, self._given = rows, values, given
         return {"names": list(self._names), "values": values, "given": given} if rows else []
@@ -91,6 +92,7 @@ def shared_length(rows: Sequence[Row], others: Sequence[Row]) -> int:
     return count
 
 
+@gc_pause.paused
 def rows_of(stored: Mapping[str, Any]) -> tuple[Row, ...]:
     """The rows of what `Columns` gave, which need not be trusted. Raises ValueError."""
     names, (dims, values) = _names(stored), _elements(stored.get("values"), "float64")

@@ -78,6 +78,10 @@ def test_diff_says_what_was_added_removed_reshaped_and_changed_and_by_how_much(c
     assert found["n"]["max_absolute"] == 1
     text = cli("diff", "a.tsf", "b.tsf").words
     assert "w changed 1 of 2 differ, max 0.5, relative 0.1" in text and "0.1 → 0.2" in text
+    relative = 0.5 / math.sqrt(2 + 25 + 1)
+    assert text.startswith(
+        f"distance 0.5, relative {relative:.4g}, in 1 of 3 float tensors largest w,"
+    )
     assert cli("diff", "a.tsf", "b.tsf", "--filter", "same").status == 0
     assert cli("diff", "a.tsf", "b.tsf", "--filter", "typo").status == 2
 

@@ -1,5 +1,6 @@
 import math
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -158,3 +159,17 @@ def test_a_loop_record_that_cannot_be_read_is_named(cli, change, cause):
     tsf.save({"loop": {**loop, **change}, "model": {}}, "a.tsf")
     shown = cli("inspect", "a.tsf")
     assert shown.status == 1 and cause in shown.err
+
+
+def test_a_notebook_shows_an_open_file_and_a_result_as_inspect_does(cli, finished_run):
+    def shown(value):
+        value._repr_pretty_(SimpleNamespace(text=(texts := []).append), False)
+        return texts[0].splitlines()
+
+    directory, result = finished_run
+    lines = cli("inspect", directory).out.splitlines()
+    with tsf.open(directory) as file:
+        assert shown(file) == [lines[0], *lines[lines.index("") :]]
+    assert "closed" in shown(file)[0]
+    assert set(shown(result)) < set(lines)
+    assert f"score       loss {result.validation_loss:.4g}" in shown(result)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tensorstore_fmt as tsf
-from tensorstore_fmt.cli import terminal
+from tensorstore_fmt.display import terminal
 
 COMMAND = [sys.executable, "-m", "tensorstore_fmt.cli"]
 HOSTILE = "a\x1b]0;title\x07\x1b[2J\x9b\r\nok \u202e[bold red]x[/]"
