@@ -87,7 +87,7 @@ def from_every_state(rank, kind, directory):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_resume_exactly_from_every_state(kind, ranks, tmp_path):
-    assert ranks(2, from_every_state, kind, tmp_path) == [9, 9]
+    assert ranks(2, from_every_state, kind, tmp_path) == [10, 10]
 
 
 def test_ddp_on_three_ranks_adds_gradients_in_the_same_order_after_a_restart(ranks, tmp_path):
