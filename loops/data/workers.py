@@ -9,10 +9,13 @@ import multiprocessing
 import multiprocessing.util
 import os
 import signal
+import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,6 +79,8 @@ class Workers:
     def __iter__(self) -> Iterator[Any]:
         if self._spawns and os.name == "posix":
             resource_tracker.ensure_running()  # Its start unblocks the signals.
+        if self._iterator is None and sys.version_info < (3, 12):
+            _wait_for_gloo()
         with _stop_signals_blocked() if self._iterator is None else contextlib.nullcontext():
             iterator = iter(self._loader)
             if iterator is not self._iterator:
@@ -103,6 +108,19 @@ class Workers:
             if impatience.is_alive():
                 impatience.join()
             self._at_exit()
+
+
+def _wait_for_gloo() -> None:
+    """Python 3.11 hangs in a child that was forked while a native thread was taking the GIL.
+
+    gloo's threads take it just after a collective has returned, to let go of its tensors.
+    """
+    deadline = time.monotonic() + 1
+    is_joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    for thread in Path("/proc/self/task").glob("*/stat") if is_joined else ():
+        with contextlib.suppress(OSError):  # It has ended.
+            while "gloo_runloop) R" in thread.read_text() and time.monotonic() < deadline:
+                time.sleep(0.001)
 
 
 def _stop_watching(iterator: Any) -> None:

@@ -63,7 +63,7 @@ class Trainer:
         stack.push(self._end)
         if snapshotter is not None and state.options is not None:
             self._host.check_that_it_can_be_saved()
-            snapshotter.open(state.options, state.ranks)
+            snapshotter.open_if_only_to_read(state.options, state.ranks)
             stack.callback(snapshotter.close)
 
     @property
@@ -81,6 +81,8 @@ class Trainer:
     def start(self) -> None:
         state, given = self.state, self.state.arguments
         resumed = self.snapshotter.resume() if self.snapshotter else None
+        if self.snapshotter is not None and not self.finished:
+            self.snapshotter.require_writable()
         self.resumed_from = resumed.path if resumed else None
         if resumed is None:
             if state.seeds_generators:

@@ -37,15 +37,18 @@ def fingerprints(
     ranks: RankGroup,
 ) -> Settings:
     """All ranks must call this together. `code` has the functions and objects that were given."""
-    seed = torch.initial_seed()
     return {
         "run": {"id": os.urandom(8).hex()},
         "weights": weights_of(modules, ranks.size),
         "samples": samples_of(data, ranks),
-        # A seed that torch draws for itself has 53 bits or more.
-        "seed": {"the script's seed": str(seed)} if seed < 1 << 32 else {},
+        "seed": chosen(torch.initial_seed()),
         "code": _code_of(code),
     }
+
+
+def chosen(seed: int) -> dict[str, str]:
+    """The seed, if the script chose it. One that torch draws for itself has 53 bits or more."""
+    return {"the script's seed": str(seed)} if seed < 1 << 32 else {}
 
 
 def samples_of(data: Mapping[str, Any], ranks: RankGroup) -> dict[str, str]:
@@ -64,8 +67,13 @@ def samples_of(data: Mapping[str, Any], ranks: RankGroup) -> dict[str, str]:
 # Weights
 
 
-def weights_of(modules: Mapping[str, nn.Module], ranks: int) -> dict[str, str]:
-    """A digest of a sample of each parameter."""
+def weights_of(
+    modules: Mapping[str, nn.Module], ranks: int, *, early: bool = False
+) -> dict[str, str]:
+    """A digest of a sample of each parameter.
+
+    If it is `early`, any may still be loaded, so only those count that show that they have been.
+    """
     layers = [pair for root, one in modules.items() for pair in bare_modules(one, root)]
     named: dict[int, tuple[str, torch.Tensor]] = {}
     for path, layer in layers:
@@ -75,10 +83,11 @@ def weights_of(modules: Mapping[str, nn.Module], ranks: int) -> dict[str, str]:
                 named.setdefault(id(one), (f"{path}.{name}{shards}", one))
     tensors = [one for _, one in named.values()]
     digests = tensor_digests(tensors)
-    loaded = _loaded([layer for _, layer in layers], tensors, digests)
+    loaded = _loaded([layer for _, layer in layers], tensors, [] if early else digests)
     return {
         name: f"{digest:016x}" + LOADED * (id(one) in loaded)
         for (name, one), digest in zip(named.values(), digests, strict=True)
+        if not early or id(one) in loaded
     }
 
 
@@ -87,7 +96,10 @@ def note_trained(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def _loaded(layers: list[nn.Module], tensors: list[torch.Tensor], digests: list[int]) -> set[int]:
-    """The ids of the parameters that are known not to be freshly initialised."""
+    """The ids of the parameters that are known not to be freshly initialised.
+
+    Given their digests, frozen ones count too.
+    """
     found = {id(one) for one in tensors if one in _trained}
     # Transformers marks those that it has read from a file. A vocabulary may have grown since.
     read = [one for one in tensors if getattr(one, "_is_hf_initialized", False)]
@@ -95,7 +107,7 @@ def _loaded(layers: list[nn.Module], tensors: list[torch.Tensor], digests: list[
         sizes = {one.num_embeddings for one in layers if isinstance(one, nn.Embedding)}
         return found | {id(one) for one in read if not one.ndim or len(one) not in sizes}
     found |= _with_signs_of_training(layers)
-    pairs = list(zip(tensors, digests, strict=True))
+    pairs = list(zip(tensors, digests, strict=False))
     # A frozen copy of a fresh layer, as in a teacher that follows its student, is fresh too.
     fresh = {digest for one, digest in pairs if one.requires_grad and id(one) not in found}
     return found | {id(one) for one, digest in pairs if not (one.requires_grad or digest in fresh)}

@@ -1,5 +1,6 @@
 """Saving a host's state in a directory and restoring it, with the guards that every run has."""
 
+import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -77,6 +78,7 @@ class Snapshotter:
         """An earlier directory of this run, whose last snapshot was finite."""
         self._overlaps, self._saves = True, 0
         self._told: set[object] = set()
+        self._refusal: OSError | None = None
 
     def open(
         self,
@@ -106,6 +108,23 @@ class Snapshotter:
         self.options, self.ranks, self.directory = options, ranks, directory
         self.found.leave_out = options.leave_out
         self.check.attach(directory, ranks)
+
+    def open_if_only_to_read(self, options: Snapshots, ranks: RankGroup) -> None:
+        """A finished run needs no right to write. `require_writable` raises what was put off."""
+        try:
+            self.open(options, ranks)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            try:
+                self.open(options, ranks, readonly=True)
+            except OSError:
+                raise error from None
+            self._refusal = error
+
+    def require_writable(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal
 
     def reopen(self) -> None:
         """Another run's files are in the directory now."""
@@ -306,7 +325,10 @@ class Snapshotter:
         )
         self.is_new_branch &= standby is not None
         if background and not in_background and self._is_news("memory"):
-            say("A copy of the state does not fit in memory, so training waits for each snapshot.")
+            say(
+                "Training waits for each snapshot, since a copy of the state does not fit in "
+                "memory, or this process could end without waiting for one."
+            )
         self._report_replicas(objects)
         if standby is None:
             self._report_found(objects)

@@ -7,6 +7,7 @@ recorded, and stays on its device until the next probe. Only a probe waits for t
 takes the batch's digest and a checksum of each weight.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -180,7 +181,7 @@ class SelfCheck:
         if attempt is None or self.verdict is not None:
             return
         if attempt.probes:
-            self._settle(Verdict(True, attempt.snapshot, attempt.snapshot + len(attempt.losses)))
+            self._settle(self._agreement(attempt))
         else:
             self._settle(Verdict(None, attempt.snapshot, cause="the run took no further step."))
 
@@ -234,9 +235,8 @@ class SelfCheck:
         elif self._failure:
             found = Verdict(None, start, cause=self._failure)
         elif not self._last and restored is not None:
-            cause = f"No step is compared, since {self._why_not}"
-            if restored.others:
-                cause += f" These values differ, if they matter: {some(list(restored.others), 4)}."
+            cause = f"No step is compared, since {self._why_not} {_differing(restored.others)}"
+            cause = cause.rstrip()
             found = Verdict(None, start, cause=cause, is_restored=True)
         elif not self._last:
             found = Verdict(None, start, cause=self._why_not)
@@ -259,7 +259,17 @@ class SelfCheck:
             if found.verified is False or found.rounding or not self.verdict:
                 self._settle(found)
         elif steps == min(self._last, FIRST_STEPS):
-            self._settle(Verdict(True, start, start + steps))
+            self._settle(self._agreement(attempt))
+
+    def _agreement(self, attempt: Attempt) -> Verdict:
+        """The steps have the same bits. If none had a loss, a lost counter could not show."""
+        start, others = attempt.snapshot, self.restored.others if self.restored else ()
+        losses = [one for one in attempt.losses if not callable(one)]
+        is_idle = bool(others) and not any(one and math.isfinite(one) for one in losses)
+        if self._ranks.max(is_idle)[0]:
+            cause = f"The steps that were compared had no loss. {_differing(others)}".rstrip()
+            return Verdict(None, start, cause=cause, is_restored=True)
+        return Verdict(True, start, start + len(attempt.losses))
 
     def _settle(self, verdict: Verdict) -> None:
         overturns, self.verdict = self.verdict is not None, verdict
@@ -270,3 +280,7 @@ class SelfCheck:
         if not self._thorough:
             # A difference is a warning, so that a script can make it an error.
             (notify if verdict.verified is False else say)(str(verdict))
+
+
+def _differing(values: Sequence[str]) -> str:
+    return f"These values differ, if they matter: {some(list(values), 4)}." if values else ""

@@ -105,7 +105,7 @@ class StorageWriter(DcpWriter):
         reports = [result.storage_data for own in results for result in own]
         encoded, directory = _assemble(metadata, reports), Directory(self._path)
         # DCP does not say when a save has failed, so no lock can be held from one call to the next.
-        release = directory.store.lock(directory.root)
+        release = directory.take()
         try:
             directory.commit(
                 encoded, MANIFEST, compress=self._compress, exclusive=not self._overwrite

@@ -1,11 +1,14 @@
 """A seeded sample of the generated scripts, and proof that it finds each fault that is put back."""
 
 import sys
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 
+from loops.state.found import FoundState
 from tests import processes
-from tools.oracle import plain
+from tools.oracle import hidden, plain
 from tools.oracle.checks import described, disagreement
 from tools.oracle.faults import FAULTS
 from tools.oracle.set_ups import generate
@@ -57,3 +60,19 @@ def test_the_sample_fails_when_any_fault_is_put_back():
     found = found_in([(number, fault) for fault, (number, _) in FOUND_BY.items()])
     for (fault, (number, what)), one in zip(FOUND_BY.items(), found, strict=True):
         assert number in SAMPLE and str(one).startswith(what), fault
+
+
+def hidden_disagreements(rank, set_ups, is_blind):
+    hidden.import_libraries()
+    with mock.patch.object(FoundState, "digests", lambda _: ()) if is_blind else nullcontext():
+        return [found for one in set_ups if (found := disagreement(hidden.compare, one))]
+
+
+def test_scripts_with_hidden_state_get_true_verdicts_unless_the_first_stage_is_blind():
+    def found(*arguments):
+        method = processes.context.get_start_method()
+        return on_ranks(1, hidden_disagreements, *arguments, method=method)[0]
+
+    assert found(list(map(hidden.generate, range(24))), False) == []
+    (blind,) = found([hidden.SetUp(hidden="average", place="closure", save_every=4)], True)
+    assert blind.startswith("the verdict")

@@ -1,6 +1,7 @@
 """A seeded sample of scripts beside the stock trainers, and proof that it finds put-back faults."""
 
 import importlib
+import itertools
 import sys
 from functools import partial
 from unittest import mock
@@ -60,3 +61,43 @@ def test_generated_scripts_agree_with_the_stock_classes_and_each_fault_is_found(
     assert {one: what for name in SAMPLES for one, what in found[name].items() if what} == {}
     for fault, (name, number, _, what) in FAULTS.items():
         assert number in SAMPLES[name] and str(found[fault]).startswith(what), fault
+
+
+def with_hidden_state(rank, names, kills):
+    oracle = importlib.import_module("tools.oracle.transformers")
+    oracle.import_libraries()
+    cases = itertools.product(names, ("SIGTERM", "SIGKILL"), kills)
+    set_ups = [oracle.SetUp(name, dropout=True, signal=how, kill=at) for name, how, at in cases]
+    return {
+        described(one): found for one in set_ups if (found := disagreement(oracle.compare, one))
+    }
+
+
+HIDDEN = (
+    *("GRPO", "DPO with a moving reference", "sentences with weights in the loss"),
+    *("average in a callback", "counter in a module"),
+)
+
+
+@pytest.mark.parametrize(
+    ("names", "kills"),
+    [
+        (HIDDEN, [3]),
+        pytest.param([*HIDDEN, "layerwise GaLore"], range(1, 7), marks=pytest.mark.slow),
+    ],
+)
+def test_trainers_with_state_that_nobody_named_end_on_the_stock_bits(names, kills):
+    if "layerwise GaLore" in names:
+        pytest.importorskip("galore_torch")
+    method = processes.context.get_start_method()
+    assert on_ranks(1, with_hidden_state, names, kills, method=method) == [{}]
+
+
+def experiments(rank, root):
+    drill = importlib.import_module("tools.drills.experiments").drill
+    return drill(root, rounds=1, seed=0, only="folds|alpha|twice|stages")
+
+
+def test_killed_scripts_with_several_trainings_end_with_the_stock_models(tmp_path):
+    (counts,) = on_ranks(1, experiments, tmp_path, method=processes.context.get_start_method())
+    assert counts["scripts"] == 6

@@ -26,7 +26,7 @@ def drill(root, oracle, first, count):
             print(f"{number}: {simplest}\n    {found}", flush=True)
         counts.update(["set-ups", f"under {set_up.host}", f"on {set_up.ranks} rank(s)"])
     expect(not failures, f"{failures} of {count} set-ups disagree")
-    return counts
+    return counts + getattr(module, "verdicts", Counter())
 
 
 if __name__ == "__main__":

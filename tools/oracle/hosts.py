@@ -46,9 +46,7 @@ def under_fit(script, directory, after_step):
         snapshots=directory
         and loops.Snapshots(directory, every_steps=s.save_every, background=False),
     )
-    if result.resume_verified is False:
-        raise AssertionError("the verdict: it says that the resume is not exact")
-    rows = result.history
+    script.verified, rows = result.resume_verified, result.history
     return [
         [r.training_loss, r.validation_loss, r.validation_metrics.get("accuracy")] for r in rows
     ]

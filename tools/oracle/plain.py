@@ -105,6 +105,7 @@ def _hosted(s, fault, rank, directory=None, kill_at=None):
         warnings.simplefilter("always", loops.Notice)
         script = Script(s, rank, s.ranks)
         outcome = script.outcome(HOSTS[s.host](script, directory, after_step))
+    require(script.verified is not False, "the verdict", None, False)
     alarms = [str(one.message) for one in notices if "restart" in str(one.message)]
     require(not alarms, "a false alarm", None, alarms)
     return outcome

@@ -52,7 +52,7 @@ class Script:
         samples = Samples(set_up.samples, self.task.target, "augmentation" in randomness)
         self.loader = DATA[set_up.data](set_up, samples, rank, ranks)
         self.validation = [*Batches(Samples(14, self.task.target, False), 4)]
-        self.step, self.is_observed = 0, False
+        self.step, self.is_observed, self.verified = 0, False, None
         self._samples, self._modes = defaultdict(list), {}
         self.model.watch = self._watch
 

@@ -13,10 +13,8 @@ from .transformers_script import TRAINERS, train
 
 __all__ = ["compare", "generate", "import_libraries", "is_valid"]
 
-_OF_TRL = ("SFT", "DPO", "DPO with a moving reference", "GRPO")
 _OF_SENTENCES = ("sentences", "sentences with weights in the loss")
 _WITH_HIDDEN_STATE = ("DPO with a moving reference", "GRPO", "sentences with weights in the loss")
-_LOGGED_BY_TRANSFORMERS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "eval_loss")
 
 
 @dataclass(frozen=True)
@@ -117,8 +115,7 @@ def compare(s, fault=nullcontext):
             require_same(f"the {name}", part(stock, name), part(ours, name))
         files = _without_cards(runs.files("stock"))
         require_same("the files", files, _without_cards(runs.files("ours")))
-        if s.trainer not in _WITH_HIDDEN_STATE:
-            _require_same_after_a_kill(s, runs, stock, files)
+        _require_same_after_a_kill(s, runs, stock, files)
         if s.changes_class:
             runs.require_both_ways(s.kill, stock, _without_cards)
 
@@ -126,11 +123,7 @@ def compare(s, fault=nullcontext):
 def _require_same_after_a_kill(s, runs, unbroken, files):
     resumed, found = runs.killed(s.kill), _without_cards(runs.files("killed"))
     require_same("the weights after a kill", part(unbroken, "weights"), part(resumed, "weights"))
-    expected_logs, logs = part(unbroken, "logs"), part(resumed, "logs")
-    if s.trainer in _OF_TRL:
-        # TRL keeps the sums of its own metrics in attributes of the trainer.
-        expected_logs, logs, files, found = map(_own_logs, (expected_logs, logs, files, found))
-    require_same("the logs after a kill", expected_logs, logs)
+    require_same("the logs after a kill", part(unbroken, "logs"), part(resumed, "logs"))
     if s.signal == "SIGTERM" and s.trainer in ("subclass", *_OF_SENTENCES):
         # A class that loads by itself gets a folder at the signal, which counts toward the limit.
         both = files.keys() & found.keys()
@@ -141,13 +134,3 @@ def _require_same_after_a_kill(s, runs, unbroken, files):
 def _without_cards(files):
     """A model card names the trainer's class, and may hold times."""
     return {name: None if name.endswith("README.md") else one for name, one in files.items()}
-
-
-def _own_logs(value):
-    if isinstance(value, list):
-        return [_own_logs(one) for one in value]
-    if isinstance(value, dict) and {"step", "epoch"} <= value.keys():
-        return {name: value.get(name) for name in _LOGGED_BY_TRANSFORMERS}
-    if isinstance(value, dict):
-        return {name: _own_logs(one) for name, one in value.items()}
-    return value

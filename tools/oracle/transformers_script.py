@@ -27,17 +27,22 @@ def train(s, launch, rank):
     datasets.disable_progress_bars()
     transformers.set_seed(0)
     calls = []
-    kind, arguments = TRAINERS[s.trainer](s)
+    kind, arguments = (TRAINERS | NAMED_ONLY)[s.trainer](s)
+    callbacks = arguments.pop("callbacks", [])
     if not launch.stock:
         is_plain = kind is transformers.Trainer
         kind = Trainer if is_plain else type(kind.__name__, (ExactResume, kind), {})
-    trainer = kind(**arguments, callbacks=[_recorder(s, launch, calls)])
+    trainer = kind(**arguments, callbacks=[*callbacks, _recorder(s, launch, calls)])
     # Our class goes on by itself, but from the stock class's folders only when it is asked to.
     resumes = launch.resumes and (launch.stock or not Path(RUN, ".lock").exists())
     output = trainer.train(resume_from_checkpoint=get_last_checkpoint(RUN) if resumes else None)
     assert getattr(trainer, "resume_verified", None) is not False, "the verdict: not the same bits"
     return {
-        "weights": [trainer.model.state_dict(), getattr(trainer, "average", None)],
+        "weights": [
+            trainer.model.state_dict(),
+            [getattr(one, "average", None) for one in (trainer, *callbacks)],
+            getattr(trainer, "loss", nn.Module()).state_dict(),
+        ],
         "logs": [trainer.state.log_history, output.global_step, output.training_loss],
         "calls": calls,
     }
@@ -206,8 +211,8 @@ def _plain(s, kind=transformers.Trainer):
     return kind, {"model": _language_model(s), "args": _arguments(s), **_tokens(s)}
 
 
-def _module(s):
-    model = _in_its_dtype(s, _Module(s))
+def _module(s, kind=_Module):
+    model = _in_its_dtype(s, kind(s))
     return transformers.Trainer, {"model": model, "args": _arguments(s), **_tokens(s)}
 
 
@@ -252,6 +257,41 @@ def _sentences(s, has_weights=False):
     arguments = {"model": model, "args": args, "loss": _in_its_dtype(s, loss), **data}
     return sentence_transformers.SentenceTransformerTrainer, arguments
 
+
+class _MovingAverage(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **others):
+        self.average = {name: one.detach().clone() for name, one in model.named_parameters()}
+
+    def on_step_end(self, args, state, control, model, **others):
+        for name, one in model.named_parameters():
+            self.average[name].lerp_(one.detach(), 0.1)
+
+
+def _averaged(s):
+    kind, arguments = _plain(s)
+    return kind, arguments | {"callbacks": [_MovingAverage()]}
+
+
+class _WarmsUp(_Module):
+    calls = 0
+
+    def forward(self, input_ids, labels):
+        self.calls += self.training
+        return {"loss": super().forward(input_ids, labels)["loss"] * min(1, self.calls / 20)}
+
+
+def _galore(s):
+    options = {"optim_target_modules": ["attn", "mlp"], "optim_args": "rank=2, update_proj_gap=3"}
+    kind, arguments = _plain(s)
+    return kind, arguments | {"args": _arguments(s, optim="galore_adamw_layerwise", **options)}
+
+
+NAMED_ONLY = {
+    "average in a callback": _averaged,
+    "counter in a module": lambda s: _module(s, _WarmsUp),
+    "layerwise GaLore": _galore,
+}
+"""The generator draws none of these. The last needs galore-torch."""
 
 TRAINERS = {
     "Trainer": _plain,

@@ -119,6 +119,7 @@ class LightningHost:
         self._has_source = source is not None
         settings = start.settings_of(trainer, ranks, has_source=self._has_source)
         self._settings = ranks.broadcast(settings)
+        self._early_weights = set(self._settings["weights"])
         how = "ckpt_path", start.HOW_TO_START_AFRESH
         elsewhere = None if is_asked or source is None else os.fspath(source)
         asked = Start("resume" if is_asked else "auto", *how, elsewhere)
@@ -131,8 +132,10 @@ class LightningHost:
         """The newest snapshot as one of Lightning's checkpoints, if there is one."""
         trainer, module, ranks = self._trainer, self._trainer.lightning_module, self._ranks
         self._refuse_unsupported()
-        if not (self._settings["weights"] or self._has_source):
-            self._settings["weights"] = ranks.broadcast(weights_of({"model": module}, ranks.size))
+        if start.is_built_late(module) and not self._has_source:
+            early = {k: v for k, v in self._settings["weights"].items() if k in self._early_weights}
+            late = ranks.broadcast(weights_of({"model": module}, ranks.size))
+            self._settings["weights"] = late | early
         self._switches = Switches({"model": module}, Modes(module))
         state = bare_state(module) if self._options.skip_frozen else {}
         names = {name for name, one in state.items() if not getattr(one, "requires_grad", True)}
@@ -165,8 +168,8 @@ class LightningHost:
             trainer.fit_loop._data_source.is_module()
             and not trainer.reload_dataloaders_every_n_epochs
         ):
-            loaders = {"training data": [one.data for one in self.loaders.passes]}
-            self._complete("samples", samples_of(loaders, self._ranks))
+            loaders = {str(number): one.data for number, one in enumerate(self.loaders.passes)}
+            self._complete("samples", samples_of({"training data": loaders}, self._ranks))
 
     def _complete(self, group: str, own: dict[str, str]) -> None:
         own, before = self._ranks.broadcast(own), self._stored.get(group, {})

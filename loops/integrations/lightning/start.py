@@ -10,7 +10,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from loops.runtime.libraries import package_of
 from loops.runtime.ranks import RankGroup
 from loops.snapshots.descriptions import Settings, flat
-from loops.snapshots.fingerprints import fingerprints
+from loops.snapshots.fingerprints import fingerprints, weights_of
 from loops.snapshots.settings import trainer_settings
 from loops.state.objects import by_kind
 
@@ -46,13 +46,17 @@ def settings_of(trainer: Any, ranks: RankGroup, *, has_source: bool) -> Settings
         "validation data": trainer.fit_loop.epoch_loop.val_loop._data_source,
     }
     data = {name: one.instance for name, one in sources.items() if not one.is_module()}
-    is_built = not any(
-        is_overridden(n, module, LightningModule) for n in ("setup", "configure_model")
-    )
-    modules = {"model": module} if is_built and not has_source else {}
-    found = fingerprints(modules, data, code_of(trainer) | {"model": module}, ranks)
+    found = fingerprints({}, data, code_of(trainer) | {"model": module}, ranks)
+    if not has_source:
+        found["weights"] = weights_of({"model": module}, ranks.size, early=is_built_late(module))
     groups: Mapping[str, Any] = {"training": training, "limits": limits}
     return trainer_settings(groups, module, trainer.strategy.root_device, ranks) | found
+
+
+def is_built_late(module: LightningModule) -> bool:
+    return any(
+        is_overridden(name, module, LightningModule) for name in ("setup", "configure_model")
+    )
 
 
 def code_of(trainer: Any) -> dict[str, Any]:

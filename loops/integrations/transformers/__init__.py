@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import tensorstore_fmt as tsf
 from loops.integrations.patching import replaced, require_version
 from loops.snapshots.options import Snapshots, as_options
@@ -50,9 +52,12 @@ class ExactResume(transformers.Trainer):
     _run: "TransformersHost | None" = None
     _resume: str | bool | None = None
     _snapshots: Snapshots | None = None
+    _seed_before: int | None = None
+    """torch's seed before Transformers sets its own."""
 
     def __init__(self, *arguments: Any, snapshots: Any = None, **options: Any) -> None:
         self._snapshots, given = as_options(snapshots), (*arguments, *options.values())
+        self._seed_before = torch.initial_seed()
         args = next((one for one in given if isinstance(one, transformers.TrainingArguments)), None)
         require_local(args and args.output_dir, "output_dir", "Give the URL as snapshots=.")
         # Transformers cannot checkpoint a model that was sharded as it was loaded. Snapshots can.

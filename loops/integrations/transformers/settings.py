@@ -11,7 +11,7 @@ import torch
 from loops.runtime.libraries import package_of
 from loops.runtime.ranks import RankGroup
 from loops.snapshots.descriptions import Settings
-from loops.snapshots.fingerprints import fingerprints
+from loops.snapshots.fingerprints import chosen, fingerprints
 from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import trainer_settings
 from loops.state.model import bare_state
@@ -60,6 +60,10 @@ def settings_of(trainer: Any, trial: Any, ranks: RankGroup) -> Settings:
     groups = {"training": training, "batch": batch, "limits": limits}
     data = {"training data": trainer.train_dataset, "validation data": trainer.eval_dataset}
     found = fingerprints({"model": trainer.model}, data, code_of(trainer) | {"model": model}, ranks)
+    # An earlier trainer of this process leaves its own seed behind.
+    found["seed"] = (
+        {} if trainer._seed_before in (None, args.seed) else chosen(trainer._seed_before)
+    )
     return trainer_settings(groups, trainer.model, args.device, ranks) | found
 
 

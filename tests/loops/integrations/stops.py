@@ -71,3 +71,22 @@ def reads():
 
     Samples.read.clear()
     yield Samples.read
+
+
+def killed_at_a_rename(job, number, rank):
+    """SIGKILL just before the so-manieth rename or removal."""
+    from tools.drills.trainer_jobs import with_transformers
+
+    left = [number]
+
+    def counted(function):
+        def call(*given, **options):
+            left[0] -= 1
+            if not left[0]:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*given, **options)
+
+        return call
+
+    os.replace, os.rename, os.rmdir = map(counted, (os.replace, os.rename, os.rmdir))
+    return with_transformers(job)

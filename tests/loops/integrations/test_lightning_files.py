@@ -323,12 +323,11 @@ def test_a_run_that_has_used_up_max_time_is_finished(make, tmp_path):
 
         steps = 0
 
-    ends = []
-    for _ in range(2):
-        ends.append(fitted(make("a", callbacks=[Late({"seconds": 5})])))
-        in_another_process()
-    assert [len(one.seen) for one in ends] == [10, 0]
-    assert bits(loops.read_weights(tmp_path / "a", "final")) == weights(ends[0])
+    first = fitted(make("a", callbacks=[Late({"seconds": 5})]))
+    in_another_process()
+    again = fitted(make("a", callbacks=[Late({"seconds": 5})]), Net(crash_at=0))
+    assert len(first.seen) == 10
+    assert bits(loops.read_weights(tmp_path / "a", "final")) == weights(first) == weights(again)
 
 
 def test_the_extra_allows_only_the_tested_release():

@@ -176,7 +176,7 @@ def test_it_takes_over_from_the_newest_whole_stock_checkpoint(job):
     Path(broken.directory, "checkpoint-12").mkdir()
     stock = f"{broken.directory}/checkpoint-9"
     with pytest.warns(loops.Notice, match="checkpoint-12 is not a whole checkpoint"):
-        crash(with_transformers, replace(broken, resume=True), 17)
+        crash(with_transformers, replace(broken, resume=stock), 17)
         assert transformers_outcome(train(broken, stock))["bits"] == unbroken["bits"]
     assert folders_in(broken) == ["checkpoint-21"] and steps_in(broken) == [21]
 

@@ -28,7 +28,17 @@ from tools.drills.trainer_jobs import (
 )
 from tools.starts import Start, on_ranks
 
-from .stops import Crash, crash, crashing, flip, same, signalled, size_of, terminate
+from .stops import (
+    Crash,
+    crash,
+    crashing,
+    flip,
+    killed_at_a_rename,
+    same,
+    signalled,
+    size_of,
+    terminate,
+)
 from .test_transformers import (
     BEST,
     CrashAt,
@@ -132,23 +142,6 @@ def test_deleting_folders_goes_back_or_starts_afresh(job, capsys):
     for name in folders_in(run):
         shutil.rmtree(Path(run.directory, name))
     assert same(with_transformers(run), unbroken) and "Resuming" not in capsys.readouterr().err
-
-
-def killed_at_a_rename(job, number, rank):
-    """SIGKILL just before the so-manieth rename or removal."""
-    left = [number]
-
-    def counted(function):
-        def call(*given, **options):
-            left[0] -= 1
-            if not left[0]:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return function(*given, **options)
-
-        return call
-
-    os.replace, os.rmdir = counted(os.replace), counted(os.rmdir)
-    return with_transformers(job)
 
 
 def test_a_kill_at_any_point_of_saving_one_step_twice_loses_nothing(job):

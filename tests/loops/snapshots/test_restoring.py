@@ -2,8 +2,11 @@
 
 import dataclasses
 import gc
+import os
 import random
+import tempfile
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import convert
 from tests.loops.runs import bits, interrupt, job, outcome, regression
 from tests.restore import test_against_torch as oracle
+from tools.starts import on_ranks
 
 pytestmark = pytest.mark.filterwarnings(
     "error::loops.Notice", "ignore::DeprecationWarning", "ignore:Please use quant_min"
@@ -124,3 +128,23 @@ def test_an_option_that_an_older_snapshot_lacks_means_its_default(tmp_path):
     changed = job(dataclasses.replace(loops.Simple(3), smoothing=0.5), snapshots=tmp_path)
     with pytest.warns(loops.Notice, match="smoothing was 1.0 and is 0.5"), loops.Run(**changed):
         pass
+
+
+def as_a_reader(rank, directory, epochs):
+    arguments = job(loops.Simple(epochs), snapshots=directory)
+    if os.geteuid() == 0:
+        os.seteuid(65534)
+    try:
+        return outcome(arguments)
+    except PermissionError as error:
+        return error.filename
+
+
+def test_a_finished_run_is_read_from_a_folder_that_cannot_be_written_to():
+    with tempfile.TemporaryDirectory() as directory:
+        for _ in range(2):  # The second imports what a restore needs, while that is allowed.
+            expected = outcome(job(loops.Simple(1), snapshots=directory))
+        for path in (*Path(directory).iterdir(), Path(directory)):
+            path.chmod(0o555)
+        assert on_ranks(1, as_a_reader, directory, 1) == [expected]
+        assert on_ranks(1, as_a_reader, directory, 2) == [f"{directory}/.lock"]
