@@ -63,7 +63,7 @@ class Trainer:
         stack.push(self._end)
         if snapshotter is not None and state.options is not None:
             self._host.check_that_it_can_be_saved()
-            snapshotter.open(state.options, state.ranks)
+            snapshotter.open_if_only_to_read(state.options, state.ranks)
             stack.callback(snapshotter.close)
 
     @property
@@ -81,6 +81,8 @@ class Trainer:
     def start(self) -> None:
         state, given = self.state, self.state.arguments
         resumed = self.snapshotter.resume() if self.snapshotter else None
+        if self.snapshotter is not None and not self.finished:
+            self.snapshotter.require_writable()
         self.resumed_from = resumed.path if resumed else None
         if resumed is None:
             if state.seeds_generators:
@@ -211,13 +213,13 @@ class Trainer:
 
     def _announce(self, resumed: Resumed | None, *, compares: bool) -> None:
         state, snapshotter = self.state, self.snapshotter
-        self._checkpointer.start(state.progress.step, resumed and self._stages.position)
+        steps, epochs = state.rates.run_length(state.rules.phases)
+        position = resumed and self._stages.position
+        self._checkpointer.start(state.progress.step, position, total_steps=steps)
         if snapshotter is not None and resumed is not None:
             compares &= not self.finished
             snapshotter.announce(resumed, compares=compares)
             state.batches.loader._report_differences(not compares)
-        totals = zip(*map(state.rates.length, state.rules.phases), strict=True)
-        steps, epochs = (None if None in each else sum(each) for each in totals)
         self._announced = True
         self._stages.emit(
             events.RunStarted,
@@ -230,12 +232,15 @@ class Trainer:
             steps,
             epochs,
             state.config,
+            state.progress.skipped_steps,
         )
         if snapshotter is not None:
             snapshotter.watch()
         self._host.go_on(resumed)
         if resumed is not None and self._host.has_other_validation:
             self._stages.revalidate_best()
+        elif self.finished and state.progress.final is None:
+            self._stages.score_final()
 
     def _tell_verdict(self) -> None:
         verdict = self._check.verdict if self._check else None
@@ -257,4 +262,11 @@ class Trainer:
                 "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "error"
             )
             reason = reason if error else self.stop_reason or "left"
-            self._stages.emit(events.RunEnded, self.finished, reason)
+            final = self.state.progress.final if self.finished else None
+            origins = self.snapshotter.directory.origins if final and self.snapshotter else ()
+            score = final.score if final else None
+            ending = (
+                final and final.in_words(origins),
+                score and {"loss": score.loss, **score.metrics},
+            )
+            self._stages.emit(events.RunEnded, self.finished, reason, *ending)

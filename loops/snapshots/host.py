@@ -1,15 +1,25 @@
 """What a training loop tells the checkpointer about itself."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
 
 import tensorstore_fmt as tsf
 from loops.runtime.readback import Request
+from loops.snapshots.curve import StepCurve
 from loops.state.objects import UserObjects
 from loops.state.parts import Part, Parts
-from tensorstore_fmt.internal import LoopRecord, PhaseProgress, Progress, Row, Stage
+from tensorstore_fmt.internal import (
+    FinalWeights,
+    LoopRecord,
+    PhaseProgress,
+    Progress,
+    Row,
+    Score,
+    Stage,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +48,8 @@ class Host:
     """What `before_save` and `parts` read from devices, so that one wait can fetch it all."""
     device: Callable[[], torch.device | None] = lambda: None
     """Where a restore puts what was on an accelerator. By default that is the current one."""
+    curve: StepCurve = field(default_factory=StepCurve)
+    """The host adds each step's loss and other values to it, and snapshots hold it."""
 
     @property
     def record(self) -> str:
@@ -62,13 +74,21 @@ def loop_part(
     curve: Sequence[Row] = (),
     left_out: Iterable[str] = (),
     best_step: int | None = None,
+    ends_with: Literal["last", "best", "average"] = "last",
 ) -> Part:
     """The record by which `tsf inspect`, `tsf plot` and `read_weights` know a run."""
-    losses = [row.validation_loss for row in curve if row.validation_loss is not None]
+    scores = {
+        row.step: Score(row.validation_loss, row.validation_metrics)
+        for row in curve
+        if row.validation_loss is not None
+    }
+    losses = [score.loss for score in scores.values()]
     last, least = (losses[-1], min(losses)) if losses else (None, None)
-    phase = PhaseProgress(
-        "simple", epoch, step, last, least, best_step=best_step, curve=tuple(curve)
-    )
-    stage = Stage.TRAINING if stop_reason is None else Stage.FINISHED
-    progress = Progress(stage, step, (phase,), stop_reason)
+    best: Any = {"best_step": best_step, "best_score": scores.get(best_step)}
+    phase = PhaseProgress("simple", epoch, step, last, least, curve=tuple(curve), **best)
+    progress = Progress(Stage.TRAINING, step, (phase,))
+    if stop_reason is not None:
+        at = best_step or step if ends_with == "best" else step
+        final = FinalWeights(ends_with, at, None if ends_with == "average" else scores.get(at))
+        progress = Progress(Stage.FINISHED, step, (phase,), stop_reason, final=final)
     return Part(LoopRecord("SimpleLoopState", progress, tuple(left_out)).to_plain)

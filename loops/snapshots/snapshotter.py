@@ -1,5 +1,6 @@
 """Saving a host's state in a directory and restoring it, with the guards that every run has."""
 
+import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
@@ -28,7 +29,9 @@ from loops.state.parts import OfEachRank, Part, state_of
 from loops.verdict.restored import Restored, of_state, packed, state_in, unpacked
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import (
+    LoopRecord,
     RunDirectory,
+    Stage,
     check,
     load_with_classes,
     rank_coordinator,
@@ -70,6 +73,8 @@ class Snapshotter:
         self.found = FoundState()
         self.is_new_branch = False
         """The run was restored from `start_from`, and has no snapshot of its own yet."""
+        self.had_finished = False
+        """The snapshot that was loaded is of a finished run."""
         self.choice: Choice | None = None
         """Why this start has the run that it has, where the directory may hold several."""
         self.stock_files: StockFiles | None = None
@@ -80,6 +85,7 @@ class Snapshotter:
         """An earlier directory of this run, whose last snapshot was finite."""
         self._overlaps, self._saves = True, 0
         self._told: set[object] = set()
+        self._refusal: OSError | None = None
 
     def open(
         self,
@@ -109,6 +115,23 @@ class Snapshotter:
         self.options, self.ranks, self.directory = options, ranks, directory
         self.found.leave_out = options.leave_out
         self.check.attach(directory, ranks)
+
+    def open_if_only_to_read(self, options: Snapshots, ranks: RankGroup) -> None:
+        """A finished run needs no right to write. `require_writable` raises what was put off."""
+        try:
+            self.open(options, ranks)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
+                raise
+            try:
+                self.open(options, ranks, readonly=True)
+            except OSError:
+                raise error from None
+            self._refusal = error
+
+    def require_writable(self) -> None:
+        if self._refusal is not None:
+            raise self._refusal
 
     def reopen(self) -> None:
         """Another run's files are in the directory now."""
@@ -229,7 +252,14 @@ class Snapshotter:
                 f"{host.trainer or 'fit'}. Use another directory. loops.read_weights reads a "
                 "snapshot's weights."
             )
-        step = require_loop(tree, file.path).progress.step
+        if tree.get("pruned"):
+            raise SettingsChanged(
+                f"{file.path} is what `tsf prune` has left of a finished run, so no run can go on "
+                "from it. loops.read_weights reads its final weights. To train, use another "
+                "directory."
+            )
+        progress = require_loop(tree, file.path).progress
+        step, self.had_finished = progress.step, progress.stage is Stage.FINISHED
         if not (is_finite := RunDirectory.is_finite(file)):
             self.note_start()  # What is about to be loaded is not so on purpose.
             self._keeps_guard = True
@@ -242,6 +272,7 @@ class Snapshotter:
         has_generators = "random" in tree[record]["ranks"][own] and not host.ranks_alike
         random = file.load(record, "ranks", own, "random") if has_generators else None
 
+        host.curve.load_state_dict(file.load("curve") if "curve" in tree else None, ranks.rank)
         found, recorded = self._found_in(file, own, same_ranks)
 
         def finish() -> None:
@@ -273,7 +304,8 @@ class Snapshotter:
 
     def with_one_wait(self) -> AbstractContextManager[None]:
         """A block for `save`, in which all that it looks at on a device is read together."""
-        return reading_ahead(lambda: [*self.host.requests(), *self._requests()])
+        host = self.host
+        return reading_ahead(lambda: [*host.requests(), host.curve.request(), *self._requests()])
 
     def _requests(self) -> Iterator[Request]:
         yield from self.found.requests()
@@ -301,6 +333,8 @@ class Snapshotter:
         self.report()
         objects = self._objects()
         tree = self._tree(objects)
+        ranks = RankGroup() if self.host.ranks_alike else self.ranks
+        tree["curve"] = self.host.curve.state_at(step, ranks)
         tree[self.host.record]["check"] = self.check.label_for(step, records=standby is None)
         watched = [
             *_weights(objects.modules, tree["model"]),
@@ -326,7 +360,10 @@ class Snapshotter:
         )
         self.is_new_branch &= standby is not None
         if background and not in_background and self._is_news("memory"):
-            say("A copy of the state does not fit in memory, so training waits for each snapshot.")
+            say(
+                "Training waits for each snapshot, since a copy of the state does not fit in "
+                "memory, or this process could end without waiting for one."
+            )
         self._report_replicas(objects)
         if standby is None:
             self._report_found(objects)
@@ -334,7 +371,9 @@ class Snapshotter:
 
     def keep_weights(self, step: int) -> None:
         parts = self.host.parts()
-        tree = {name: parts[name].state_dict() for name in ("loop", "model")}
+        states = {key: parts[key].state_dict() for key in ("loop", "model", "ema") if key in parts}
+        tree = {key: state for key, state in states.items() if state is not None}
+        tree["loop"] = LoopRecord.without_curve(tree["loop"])
         self.directory.keep_weights(step, tree, self.host.metadata())
 
     def rehearse(self) -> None:

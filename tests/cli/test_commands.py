@@ -78,6 +78,10 @@ def test_diff_says_what_was_added_removed_reshaped_and_changed_and_by_how_much(c
     assert found["n"]["max_absolute"] == 1
     text = cli("diff", "a.tsf", "b.tsf").words
     assert "w changed 1 of 2 differ, max 0.5, relative 0.1" in text and "0.1 → 0.2" in text
+    relative = 0.5 / math.sqrt(2 + 25 + 1)
+    assert text.startswith(
+        f"distance 0.5, relative {relative:.4g}, in 1 of 3 float tensors largest w,"
+    )
     assert cli("diff", "a.tsf", "b.tsf", "--filter", "same").status == 0
     assert cli("diff", "a.tsf", "b.tsf", "--filter", "typo").status == 2
 
@@ -145,8 +149,7 @@ def test_the_plot_has_the_curve_the_learning_rate_the_phases_and_the_best_epoch(
     directory, result = finished_run
     assert cli("plot", directory, "-o", "curve.png").status == 0
     assert Path("curve.png").read_bytes().startswith(b"\x89PNG")
-    loop = read_loop(tsf.Checkpoints(directory, readonly=True).load(), "run").progress
-    losses, rates = plotting.draw([plotting.Curve("$x", loop)]).axes
+    losses, rates = plotting.draw([plotting._read(str(directory))._replace(label="$x")]).axes
     training, _, best = losses.lines
     assert list(training.get_ydata()) == [row[1] for row in result.learning_curve]
     simple = result.state.simple
@@ -166,7 +169,7 @@ def test_a_curve_with_rows_in_mid_epoch_and_a_nan_is_drawn_by_step(cli):
     tree = {"loop": {"kind": "SimpleLoopState", "version": 1, "phases": [phase]}, "model": {}}
     tsf.save(tree, "a.tsf")
     assert cli("plot", "a.tsf", "-o", "a.svg", "--log").status == 0
-    (panel,) = plotting.draw([plotting.Curve("run", read_loop(tree, "run").progress)]).axes
+    (panel,) = plotting.draw([plotting.Curve("run", read_loop(tree, "run"))]).axes
     assert (panel.get_xlabel(), panel.lines[-1].get_xydata().tolist()) == ("step", [[10, 1.0]])
     assert "█▁!" in cli("inspect", "a.tsf").out
 

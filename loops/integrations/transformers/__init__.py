@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import tensorstore_fmt as tsf
 from loops.integrations.patching import replaced, require_version
 from loops.snapshots.options import Snapshots, as_options
@@ -50,9 +52,12 @@ class ExactResume(transformers.Trainer):
     _run: "TransformersHost | None" = None
     _resume: str | bool | None = None
     _snapshots: Snapshots | None = None
+    _seed_before: int | None = None
+    """torch's seed before Transformers sets its own."""
 
     def __init__(self, *arguments: Any, snapshots: Any = None, **options: Any) -> None:
         self._snapshots, given = as_options(snapshots), (*arguments, *options.values())
+        self._seed_before = torch.initial_seed()
         args = next((one for one in given if isinstance(one, transformers.TrainingArguments)), None)
         require_local(args and args.output_dir, "output_dir", "Give the URL as snapshots=.")
         # Transformers cannot checkpoint a model that was sharded as it was loaded. Snapshots can.
@@ -113,7 +118,7 @@ class ExactResume(transformers.Trainer):
             self._run.snapshotter.check.before_batch(inputs)
         loss = super().training_step(model, inputs, *arguments, **options)
         if self._run is not None:
-            self._run.snapshotter.after_forward(loss)
+            self._run.after_forward(loss)
         return loss
 
     # Transformers' private methods. tests/loops/integrations/ pins their signatures.
@@ -186,6 +191,7 @@ class ExactResume(transformers.Trainer):
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
         """The snapshot comes after `on_save`, so that it holds what callbacks do there."""
         run = self._running()
+        run.note_norm(arguments[1] if len(arguments) > 1 else options.get("grad_norm"))
         try:
             # A subclass's own code may come before or after ours, so this goes around all of it.
             with replaced(self, _save_checkpoint=partial(run.save, self._save_checkpoint)):

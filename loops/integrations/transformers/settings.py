@@ -11,7 +11,7 @@ import torch
 from loops.runtime.libraries import package_of
 from loops.runtime.ranks import RankGroup
 from loops.snapshots.descriptions import Settings
-from loops.snapshots.fingerprints import fingerprints
+from loops.snapshots.fingerprints import chosen, fingerprints
 from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import trainer_settings
 from loops.state.model import bare_state
@@ -60,6 +60,10 @@ def settings_of(trainer: Any, trial: Any, ranks: RankGroup) -> Settings:
     groups = {"training": training, "batch": batch, "limits": limits}
     data = {"training data": trainer.train_dataset, "validation data": trainer.eval_dataset}
     found = fingerprints({"model": trainer.model}, data, code_of(trainer) | {"model": model}, ranks)
+    # An earlier trainer of this process leaves its own seed behind.
+    found["seed"] = (
+        {} if trainer._seed_before in (None, args.seed) else chosen(trainer._seed_before)
+    )
     return trainer_settings(groups, trainer.model, args.device, ranks) | found
 
 
@@ -103,6 +107,10 @@ def options(trainer: Any, directory: str) -> Snapshots:
     return dataclasses.replace(given, check_after_signal=checks)
 
 
+_METRIC = re.compile(r"eval_(?!loss$).*(?<!time)(?<!_per_second)")
+"""Times differ between two runs that are the same."""
+
+
 def curve(history: list[dict[str, Any]]) -> list[Row]:
     """A row for each step at which a loss was logged."""
     rows: dict[int, dict[str, Any]] = {}
@@ -114,4 +122,9 @@ def curve(history: list[dict[str, Any]]) -> list[Row]:
             row["training_loss"] = loss
             if "eval_loss" in entry:
                 row["validation_loss"] = float(entry["eval_loss"])
+                row["validation_metrics"] = {
+                    name.removeprefix("eval_"): float(value)
+                    for name, value in entry.items()
+                    if _METRIC.fullmatch(name) and isinstance(value, int | float)
+                }
     return [Row(step=step, ends_epoch=False, **row) for step, row in rows.items()]

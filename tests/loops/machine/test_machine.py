@@ -28,6 +28,7 @@ def report_for(rules, progress, batches, losses):
     return {
         Stage.VALIDATING: machine.Validated(Score(loss)),
         Stage.VALIDATING_EMA: machine.Validated(Score(loss - 1)),
+        Stage.VALIDATING_FINAL: machine.Validated(Score(loss)),
         Stage.RECOMPUTING_NORMS: machine.Exhausted(),
         Stage.REVIEWING: machine.Summed(
             Row(progress.epoch, loss, step=progress.step, ends_epoch=bool(progress.epoch_end))
@@ -80,7 +81,9 @@ def test_saving_and_resuming_in_every_state_changes_nothing(plan, stop, validate
 
     def through_a_file(progress):
         record = tsf.loads(tsf.dumps({"loop": LoopRecord("SimpleLoopState", progress).to_plain()}))
-        restored, actions = advance(rules, read_loop(record, "it").progress, machine.Resumed())
+        restored, actions = advance(
+            rules, read_loop(record, "it", with_curves=True).progress, machine.Resumed()
+        )
         assert (restored, actions) == (progress, [])
         return restored
 
