@@ -9,7 +9,7 @@ from torch import nn
 
 import loops
 from tools.drills import trainer_jobs
-from tools.drills.trainer_jobs import BATCH, HOSTS, Job, Model
+from tools.drills.trainer_jobs import BATCH, HOSTS, SCRIPTS, Job, Model
 from tools.emulated_cuda import counts
 from tools.starts import on_ranks
 
@@ -78,8 +78,14 @@ def run(ranks, work, *arguments):
     return on_ranks(ranks, work, *arguments, method="forkserver", as_torchrun=True)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize(
+    ("host", "ranks"),
+    [
+        *((host, 1) for host in HOSTS),
+        ("fit", 2),
+        *(pytest.param(host, 2, marks=pytest.mark.slow) for host in SCRIPTS),
+    ],
+)
 def test_a_snapshot_and_its_check_wait_four_times_and_other_steps_never(host, ranks, tmp_path):
     for waits, stock in run(ranks, waits_by_step, host, str(tmp_path / "run")):
         if not waits:

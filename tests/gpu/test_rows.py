@@ -423,6 +423,7 @@ def verdict_after_a_crash(directory, *, device="cuda", loses_state=False, factor
     def start(dies):
         loops.seed_everything(0)
         model = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 4))
+        nn.init.zeros_(model[0].weight)  # Large weights would swallow an update's last bits.
         batches = [(torch.randint(8, (256,)), torch.randint(4, (256,))) for _ in range(20)]
         ramp, said = {"steps": 0}, []
 
