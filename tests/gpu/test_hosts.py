@@ -136,6 +136,7 @@ def kept_in(directory):
     return {step: bits(loops.read_weights(file, "last")) for step, file in files.items()}
 
 
+@pytest.mark.slow
 @each_case_of(SCRIPTS)
 def test_on_fixed_data_a_trainer_gives_its_stock_class_s_bits(host, ranks, options, tmp_path):
     job = small_job(tmp_path / "ours", ranks, fixed=True, **options)
