@@ -64,7 +64,8 @@ def test_each_rank_gets_its_own_back_and_any_other_reader_gets_rank_0s(on, tmp_p
         assert listed(tsf.load(path)) == listed(state(0))
     assert second_reader.read(path, (2, 3)) != second_reader.read(path)
     with tsf.open(path) as file:
-        assert "objects" not in file.features and file.version == (1, 1)
+        assert "objects" not in file.features
+        assert file.version == (1, 2 if "overlap" in mode else 1)  # 1.2 notes a tensor's device.
 
 
 def read_in_every_way(rank, directory):

@@ -65,6 +65,12 @@ def _install_devices():
         is_bad = cuda._initialized or cuda._is_in_bad_fork()
         cuda._initialized, cuda._is_in_bad_fork = False, lambda: is_bad
 
+    def lazy_init(plain=cuda._lazy_init):
+        if cuda._is_in_bad_fork():
+            library().emu_note_call()  # torch raises now, which a finalizer would hide.
+        plain()
+
+    cuda._lazy_init = lazy_init
     os.register_at_fork(after_in_child=after_fork)
     cuda._queued_calls.clear()  # They check the device's architecture.
     _C._cuda_init = start

@@ -147,6 +147,7 @@ TORCH_LIBRARY(emulated, library) {
 extern "C" {
 
 const Counts *emu_counts() { return &state.counts; }
+void emu_note_call() { call_on(current_device); }
 long emu_calls_on(int device) { return state.calls[device]; }
 long emu_calls_after_fork() { return state.calls_after_fork ? *state.calls_after_fork : 0; }
 const char *emu_last_race() { return state.last_race.c_str(); }
