@@ -8,7 +8,8 @@ from functools import cached_property, partial
 from math import prod
 from typing import Any, Self
 
-from .errors import Mismatch, some, warn
+from .display import text_of_tree
+from .errors import Error, Mismatch, some, warn
 from .format import boxes, tree
 from .format.descriptors import TensorDescriptor, TensorList
 from .format.manifest import OBJECTS, FormatViolation
@@ -85,7 +86,7 @@ class File:
         rank: tuple[int, int] | None = None,
         has_fallback: bool = False,
     ) -> None:
-        self._has_fallback, self._has_warned = has_fallback, False
+        self._has_fallback, self._has_warned, self._is_view = has_fallback, False, False
         self._files, self._tree, self._verify, self._rank = files, files.tree, verify, rank
         self._accelerator: Any = None
         self._trees: dict[tuple[int, int], Any] = {}
@@ -100,6 +101,13 @@ class File:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """A notebook shows what `tsf inspect` would."""
+        try:
+            printer.text(text_of_tree(self._tree, self.path))
+        except (ValueError, Error) as error:  # It may have been closed.
+            printer.text(f"{self!r}: {error}")
 
     def close(self) -> None:
         """Close the file. Tensors that have been loaded stay valid."""
@@ -208,7 +216,7 @@ class File:
 
     def _of_rank(self, keys: KeyPath) -> Any:
         """The subtree with this rank's own tensors, where the ranks' replicas differed."""
-        if (replicas := self._files.root.manifest.replicas) is None:
+        if (replicas := self._files.root.manifest.replicas) is None or self._is_view:
             return self._find(keys)
         if (rank := self._rank or rank_in_job()) not in self._trees:
             self._trees[rank] = self._files.tree_of_rank(*rank)
@@ -222,6 +230,11 @@ class File:
                 "it gets those of rank 0."
             )
         return found
+
+
+def show_only(file: File, view: Any) -> None:
+    """Make an open file stand for another tree of its tensors, which is the same on all ranks."""
+    file._tree, file._is_view = view, True
 
 
 def lazy_of_rank(file: File, *keys: Any) -> Any:

@@ -9,9 +9,10 @@ import torch
 import tensorstore_fmt as tsf
 from loops import events
 from loops.engine.loss import Sums
-from loops.engine.settings import check_plan, defaults_of, settings_of
+from loops.engine.settings import EMA_WARMUP, check_plan, defaults_of, settings_of
 from loops.engine.stages import Stages
 from loops.errors import SettingsChanged, diverged, notify
+from loops.machine.plans import Simple
 from loops.machine.transitions import Resumed as Restored
 from loops.machine.transitions import advance
 from loops.runtime.readback import Request, reading_ahead, request_for_numbers
@@ -23,9 +24,9 @@ from loops.state import parts
 from loops.state.finite import FiniteGuard
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets
-from tensorstore_fmt.internal import Progress, Stage, check, curve_encoder, require_loop
+from tensorstore_fmt.internal import Progress, Stage, check, require_loop
 
-_VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA)
+_VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 
 
 def _validation_differs(old: Settings, new: Settings) -> bool:
@@ -50,7 +51,7 @@ class FitHost:
         self._stages, self._state = stages, stages.state
         state = self._state
         self._settings = state.ranks.broadcast(settings_of(state)) if state.options else {}
-        self._curves = [curve_encoder() for _ in state.rules.phases]
+        self._columns: dict[int, Any] = {}
         self._buckets = Buckets([state.model, *state.extras.modules()], state.distinct_ranks)
         self._guard = FiniteGuard()
         self._orders: dict[int, list[int]] = {}
@@ -71,6 +72,7 @@ class FitHost:
             self._load,
             seed=lambda: self._state.seed.value,
             ranks_alike=self._state.ranks_alike,
+            curve=self._state.curve,
             before_save=self._before_save,
             after_save=partial(self._stages.emit, events.SnapshotEnded),
             requests=self._requests,
@@ -153,7 +155,7 @@ class FitHost:
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
         """Set the whole run from a snapshot, whatever state an error has left it in."""
         state, stages = self._state, self._stages
-        progress = require_loop(file.lazy(), file.path).progress
+        progress = require_loop(file.lazy(), file.path, with_curves=True).progress
         notices = self._compare(file, progress, is_new_branch)
         stages.leave_stage()
         same_ranks = len(file.keys("resume", "ranks")) == state.distinct_ranks.size
@@ -187,6 +189,7 @@ class FitHost:
         ending = after.before_ending is not None and not state.rules.another_phase_follows(after)
         settings = file.load("resume", "settings")
         self._adopt_seeds(settings["seed"], file.lazy("resume", "ranks", 0))
+        self._adopt_ema_warmup(settings["phase 0"])
         # What a snapshot is older than is taken to have been the default.
         settings |= {g: one | settings[g] for g, one in defaults_of(state).items() if g in settings}
         own_data = not state.batches.loader.shared
@@ -212,6 +215,14 @@ class FitHost:
             loader = state.validation.batches.loader
             seed = 0 if loader is state.arguments.validation else state.seed.value
             loader._adopt_seeds({"seed": seed, "shared": loader.shared, "ranks": state.ranks.size})
+
+    def _adopt_ema_warmup(self, stored: dict[str, str]) -> None:
+        """Release 1.1 and earlier had no warm-up."""
+        plan, own = self._state.rules.phases[0], self._settings["phase 0"]
+        if isinstance(plan, Simple):
+            had = stored.setdefault(EMA_WARMUP, "False")
+            if plan.ema_warmup is None:
+                self._state.ema_warms_up, own[EMA_WARMUP] = had == "True", had
 
     def _warm_up_ddp(self, progress: Progress) -> None:
         """Have DDP find its order in a step whose results the restore is about to overwrite.
@@ -244,7 +255,7 @@ class FitHost:
             for which in weights.copies
         }
         return {
-            "loop": Part(lambda: state.record(frozen.left_out()).to_plain(self._curves)),
+            "loop": Part(lambda: state.record(frozen.left_out()).to_plain(self._columns)),
             "model": InPlace(
                 lambda: frozen.without_left_out(weights.training()), frozen.load_model
             ),

@@ -5,19 +5,23 @@ from __future__ import annotations
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 from loops import events
 from loops.listeners.files import LogFile, append
 from loops.listeners.scalars import checked_interval
 
-_STEP = re.compile(rb"(?:^|  )step (\d+)  ")
+_STEP = re.compile(rb"(?:^|  )step (\d+)(?:/\d+)?  ")
 
 
 class LogLines(LogFile):
     """Prints a line after every so many steps, every validation and every epoch.
+
+    A step's line has the total, the speed and the time left.
 
     Args:
         every_steps: The steps between lines.
@@ -32,6 +36,9 @@ class LogLines(LogFile):
         self._has_file = path is not None
         self._formatter = LineFormatter()
         self._unwritten: list[str] = []
+        self._total_steps: int | None = None
+        self._first: tuple[int, float] | None = None
+        """This start's first step, and when it ended. Warming up would spoil the speed."""
         self._repeated: set[str] | None = None
         """The file's lines of the start's step, once those of later steps have been taken out."""
 
@@ -43,12 +50,25 @@ class LogLines(LogFile):
             show(line)
 
     def _lines(self, event: events.Event) -> list[str]:
+        lines = self._formatter.lines(event)
+        if isinstance(event, events.RunStarted):
+            self._total_steps, self._first = event.total_steps, None
         if not isinstance(event, events.StepEnded):
-            return self._formatter.lines(event)
+            return lines
+        first = self._first = self._first or (event.step, time.monotonic())
         if event.step % self._every_steps:
-            return []
-        parts = scores("", event.loss, event.metrics)
-        return [f"step {event.step}  {'  '.join(parts)}  lr {event.learning_rate:.3g}"]
+            return lines
+        total = self._total_steps and max(self._total_steps, event.step)
+        parts = [f"step {event.step}" + (f"/{total}" if total else "")]
+        parts += [*scores("", event.loss, event.metrics), f"lr {event.learning_rate:.3g}"]
+        if (norm := event.gradient_norm) is not None:
+            parts.append(f"grad norm {number(norm)}")
+        parts += skipped(event.skipped_steps)
+        if event.step > first[0] and (seconds := time.monotonic() - first[1]):
+            parts.append(speed(rate := (event.step - first[0]) / seconds))
+            if total:
+                parts.append(f"{timedelta(seconds=round((total - event.step) / rate))} left")
+        return ["  ".join(parts)]
 
     def _hear(self, event: events.Event) -> None:
         if isinstance(event, events.RunStarted):
@@ -98,7 +118,7 @@ def _rewind(path: Path, step: int) -> set[str]:
     }
 
 
-def line_for(event: events.Event, total_epochs: int | None) -> str | None:
+def line_for(event: events.Event, total_epochs: int | None, skipped_steps: int) -> str | None:
     match event:
         case events.RunStarted(finished=True):
             return f"Already finished, at step {event.step}: {event.resumed_from}"
@@ -111,10 +131,14 @@ def line_for(event: events.Event, total_epochs: int | None) -> str | None:
             if row.validation_loss is not None:
                 parts += scores("val ", row.validation_loss, row.validation_metrics)
             if row.ema_validation_loss is not None:
-                parts += scores("ema ", row.ema_validation_loss, {})
+                parts += scores("ema ", row.ema_validation_loss, row.ema_validation_metrics)
             if row.learning_rate is not None:
                 parts.append(f"lr {row.learning_rate:.3g}")
-            return "  ".join(parts)
+            return "  ".join([*parts, *skipped(skipped_steps)])
+        case events.RunEnded(weights=str(weights), score=score):
+            parts = [f"val {name} {number(value)}" for name, value in (score or {}).items()]
+            ending = f"step {event.step}  finished with {weights}"
+            return "  ".join([ending, *parts, *skipped(skipped_steps)])
         case events.PhaseEnded(reason=reason) if reason not in ("epochs", "steps"):
             return f"The {_PHASES[event.phase]} phase ended at step {event.step}: {reason}"
     return None
@@ -126,16 +150,21 @@ class LineFormatter:
     def __init__(self) -> None:
         self._total_epochs: int | None = None
         self._validations: list[events.ValidationEnded] = []
+        self._skipped_steps = 0
 
     def lines(self, event: events.Event) -> list[str]:
+        if isinstance(event, events.StepEnded):
+            self._skipped_steps = event.skipped_steps
+            return []
         if isinstance(event, events.StepStarted) and not self._validations:
             return []
         lines = []
         if isinstance(event, events.RunStarted):
             self._total_epochs, self._validations = event.total_epochs, []
+            self._skipped_steps = event.skipped_steps
         elif isinstance(event, events.ValidationEnded):
             self._validations.append(event)
-        elif isinstance(event, events.EpochEnded):
+        elif isinstance(event, events.EpochEnded) or getattr(event, "finished", False):
             self._validations = []
         elif self._validations and isinstance(event, events.StepStarted | events.RunEnded):
             parts = [f"step {self._validations[0].step}"]
@@ -144,12 +173,24 @@ class LineFormatter:
                     "ema " if done.weights == "ema" else "val ", done.loss, done.metrics
                 )
             lines, self._validations = ["  ".join(parts)], []
-        line = line_for(event, self._total_epochs)
+        line = line_for(event, self._total_epochs, self._skipped_steps)
         return lines if line is None else [*lines, line]
 
 
 def scores(prefix: str, loss: float, metrics: Mapping[str, float]) -> list[str]:
     return [f"{prefix}{name} {number(value)}" for name, value in {"loss": loss, **metrics}.items()]
+
+
+def speed(steps_a_second: float) -> str:
+    return (
+        f"{steps_a_second:.1f} steps/s"
+        if steps_a_second >= 1
+        else f"{1 / steps_a_second:.1f} s/step"
+    )
+
+
+def skipped(count: int) -> list[str]:
+    return [f"skipped {count}"] * bool(count)
 
 
 def number(value: float) -> str:
@@ -161,4 +202,8 @@ _PHASES = {"simple": "simple", "swa": "SWA"}
 
 def _epoch(epoch: int, phase: str, total: int | None) -> str:
     """People count epochs from 1."""
-    return f"epoch {epoch + 1}" + (f"/{total}" if total else "") + " (SWA)" * (phase == "swa")
+    return (
+        f"epoch {epoch + 1}"
+        + (f"/{max(total, epoch + 1)}" if total else "")
+        + " (SWA)" * (phase == "swa")
+    )

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, TextIO
 
 from loops import events
-from loops.listeners.console import LineFormatter, scores
+from loops.listeners.console import LineFormatter, scores, skipped, speed
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -36,13 +36,13 @@ class ProgressBar:
             self._bar.reset(self._bar.task_ids[0], total=event.total_steps, completed=event.step)
         if (bar := self._bar) is None:
             return
-        if isinstance(event, events.StepEnded):
-            if time.monotonic() - self._drawn >= REDRAW_SECONDS:
-                self._draw(bar, event, "  ".join(scores("", event.loss, event.metrics)))
-            return
         for line in self._formatter.lines(event):
             bar.console.print(line, markup=False, highlight=False, emoji=False)
-        if isinstance(event, events.ValidationStarted):
+        if isinstance(event, events.StepEnded):
+            if time.monotonic() - self._drawn >= REDRAW_SECONDS:
+                parts = [*scores("", event.loss, event.metrics), *skipped(event.skipped_steps)]
+                self._draw(bar, event, "  ".join(parts))
+        elif isinstance(event, events.ValidationStarted):
             if time.monotonic() - self._drawn >= REDRAW_SECONDS / 2:
                 self._draw(bar, event, "validating")
         elif isinstance(event, events.RunEnded):
@@ -53,8 +53,8 @@ class ProgressBar:
         (task,), self._drawn = bar.tasks, time.monotonic()
         bar.update(task.id, completed=event.step)
         parts = [f"step {event.step}" + (f"/{task.total}" if task.total else "")]
-        if speed := task.speed:
-            parts.append(f"{speed:.1f} steps/s" if speed >= 1 else f"{1 / speed:.1f} s/step")
+        if task.speed:
+            parts.append(speed(task.speed))
         bar.update(task.id, description="  ".join([*parts, status]), refresh=True)
 
 

@@ -6,7 +6,14 @@ from typing import Any, Literal, TypeVar
 
 import tensorstore_fmt as tsf
 from loops.machine.state import LoopState, loop_state
-from tensorstore_fmt.internal import LoopRecord, load_tree, require_loop, resolve, select_weights
+from tensorstore_fmt.internal import (
+    LoopRecord,
+    RunDirectory,
+    load_tree,
+    require_loop,
+    resolve,
+    select_weights,
+)
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -39,6 +46,7 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
 
     def read(file: tsf.File, record: LoopRecord, found: Any) -> LoopState:
         tree = file.lazy()
+        record = require_loop(tree, file.path, with_curves=True)
         if tree.get("model") != {}:
             select_weights(tree, "last", file.path)  # It refuses a model that is malformed.
         wanted = {
@@ -49,30 +57,46 @@ def read_state(path: Location, *, framework: Framework = None) -> LoopState:
     return _read(path, read)
 
 
-def read_history(path: Location) -> list[dict[str, Any]]:
+def read_history(path: Location, *, by_step: bool = False) -> list[dict[str, Any]]:
     """Read a run's learning curve, ready for `pandas.DataFrame`.
 
     Args:
         path: As for `read_state`.
+        by_step: Give the curve by step instead. It has a row for each of up to 512 equal windows of
+            steps, with the last `step`, and with each value's mean as `NAME` and its highest as
+            `NAME_max`.
 
     Returns:
         A flat dict for each epoch, and for each validation in mid-epoch. All have the same keys,
             and what a row lacks is None. A metric or a logged value has the keys `training_NAME`
-            and `validation_NAME`.
+            and `validation_NAME`. The training values are means since the row before.
 
     Raises:
         Mismatch: If the file is not a snapshot.
     """
+    record = _read(path, lambda file, *_: require_loop(file.lazy(), file.path, with_curves=True))
+    return _with_all_keys(_windows(record) if by_step else _points(record))
+
+
+def _windows(record: LoopRecord) -> list[dict[str, Any]]:
+    rows: dict[int, dict[str, Any]] = {}
+    for name, windows in record.by_step.items():
+        for step, mean, highest in windows:
+            rows.setdefault(step, {"step": step}).update({name: mean, f"{name}_max": highest})
+    return [rows[step] for step in sorted(rows)]
+
+
+def _points(record: LoopRecord) -> list[dict[str, Any]]:
     rows = []
-    for phase in _read(path, lambda file, record, found: record.progress.phases):
-        for row in phase.curve:
+    for phase in record.progress.phases:
+        for row in phase.points:
             flat = {"step": row.step, "epoch": row.epoch, "phase": phase.kind} | vars(row)
-            for group in ("training", "validation"):
+            del flat["recent_loss"], flat["recent_metrics"]
+            for group in ("training", "validation", "ema_validation"):
                 named: Any = flat.pop(f"{group}_metrics")
                 flat |= {f"{group}_{name}": value for name, value in named.items()}
             rows.append(flat)
-    columns = dict.fromkeys(name for row in rows for name in row)
-    return [columns | row for row in rows]
+    return rows
 
 
 def read_weights(
@@ -106,3 +130,30 @@ def read_weights(
         return weights
 
     return _read(path, read)
+
+
+def read_runs(folder: Location) -> list[dict[str, Any]]:
+    """Read how each run in a folder stands, ready for `pandas.DataFrame`. It needs no torch.
+
+    Args:
+        folder: A run's directory, or a folder or URL with runs up to four levels below it.
+
+    Returns:
+        A flat dict for each run, with the keys of `tsf status --json`. A metric has the key
+            `validation_NAME`, a value of the config `config.NAME`, and a setting in which the runs
+            differ `settings.NAME`. All have the same keys, and what a row lacks is None.
+
+    Raises:
+        FileNotFoundError: If there is no run.
+    """
+    rows = RunDirectory.rows_for(folder)
+    prefixes = {"validation_metrics": "validation_", "config": "config.", "settings": "settings."}
+    for row in rows:
+        for group, prefix in prefixes.items():
+            row |= {f"{prefix}{name}": value for name, value in row.pop(group).items()}
+    return _with_all_keys(rows)
+
+
+def _with_all_keys(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [columns | row for row in rows]

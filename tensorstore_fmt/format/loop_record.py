@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import numbers
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
@@ -16,11 +16,12 @@ from types import UnionType
 from typing import Any, Literal, NamedTuple
 
 from ..errors import CorruptFile, Mismatch, UnsupportedValue, UnsupportedVersion
+from .curves import Columns, Row, Window, read_windows, rows_of, shared_length
 from .descriptors import ScalarType, numpy_dtype
 from .tensors import LazyTensor
 from .tree import map_tensors
 
-VERSION = 1
+VERSION = 2
 KINDS: dict[str, tuple[Literal["simple", "swa"], ...]] = {
     "SimpleLoopState": ("simple",),
     "SWALoopState": ("swa",),
@@ -41,28 +42,8 @@ class Stage(StrEnum):
     HANDING_OVER = "handing_over"
     FINISHING = "finishing"
     RECOMPUTING_NORMS = "recomputing_norms"
+    VALIDATING_FINAL = "validating_final"
     FINISHED = "finished"
-
-
-@dataclass(frozen=True)
-class Row:
-    """The results of an epoch, or of the steps up to a validation in mid-epoch."""
-
-    epoch: int
-    training_loss: float | None
-    """Another library's trainer may evaluate before it has logged one."""
-    smoothed_validation_loss: float | None = None
-    validation_loss: float | None = None
-    ema_validation_loss: float | None = None
-    step: int | None = None
-    learning_rate: float | None = None
-    training_metrics: Mapping[str, float] = field(default_factory=dict)
-    validation_metrics: Mapping[str, float] = field(default_factory=dict)
-    ends_epoch: bool = True
-
-    @property
-    def training_loss_or_nan(self) -> float:
-        return float("nan") if self.training_loss is None else self.training_loss
 
 
 @dataclass(frozen=True)
@@ -96,6 +77,23 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class FinalWeights:
+    """Which weights a run ends with, and what their validation found."""
+
+    which: Literal["last", "best", "ema", "average"]
+    """ "ema" is a best model that was the moving average."""
+    step: int
+    score: Score | None = None
+
+    def in_words(self, origins: Sequence[Origin] = ()) -> str:
+        if self.which in ("last", "average"):
+            return "the last weights" if self.which == "last" else "the averaged weights"
+        words = f"the best weights, {'the EMA ' * (self.which == 'ema')}of step {self.step}"
+        earlier = next((one for one in origins if one.step >= self.step), None)
+        return words + (f", inherited from {earlier.run:.100}@{earlier.step}" if earlier else "")
+
+
+@dataclass(frozen=True)
 class PhaseProgress:
     """How far one phase of a plan has come, and what it has found."""
 
@@ -117,6 +115,12 @@ class PhaseProgress:
     """The best first, where several best snapshots are kept."""
     patience_mark: float | None = None
     patience_waited: int = 0
+    best_score: Score | None = None
+    best_is_ema: bool = False
+
+    @property
+    def points(self) -> list[Row]:
+        return [row.as_point() for row in self.curve]
 
     def new_validation_loss(self) -> float | None:
         """The latest validation loss of the last completed epoch, if it had one."""
@@ -148,6 +152,10 @@ class Progress:
     last_loss: float | None = None
     calm_steps: int = 0
     """Consecutive steps whose change of loss was within the tolerance."""
+    skipped_steps: int = 0
+    """Those that made no update, because their loss or their gradients were not finite."""
+    skipped_in_a_row: int = 0
+    final: FinalWeights | None = None
     before_ending: Progress | None = None
     """Where the phase began to end, which is where it goes on if it is given more to do."""
 
@@ -165,6 +173,10 @@ class Progress:
         return [row for phase in self.phases for row in phase.curve]
 
     @property
+    def points(self) -> list[Row]:
+        return [row for phase in self.phases for row in phase.points]
+
+    @property
     def best_phase(self) -> PhaseProgress | None:
         """The phase that the best model comes from."""
         return next((p for p in reversed(self.phases) if p.best_epoch is not None), None)
@@ -178,6 +190,8 @@ class LoopRecord:
     progress: Progress
     left_out: tuple[str, ...] = ()
     """The frozen parameters that the snapshot does not hold."""
+    by_step: Mapping[str, list[Window]] = field(default_factory=dict)
+    """The snapshot's other curve, if it was read."""
 
     @classmethod
     def of(cls, phases: Sequence[str], progress: Progress, left_out: Iterable[str]) -> LoopRecord:
@@ -190,28 +204,56 @@ class LoopRecord:
         """Before the run has started, this is its first phase with nothing done."""
         return (self.progress.phases or (PhaseProgress(KINDS[self.kind][0]),))[-1]
 
-    def to_plain(self, curves: Sequence[Callable[[Any], Any]] = ()) -> dict[str, Any]:
-        """`curves` may have a function for each phase, which gives what to store for its rows."""
-        position = _plain(self.progress, curves or [_plain_rows] * len(self.progress.phases))
+    def shows_more_by_step(self) -> bool:
+        """Whether the rows are too far apart to show how the training loss went."""
+        rows = sum(len(phase.curve) for phase in self.progress.phases)
+        return bool(self.by_step.get("loss")) and (rows < 2 or self.progress.step >= 20 * rows)
+
+    def to_plain(self, cache: dict[int, Columns] | None = None) -> dict[str, Any]:
+        """With the same `cache` each time, only the rows that are new are converted."""
+        progress, phases, cache = (
+            self.progress,
+            self.progress.phases,
+            {} if cache is None else cache,
+        )
+        pairs = ((cache.setdefault(n, Columns()), phase) for n, phase in enumerate(phases))
+        position = _plain(progress, [{"curve": encode(phase.curve)} for encode, phase in pairs])
+        if (before := progress.before_ending) is not None:
+            position["before_ending"] = _plain(before, map(_own_rows, before.phases, phases))
         return {"kind": self.kind, "version": VERSION, **position, "left_out": list(self.left_out)}
 
+    @staticmethod
+    def without_curve(plain: dict[str, Any]) -> dict[str, Any]:
+        """What kept weights have of the result of `to_plain`."""
+        phases = [phase | {"curve": []} for phase in plain["phases"]]
+        return plain | {"phases": phases, "before_ending": None}
 
-def _plain_rows(rows: Sequence[Row | RankedStep]) -> list[dict[str, Any]]:
-    return [dict(vars(row)) for row in rows]
+
+def _own_rows(earlier: PhaseProgress, later: PhaseProgress) -> dict[str, Any]:
+    shared = shared_length(earlier.curve, later.curve)
+    return {"shared_rows": shared, "curve": Columns()(earlier.curve[shared:])}
 
 
-def _plain(progress: Progress, curves: Sequence[Callable[[Any], Any]]) -> dict[str, Any]:
-    return {
-        **vars(progress),
-        "stage": progress.stage.value,
-        "phases": [
-            {**vars(phase), "curve": curve(phase.curve), "leaders": _plain_rows(phase.leaders)}
-            for phase, curve in zip(progress.phases, curves, strict=False)
-        ],
-        "score": progress.score and dict(vars(progress.score)),
-        "ema_score": progress.ema_score and dict(vars(progress.ema_score)),
-        "before_ending": progress.before_ending and _plain(progress.before_ending, curves),
-    }
+def _plain(progress: Progress, curves: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    plain = dataclasses.asdict(dataclasses.replace(progress, phases=(), before_ending=None))
+    plain["phases"] = [
+        dataclasses.asdict(dataclasses.replace(phase, schedule_state=None, curve=()))
+        | {"schedule_state": phase.schedule_state, **curve}
+        for phase, curve in zip(progress.phases, curves, strict=True)
+    ]
+    return plain | {"stage": progress.stage.value}
+
+
+def _with_curves(progress: Progress, plain: Any, later: Sequence[PhaseProgress] = ()) -> Progress:
+    phases = []
+    for number, (phase, stored) in enumerate(zip(progress.phases, plain["phases"], strict=True)):
+        own = rows_of(found) if isinstance(found := stored.get("curve"), Mapping) else phase.curve
+        shared = checked(stored.get("shared_rows", 0), int, "shared_rows")
+        earlier = later[number].curve[:shared] if number < len(later) else ()
+        phases.append(dataclasses.replace(phase, curve=earlier + own))
+    if (before := progress.before_ending) is not None and before.phases:
+        before = _with_curves(before, plain["before_ending"], phases)
+    return dataclasses.replace(progress, phases=tuple(phases), before_ending=before)
 
 
 def is_snapshot(tree: object) -> bool:
@@ -220,28 +262,39 @@ def is_snapshot(tree: object) -> bool:
     return isinstance(kind, str) and kind in KINDS
 
 
-def read_loop(tree: Any, source: str) -> LoopRecord | None:
-    """The loop record of a tree, which need not be trusted, or None if it is no snapshot."""
+def has_only_weights(keys: Iterable[Any]) -> bool:
+    """Whether these are the entries of a step's kept weights."""
+    return set(keys) - {"ema"} == {"loop", "model"}
+
+
+def read_loop(tree: Any, source: str, *, with_curves: bool = False) -> LoopRecord | None:
+    """The loop record of a tree, which need not be trusted, or None if it is no snapshot.
+
+    The curves are tensors. Unless they are asked for, nothing is read beyond the manifest.
+    """
     if not is_snapshot(tree):
         return None
     record = tree["loop"]
     try:
-        if (version := _checked(record.get("version"), int, "version")) != VERSION:
+        if (version := checked(record.get("version"), int, "version")) not in (1, VERSION):
             raise UnsupportedVersion(
                 f"{source} holds a loop record of version {version}, and this release reads "
-                f"version {VERSION}. Upgrade tensorstore-fmt."
+                f"versions 1 and {VERSION}. Upgrade tensorstore-fmt."
             )
-        progress = _checked(record, Progress, "loop")
+        progress = checked(record, Progress, "loop")
         if not progress.phases and record.get("stage") != Stage.NEW:
             raise ValueError("it has no phase")
-        left_out = _checked(record.get("left_out") or (), tuple[str, ...], "left_out")
+        if with_curves and progress.phases:
+            progress = _with_curves(progress, record)
+        left_out = checked(record.get("left_out") or (), tuple[str, ...], "left_out")
     except ValueError as error:
         raise CorruptFile(f"In {source}, the loop record is invalid: {error}.") from None
-    return LoopRecord(record["kind"], progress, left_out)
+    by_step = read_windows(tree, source) if with_curves else {}
+    return LoopRecord(record["kind"], progress, left_out, by_step)
 
 
-def require_loop(tree: Any, source: str) -> LoopRecord:
-    if (record := read_loop(tree, source)) is None:
+def require_loop(tree: Any, source: str, *, with_curves: bool = False) -> LoopRecord:
+    if (record := read_loop(tree, source, with_curves=with_curves)) is None:
         raise Mismatch(
             f"{source} is not a snapshot of a run: it has no loop record. "
             "tensorstore_fmt.load reads it."
@@ -256,27 +309,34 @@ def trainer_of(tree: Any) -> str | None:
     return name[:60] if isinstance(name, str) else None
 
 
+def pruned_from(tree: Any) -> Sequence[Any]:
+    """What `tsf prune` has taken out of a snapshot."""
+    return found if isinstance(found := tree.get("pruned"), list) else ()
+
+
 def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
     """Oldest first. The tree need not be trusted."""
     try:
         found = tree.get("origins") if is_snapshot(tree) else None
-        origins: tuple[Origin, ...] = _checked(found or (), tuple[Origin, ...], "origins")
+        origins: tuple[Origin, ...] = checked(found or (), tuple[Origin, ...], "origins")
     except ValueError as error:
         raise CorruptFile(f"In {source}, the run's origins are invalid: {error}.") from None
     return origins
 
 
-def _checked(value: Any, kind: Any, name: str) -> Any:
+def checked(value: Any, kind: Any, name: str) -> Any:
     """The value as the type that its field declares. Raises ValueError if it is of another."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
     if origin in (UnionType, typing.Union):  # Each union here is "X | None".
-        return None if value is None else _checked(value, arguments[0], name)
+        return None if value is None else checked(value, arguments[0], name)
+    if arguments[:1] == (Row,) and isinstance(value, Mapping):
+        return ()  # `_with_curves` reads columns.
     if origin is tuple and isinstance(value, list | tuple):
-        return tuple(_checked(item, arguments[0], name) for item in value)
+        return tuple(checked(item, arguments[0], name) for item in value)
     if origin is Mapping and isinstance(value, Mapping):
-        return {str(key): _checked(item, arguments[1], key) for key, item in value.items()}
+        return {str(key): checked(item, arguments[1], key) for key, item in value.items()}
     if isinstance(value, str) and (kind is str or (origin is Literal and value in arguments)):
         return value
     if kind is Stage and value in list(Stage):
@@ -291,7 +351,7 @@ def _checked(value: Any, kind: Any, name: str) -> Any:
             raise ValueError(f"an entry in {name!r:.60} is not a dict")
         # An entry that an older snapshot lacks takes its field's default.
         given = {
-            key: _checked(value.get(key), its_kind, key)
+            key: checked(value.get(key), its_kind, key)
             for key, its_kind, required in _fields(typing.cast(Any, kind))
             if required or value.get(key) is not None
         }
@@ -343,9 +403,11 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
         raise ValueError(f"The weights must be one of {', '.join(CHOICES)}, not {which!r}.")
     if (loop := read_loop(tree, source)) is None:
         raise Mismatch(f"{source} is not a snapshot of a run, so it has no {which} weights.")
+    if which == "last" and "last" in pruned_from(tree):
+        raise Mismatch(f"{source} has no last weights: `tsf prune` has kept only the final ones.")
     key = "ema" if which == "average" and not tree.get(which) and tree.get("ema") else which
     # Kept weights are the only ones in their file, so they are what its default gives too.
-    is_kept = tree.keys() == {"loop", "model"}
+    is_kept = has_only_weights(tree)
     is_model = which == "last" or (is_kept and which == "final")
     model, overlay = tree.get("model"), {} if is_model else tree.get(key)
     if overlay is None and is_kept:

@@ -78,7 +78,7 @@ class LightningHost:
         self._checkpoint: dict[str, Any] | None = None
         self._stored: Settings = {}
         self._losses: list[Any] = [0.0, 0]
-        self._losses_before = 0
+        self._losses_before = self._step = 0
         self._best: tuple[RankedStep, ...] = ()
         self._mid_epoch, self._is_cut = True, False
         self._validates: bool | None = None
@@ -127,6 +127,7 @@ class LightningHost:
         self._has_source = source is not None
         settings = start.settings_of(trainer, ranks, has_source=self._has_source)
         self._settings = ranks.broadcast(settings)
+        self._early_weights = set(self._settings["weights"])
         how = "ckpt_path", start.HOW_TO_START_AFRESH
         elsewhere = None if is_asked or source is None else os.fspath(source)
         asked = Start("resume" if is_asked else "auto", *how, elsewhere)
@@ -139,8 +140,10 @@ class LightningHost:
         """The newest snapshot as one of Lightning's checkpoints, if there is one."""
         trainer, module, ranks = self._trainer, self._trainer.lightning_module, self._ranks
         self._refuse_unsupported()
-        if not (self._settings["weights"] or self._has_source):
-            self._settings["weights"] = ranks.broadcast(weights_of({"model": module}, ranks.size))
+        if start.is_built_late(module) and not self._has_source:
+            early = {k: v for k, v in self._settings["weights"].items() if k in self._early_weights}
+            late = ranks.broadcast(weights_of({"model": module}, ranks.size))
+            self._settings["weights"] = late | early
         self._switches = Switches({"model": module}, Modes(module))
         state = bare_state(module) if self._options.skip_frozen else {}
         names = {name for name, one in state.items() if not getattr(one, "requires_grad", True)}
@@ -173,8 +176,8 @@ class LightningHost:
             trainer.fit_loop._data_source.is_module()
             and not trainer.reload_dataloaders_every_n_epochs
         ):
-            loaders = {"training data": [one.data for one in self.loaders.passes]}
-            self._complete("samples", samples_of(loaders, self._ranks))
+            loaders = {str(number): one.data for number, one in enumerate(self.loaders.passes)}
+            self._complete("samples", samples_of({"training data": loaders}, self._ranks))
 
     def _complete(self, group: str, own: dict[str, str]) -> None:
         own, before = self._ranks.broadcast(own), self._stored.get(group, {})
@@ -241,7 +244,7 @@ class LightningHost:
         if ranks.rank and not same_ranks:
             saved["torchmetrics"] = {}
         self._saved, self._checkpoint = saved, checkpoint
-        self.curve = require_loop(file.lazy(), file.path).progress.curve
+        self.curve = require_loop(file.lazy(), file.path, with_curves=True).progress.curve
         return notices
 
     def modules_restored(self) -> None:
@@ -273,7 +276,8 @@ class LightningHost:
         self._metrics = RunningStates({"model": trainer.lightning_module})
         self._buckets = Buckets([trainer.strategy.model], self._ranks)
         self._frozen.note()  # They may have been moved to a device, or cast.
-        self._checkpointer.start(trainer.global_step)
+        total = trainer.max_steps if trainer.max_steps >= 0 else None
+        self._checkpointer.start(trainer.global_step, total_steps=total)
         stack.callback(lambda: note_end(self._settings, self._objects(), self._ranks))
         if self._resumed is None:
             if self.ckpt_path:
@@ -352,7 +356,10 @@ class LightningHost:
         stack.enter_context(wrapped(holder, name, followed))
 
     def _before_batch(self, batch: Any, _: None) -> None:
-        self._losses_before = self._losses[1]
+        self._losses_before, self._step = self._losses[1], self._trainer.global_step + 1
+        for optimizer in self._trainer.optimizers[:1]:
+            rate = optimizer.param_groups[0].get("lr")
+            self.snapshotter.host.curve.add(self._step, {"learning_rate": rate})
         self.snapshotter.check.before_batch(batch)
 
     def _before_backward(self, loss: torch.Tensor, _: None) -> None:
@@ -369,7 +376,9 @@ class LightningHost:
         trainer = self._trainer
         is_divided = trainer.lightning_module.automatic_optimization
         scale = trainer.accumulate_grad_batches if is_divided else 1
-        self._losses = [self._losses[0] + loss.detach().float().mean() * scale, self._losses[1] + 1]
+        loss = loss.detach().float().mean() * scale
+        self._losses = [self._losses[0] + loss, self._losses[1] + 1]
+        self.snapshotter.host.curve.add(self._step, {"loss": loss})
 
     def after_batch(self, steps: int) -> None:
         self.has_stepped = True
@@ -497,7 +506,15 @@ class LightningHost:
         frozen = self._frozen.left_out()
         step, epoch = trainer.global_step, trainer.current_epoch
         return {
-            "loop": loop_part(step, epoch, stop_reason=reason, curve=self.curve, left_out=frozen),
+            "loop": loop_part(
+                step,
+                epoch,
+                stop_reason=reason,
+                curve=self.curve,
+                left_out=frozen,
+                best_step=next((one.step for one in self._best if one.step >= 0), None),
+                ends_with="average" if final else "last",
+            ),
             "model": Part(lambda: model),
             "optimizer": Part(lambda: optimizers),
             **{name: Part(partial(averages.get, name)) for name in averages},
