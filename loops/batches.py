@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loops.data import ResumableLoader
-from loops.runtime.device import Device, device_at
+from loops.runtime.device import CudaDevice, device_at
 from loops.runtime.nested import copy_of, map_leaves, named_parts
 
 __all__ = ["AmbiguousBatchSize", "batch_size", "on_device", "to_device"]
@@ -83,7 +83,7 @@ def on_device(loader: ResumableLoader[Any], device: torch.device | str) -> Itera
         An iterator over one pass of the loader.
     """
     target = device_at(device)
-    if target.copies_ahead:
+    if isinstance(target, CudaDevice):
         return (_moved(batch if loader._is_fresh else copy_of(batch), target) for batch in loader)
     where = target.where
     if where.type == "cpu":
@@ -105,7 +105,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return source.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
 
 
-def _moved(batch: Any, device: Device) -> Any:
+def _moved(batch: Any, device: CudaDevice) -> Any:
     """The batch on the device. The host waits for none of the copies of its dense tensors."""
     found: dict[int, torch.Tensor] = {}
 

@@ -1,4 +1,4 @@
-"""The device that a run computes on, as one small object. No other module asks for its type."""
+"""The device that a run computes on, as one small object."""
 
 import os
 from collections.abc import Iterable
@@ -20,22 +20,12 @@ class Device:
     That is right for the CPU, and safe for MPS and XPU, which may have no float64.
     """
 
-    copies_ahead = False
-    """Whether a batch is copied by `start_copies`, while the device is at the step before it."""
-
     def __init__(self, where: torch.device) -> None:
         self.where = where
 
     def keep(self, scalar: torch.Tensor) -> Number:
         """A loss as a number for sums, in float64."""
         return scalar.item()
-
-    def start_copies(self, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
-        """The tensors on this device, and an event to give to `wait_for` before they are used."""
-        return [tensor.to(self.where) for tensor in tensors], None
-
-    def wait_for(self, event: Any, copies: list[torch.Tensor]) -> None:
-        """Make the device's later work wait for these copies. The host does not wait."""
 
     def hides_dropout_state(self, model: nn.Module) -> bool:
         """Whether the model's dropout has a state that only `renew_dropout_state` controls."""
@@ -52,8 +42,6 @@ class Device:
 class CudaDevice(Device):
     """The host runs ahead of it, so numbers stay there and batches come on a side stream."""
 
-    copies_ahead = True
-
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
         self._stream = torch.cuda.Stream(where)
@@ -62,6 +50,7 @@ class CudaDevice(Device):
         return scalar.detach().to(self.where, torch.float64).reshape(())
 
     def start_copies(self, tensors: list[torch.Tensor]) -> tuple[list[torch.Tensor], Any]:
+        """The tensors on this device, and an event to give to `wait_for` before they are used."""
         # A copy from pageable memory would hold the host up.
         pinned = [one if one.is_pinned() else one.clone().pin_memory() for one in tensors]
         with torch.cuda.stream(self._stream):
@@ -69,6 +58,7 @@ class CudaDevice(Device):
         return copies, self._stream.record_event()
 
     def wait_for(self, event: Any, copies: list[torch.Tensor]) -> None:
+        """Make the device's later work wait for these copies. The host does not wait."""
         current = torch.cuda.current_stream(self.where)
         current.wait_event(event)
         for tensor in copies:

@@ -38,16 +38,11 @@ class CopyStream:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = self._new_stream()
+        self._stream = torch.cuda.Stream(device)
         self._warned = False
         self._slots: SimpleQueue[_Slot] = SimpleQueue()
         for _ in range(_SLOTS):
             self._slots.put(_Slot())
-
-    # The calls that are CUDA's own. A test replaces these.
-
-    def _new_stream(self) -> Any:
-        return torch.cuda.Stream(self._device)
 
     def follow_caller(self) -> None:
         """Make later copies wait for what the calling thread has launched so far."""
@@ -89,8 +84,6 @@ class CopyStream:
                 return False
         memory.before_release(buffer, unregister)
         return True
-
-    # What is built on them.
 
     def pin(self, buffer: memoryview) -> None:
         """A copy to memory that is not pinned is slower, and as correct."""

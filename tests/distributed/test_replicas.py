@@ -18,7 +18,7 @@ from .jobs import mesh
 
 def state(rank, device="cpu"):
     large, same = torch.full((5000,), float(rank == 2)).to(device), torch.ones(5000).to(device)
-    return {"same": same, "large": large, "tied": large, "small": torch.tensor(rank)}
+    return {"same": same, "large": large, "tied": large, "small": torch.tensor(rank).to(device)}
 
 
 def listed(tree):

@@ -88,8 +88,9 @@ def test_views_with_a_conjugate_or_a_negative_bit_are_saved_with_their_values(pa
 
 def test_generators_are_restored_from_a_tree_that_was_loaded_to_the_device(path):
     generators = [np.random.Generator(np.random.MT19937(1)), torch.Generator().manual_seed(1)]
-    tsf.save(generators, path)
-    of_numpy, of_torch = tsf.load(path, device="cuda")
+    tsf.save([*generators, np.random.RandomState(1)], path)
+    of_numpy, of_torch, legacy = tsf.load(path, device="cuda")
+    assert legacy.rand() == np.random.RandomState(1).rand()
     assert of_numpy.random() == generators[0].random()
     assert torch.equal(of_torch.get_state(), generators[1].get_state())
 

@@ -137,3 +137,26 @@ def test_data_on_the_device_resumes_and_other_data_there_is_refused(tmp_path):
 def test_a_kind_of_accelerator_that_is_not_there_is_refused():
     with pytest.raises(ValueError, match="finds no XPU device"):
         loops.fit(**job(device="xpu"))
+
+
+def test_a_torchmetrics_object_follows_predictions_that_are_on_the_host():
+    def loss(model, batch):
+        logits = model(batch[0])
+        return loops.Output(logits.mean(), None, logits.cpu(), batch[1].cpu())
+
+    scores = {
+        "ours": metrics.Accuracy(),
+        "theirs": torchmetrics.Accuracy("multiclass", num_classes=3),
+    }
+    found = loops.evaluate(network(), fixed_images(30, 4), loss=loss, metrics=scores, device="cuda")
+    assert 0 < found.metrics["ours"] == pytest.approx(found.metrics["theirs"])
+
+
+@pytest.mark.filterwarnings("error::loops.Notice")
+def test_global_accumulate_has_no_notice_on_the_hosts_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    torch.set_num_threads(2)
+    try:
+        assert loops.fit(**job(global_accumulate=2, device="cuda")).finished
+    finally:
+        torch.set_num_threads(1)
