@@ -480,8 +480,9 @@ def ones_or_a_mask(ones, *size, **options):
 
 
 @each
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(races=True))])
 def test_a_snapshot_holds_the_state_of_its_step_whatever_the_script_writes_next(
-    script, job, either_device
+    script, job, device
 ):
     def weights(run, wait):
         def write(model):
@@ -497,9 +498,9 @@ def test_a_snapshot_holds_the_state_of_its_step_whatever_the_script_writes_next(
         return {n: bits(loops.read_weights(f"{run.directory}@{n}")) for n in steps_in(run)}
 
     warnings.filterwarnings("ignore", "A parameter or its optimizer state changed")
-    expected = weights(job(device=either_device), wait=True)
+    expected = weights(job(device=device), wait=True)
     with held_back():
-        found = weights(job(device=either_device), wait=False)
+        found = weights(job(device=device), wait=False)
     common = found.keys() & expected.keys()
     assert len(common) >= len(expected) - 1 and all(found[n] == expected[n] for n in common)
 
