@@ -12,18 +12,23 @@ from loops import events, gradients, listeners
 from loops.runtime.ranks import RankGroup
 from loops.snapshots.curve import StepCurve
 from tensorstore_fmt.format.curves import read_windows
-from tests.devices import standing_in
 from tests.loops.runs import on, regression
 
 
-def test_full_windows_are_merged_a_spike_survives_and_snapshots_change_nothing():
+def test_full_windows_are_merged_a_spike_survives_and_snapshots_change_nothing(either_device):
     values = np.random.default_rng(0).random(3000)
     values[1234], values[2000] = 50, math.nan
 
     def state(snapshots):
         curve = StepCurve()
         for step, value in enumerate(values, 1):
-            curve.add(step, {"loss": torch.tensor(value), "late": step if step > 2995 else None})
+            curve.add(
+                step,
+                {
+                    "loss": torch.tensor(value).to(either_device),
+                    "late": step if step > 2995 else None,
+                },
+            )
             if step in snapshots:  # Even in the middle of the next step.
                 curve.add(step + 1, {"half": 1.0})
                 saved, curve = tsf.dumps(curve.state_at(step, RankGroup())), StepCurve()
@@ -34,8 +39,7 @@ def test_full_windows_are_merged_a_spike_survives_and_snapshots_change_nothing()
                 curve.add(step, {"half": 2.0})
         return curve.state_at(3000, RankGroup())
 
-    with standing_in():
-        unbroken = state(())
+    unbroken = state(())
     assert tsf.dumps(unbroken) == tsf.dumps(state((7, 512, 1500)))
     found = read_windows({"curve": unbroken}, "it")
     steps, means, highest = zip(*found["loss"], strict=True)

@@ -17,7 +17,7 @@ import loops
 import tensorstore_fmt as tsf
 from loops import Snapshots
 from loops.events import ResumeChecked, StepEnded, StepStarted
-from loops.runtime import digests
+from tensorstore_fmt.frameworks.folding import fold
 from tensorstore_fmt.storage import local
 from tests import processes
 from tests.cli.conftest import cli  # noqa: F401
@@ -283,14 +283,14 @@ def test_reading_leaves_numpy_s_spare_normal_as_a_restart_does(stop, tmp_path):
 
 def test_the_checksum_for_devices_sees_any_bit_and_any_swap():
     values = torch.randn(5000)
-    seen = {digests.fold(values).numpy().tobytes()}
+    seen = {fold([values])[0].numpy().tobytes()}
     for bit in range(0, 160_000, 1237):
         changed = values.clone()
         changed.view(torch.uint8)[bit // 8] ^= 1 << bit % 8
-        seen.add(digests.fold(changed).numpy().tobytes())
-    seen.add(digests.fold(values.roll(2048)).numpy().tobytes())
+        seen.add(fold([changed])[0].numpy().tobytes())
+    seen.add(fold([values.roll(2048)])[0].numpy().tobytes())
     signs = torch.ones(5000).index_fill(0, torch.tensor([1, 2049]), -1)
-    seen.add(digests.fold(values * signs).numpy().tobytes())
+    seen.add(fold([values * signs])[0].numpy().tobytes())
     assert len(seen) == 133
 
 
