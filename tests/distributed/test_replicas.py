@@ -18,7 +18,7 @@ from .jobs import mesh
 
 def state(rank, device="cpu"):
     large, same = torch.full((5000,), float(rank == 2)).to(device), torch.ones(5000).to(device)
-    return {"same": same, "large": large, "tied": large, "small": torch.tensor(rank)}
+    return {"same": same, "large": large, "tied": large, "small": torch.tensor(rank).to(device)}
 
 
 def listed(tree):
@@ -64,7 +64,8 @@ def test_each_rank_gets_its_own_back_and_any_other_reader_gets_rank_0s(on, tmp_p
         assert listed(tsf.load(path)) == listed(state(0))
     assert second_reader.read(path, (2, 3)) != second_reader.read(path)
     with tsf.open(path) as file:
-        assert "objects" not in file.features and file.version == (1, 1 + ("overlap" in mode))
+        assert "objects" not in file.features
+        assert file.version == (1, 2 if "overlap" in mode else 1)  # 1.2 notes a tensor's device.
 
 
 def read_in_every_way(rank, directory):
