@@ -17,6 +17,7 @@ from loops.runtime.wrappers import bare_modules
 from loops.snapshots.descriptions import Settings, describe, flat, text_digest, without_addresses
 from loops.snapshots.fingerprints import fingerprints
 from loops.snapshots.settings import environment
+from loops.snapshots.values import values_of
 from tensorstore_fmt.internal import Progress, Stage
 
 # Options of an optimizer that choose its kernels, and not what it computes.
@@ -58,6 +59,7 @@ def settings_of(state: TrainingState) -> Settings:
     data = {"training data": given.train_loader, "validation data": given.validation}
     code = {name: one for name, one in state.objects.code.items() if not hasattr(one, "observer")}
     found = fingerprints(modules, data, {**code, **state.objects.modules}, state.ranks)
+    found |= state.ranks.broadcast(values_of({**code, **state.objects.modules}))
     return dict(settings) | found | {"seed": settings["seed"] | found["seed"]}
 
 

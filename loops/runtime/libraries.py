@@ -40,7 +40,7 @@ def methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
     for name, member in list(vars(kind).items()):
         member = member.fget if isinstance(member, property) else member
         if isinstance(member, types.FunctionType | staticmethod | classmethod):
-            function = inspect.unwrap(cast(Any, getattr(member, "__func__", None)) or member)
+            function = inspect.unwrap(cast(Any, getattr(member, "__func__", member)))
             if isinstance(function, types.FunctionType):
                 yield name, function
 
@@ -53,6 +53,20 @@ def globals_in(code: types.CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from globals_in(inner)
+
+
+def variables_read_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    """Those of its closure and its module that it does not set, and its arguments' defaults."""
+    code = function.__code__
+    stores = ("STORE_GLOBAL", "STORE_DEREF")
+    stored = {one.argval for one in dis.get_instructions(code) if one.opname in stores}
+    found = {name: function.__globals__.get(name) for name in globals_in(code)}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    arguments = reversed(code.co_varnames[: code.co_argcount])
+    found |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
+    return ((name, one) for name, one in found.items() if name not in stored)
 
 
 @lru_cache(maxsize=4096)

@@ -1,6 +1,8 @@
 """Keeping tokens, keys and passwords out of snapshots and messages."""
 
+import argparse
 import re
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +14,7 @@ _SERVICES = "hf|hub|huggingface|face|api|auth|access|secret|private|wandb|aws|op
 _BY_NAME = re.compile(
     r"(.* )?(password|passwd|passphrase|secrets?|credentials?|apikey|authorization|cookie|dsn"
     rf"|({_SERVICES}|account|license|ssh) key( id)?|connection string|webhook( url)?"
+    r"|(db|database|sql|smtp|mail|redis|proxy|user|admin) (pass|pwd|pw)"
     rf"|({_SERVICES}|bearer|session|refresh|security|sas|slack|bot|neptune) token)|token|auth"
 )
 _IF_IT_LOOKS_RANDOM = re.compile(r"(.* )?(token|key|pass|pwd)")
@@ -20,7 +23,7 @@ _IN_TEXT = re.compile(
     r"(?<=://)[^/\s'\"@:]*(:[^\s'\"@]*)?(?=@)"
     r"|\bhf_[A-Za-z0-9]{30,}|\bsk-[A-Za-z0-9_-]{20,}|\b(gh[opsu]|github_pat)_\w{20,}"
     r"|\b(AKIA|ASIA)[A-Z0-9]{16}\b|\bxox[abp]-[\w-]{10,}|\beyJ[\w-]+\.[\w-]+\.[\w-]*"
-    r"|(?<=Bearer )[\w.~+/=-]+"
+    r"|(?<=Bearer )[\w.~+/=-]+|(?<=hooks\.slack\.com/)[\w/]+|(?<=/api/webhooks/)[\w/-]+"
 )
 _ASSIGNED = re.compile(
     r"(?<![\w-])(?P<query>[?&])?(?P<name>[\w-]{1,64})['\"]?(=|: ?)['\"]?(?P<value>[^\s'\"&,)}]+)"
@@ -72,6 +75,8 @@ def masked(value: Any, name: object = "") -> Any:
         given = items_of(value)
         items = {key: masked(item, key) for key, item in given.items()}
         return value if all(items[key] is item for key, item in given.items()) else items
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return value if (own := masked(vars(value))) is vars(value) else type(value)(**own)
     if type(value) in (list, tuple):
         # In a command line, the item before a value is its name.
         flags = ["", *(one if type(one) is str and one.startswith("--") else "" for one in value)]

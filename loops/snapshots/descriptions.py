@@ -6,6 +6,7 @@ import enum
 import functools
 import os
 import re
+import socket
 import types
 from collections.abc import Mapping, MutableSequence
 from typing import Any
@@ -19,6 +20,7 @@ Settings = dict[str, dict[str, str]]
 """Descriptions by name, in groups that are each treated in one way."""
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID", "AWS_BATCH_JOB_ID")
 _SIMPLE = (bool, int, float, str, type(None))
 
 
@@ -102,6 +104,15 @@ def flat(name: str, value: Any, key: object = None) -> dict[str, str]:
     if is_secret(name if key is None else key, value):
         return {}
     if not isinstance(value, Mapping):
-        return {name: masked_text(describe(masked(value)))}
+        return {name: _without_job(masked_text(describe(masked(value))), value)}
     items = items_of(value).items()
     return {k: v for own, item in items for k, v in flat(f"{name}[{own!r}]", item, own).items()}
+
+
+def _without_job(text: str, value: object) -> str:
+    """A path or a name may have the scheduler's id for this job in it, or the node's name."""
+    if isinstance(value, str | os.PathLike):
+        for own in (*map(os.environ.get, _JOB_IDS), socket.gethostname()):
+            if own and len(own) > 3 and not own.isalpha():
+                text = re.sub(rf"(?<![^\W_]){re.escape(own)}(?![^\W_])", "<this job>", text)
+    return text

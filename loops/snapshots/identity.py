@@ -9,6 +9,7 @@ from typing import Any, Literal
 from loops.runtime.secrets import is_secret, masked_text, words_of
 from loops.snapshots.descriptions import Settings
 from loops.snapshots.fingerprints import LOADED
+from loops.snapshots.values import HINTS, VALUES
 from tensorstore_fmt.internal import some
 
 Request = Literal["auto", "resume", "afresh"]
@@ -16,6 +17,7 @@ Changes = dict[str, dict[str, str]]
 """By kind, a sentence for each name that differs."""
 
 REFUSED_CHANGES = ("config", "model", "data", "seed", "vocabulary", "code")
+_SHARED_ONLY = ("training", "environment", "seed", "samples", "code", VALUES, HINTS)
 _OF_IDENTITY = ("training", "optimizer", "model", "seed", "origin", "data")
 
 _PLACES = "output|out|logs?|logging|save|cache|tmp|temp|scratch|work|run|results?|checkpoints?|ckpt"
@@ -29,6 +31,7 @@ _OF_ONE_START = re.compile(
     r"|(local|global|node) rank|world size|nnodes|(num |n )?(gpus?|devices?|workers|proc)( ids?)?"
     r"|(.* )?num (workers|proc)|(.* )?(host|hostname|port|pid|timestamp)|start time|date"
     r"|(transformers|peft|torch|lightning|library|python|cuda) version"
+    r"|scratch|te?mp|(.* )?nodes?( ?list)?|dist (url|backend)|init method|(restart|requeue) count"
     r"|resume( from.*)?|verbose|pin memory|prefetch factor|persistent workers"
 )
 """Settings that say where output goes, what is logged, or where the job runs."""
@@ -56,7 +59,7 @@ def changes(old: Settings, new: Settings, *, of_fit: bool, own_data: bool = Fals
     other_ranks = has_other.get("the number of ranks", False)
     for group in {**old, **new}.keys() - {"run", "weights"}:
         before, now = old.get(group, {}), new.get(group, {})
-        is_strict = of_fit and group not in ("training", "environment", "seed", "samples", "code")
+        is_strict = of_fit and group not in _SHARED_ONLY
         for name in {**before, **now} if is_strict else [one for one in now if one in before]:
             one, other = before.get(name, "absent"), now.get(name, "absent")
             if one == other:
@@ -64,6 +67,11 @@ def changes(old: Settings, new: Settings, *, of_fit: bool, own_data: bool = Fals
             kind = {"samples": "order" if "'s order" in name else "data"}.get(group, group)
             if group == "config" or (group == "training" and not of_fit):
                 kind = _kind_of_setting(name, one, other, group, other_ranks)
+            elif group in (VALUES, HINTS):
+                # A script may work a value out from the number of ranks.
+                kind = "training" if group == VALUES and not other_ranks else HINTS
+                kind = _kind_of_setting(re.split(r"[. ]", name)[-1], one, other, kind, other_ranks)
+                kind = HINTS if kind in ("limits", "batch") else kind
             elif group == "model" and has_other.get("torch's version"):
                 kind = "" if _is_same_module(one, other) else kind
             elif group == "data" and own_data and other_ranks:
@@ -106,6 +114,8 @@ def _is_same_module(one: str, other: str) -> bool:
 def _sentence(name: str, one: str, other: str, group: str) -> str:
     if group == "code":
         return name.partition(" under ")[0]
+    if name.endswith("'s samples"):
+        return f"the {name} differ"
     one, other = masked_text(one), masked_text(other)
     pairs = enumerate(zip_longest(one, other))
     start = next((at for at, (a, b) in pairs if a != b), 0) - _SHOWN_BEFORE
@@ -194,7 +204,7 @@ def decide(
         kinds = {number: found - {"training"} for number, found in kinds.items()}
     same = [run for run in runs if not kinds[run.number]]
     for run in same:
-        is_unchanged = not run.changes.keys() & {"limits", "code"}
+        is_unchanged = not run.changes.keys() & {"limits", "code", HINTS}
         if run.is_finished and run.was_cut_short and is_unchanged:
             line = (
                 f"{run.where} has this run finished, and its script was cut short later, so this "
@@ -206,7 +216,9 @@ def decide(
         line = "That run is unfinished, and has the same settings, data and starting weights."
         return choice if choice.action == "refuse" else Choice("resume", line, same[-1].number)
     if same:
-        return Choice("new", "The same run has finished there before.")
+        differs = listed(same[-1].changes, ["limits", HINTS, "code"])
+        line = f"The run that has finished there differs: {differs}." if differs else ""
+        return Choice("new", line or "The same run has finished there before.")
     for run in reversed(runs):
         if kinds[run.number] == {"data"} and not run.is_finished:
             line = (

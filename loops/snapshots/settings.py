@@ -10,19 +10,21 @@ import torch
 from torch import nn
 
 import tensorstore_fmt as tsf
-from loops.errors import SettingsChanged, notify
+from loops.errors import SettingsChanged, notify, say
 from loops.runtime.device import Device, device_at
 from loops.runtime.ranks import RankGroup
 from loops.snapshots import identity
 from loops.snapshots.descriptions import Settings, flat
 from loops.snapshots.fingerprints import note_trained, weights_of
 from loops.snapshots.identity import REFUSED_CHANGES, Changes, Earlier, listed
+from loops.snapshots.values import HINTS, VALUES, values_of
 from loops.state.objects import UserObjects
 from loops.verdict.restored import unpacked
 from tensorstore_fmt.internal import COMPILED, Progress, Stage, require_loop
 
 _left_by: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
 """By a run's id, the weights that its starts in this process have left in the model."""
+_values_left_by: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
 
 
 def environment(model: nn.Module, device: Device, ranks: RankGroup) -> dict[str, str]:
@@ -58,6 +60,22 @@ def note_end(settings: Settings, objects: UserObjects, ranks: RankGroup) -> None
     note_trained(objects.trained())
     if "run" in settings:
         _left_by[settings["run"]["id"]].append(weights_of(objects.modules, ranks.size))
+        for group in values_of({**objects.code, **objects.modules}).values():
+            _values_left_by[settings["run"]["id"]].update(group.items())
+
+
+def as_at_first(old: Settings, new: Settings) -> Settings:
+    """A start's values, with the first ones for those that the run has changed in live objects."""
+    left = _values_left_by.get(old.get("run", {}).get("id", ""), ())
+    return {
+        group: {
+            name: old[group][name] if (name, text) in left else text
+            for name, text in new[group].items()
+            if (name, text) not in left or name in old.get(group, {})
+        }
+        for group in (VALUES, HINTS)
+        if group in new
+    }
 
 
 def produced_by(settings: Settings, file: tsf.File) -> Iterator[Mapping[str, str]]:
@@ -97,6 +115,7 @@ class Comparison:
     def notices(self, allowed: Collection[str]) -> list[str]:
         """What keeps the resume from being exact. Raises `SettingsChanged` if it may not go on."""
         old, new, path = self.old, self.new, str(self.file.path)
+        new.update(as_at_first(old, new))
         is_own = identity.is_own(old, new, produced_by(old, self.file))
         compared = new | {"weights": {}} if is_own or self.is_new_branch else new
         found = identity.changes(old, compared, of_fit=self.of_fit, own_data=self.own_data)
@@ -126,6 +145,8 @@ class Comparison:
         """These may change nothing, so the steps that are repeated are still compared."""
         if "code" in found and self.has_work:
             notify(f"Resuming with changed code: {listed(found, ['code'])}.")
+        if HINTS in found:
+            say(f"These values differ from the run's, if they matter: {listed(found, [HINTS])}.")
         if "fresh" in found:
             notify(
                 f"This start counts as the run in {self.file.path}, though "

@@ -55,6 +55,8 @@ class Resumed:
     is_finite: bool
     finish: Callable[[], None]
     """Sets the found state and the generators. The host calls it after the start hooks."""
+    unsaved: Sequence[str] = ()
+    """The paths of what training had changed, and the snapshot lacks."""
 
 
 class Snapshotter:
@@ -287,7 +289,9 @@ class Snapshotter:
                 self.check.restored = recorded and Restored.of(recorded, host.objects(), self.found)
 
         label = tree[record].get("check")
-        return Resumed(str(file.path), step, notices, label, is_finite, finish)
+        unsaved = [path for part, path in recorded or () if part == "attribute"]
+        unsaved = [path for path in unsaved if path not in found]
+        return Resumed(str(file.path), step, notices, label, is_finite, finish, unsaved)
 
     def _found_in(self, file: tsf.File, rank: int, same_ranks: bool) -> tuple[Any, Any]:
         """This rank's found state, and the digests that its restore must give."""
@@ -436,7 +440,7 @@ class Snapshotter:
         tree: dict[str, Any] = state_of(host.parts(), ranks)
         if not self.found.is_watching:
             self.watch()
-        records = self.found.records()
+        records = self.found.records(is_pausing=objects.is_pausing)
         shared = {path: records.pop(path) for path in shared_among(ranks, records)}
         digests = of_state(objects, whole=False, generators=not host.ranks_alike)
         if not host.ranks_alike:  # Those ranks' attributes follow the batches that each has had.

@@ -12,7 +12,7 @@ from loops.runtime.secrets import masked_text
 from loops.snapshots import identity
 from loops.snapshots.descriptions import Settings
 from loops.snapshots.identity import Choice, Earlier, Request
-from loops.snapshots.settings import produced_by
+from loops.snapshots.settings import as_at_first, produced_by
 from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.internal import Stage, require_loop, trainer_of
 
@@ -138,7 +138,8 @@ def _look_at(
 
     is_own = identity.is_own(old, settings, produced())
     files.close()
-    found = identity.changes(old, settings | {"weights": {}} if is_own else settings, of_fit=False)
+    now = settings | as_at_first(old, settings) | ({"weights": {}} if is_own else {})
+    found = identity.changes(old, now, of_fit=False)
     if not has_applied:
         found["origin"] = {"": f"it did not start from {masked_text(start.source or '')}"}
     if is_newest and start.stock_has_gone_on:

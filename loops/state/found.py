@@ -1,5 +1,7 @@
 """Found state: what training has changed in the run's objects, though nobody named it."""
 
+import os
+import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,11 +13,14 @@ import torch
 from torch import nn
 
 import tensorstore_fmt as tsf
+from loops.runtime.clocks import CLOCKS, clock_of
 from loops.runtime.digests import WHOLE, dense_parts, digests, request_for, tensor_digests
+from loops.runtime.libraries import is_scripts, methods_of, package_of
 from loops.runtime.ranks import RankGroup
+from loops.runtime.reachable import children
 from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.secrets import masked
-from loops.runtime.watch import SCALARS, Contents, Packing, filled, unpacked
+from loops.runtime.watch import CONTAINERS, SCALARS, Contents, Packing, filled, unpacked
 from loops.state.objects import UserObjects, has_state
 from loops.state.parts import Part
 from loops.state.search import ABSENT, Holder, Search, Whole
@@ -24,6 +29,8 @@ from tensorstore_fmt.internal import check, is_dtensor
 _LEAST_LIMIT_BYTES = 256 << 20
 _TIMES_THE_MODEL = 4
 """An attribute may take the larger of these. A float32 average is twice a bfloat16 model."""
+_PLAIN = (torch.Tensor, nn.Parameter)
+_STOPS = frozenset({"should_training_stop", "should_stop"})
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,8 @@ class FoundState:
         self._changed: dict[str, None] = {}
         self._at_start: dict[str, int] = {}
         """The digest of each place that had arrays."""
+        self._hooks, self._of_this_process = 0, set[str]()
+        self._iterators: list[str] = []
         self.is_watching = False
         self.saved: list[str] = []
         self.left: dict[str, LeftBehind] = {}
@@ -80,6 +89,17 @@ class FoundState:
         for path in (*with_arrays, *search.wholes):
             if path not in self._at_start and not self._is_left_out(path):
                 self._at_start[path] = self.digest_at(path)
+        self._hooks, self._iterators = search.count_hooks(), []
+        weights = [one for one in search.saved.values() if one.requires_grad and one.ndim > 1]
+        first = set(tensor_digests(weights)) if with_arrays else set()
+        for holder in (one for one in search.holders.values() if one.owner is not None):
+            for name, watch in holder.watches.items():
+                # A start hook would take its copy of the first weights from the resumed ones.
+                tensors = [one for one in watch.contents.arrays if torch.is_tensor(one)]
+                if first.intersection(tensor_digests(tensors)):
+                    self._changed[holder.prefix + name] = None
+            names = (name for name, one in holder.first.items() if _is_an_iterator(one))
+            self._iterators += (holder.prefix + name for name in names)
 
     # Looking
 
@@ -105,7 +125,9 @@ class FoundState:
             now = holder.read()
             if len(now) != len(holder.last) or not all(map(is_, now.values(), holder.last)):
                 holder.last = tuple(now.values())
-                changed |= dict.fromkeys(holder.prefix + name for name in _assigned(holder, now))
+                for name in list(_assigned(holder, now)):
+                    if not self._search.follow(holder, name, now.get(name)):
+                        changed[holder.prefix + name] = None
             for name, watch in holder.watches.items():
                 if watch.has_changed():
                     changed[holder.prefix + name] = None
@@ -123,6 +145,8 @@ class FoundState:
         """A quick one of what is at a path now. 0 stands for nothing."""
         with suppress(Exception):  # The script's own `state_dict` may raise anything.
             value = self._value_at(path)
+            if is_scripts(type(value)) and not isinstance(value, (*CONTAINERS, torch.Tensor)):
+                value = dict(children(value))
             return 0 if value is ABSENT else Contents().add([value], "", {}).digest()
         return 0
 
@@ -141,12 +165,15 @@ class FoundState:
 
     # Saving
 
-    def records(self) -> dict[str, Any]:
-        """What to store, by path. It also sets `saved` and `left`."""
+    def records(self, *, is_pausing: bool = False) -> dict[str, Any]:
+        """What to store, by path. It also sets `saved` and `left`.
+
+        If the script `is_pausing` the run, what made it do so would stop the next start too.
+        """
         self._look()
         records, self.left = {}, {}
         for path in (*self._search.trained, *self._changed):
-            if not self._is_left_out(path):
+            if not (self._is_left_out(path) or (is_pausing and self._may_stop(path))):
                 found = self._record(path)
                 if isinstance(found, LeftBehind):
                     self.left[path] = found
@@ -155,8 +182,23 @@ class FoundState:
         for path in self._flags_beside_the_rest(records):
             self.left[path] = LeftBehind("it may stand for something that is not saved", False)
             del records[path]
-        self.saved = list(records)
+        for path in (one for one in self._iterators if not self._is_left_out(one)):
+            self.left[path] = LeftBehind("an iterator's position cannot be read", False)
+        self._of_this_process = {
+            path for path, one in records.items() if "clock" in one or "is_path" in one
+        }
+        self.saved = [path for path, one in records.items() if "clock" not in one]
         return records
+
+    def _may_stop(self, path: str) -> bool:
+        """Whether it is a flag, or a callback's number, of an object that can ask for a stop."""
+        holder, name = self._search.attribute_at(path) or (None, "")
+        if holder is None or holder.owner is None:
+            return False
+        kinds = (bool,) if isinstance(holder.owner, nn.Module) else (bool, int, float)
+        bases = filter(is_scripts, type(holder.owner).__mro__)
+        names = (one.__code__.co_names for base in bases for _, one in methods_of(base))
+        return type(holder.read().get(name)) in kinds and any(map(_STOPS.intersection, names))
 
     def _record(self, path: str) -> dict[str, Any] | LeftBehind | None:
         search, whole = self._search, self._search.wholes.get(path)
@@ -187,14 +229,31 @@ class FoundState:
             return None if is_log else LeftBehind(why, matters)
         if value is ABSENT:
             return {}
-        if isinstance(value, str) and masked(value, name) is not value:
+        if _has_a_secret(value, name):
             return None
+        if clock := clock_of(name, value):
+            return {"clock": clock} if value <= time.time() else None
+        if value is not first and (number := self._alias_of(value)) is not None:
+            return {"alias": number, "is_itself": id(value) in search.saved}
         found = self._packed(lambda: Packing(value, watch, first, search.seen, self._limit))
         if isinstance(found, LeftBehind):
             matters |= has_state(value) and id(value) not in search.seen
             return None if is_log and isinstance(value, list) else LeftBehind(found.reason, matters)
+        if isinstance(value, str | os.PathLike) and os.path.isabs(value) and os.path.exists(value):
+            return found | {"is_path": True}
         is_buffer = isinstance(holder.owner, nn.Module) and name in holder.owner._buffers
         return found | {"is_buffer": True} if is_buffer else found
+
+    def _alias_of(self, value: object) -> int | None:
+        """The number of the saved tensor that a value is another name for."""
+        if type(value) not in _PLAIN or not (isinstance(value, torch.Tensor) and value.numel()):
+            return None
+        with suppress(RuntimeError):  # A sparse tensor has no address.
+            own = value.data_ptr(), value.shape, value.stride(), value.dtype
+            for number, one in enumerate(self._search.saved.values()):
+                if type(one) in _PLAIN and one.data_ptr() == own[0]:
+                    return number if (one.shape, one.stride(), one.dtype) == own[1:] else None
+        return None
 
     def _packed(self, pack: Any) -> dict[str, Any] | LeftBehind:
         try:
@@ -210,7 +269,8 @@ class FoundState:
 
     def _flags_beside_the_rest(self, records: Mapping[str, Any]) -> list[str]:
         """A flag that came with a file handle, or a cache's length, would be untrue without it."""
-        found = []
+        found = [path for path, one in records.items() if one.get("value") is True]
+        found *= bool(found) and self._search.count_hooks() != self._hooks  # Or with a hook.
         for path, left in self.left.items():
             holder, _ = self._search.attribute_at(path) or (None, "")
             kinds = (bool, int) if "MiB" in left.reason else (bool,)
@@ -220,15 +280,21 @@ class FoundState:
         return list(dict.fromkeys(found))
 
     def digests(self) -> Iterator[tuple[tuple[str, str], int]]:
-        """Of the latest `records`: an `attribute` must come back, and a `value` may be no state."""
+        """Of the latest `records`. An `attribute` must come back, and a `value` may be no state.
+
+        A `constant` may be none either, but no repeated step proves that it does not matter.
+        """
         for path, first in self._at_start.items():
             if path not in self._changed:
                 whole = self._search.wholes.get(path)
                 is_copy = whole is not None and whole.can_be_saved and bool(whole.layers)
-                yield ("attribute" if is_copy else "value", path), first
+                yield ("attribute" if is_copy else "constant", path), first
         for path in (*self.saved, *self.left):
             matters = path not in self.left or self.left[path].matters
-            yield ("attribute" if matters else "value", path), self.digest_at(path)
+            if path in self._iterators:
+                yield ("constant", path), 1
+            elif path not in self._of_this_process:
+                yield ("attribute" if matters else "value", path), self.digest_at(path)
 
     # Restoring
 
@@ -250,14 +316,14 @@ class FoundState:
         if "tensors" in record:
             live = search.tensors_of(whole) if whole else {"": search.trained[path]}
             for name, parts in record["tensors"].items():
-                is_plain = type(live[name]) in (torch.Tensor, nn.Parameter)
+                is_plain = type(live[name]) in _PLAIN
                 own = [live[name]] if is_plain else dense_parts(live[name])
                 for part, value in zip(own, parts, strict=True):
                     if is_plain or part.shape == value.shape:
                         filled(part, value)
             if (gradient := record.get("gradient")) is not None and record["is_sharded"]:
                 live[""].grad = torch.zeros_like(live[""])
-                filled(*dense_parts(live[""].grad), gradient)
+                filled(dense_parts(live[""].grad)[0], gradient)
             elif gradient is not None:
                 live[""].grad = gradient.to(live[""].device)
         elif whole is not None:
@@ -265,7 +331,18 @@ class FoundState:
         elif (place := search.attribute_at(path)) and place[0].owner is not None:
             holder, name = place
             first = holder.first.get(name)
-            value = unpacked(first, record, self._device) if record else ABSENT
+            value: Any = ABSENT
+            if "clock" in record:
+                value = CLOCKS[record["clock"]]()
+            elif "alias" in record:
+                tensor = list(search.saved.values())[record["alias"]]
+                value = tensor if record["is_itself"] else tensor.detach()
+            elif record:
+                value = unpacked(first, record, self._device)
+            # A time, or a scratch folder that is gone, is better set again by the script.
+            is_stale = "clock" in record or ("is_path" in record and not os.path.exists(value))
+            if is_stale and hasattr(holder.owner, name):
+                return
             _assign(holder.owner, name, value, record.get("is_buffer", False))
 
 
@@ -289,6 +366,17 @@ def shared_among(ranks: RankGroup, records: Mapping[str, Any]) -> list[str]:
 def _of_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     parts = {name: dense_parts(one) for name, one in tensors.items()}
     return {"tensors": parts, "is_sharded": any(map(is_dtensor, tensors.values()))}
+
+
+def _has_a_secret(value: object, name: str) -> bool:
+    """In a text, or in a small dict of texts such as a request's headers."""
+    if type(value) is dict and len(value) < 64:
+        return any(type(one) is str and _has_a_secret(one, key) for key, one in value.items())
+    return isinstance(value, str) and masked(value, name) is not value
+
+
+def _is_an_iterator(value: object) -> bool:
+    return package_of(type(value)) in ("itertools", "builtins") and isinstance(value, Iterator)
 
 
 def _assigned(holder: Holder, now: Mapping[str, Any]) -> Iterator[str]:

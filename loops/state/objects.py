@@ -53,6 +53,8 @@ class UserObjects:
     """What else the host saves, such as a scheduler, or a callback with `state_dict`."""
     loaders: Sequence[ResumableLoader[Any] | Passes] = ()
     """Those that train. Their positions hold the state in the data."""
+    is_pausing: bool = False
+    """The script has asked another library's trainer to stop, and the run is not finished."""
 
     def tensors(self, *, outside: bool = True) -> Iterator[tuple[str, str, torch.Tensor, bool]]:
         """Each buffer and parameter: its part, its name, itself, and whether it is saved.

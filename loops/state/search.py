@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 import torch
@@ -93,6 +93,17 @@ class Search:
         found = _LAST_NAME.fullmatch(path)
         holder = found and self.holders.get(found[1])
         return (holder, found[2]) if found and holder else None
+
+    def follow(self, holder: Holder, name: str, value: object) -> bool:
+        """If an attribute's object was made anew, as a meter is, the new one stands for it."""
+        inner = self.holders.get(f"{holder.prefix}{name}.")
+        if inner is None or type(inner.owner) is not type(value) or id(value) in self.seen:
+            return False
+        if inner.owner is None or isinstance(value, nn.Module | Optimizer):
+            return False
+        inner.owner = holder.first[name] = value
+        inner.read = lambda: dict(children(value))
+        return True
 
     def add(self, objects: UserObjects) -> None:
         """Note how those objects are now that have not been met yet."""
@@ -201,9 +212,16 @@ class Search:
             and name not in layer._non_persistent_buffers_set
         }
 
+    def count_hooks(self) -> int:
+        """Those that the script has on the saved tensors and on the layers."""
+        layers = (one.owner for one in self.holders.values() if isinstance(one.owner, nn.Module))
+        places = chain(product(self.saved.values(), _TENSOR_HOOKS), product(layers, _HOOKS))
+        hooks = (hook for place in places for hook in (getattr(*place, None) or {}).values())
+        return sum(is_scripts(getattr(hook, "func", hook)) for hook in hooks)
+
     def _add_holder(self, path: str, owner: Any, can_save: bool) -> None:
         kind: Any = type(owner)
-        ignored, queue = _ignored_in(kind), self._given if can_save else self._captured
+        ignored, queue = ignored_in(kind), self._given if can_save else self._captured
         read: Callable[[], Mapping[str, Any]] = lambda: dict(children(owner))  # noqa: E731
         if isinstance(owner, nn.Module):
             read = functools.partial(_of_a_layer, owner)
@@ -289,7 +307,7 @@ class Search:
 
 
 @functools.lru_cache(maxsize=4096)
-def _ignored_in(kind: type) -> frozenset[str]:
+def ignored_in(kind: type) -> frozenset[str]:
     return stock_attributes(kind) | _OF_ONE_PROCESS
 
 

@@ -16,7 +16,8 @@ from tensorstore_fmt.internal import some
 Digests = dict[tuple[str, str], int]
 """By part and name, in the order in which a difference would spread through a step."""
 
-_FOUND = ("attribute", "value")
+_MAY_DIFFER = ("value", "constant")
+_FOUND = ("attribute", *_MAY_DIFFER)
 
 
 def packed(found: Digests) -> dict[str, Any]:
@@ -70,6 +71,8 @@ class Restored:
     """The parts and names of its state that differ."""
     others: tuple[str, ...] = ()
     """Values that differ, and may be no state: a count of calls, or a tensor that never changes."""
+    constants: tuple[str, ...] = ()
+    """Those of them that the first start had other tensors or iterators in."""
 
     @classmethod
     def of(cls, recorded: Digests, objects: UserObjects, found: FoundState) -> "Restored":
@@ -78,8 +81,9 @@ class Restored:
         # A parameter that the script has frozen since has no digest now, and nothing is lost.
         keys = [key for key in recorded if now.get(key, key[0] == "optimizer") != recorded[key]]
         keys = [key for key in keys if key in now or key[0] == "optimizer"]
-        others = tuple(name for part, name in keys if part == "value")
-        return cls(tuple(key for key in keys if key[0] != "value"), others)
+        others = tuple(name for part, name in keys if part in _MAY_DIFFER)
+        constants = tuple(name for part, name in keys if part == "constant")
+        return cls(tuple(key for key in keys if key[0] not in _MAY_DIFFER), others, constants)
 
     def cause(self, where_to_save: str) -> str:
         part = self.lost[0][0]

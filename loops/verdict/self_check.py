@@ -276,8 +276,10 @@ class SelfCheck:
         start, others = attempt.snapshot, self.restored.others if self.restored else ()
         losses = [one for one in attempt.losses if not callable(one)]
         is_idle = bool(others) and not any(one and math.isfinite(one) for one in losses)
-        if self._ranks.max(is_idle)[0]:
-            cause = f"The steps that were compared had no loss. {_differing(others)}".rstrip()
+        idle, open = self._ranks.max(is_idle, bool(self.restored and self.restored.constants))
+        if idle or open:
+            why = "had no loss" if idle else "have the same bits, but later ones may not"
+            cause = f"The steps that were compared {why}. {_differing(others)}".rstrip()
             return Verdict(None, start, cause=cause, is_restored=True)
         return Verdict(True, start, start + len(attempt.losses))
 

@@ -110,6 +110,9 @@ class LightningHost:
             ignored=[trainer, self, *stock],
             saved=[*schedulers, *filter(has_state, own.values())],
             loaders=self.loaders.passes,
+            is_pausing=trainer.should_stop
+            and trainer.fit_loop._can_stop_early
+            and self._stop_reason(self._mid_epoch) is None,
         )
 
     # The restore
@@ -314,6 +317,9 @@ class LightningHost:
         if not saved:
             return
         loop, module, self._saved = trainer.fit_loop, trainer.lightning_module, {}
+        assert self._resumed is not None
+        if self.resumes_mid_epoch:
+            start.set_again(trainer, self._resumed.unsaved)
         self.loaders.load_state_dict(saved)
         self._built_ins.load_state_dict(saved, early=False)
         # After a start from a .ckpt or a finder, Lightning skips that epoch's plateau schedulers.
@@ -325,7 +331,6 @@ class LightningHost:
         set_gradients(list(module.parameters()), saved["gradients"])
         (sharded := ShardedGradients([module])).set_reduced(saved["reduced"])
         sharded.set_own(saved.get("unreduced", {}))
-        assert self._resumed is not None
         self._resumed.finish()
 
     # Lightning's loops

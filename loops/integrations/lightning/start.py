@@ -1,7 +1,7 @@
 """What a call of `fit` starts from, as far as that is known before the script's `setup` hooks."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -12,6 +12,7 @@ from loops.runtime.ranks import RankGroup
 from loops.snapshots.descriptions import Settings, flat
 from loops.snapshots.fingerprints import fingerprints, weights_of
 from loops.snapshots.settings import trainer_settings
+from loops.snapshots.values import values_of
 from loops.state.objects import by_kind
 
 HOW_TO_START_AFRESH = "To train afresh, give snapshots= another directory."
@@ -47,6 +48,10 @@ def settings_of(trainer: Any, ranks: RankGroup, *, has_source: bool) -> Settings
     }
     data = {name: one.instance for name, one in sources.items() if not one.is_module()}
     found = fingerprints({}, data, code_of(trainer) | {"model": module}, ranks)
+    for group, values in values_of(code_of(trainer) | {"model": module}).items():
+        # The tuner has set those, and `hparams` has the others.
+        known = tuple(f".{name}" for name in (*trainer._tuned, *module.hparams))
+        found[group] = {name: one for name, one in values.items() if not name.endswith(known)}
     if not has_source:
         found["weights"] = weights_of({"model": module}, ranks.size, early=is_built_late(module))
     groups: Mapping[str, Any] = {"training": training, "limits": limits}
@@ -62,6 +67,16 @@ def is_built_late(module: LightningModule) -> bool:
 def code_of(trainer: Any) -> dict[str, Any]:
     own = (one for one in trainer.callbacks if package_of(type(one)) != "lightning")
     return by_kind(own) | {"datamodule": trainer.datamodule}
+
+
+def set_again(trainer: Any, unsaved: Sequence[str]) -> None:
+    """Call each `on_train_epoch_start` that sets what no snapshot can hold, such as a file."""
+    module = trainer.lightning_module
+    for role, owner in (code_of(trainer) | {"model": module}).items():
+        hook = getattr(owner, "on_train_epoch_start", None)
+        names = getattr(getattr(hook, "__code__", None), "co_names", ())
+        if hook is not None and any(f"{role}.{name}" in unsaved for name in names):
+            hook(*() if owner is module else (trainer, module))
 
 
 def optimizer_settings(trainer: Any) -> dict[str, str]:

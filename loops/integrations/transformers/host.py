@@ -171,6 +171,7 @@ class TransformersHost(transformers.TrainerCallback):
             ignored=[self, trainer.accelerator, trainer.state, trainer.control, args],
             saved=[trainer.lr_scheduler, *self._stateful_callbacks().values()],
             loaders=[self._passes],
+            is_pausing=trainer.control.should_training_stop and self._stop_reason() is None,
         )
 
     def restore(self) -> tuple[int, int] | None:

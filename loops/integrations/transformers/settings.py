@@ -14,6 +14,7 @@ from loops.snapshots.descriptions import Settings
 from loops.snapshots.fingerprints import chosen, fingerprints
 from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import trainer_settings
+from loops.snapshots.values import values_of
 from loops.state.model import bare_state
 from loops.state.objects import by_kind
 from tensorstore_fmt.internal import Row
@@ -60,6 +61,7 @@ def settings_of(trainer: Any, trial: Any, ranks: RankGroup) -> Settings:
     groups = {"training": training, "batch": batch, "limits": limits}
     data = {"training data": trainer.train_dataset, "validation data": trainer.eval_dataset}
     found = fingerprints({"model": trainer.model}, data, code_of(trainer) | {"model": model}, ranks)
+    found |= values_of(code_of(trainer) | {"model": model, "collator": trainer.data_collator})
     # An earlier trainer of this process leaves its own seed behind.
     found["seed"] = (
         {} if trainer._seed_before in (None, args.seed) else chosen(trainer._seed_before)
