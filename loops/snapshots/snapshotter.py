@@ -56,7 +56,7 @@ class Resumed:
     finish: Callable[[], None]
     """Sets the found state and the generators. The host calls it after the start hooks."""
     unsaved: Sequence[str] = ()
-    """The paths of what training had changed, and the snapshot lacks."""
+    """These paths include what training had changed, and no record of found state has."""
 
 
 class Snapshotter:
@@ -289,8 +289,9 @@ class Snapshotter:
                 self.check.restored = recorded and Restored.of(recorded, host.objects(), self.found)
 
         label = tree[record].get("check")
-        unsaved = [path for part, path in recorded or () if part == "attribute"]
-        unsaved = [path for path in unsaved if path not in found]
+        unsaved = [
+            path for part, path in recorded or () if part != "constant" and path not in found
+        ]
         return Resumed(str(file.path), step, notices, label, is_finite, finish, unsaved)
 
     def _found_in(self, file: tsf.File, rank: int, same_ranks: bool) -> tuple[Any, Any]:

@@ -9,6 +9,14 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
 )
 
 
+class _RestoredSync(_Sync):
+    """Lightning drops `sync_dist` on one rank, so the call may differ on another number of them."""
+
+    def __eq__(self, other: Any) -> bool:
+        self.should = other.should
+        return True
+
+
 def logged_totals(results: Any) -> dict[str, Any]:
     """The epoch's running totals of `self.log`, each with the arguments of its call."""
     found = {}
@@ -27,7 +35,7 @@ def restore_logged_totals(trainer: Any, saved: dict[str, Any]) -> None:
     module = trainer.lightning_module
     for key, one in saved.items():
         meta = _Metadata(**one["call"])
-        meta.sync = _Sync(trainer.strategy.reduce, **one["sync"])
+        meta.sync = _RestoredSync(trainer.strategy.reduce, **one["sync"])
         total = _ResultMetric(meta, is_tensor=one["state"] is not None)
         state = one["state"] or {"value": module.get_submodule(meta.metric_attribute)}
         vars(total).update(state, _update_count=1)

@@ -64,9 +64,8 @@ def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
         crash(script, broken, step)
     assert same(script(broken), unbroken)
     in_another_process()
-    assert same(
-        script(replace(broken, in_forward=pytest.fail)), unbroken
-    )  # A finished run stays as it is.
+    steps = []  # A finished run stays as it is.
+    assert same(script(replace(broken, after_step=steps.append)), unbroken) and not steps
 
 
 @each

@@ -39,6 +39,7 @@ def test_real_kills_on_one_rank_and_on_several(only, count):
 
 
 @each
+@pytest.mark.filterwarnings("ignore:This start counts as the run")
 def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(script, job, monkeypatch):
     unbroken = script(job())
     crash(script, broken := job(), 5)

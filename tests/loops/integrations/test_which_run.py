@@ -34,6 +34,8 @@ def change(what, job, monkeypatch):
     """The job with one thing changed that makes it another run."""
     if what == "seed":
         monkeypatch.setattr(loops, "seed_everything", lambda _, own=loops.seed_everything: own(1))
+    if what in ("attribute", "frozen"):
+        monkeypatch.setattr(trainer_jobs, "Model", partial(edited, what))
     if what == "weights":
         monkeypatch.setattr(trainer_jobs, "Model", partial(on_a_base, 0.2))
     return replace(job, **{"data": {"samples": 42}, "setting": {"accumulate": 3}}.get(what, {}))
@@ -44,6 +46,15 @@ def on_a_base(value, job, is_marked=True):
     torch.nn.init.constant_(model.layers[0].requires_grad_(False).weight, value)
     torch.nn.init.zeros_(model.layers[0].bias)
     model.layers[0].weight._is_hf_initialized = is_marked  # As from_pretrained leaves it.
+    return model
+
+
+def edited(what, job):
+    model = on_a_base(0.1, job)
+    if what == "frozen":
+        model.layers[3].requires_grad_(False)
+    else:
+        model.layers[1].p = 0.5
     return model
 
 
@@ -97,7 +108,7 @@ def test_an_unfinished_run_that_differs_only_in_its_data_is_refused(script, job)
 
 
 @trainers
-@pytest.mark.parametrize("what", ["data", "setting", "seed", "weights"])
+@pytest.mark.parametrize("what", ["data", "setting", "seed", "weights", "attribute", "frozen"])
 def test_another_run_trains_as_stock_does_and_the_earlier_one_can_go_on(script, job, what):
     run = job(epochs=1, fixed=True)
     script(run) if what == "data" else crash(script, run, 5)

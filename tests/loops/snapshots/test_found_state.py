@@ -1,6 +1,8 @@
 """State that nobody named is saved, or else named, and the verdict knows which."""
 
 import copy
+import itertools
+import time
 import warnings
 
 import pytest
@@ -56,7 +58,21 @@ def drift(loss):
     return loss.teacher.weight.detach().sum()
 
 
+class Meter:
+    def __init__(self):
+        self.count, self.seen = 0, []
+
+
+def meter(loss):
+    if loss.meter.count == 2:
+        loss.meter = Meter()
+    loss.meter.count += 1
+    loss.meter.seen.append(torch.rand(()))
+    return sum(loss.meter.seen) / loss.meter.count
+
+
 LOSSES = {
+    "an object that is made anew": lambda: Loss(meter, meter=Meter()),
     "slots": lambda: Loss(count_in_slots, inner=Slotted()),
     "None at first": lambda: Loss(make_late, last=None),
     "a generator": lambda: Loss(lambda s: torch.rand((), generator=s.own), own=torch.Generator()),
@@ -153,6 +169,86 @@ def test_an_optimizer_that_loses_state_on_loading_is_found_after_a_signal(tmp_pa
     interrupt(given(), 4)
     with pytest.warns(loops.Notice, match="not exact: the optimizer .*momentum_buffer"):
         assert verdict(given()).verified is False
+
+
+class Listener:
+    """`begin` is called with it and the model at each start, and `step` after each step."""
+
+    def __init__(self, model, step, begin=lambda *_: None):
+        self.model, self.step, self.begin, self.value = model, step, begin, None
+
+    def __call__(self, event):
+        if isinstance(event, RunStarted):
+            self.begin(self, self.model)
+        elif isinstance(event, StepEnded):
+            self.step(self, self.model, event.step)
+
+
+def shrink_through_an_alias(self, model, step):
+    self.value = model.weight.data if self.value is None else self.value
+    self.value.mul_(0.9)
+
+
+def add_a_hook_once(self, model, step):
+    if not self.value:
+        model.weight.register_hook(lambda gradient: gradient * 0.5)
+        self.value = True
+
+
+def listened_to(directory, *hooks):
+    given = arguments(directory, loops.supervised(F.mse_loss))
+    return given | {"listeners": [Listener(given["model"], *hooks)]}
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        [shrink_through_an_alias],
+        [
+            lambda self, model, step: model.weight.data.lerp_(self.value, 0.5 * (step == 8)),
+            lambda self, model: setattr(self, "value", model.weight.detach().clone()),
+        ],
+    ],
+    ids=["an alias", "a start hook's copy of the first weights"],
+)
+def test_what_stands_for_the_weights_comes_back_as_that(hooks, tmp_path):
+    interrupt(listened_to(tmp_path, *hooks), 3)
+    interrupt(listened_to(tmp_path, *hooks), 6)
+    assert outcome(listened_to(tmp_path, *hooks)) == outcome(listened_to(None, *hooks))
+
+
+def test_a_flag_that_stands_for_a_hook_is_not_restored(tmp_path):
+    interrupt(listened_to(tmp_path, add_a_hook_once), 3)
+    loops.fit(**(given := listened_to(tmp_path, add_a_hook_once)))
+    assert len(given["model"].weight._backward_hooks) == 1
+
+
+@pytest.mark.parametrize("what", ["clock", "scratch folder", "token"])
+def test_what_belongs_to_one_process_is_set_again_by_the_next(what, tmp_path):
+    def given(job):
+        (scratch := tmp_path / job).mkdir()
+        own = {"clock": time.time(), "scratch folder": str(scratch)}
+        own = own.get(what, {"Authorization": f"Bearer {job}-secret"})
+        step = lambda self, *_: setattr(self, "value", self.value or own)  # noqa: E731
+        return listened_to(tmp_path / "run", step), own
+
+    interrupt(given("first")[0], 3)
+    (tmp_path / "first").rmdir()
+    assert not any(b"first-secret" in one.read_bytes() for one in tmp_path.glob("run/*.tsf"))
+    second, own = given("second")
+    loops.fit(**second)
+    assert second["listeners"][0].value == own
+
+
+@pytest.mark.parametrize("what", ["iterator", "constant"])
+def test_equal_steps_verify_nothing_if_a_later_one_could_differ(what, tmp_path):
+    def given(value):
+        held = itertools.cycle([1] * 8 + [0]) if what == "iterator" else torch.full((2,), value)
+        return arguments(tmp_path, Loss(lambda _: 1, held=held), check_after_signal=True)
+
+    interrupt(given(1.0), 3)
+    found = verdict(given(2.0))
+    assert found.verified is None and "loss.held" in found.message
 
 
 def on_a_rank(rank, directory, stop_at):
