@@ -4,7 +4,6 @@ A run's files keep their places relative to each other, so each subfolder is a w
 move, `.runs` records it, and the directory's next owner finishes one that a kill has cut off.
 """
 
-import errno
 import os
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -87,7 +86,7 @@ class Runs:
     def require(start: str) -> None:
         """No run gives way to one that cannot begin."""
         if origins.content_of(start) is None and not os.path.exists(os.path.expanduser(start)):
-            raise FileNotFoundError(errno.ENOENT, "There is no such checkpoint", start)
+            raise FileNotFoundError(f"Checkpoint file not found: {start}")  # Lightning's words.
 
     # How a run and its script ended
 

@@ -154,10 +154,13 @@ class AccelerateHost:
             self._watched.add(optimizer)
             optimizer.register_step_post_hook(self._after_update)
 
-    def _before_batch(self, batch: Any) -> None:
+    def _note_training(self) -> None:
         if not self._is_watching:
             self._is_watching = True
             self.snapshotter.watch()
+
+    def _before_batch(self, batch: Any) -> None:
+        self._note_training()
         self.snapshotter.check.before_batch(batch)
 
     def before_backward(self, loss: Any) -> None:
@@ -188,6 +191,7 @@ class AccelerateHost:
     def _after_update(self, *arguments: Any) -> None:
         if self._accelerator is None:
             return
+        self._note_training()
         self._updates, self._accumulating = self._updates + 1, False
         self.passes.updated()
         self.snapshotter.check.after_step(difference_in(one.passes for one in self._loaders()))
@@ -209,6 +213,7 @@ class AccelerateHost:
             self._run_stock(stock, None)
             return
         snapshotter = self._open(folder, ranks, readonly=False)
+        has_begun = snapshotter.found.is_watching
         try:
             is_undisturbed = not (accelerator.is_fsdp2 and accelerator._save_model_state_pre_hook)
             begun = snapshotter.directory.begin_folder("", _STOCK_NAMES)
@@ -231,6 +236,8 @@ class AccelerateHost:
             snapshotter.stock_files = None
             snapshotter.close()
             raise
+        if not has_begun:
+            self.forget()  # What the script sets before it trains is no state.
         snapshotter.directory.unlock_behind()
         self._saving = snapshotter
         _directories.add(snapshotter.directory)

@@ -62,6 +62,22 @@ def test_the_signatures_are_those_of_the_stock_class():
         assert ours == theirs
 
 
+@pytest.mark.parametrize("is_prepared", [True, False], ids=["prepared loader", "own batches"])
+def test_only_what_changes_once_training_has_begun_is_found_state(tmp_path, is_prepared):
+    first = Script()
+    first.accelerator.save_state(tmp_path)
+    first.model.setting, first.model.steps = "old", 0
+    for batch in first.loader if is_prepared else torch.ones(7, 1):
+        first.model(batch).sum().backward()
+        first.optimizer.step()
+        first.model.steps += 1
+    first.accelerator.save_state(tmp_path)
+    second = Script()
+    second.model.setting, second.model.steps = "new", 0
+    second.loaded(tmp_path)
+    assert (second.model.setting, second.model.steps) == ("new", 7)
+
+
 @pytest.mark.parametrize("done", [3, 7])
 def test_a_loop_that_breaks_and_saves_goes_on_where_it_stopped(tmp_path, done):
     whole = Script()

@@ -103,6 +103,14 @@ def test_a_checkpoint_in_mid_epoch_goes_on_as_stocks_does(make, tmp_path, writer
     assert go_on(writer, reader, tmp_path / "mixed") == go_on(None, None, tmp_path / "stock")
 
 
+def test_a_missing_checkpoint_raises_stocks_error(make, tmp_path):
+    with pytest.raises(FileNotFoundError) as stock:
+        make(None).fit(Net(), ckpt_path=tmp_path / "missing.ckpt")
+    with pytest.raises(FileNotFoundError) as ours:
+        make("a").fit(Net(), ckpt_path=tmp_path / "missing.ckpt")
+    assert str(ours.value) == str(stock.value)
+
+
 def test_a_snapshot_serves_as_ckpt_path_and_converts_for_load_from_checkpoint(make, tmp_path):
     unbroken = weights(fitted(make(None), Net(0.03)))
     fitted(make("a"), Net(0.03))
