@@ -52,7 +52,7 @@ def save(
 
     Raises:
         UnsupportedValue: If a value cannot be stored. Nothing has been written then.
-        ValueError: If the name ends as those of another format do, such as in .pt.
+        ValueError: If the suffix is that of another format which `convert` writes, such as .pt.
         OSError: If the disk or the network fails.
     """
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
@@ -63,7 +63,12 @@ def save(
     else:
         output, name = file_objects.FileOutput(path), file_objects.name_of(path)
         promised = formats.for_target(name)
-    if promised == "safetensors" and not compress and base is None:
+    if promised == "safetensors":
+        if compress or base is not None:
+            raise ValueError(
+                f"{name} would be a safetensors file, and that format has no compression. Leave "
+                f"out {'compress' if base is None else 'base'}=, or end the name in .tsf."
+            )
         from .foreign.safetensors import writing_of_live
 
         writing = writing_of_live(tree, metadata or {}, name)

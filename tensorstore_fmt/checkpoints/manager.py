@@ -80,6 +80,8 @@ class Checkpoints:
         """The sequence that `rewind` went back to."""
         self._last_step: int | None = None
         """The step that the next save follows, or None until that is looked up."""
+        self._known_step: int | None = None
+        """A step that the caller has loaded or begun to save, and so may save again."""
         self._restored: Entry | None = None
         """The checkpoint that has been restored whole, until the next write."""
         self._process = os.getpid()
@@ -119,7 +121,8 @@ class Checkpoints:
         """Commit a checkpoint, and then prune. On return the caller may change the tree.
 
         Args:
-            step: A whole number from 0 up. One below the newest needs `rewind` first.
+            step: A whole number from 0 up. One below the newest needs `rewind` first, and the
+                newest itself must have been restored, loaded or saved through this object.
             tree, metadata: As for `tsf.save`.
             background: Save asynchronously: only copy the tree now, and write it on other threads.
                 If the copy does not fit in memory, the save is done in the foreground.
@@ -129,7 +132,7 @@ class Checkpoints:
 
         Raises:
             UnsupportedValue: If a value cannot be stored.
-            ValueError: If the directory has a later step.
+            ValueError: If the directory has a later step, or this one and it is not known here.
             Locked: If another job has taken the directory over, or it has been moved.
             OSError: If this save fails, or the background save before it has failed.
         """
@@ -200,7 +203,8 @@ class Checkpoints:
         if step is not None:
             self._coordinator.begin("load(step)")
             name = self._coordinator.lead(partial(file_of, self._directory, step, self._head))
-            return self._read_file(load, name)
+            tree, self._known_step = self._read_file(load, name), step
+            return tree
         if (found := self._read_newest(load, is_whole=True)) is None:
             raise FileNotFoundError(f"There is no checkpoint in {self._directory.root}.")
         return found[1]
@@ -382,11 +386,13 @@ class Checkpoints:
         plan, step = self._coordinator.plan(step, tag, tree, metadata), operator.index(step)
         if self._last_step is None or step < self._last_step:
             self._head = self._coordinator.lead(partial(self._head_for, step))
+        self._known_step = step
         return plan
 
     def _head_for(self, step: int) -> int | None:
         """On the leader, before a save that does not simply follow our own: what it continues."""
-        if self._head is None and step < (last := max(self.steps(), default=0)):
+        last = max(self.steps(), default=-1) if self._head is None else -1
+        if step < last or step == last != self._known_step:
             self._directory.sync()  # The later step may be that of a job which has taken over.
             raise ValueError(
                 f"Cannot save step {step}: {self._directory.root} has got as far as step {last}. "

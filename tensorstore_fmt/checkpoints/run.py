@@ -337,11 +337,13 @@ class RunDirectory(Checkpoints):
         return "_".join(["best"] * is_best + [NOT_FINITE] * bool(self.not_finite)) or None
 
     def _head_for(self, step: int) -> int | None:
-        if self._overwrites and step < max(self.steps(), default=0):
-            # A trainer's own save replaces what its folder has, at whatever step.
-            line = self._directory.lineage(self._head)
-            self._head = max((one.sequence for one in line if one.step <= step), default=0)
-        return super()._head_for(step)
+        if not self._overwrites:
+            return super()._head_for(step)
+        # A trainer's own save replaces what its folder has, at whatever step.
+        if step >= max(self.steps(), default=0):
+            return self._head
+        line = self._directory.lineage(self._head)
+        return max((one.sequence for one in line if one.step <= step), default=0)
 
     def _before_writing(self, weights: Weights | None = None) -> None:
         with self._preparing:  # Weights may be kept while a snapshot's worker is here.

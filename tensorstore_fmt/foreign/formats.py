@@ -48,7 +48,7 @@ FORMATS = {
     "tsf": Format("formats.TSF", (".tsf",), nests=True, has_metadata=True, compresses=True),
     "safetensors": Format("safetensors.FILE", (".safetensors",), has_metadata=True),
     "huggingface": Format("safetensors.DIRECTORY", ("/", "\\"), has_metadata=True),
-    "torch": Format("torch_file.TORCH", (".pt", ".pth", ".ckpt", ".bin"), nests=True),
+    "torch": Format("torch_file.TORCH", (".pt", ".pth", ".pth.tar", ".ckpt", ".bin"), nests=True),
     "dcp": Format("dcp.DCP", nests=True, is_target=False),
     "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
     "npy": Format("numpy_files.NPY", (".npy",)),

@@ -3,13 +3,15 @@
 import errno
 import os
 import re
+import stat
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 
-from ..errors import CorruptFile, MissingFile, UnsupportedValue, warn
+from ..errors import CorruptFile, Error, MissingFile, UnsupportedValue, warn
 from ..format import manifest
 from ..format.decoding import decode_tree
 from ..format.descriptors import MAX_BASE_RANGES, BaseRanges, aligned
@@ -18,7 +20,7 @@ from ..format.header import HEADER_BYTES
 from ..format.manifest import BaseFile, FormatViolation
 from ..format.tensors import Source
 from ..storage import Reader, Store, WriteOptions, open_reader
-from ..storage.local import LocalStore
+from ..storage.local import LocalStore, few_entries
 from ..storage.protocols import copy
 from .reader import ChunkReader
 
@@ -118,6 +120,8 @@ def before_replacing(store: Store, path: str, digest: bytes | None) -> None:
     path, marks = store.absolute(path), []
     with suppress(PermissionError):  # One may be allowed to write, and not to list.
         marks = store.names(path + IN_USE) if store.is_directory(path + IN_USE) else []
+    if isinstance(store, LocalStore) and os.path.isfile(path):
+        marks = [*marks, *_needed_beside(path)]
     if not (marks or _NEEDED_BY_A_RUN.fullmatch(path)):
         return
     try:
@@ -131,6 +135,7 @@ def before_replacing(store: Store, path: str, digest: bytes | None) -> None:
         if old.digest == digest or old.digest.hex() not in marks:
             return
         aside = store.join(path + IN_USE, name := f"{old.digest.hex()}.tsf")
+        store.make_directory(path + IN_USE)
         if isinstance(store, LocalStore):
             with suppress(OSError):  # A link takes no room, and is as private as the file was.
                 os.link(path, aside)
@@ -142,6 +147,26 @@ def before_replacing(store: Store, path: str, digest: bytes | None) -> None:
         f"{reader.name} is the base of a file of differences, so its old content is kept as "
         f"{store.public(aside)}. Delete that once no such file needs it."
     )
+
+
+def _needed_beside(path: str) -> Iterator[str]:
+    """The digests of the bases of a file's neighbours, which may have moved without the marks."""
+    folder, own = os.path.split(path)
+    for name in few_entries(folder) or ():
+        other = os.path.join(folder, name)
+        if name.endswith(".tsf") and name != own and not _OF_A_RUN.fullmatch(name):
+            with suppress(OSError):
+                if stat.S_ISREG((status := os.stat(other)).st_mode):
+                    yield from _base_of(other, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=1024)
+def _base_of(path: str, status: object) -> tuple[str, ...]:
+    """A file is read again only once its `status` has changed."""
+    with suppress(Error), closing(LocalStore().open_reader(path)) as reader:
+        if (base := ChunkReader(reader).manifest.base) is not None:
+            return (base.digest.hex(),)
+    return ()
 
 
 def _why_no_base(file: ChunkReader) -> str | None:

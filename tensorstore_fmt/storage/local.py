@@ -250,7 +250,7 @@ def _tidy(directory: str, name: str) -> Iterator[None]:
     In a large directory, an empty marker stands for as long as a save lasts. Only a save that finds
     the marker lists the directory.
     """
-    entries, marker = _few_entries(directory), _partial_name(directory, name, "0" * 16)
+    entries, marker = few_entries(directory), _partial_name(directory, name, "0" * 16)
     if entries is not None:
         _remove_leftovers(directory, entries, name)
         yield
@@ -266,7 +266,7 @@ def _tidy(directory: str, name: str) -> Iterator[None]:
             os.unlink(marker)
 
 
-def _few_entries(directory: str) -> list[str] | None:
+def few_entries(directory: str) -> list[str] | None:
     with suppress(OSError):
         if os.stat(directory).st_size <= _MANY_BYTES:
             with os.scandir(directory) as found:

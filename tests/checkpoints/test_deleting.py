@@ -46,6 +46,32 @@ def test_a_lower_step_is_refused_until_a_rewind(tmp_path, background):
     assert steps_on_disk(tmp_path) == [101]
 
 
+@pytest.mark.parametrize("step", [0, 100])
+@pytest.mark.parametrize("way", ["restore", "load", "load(step)", "rewind"])
+def test_the_newest_step_is_replaced_only_by_one_who_knows_it(tmp_path, step, way):
+    fill(tmp_path, [step])
+    before = contents(tmp_path)
+    with tsf.Checkpoints(tmp_path, keep_last=1) as checkpoints:
+        for background in (False, True):
+            with pytest.raises(ValueError, match=f"as far as step {step}.*restore"):
+                checkpoints.save(step, "new", background)
+        assert contents(tmp_path) == before
+        argument = {"restore": {"w": NOISE.copy()}, "load": None}.get(way, step)
+        getattr(checkpoints, way.removesuffix("(step)"))(argument)
+        checkpoints.save(step, "new")
+    assert tsf.load(tmp_path) == "new"
+
+
+def test_a_first_save_that_fails_after_its_commit_can_be_repeated(tmp_path, monkeypatch):
+    fill(tmp_path, [1])
+    with tsf.Checkpoints(tmp_path, keep_last=1) as checkpoints:
+        with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+            patch.setattr(checkpoints._directory, "prune", lambda *_, **__: 1 / 0)
+            checkpoints.save(2, "first")
+        checkpoints.save(2, "second")
+    assert tsf.load(tmp_path) == "second"
+
+
 def test_later_steps_that_no_rewind_gave_up_stay_until_the_run_has_passed_them(tmp_path):
     fill(run := tmp_path / "run", [100, 200, 300])
     tsf.save({}, run / "00000004-step-1.tsf")  # As release 1.1 saved it, or a copy put it there.
@@ -154,6 +180,24 @@ def test_a_base_that_is_replaced_is_kept_as_private_as_it_was(tmp_path, place):
     assert [one.stat().st_mode & 0o777 for one in tmp_path.glob("*/*[0-9a-f]*[0-9]*.tsf")] == [
         0o600
     ]
+
+
+def test_a_base_that_has_moved_without_its_mark_is_kept_for_its_neighbour(tmp_path):
+    (new := tmp_path / "new").mkdir()
+    tsf.save({"w": NOISE}, tmp_path / "base.tsf")
+    tsf.save({"w": -NOISE}, tmp_path / "tuned.tsf", base=tmp_path / "base.tsf")
+    (new / "damaged.tsf").write_text("text")
+    (new / "dangling.tsf").symlink_to("nothing")
+    os.mkfifo(new / "pipe.tsf")
+    for name in ("tuned.tsf", "other.tsf", "other.tsf"):  # The neighbour is seen before it changes.
+        tsf.save({}, new / name)
+    for name in ("base.tsf", "tuned.tsf"):
+        shutil.copy(tmp_path / name, new)
+    tsf.save("no base", new / "other.tsf")
+    with pytest.warns(match="its old content is kept as"):
+        tsf.save("something else", new / "base.tsf")
+    assert (tsf.load(new / "tuned.tsf")["w"] == -NOISE).all()
+    assert [one.name for one in new.glob("*.in-use")] == ["base.tsf.in-use"]
 
 
 def test_a_file_that_a_run_refers_to_is_not_replaced(tmp_path):

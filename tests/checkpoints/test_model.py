@@ -193,11 +193,11 @@ class Run(RuleBasedStateMachine):
         self.resume(self.open())
 
     @precondition(lambda self: self.newest and self.newest.step)
-    @rule()
-    def forget_to_restore(self):
+    @rule(behind=st.integers(0, 1))
+    def forget_to_restore(self, behind):
         self.job.close()
         with self.open() as job, pytest.raises(ValueError, match="rewind"):
-            self.snapshot(job, self.newest.step - 1, 0)
+            self.snapshot(job, self.newest.step - behind, 0)
         self.restart()
 
     @precondition(lambda self: self.promised)

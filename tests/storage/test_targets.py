@@ -84,7 +84,9 @@ def test_a_replaced_file_keeps_its_acl():
     assert os.getxattr("source.tsf", ACL) == acl
 
 
-@pytest.mark.parametrize("name", ["a.pt", "a.PTH", "a.ckpt", "a.npz", "a.json", "link"])
+@pytest.mark.parametrize(
+    "name", ["a.pt", "a.PTH", "a.pth.tar", "a.ckpt", "a.npz", "a.json", "link"]
+)
 @pytest.mark.parametrize("writer", ["save", "pack", "vocabulary"])
 def test_a_name_of_another_format_is_refused_and_its_file_stays(tmp_path, writer, name):
     os.symlink("a.pt", "link")
@@ -92,6 +94,13 @@ def test_a_name_of_another_format_is_refused_and_its_file_stays(tmp_path, writer
     with pytest.raises(ValueError, match=r"its suffix says .*End the name in \.tsf"):
         WRITERS[writer](name)
     assert (tmp_path / name).read_text() == "good"
+
+
+def test_a_suffix_that_no_converter_has_gets_our_format_and_pth_tar_gets_torchs():
+    tsf.save({"w": torch.ones(2)}, "a.pkl")
+    tsf.verify("a.pkl")
+    convert("a.pkl", "a.pth.tar")
+    assert torch.load("a.pth.tar")["w"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("writer", ["pack", "convert", "tokens"])
@@ -108,8 +117,9 @@ def test_save_writes_safetensors_under_that_suffix_or_refuses():
     for tree in ({"model": model}, {"step": 1}, {0: torch.ones(1)}, torch.ones(1)):
         with pytest.raises(tsf.UnsupportedValue, match=r"End the name in \.tsf"):
             tsf.save(tree, "a.safetensors")
-    with pytest.raises(ValueError, match="its suffix says safetensors"):
-        tsf.save(model, "a.safetensors", compress=True)
+    for option, value in {"compress": True, "base": "source.tsf"}.items():
+        with pytest.raises(ValueError, match=f"Leave out {option}="):
+            tsf.save(model, "a.safetensors", **{option: value})
     with open("b.safetensors", "wb") as file:
         tsf.save(model, file)
     for name in ("a.safetensors", "b.safetensors"):
