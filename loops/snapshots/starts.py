@@ -138,7 +138,9 @@ def _look_at(
 
     is_own = identity.is_own(old, settings, produced())
     files.close()
-    now = settings | as_at_first(old, settings) | ({"weights": {}} if is_own else {})
+    now = settings | as_at_first(old, settings)
+    if is_own:
+        now["weights"] = {}
     found = identity.changes(old, now, of_fit=False)
     if not has_applied:
         found["origin"] = {"": f"it did not start from {masked_text(start.source or '')}"}

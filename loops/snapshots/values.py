@@ -128,7 +128,7 @@ def _variables(function: Any, role: str) -> Iterator[tuple[str, str, Any]]:
 
 def _attributes(owner: Any, role: str) -> Iterator[tuple[str, str, Any]]:
     """By the name of the class, so that a model's layers of one kind share a name."""
-    kind = type(owner)
+    kind: type = type(owner)
     ignored = frozenset[str]() if role == "collator" else ignored_in(kind)
     prefix, is_own = kind.__name__.removeprefix("FSDP") + ".", is_scripts(kind)
     for name, value in () if isinstance(owner, dict | list | tuple) else children(owner):

@@ -318,9 +318,9 @@ class FoundState:
             for name, parts in record["tensors"].items():
                 is_plain = type(live[name]) in _PLAIN
                 own = [live[name]] if is_plain else dense_parts(live[name])
-                for part, value in zip(own, parts, strict=True):
-                    if is_plain or part.shape == value.shape:
-                        filled(part, value)
+                for part, stored in zip(own, parts, strict=True):
+                    if is_plain or part.shape == stored.shape:
+                        filled(part, stored)
             if (gradient := record.get("gradient")) is not None and record["is_sharded"]:
                 live[""].grad = torch.zeros_like(live[""])
                 filled(dense_parts(live[""].grad)[0], gradient)

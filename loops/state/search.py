@@ -216,7 +216,7 @@ class Search:
         """Those that the script has on the saved tensors and on the layers."""
         layers = (one.owner for one in self.holders.values() if isinstance(one.owner, nn.Module))
         places = chain(product(self.saved.values(), _TENSOR_HOOKS), product(layers, _HOOKS))
-        hooks = (hook for place in places for hook in (getattr(*place, None) or {}).values())
+        hooks = (hook for one, name in places for hook in (getattr(one, name, None) or {}).values())
         return sum(is_scripts(getattr(hook, "func", hook)) for hook in hooks)
 
     def _add_holder(self, path: str, owner: Any, can_save: bool) -> None:
