@@ -16,6 +16,7 @@ from .inference import predict as predict
 from .inference import predict_batch as predict_batch
 from .inference import train_batch as train_batch
 from .inference import validate_batch as validate_batch
+from .job import Job as Job
 from .machine.plans import SWA as SWA
 from .machine.plans import Best as Best
 from .machine.plans import Patience as Patience

@@ -182,6 +182,7 @@ class StepEnded(Event):
     _read_logs: Callable[[], dict[str, float]] = field(default=dict, repr=False, compare=False)
     _gradient_norm: Any = field(default=None, repr=False, compare=False)
     skipped_steps: int = 0
+    _has_loss: bool = field(default=True, repr=False, compare=False)
 
     @property
     def loss(self) -> float:

@@ -164,7 +164,7 @@ class Attribute:
             raise tsf.UnsupportedValue("it holds itself") from None
         if "k" in record["marks"] and value is not self.first:
             raise tsf.UnsupportedValue("it holds other objects")
-        return {"value": _copied(record["value"]), "marks": record["marks"]}
+        return {"value": copy_of(record["value"]), "marks": record["marks"]}
 
     def load(self, record: Record | None) -> None:
         """Without a record, it becomes what it was at first, as far as that is known."""
@@ -173,7 +173,7 @@ class Attribute:
             self.namespace[self.name] = os.getpid()
         elif record is not None:
             device = self.value.device if torch.is_tensor(self.value) else torch.device("cpu")
-            copied = {**record, "value": _copied(record["value"])}
+            copied = {**record, "value": copy_of(record["value"])}
             self.namespace[self.name] = unpacked(self.first, copied, device)
         elif self.first is ABSENT:
             self.namespace.pop(self.name, None)
@@ -214,7 +214,7 @@ def _is_blank(arrays: list[Any]) -> bool:
     return first.layout is torch.strided and not first.is_meta and not sample(first, 16).any()
 
 
-def _copied(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     """A copy of a packed value, which stays as it is while the data is read on."""
     if type(value) in SCALARS or isinstance(value, np.generic | PurePath):
         return value
@@ -223,13 +223,13 @@ def _copied(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype != object:
         return np.array(value)
     if isinstance(value, dict) and getattr(value, "default_factory", None) in _FACTORIES:
-        _copied(list(value))
+        copy_of(list(value))
         same = copy.copy(value)
         for key, item in value.items():
-            same[key] = _copied(item)
+            same[key] = copy_of(item)
         return same
     if isinstance(value, CONTAINERS) and not isinstance(value, dict):
-        items = value if SCALARS.issuperset(map(type, value)) else map(_copied, value)
+        items = value if SCALARS.issuperset(map(type, value)) else map(copy_of, value)
         return deque(items, value.maxlen) if isinstance(value, deque) else type(value)(items)
     if is_generator(value) and not (is_global(value) or isinstance(value, random.SystemRandom)):
         return copy.copy(value) if hasattr(value, "getstate") else copy.deepcopy(value)

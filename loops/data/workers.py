@@ -37,42 +37,16 @@ def unchanged(batch: Any) -> Any:
     return batch
 
 
-class Workers:
-    """Processes with the options of the user's loader, which serve the items of `job`.
+class OwnedLoader:
+    """A `DataLoader` whose workers are ended from here. They must call `outlive_signals`."""
 
-    `job` is a dataset that holds the user's as `job.dataset`. Each iteration takes its keys from
-    `keys`, where there are any.
-    """
-
-    def __init__(
-        self,
-        like: DataLoader[Any],
-        job: Any,
-        *,
-        count: int,
-        seed: int,
-        keys: Iterable[Any] | None = None,
-        persistent: bool = False,
-    ) -> None:
-        context = like.multiprocessing_context or multiprocessing.get_context()
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        context = loader.multiprocessing_context or multiprocessing.get_context()
         if context.get_start_method() == "forkserver":
             # The server would die of the signal, and torch's workers leave when it does.
             context = multiprocessing.get_context("spawn")
-        self._spawns = context.get_start_method() == "spawn"
-        self._loader = DataLoader(
-            job,
-            batch_size=None,
-            sampler=keys,
-            collate_fn=unchanged,
-            num_workers=count,
-            pin_memory=like.pin_memory,
-            timeout=like.timeout,
-            worker_init_fn=_Start(os.getpid(), like.worker_init_fn),
-            multiprocessing_context=context,
-            generator=torch.Generator().manual_seed(seed),
-            prefetch_factor=like.prefetch_factor,
-            persistent_workers=persistent,
-        )
+        self._loader, self._spawns = loader, context.get_start_method() == "spawn"
+        loader.multiprocessing_context = context
         self._iterator: Any = None
         self._at_exit: Any = None
 
@@ -108,6 +82,40 @@ class Workers:
             if impatience.is_alive():
                 impatience.join()
             self._at_exit()
+
+
+class Workers(OwnedLoader):
+    """Processes with the options of the user's loader, which serve the items of `job`.
+
+    `job` is a dataset that holds the user's as `job.dataset`. Each iteration takes its keys from
+    `keys`, where there are any.
+    """
+
+    def __init__(
+        self,
+        like: DataLoader[Any],
+        job: Any,
+        *,
+        count: int,
+        seed: int,
+        keys: Iterable[Any] | None = None,
+        persistent: bool = False,
+    ) -> None:
+        loader = DataLoader(
+            job,
+            batch_size=None,
+            sampler=keys,
+            collate_fn=unchanged,
+            num_workers=count,
+            pin_memory=like.pin_memory,
+            timeout=like.timeout,
+            worker_init_fn=_Start(os.getpid(), like.worker_init_fn),
+            multiprocessing_context=like.multiprocessing_context,
+            generator=torch.Generator().manual_seed(seed),
+            prefetch_factor=like.prefetch_factor,
+            persistent_workers=persistent,
+        )
+        super().__init__(loader)
 
 
 def _wait_for_gloo() -> None:
@@ -163,21 +171,27 @@ class _Start:
     users_own: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        if hasattr(signal, "pthread_sigmask"):
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        threading.Thread(target=self._leave_with_parent, daemon=True).start()
+        outlive_signals(self.parent)
         # User code expects to find its own dataset here.
         info: Any = get_worker_info()
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.users_own is not None:
             self.users_own(worker)
 
-    def _leave_with_parent(self) -> None:
-        # torch checks only between batches, and then can block on a pipe that no one reads.
-        parent = multiprocessing.parent_process()
-        assert parent is not None
-        while parent.is_alive() and (os.name != "posix" or os.getppid() == self.parent):
-            parent.join(PARENT_CHECK_SECONDS)
-        os._exit(0)
+
+def outlive_signals(parent: int) -> None:
+    """Make this worker ignore the stop signals, and end with its parent."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+
+
+def _leave_with(pid: int) -> None:
+    # torch checks only between batches, and then can block on a pipe that no one reads.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    while parent.is_alive() and (os.name != "posix" or os.getppid() == pid):
+        parent.join(PARENT_CHECK_SECONDS)
+    os._exit(0)

@@ -7,13 +7,26 @@ from typing import Any
 import torch
 
 from loops.engine.loss import Sums
-from loops.runtime.device import Device, Number
+from loops.runtime.device import Device, Number, device_at
 from loops.runtime.ranks import RankGroup
 
 Plain = dict[str, tuple[float, float]]
 
 # Names that the curve and the listeners' columns have already.
 _TAKEN = ("loss", "step", "epoch", "learning_rate")
+
+
+def logged_number(name: str, value: Any, device: Device | None = None) -> Number:
+    """A value as a number for sums. Without a device, a tensor stays on its own."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return (device or device_at(value.device)).keep(value.detach())
+    if isinstance(value, numbers.Real):
+        return float(value)
+    found = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else None
+    raise TypeError(
+        f"The logged value {name!r} {found or f'is a {type(value).__name__}'}, and must be one "
+        "number, such as a mean."
+    )
 
 
 class Logs:
@@ -32,16 +45,7 @@ class Logs:
                     f"A logged value cannot be called {name!r}. Give one line of text other than "
                     f"{', '.join(_TAKEN)}."
                 )
-            if isinstance(value, torch.Tensor) and value.numel() == 1:
-                number = device.keep(value.detach())
-            elif isinstance(value, numbers.Real):
-                number = float(value)
-            else:
-                found = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else None
-                raise TypeError(
-                    f"The logged value {name!r} {found or f'is a {type(value).__name__}'}, and "
-                    "must be one number, such as a mean."
-                )
+            number = logged_number(name, value, device)
             if weight:
                 self._sums.setdefault(name, Sums()).add(number * weight, weight)
 

@@ -21,7 +21,7 @@ from loops.snapshots.values import values_of
 from tensorstore_fmt.internal import Progress, Stage
 
 # Options of an optimizer that choose its kernels, and not what it computes.
-_KERNELS = ("fused", "foreach", "capturable")
+KERNELS = ("fused", "foreach", "capturable")
 EMA_WARMUP = "Simple ema_warmup"
 
 
@@ -29,9 +29,7 @@ def settings_of(state: TrainingState) -> Settings:
     given = state.arguments
     settings: Settings = defaultdict(dict)
     settings["config"] = flat("config", state.config)
-    settings["model"] = {
-        f"module {n or '(root)'}": _module(m) for n, m in bare_modules(state.model)
-    }
+    settings["model"] = layers_of(state.model)
     settings["seed"] = seeds_of(state)
     settings["vocabulary"] = {
         f"extras[{name!r}]": f"a vocabulary with digest {text_digest(describe(one.to_record()))}"
@@ -78,6 +76,10 @@ def defaults_of(state: TrainingState) -> Settings:
     }
 
 
+def layers_of(model: nn.Module, root: str = "") -> dict[str, str]:
+    return {f"module {n or '(root)'}": _module(m) for n, m in bare_modules(model, root)}
+
+
 def _module(module: nn.Module) -> str:
     kind = type(module).__name__.removeprefix("FSDP")
     return f"{kind}({without_addresses(module.extra_repr())})"
@@ -111,9 +113,7 @@ def _add_optimizers(settings: Settings, state: TrainingState) -> None:
                 for value, names in sorted(by_value.items())
             ]
             text = next(iter(by_value)) if len(by_value) == 1 else " and ".join(parts)
-            settings["environment" if option in _KERNELS else "training"][f"{label} {option}"] = (
-                text
-            )
+            settings["environment" if option in KERNELS else "training"][f"{label} {option}"] = text
 
 
 def _phase(phase: Phase) -> dict[str, str]:

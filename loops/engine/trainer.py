@@ -23,7 +23,8 @@ _threads_with_a_run: list[int] = []
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
+def alone_in_the_process() -> Iterator[None]:
+    """A block for a run, which gives a notice if another thread has one."""
     own = threading.get_ident()
     if any(thread != own for thread in _threads_with_a_run):
         notify(
@@ -41,7 +42,7 @@ class Trainer:
     """Starts or resumes a run, takes its turns, and ends it. `stack` undoes its set-up."""
 
     def __init__(self, arguments: Arguments, stack: ExitStack, outbox: deque[events.Event]) -> None:
-        stack.enter_context(_alone())
+        stack.enter_context(alone_in_the_process())
         self.state = state = TrainingState(arguments, stack)
         if arguments.recover is not None and state.ranks.size > 1:
             raise ValueError(
@@ -248,9 +249,7 @@ class Trainer:
             return
         self._told = verdict
         self.state.batches.loader._report_differences(True)
-        first = verdict.step if verdict.verified is False else None
-        fields = verdict.verified, str(verdict), verdict.resumed_at, first, verdict.part
-        self._stages.emit(events.ResumeChecked, *fields, verdict.rounding)
+        self._stages.emit(events.ResumeChecked, *verdict.event_fields)
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.finished:

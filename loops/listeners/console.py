@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -60,7 +61,8 @@ class LogLines(LogFile):
             return lines
         total = self._total_steps and max(self._total_steps, event.step)
         parts = [f"step {event.step}" + (f"/{total}" if total else "")]
-        parts += [*scores("", event.loss, event.metrics), f"lr {event.learning_rate:.3g}"]
+        parts += scores_of_a_step(event)
+        parts += [f"lr {event.learning_rate:.3g}"] * (not math.isnan(event.learning_rate))
         if (norm := event.gradient_norm) is not None:
             parts.append(f"grad norm {number(norm)}")
         parts += skipped(event.skipped_steps)
@@ -179,6 +181,11 @@ class LineFormatter:
 
 def scores(prefix: str, loss: float, metrics: Mapping[str, float]) -> list[str]:
     return [f"{prefix}{name} {number(value)}" for name, value in {"loss": loss, **metrics}.items()]
+
+
+def scores_of_a_step(event: events.StepEnded) -> list[str]:
+    """A hand-written loop may log no loss."""
+    return scores("", event.loss, event.metrics)[not event._has_loss :]
 
 
 def speed(steps_a_second: float) -> str:

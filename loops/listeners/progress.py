@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, TextIO
 
 from loops import events
-from loops.listeners.console import LineFormatter, scores, skipped, speed
+from loops.listeners.console import LineFormatter, scores_of_a_step, skipped, speed
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -40,7 +40,7 @@ class ProgressBar:
             bar.console.print(line, markup=False, highlight=False, emoji=False)
         if isinstance(event, events.StepEnded):
             if time.monotonic() - self._drawn >= REDRAW_SECONDS:
-                parts = [*scores("", event.loss, event.metrics), *skipped(event.skipped_steps)]
+                parts = [*scores_of_a_step(event), *skipped(event.skipped_steps)]
                 self._draw(bar, event, "  ".join(parts))
         elif isinstance(event, events.ValidationStarted):
             if time.monotonic() - self._drawn >= REDRAW_SECONDS / 2:

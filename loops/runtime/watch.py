@@ -29,7 +29,7 @@ from tensorstore_fmt.internal import generator_state, is_generator, set_generato
 
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-_STORED = frozenset({*CONTAINERS, defaultdict, OrderedDict, Counter, torch.Size})
+STORED = frozenset({*CONTAINERS, defaultdict, OrderedDict, Counter, torch.Size})
 _ITEMS_WATCHED = 4096
 _BYTES_COMPARED = 16 << 20
 """Of a longer container the first items and the length are watched, and of more bytes a sample."""
@@ -177,10 +177,10 @@ class Packing:
         if not is_own and id(value) in self._known and id(value) in self._held:
             self._marks.append("k")
             return ()
-        if is_container and (is_own or type(value) in _STORED):
+        if is_container and (is_own or type(value) in STORED):
             self._marks.append("=" if is_own else "h")
             self._count(len(value), 0)
-            return _mapped(value, lambda key, item: self._packed(item), as_plain=is_own)
+            return mapped(value, lambda key, item: self._packed(item), as_plain=is_own)
         if is_array(value) and not isinstance(value, _BaseDataLoaderIter):
             is_tensor = isinstance(value, torch.Tensor)
             self._marks.append("=" if is_own else "d" if is_tensor and not value.is_cpu else "h")
@@ -209,7 +209,7 @@ def unpacked(live: Any, record: dict[str, Any], device: torch.device) -> Any:
             return live
         if isinstance(value, CONTAINERS):
             old = dict(children(live, None)) if isinstance(live, CONTAINERS) else {}
-            new = _mapped(value, lambda key, item: unpack(old.get(key), item), as_plain=False)
+            new = mapped(value, lambda key, item: unpack(old.get(key), item), as_plain=False)
             return filled(live, new) if mark == "=" else new
         if isinstance(value, torch.Tensor) and mark == "d":
             return value.to(device)
@@ -242,7 +242,7 @@ def filled(live: Any, value: Any) -> Any:
     return live
 
 
-def _mapped(container: Any, function: Callable[[Any, Any], Any], *, as_plain: bool) -> Any:
+def mapped(container: Any, function: Callable[[Any, Any], Any], *, as_plain: bool) -> Any:
     """A container of the function's results for the keys and items, of the same or a plain type."""
     if isinstance(container, dict):
         items = {key: function(key, item) for key, item in container.items()}

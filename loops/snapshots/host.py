@@ -21,6 +21,9 @@ from tensorstore_fmt.internal import (
     Stage,
 )
 
+JOB = "Job"
+"""The `trainer` of a hand-written loop."""
+
 
 @dataclass(frozen=True)
 class Host:

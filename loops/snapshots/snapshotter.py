@@ -17,7 +17,7 @@ from loops.runtime.digests import request_for
 from loops.runtime.ranks import RankGroup
 from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.rng import RandomState, seed_from
-from loops.snapshots.host import Host
+from loops.snapshots.host import JOB, Host
 from loops.snapshots.identity import Choice
 from loops.snapshots.options import RESUMES, Snapshots
 from loops.state.finite import FiniteGuard, floats_in
@@ -230,7 +230,7 @@ class Snapshotter:
         if choice.action == "result" and choice.line:
             say(choice.line)
             compares = False
-        elif self.host.trainer is not None:
+        elif self.host.trainer not in (None, JOB):  # Those have listeners that say it.
             why = choice.line * (choice.action == "resume")
             say(f"Resuming from {resumed.path} at step {resumed.step}. {why}".rstrip())
         for notice in resumed.notices:

@@ -23,7 +23,7 @@ from loops.runtime.secrets import masked
 from loops.runtime.watch import CONTAINERS, SCALARS, Contents, Packing, filled, unpacked
 from loops.state.objects import UserObjects, has_state
 from loops.state.parts import Part
-from loops.state.search import ABSENT, Holder, Search, Whole
+from loops.state.search import ABSENT, OF_THE_SCRIPT, Holder, Search, Whole
 from tensorstore_fmt.internal import check, is_dtensor
 
 _LEAST_LIMIT_BYTES = 256 << 20
@@ -98,8 +98,10 @@ class FoundState:
                 tensors = [one for one in watch.contents.arrays if torch.is_tensor(one)]
                 if first.intersection(tensor_digests(tensors)):
                     self._changed[holder.prefix + name] = None
-            names = (name for name, one in holder.first.items() if _is_an_iterator(one))
-            self._iterators += (holder.prefix + name for name in names)
+        for holder in search.holders.values():
+            if holder.owner is not None or holder.prefix == OF_THE_SCRIPT:
+                names = (name for name, one in holder.first.items() if _is_an_iterator(one))
+                self._iterators += (holder.prefix + name for name in names)
 
     # Looking
 

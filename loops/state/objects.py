@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, count
 from typing import Any
 
@@ -55,6 +55,8 @@ class UserObjects:
     """Those that train. Their positions hold the state in the data."""
     is_pausing: bool = False
     """The script has asked another library's trainer to stop, and the run is not finished."""
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """Those around a hand-written loop. They are watched as a function's global ones are."""
 
     def tensors(self, *, outside: bool = True) -> Iterator[tuple[str, str, torch.Tensor, bool]]:
         """Each buffer and parameter: its part, its name, itself, and whether it is saved.

@@ -26,6 +26,8 @@ from loops.runtime.watch import SCALARS, Contents, Watch, is_array
 from loops.state.objects import UserObjects, has_state
 
 ABSENT = object()
+OF_THE_SCRIPT = "script -> "
+"""How the path of one of `UserObjects.variables` begins."""
 _NOT_ENTERED = (type, types.ModuleType, logging.Logger, Dataset, DataLoader, ResumableLoader)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ALWAYS_SAVED = (Optimizer, LRScheduler)
@@ -135,6 +137,8 @@ class Search:
                 self._given += Contents().add(one, name, {}).objects
             elif not any(one is other for other in objects.saved):
                 self._visit(name, one, self._saves, is_given=True)
+        if variables := objects.variables:
+            self._add_variables(OF_THE_SCRIPT, lambda: variables)
         for _ in range(OBJECTS_SEARCHED):
             if not (queue := self._given or self._captured):
                 break

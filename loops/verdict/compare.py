@@ -48,6 +48,12 @@ class Verdict:
         return f"{start} not exact: {self.difference} {self.cause}"
 
     @property
+    def event_fields(self) -> tuple[Any, ...]:
+        """Those that `events.ResumeChecked` has beyond every event's."""
+        first = self.step if self.verified is False else None
+        return self.verified, str(self), self.resumed_at, first, self.part, self.rounding
+
+    @property
     def difference(self) -> str:
         if self.evidence == 2:
             what = self.name if self.part == "attribute" else f"the {self.part} {self.name}"

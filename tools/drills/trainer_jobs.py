@@ -1,4 +1,4 @@
-"""One small training script for each host: `fit`, Transformers, Lightning and Accelerate.
+"""One small training script for each host: `fit`, Transformers, Lightning, Accelerate and `Job`.
 
 Each takes a `Job`, runs with our class or with the stock one, and gives what the run ended with.
 """
@@ -20,7 +20,8 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import loops
 from loops.integrations import accelerate as our_accelerate
@@ -425,9 +426,55 @@ def with_accelerate(job):
     return outcome(model, optimizer, done.steps, accelerator)
 
 
+def with_job(job):
+    """A loop of one's own. A batch holds all the micro-batches of a step."""
+    loops.seed_everything(0)
+    if world_size() > 1 and not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo" if job.device == "cpu" else "nccl")
+    if job.device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    model = Model(job).to(job.device)
+    if world_size() > 1:
+        model = shard(model, job) if job.sharded else DistributedDataParallel(model)
+    optimizer, data, validation = adamw(model, job), dataset(job), evaluation_loader(job)
+    order = {"shuffle": not (job.fixed or job.stream)}
+    if world_size() > 1 and not job.stream:
+        order = {"sampler": DistributedSampler(data, **order)}
+    batches = DataLoader(data, BATCH * job.accumulate, num_workers=job.workers, **order)
+    scaler = torch.amp.GradScaler(job.device, enabled=job.float16)
+    state = {"model": model, "optimizer": optimizer, "scaler": scaler, "history": []}
+    options = {"snapshots": snapshots_of(job), "listeners": []} | job.options
+
+    def loss_of(batch):
+        with torch.autocast(job.device, torch.float16, enabled=job.float16):
+            return model(**{k: v.to(job.device, non_blocking=True) for k, v in batch.items()})[
+                "loss"
+            ]
+
+    with loops.Job(**options, **state) as own:
+        for epoch in own.epochs(job.epochs):
+            getattr(batches.sampler, "set_epoch", lambda _: None)(epoch)
+            model.train()
+            for _, batch in own.batches(batches):
+                losses, starts = [], range(0, len(batch["x"]), BATCH)
+                for at in starts:
+                    losses.append(loss_of({k: v[at : at + BATCH] for k, v in batch.items()}))
+                    scaler.scale(losses[-1] / len(starts)).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                own.log(loss=torch.stack(losses).mean())
+                job.after_step(own.step + 1)
+            model.eval()
+            with torch.no_grad():
+                own.history.append(sum(map(loss_of, validation)).item())
+    getattr(model, "reshard", lambda: None)()
+    return outcome(model, optimizer, own.step, own, log=own.history)
+
+
 SCRIPTS = {
     "transformers": with_transformers,
     "lightning": with_lightning,
     "accelerate": with_accelerate,
 }
-HOSTS = {"fit": with_fit, **SCRIPTS}
+HOSTS = {"fit": with_fit, **SCRIPTS, "job": with_job}

@@ -1,0 +1,322 @@
+"""One start of a job: its steps, epochs and passes, with a boundary for the checkpointer after each.
+
+A resume inside an epoch restores twice. The first restore lets the script run the epoch's first
+lines again, as it did then. The second, at `batches`, takes back whatever those have changed.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from loops import events
+from loops.engine.logs import logged_number
+from loops.engine.trainer import alone_in_the_process
+from loops.errors import notify
+from loops.job.attributes import Attributes
+from loops.job.host import JobHost, Place
+from loops.job.passes import END, Data, Pass, parts_of
+from loops.runtime.ranks import all_ranks, reminding
+from loops.runtime.readback import numbers
+from loops.runtime.signals import Interrupted
+from loops.snapshots.checkpointer import Checkpointer
+from loops.snapshots.options import Snapshots
+from loops.snapshots.policy import Boundary, Work
+from loops.snapshots.snapshotter import Resumed, Snapshotter
+from loops.state.search import OF_THE_SCRIPT
+from tensorstore_fmt.internal import is_dtensor
+
+
+class Loop:
+    """Starts or resumes a job. `stack` undoes its set-up, when the loop or else the block ends."""
+
+    def __init__(
+        self,
+        attributes: Attributes,
+        place: Place,
+        options: Snapshots | None,
+        config: Mapping[Any, Any],
+        listeners: Sequence[events.Listener],
+        variables: Mapping[str, Any],
+        stack: ExitStack,
+    ) -> None:
+        self.attributes, self.place, self._config, self._stack = attributes, place, config, stack
+        self.is_over = self.asks_to_stop = False
+        self._in_step = self._in_epoch = self._is_started = False
+        self._pass: Pass | None = None
+        """That of the present epoch."""
+        self._logs: dict[str, Any] = {}
+        """What was logged in the present step."""
+        self._latest: dict[str, Any] = {}
+        self._rate: Any = math.nan
+        self._told: object = None
+        stack.enter_context(alone_in_the_process())
+        with reminding("A Job is waiting for the other processes. All must run its loop."):
+            self._ranks = ranks = stack.enter_context(all_ranks())
+        self.host = host = JobHost(attributes, place, options, config, listeners, variables, ranks)
+        stack.callback(host.close)
+        self._data = Data(options.leave_out if options else ())
+        stack.callback(self._data.close)
+        self._snapshotter = self.check = None
+        if options is not None:
+            self._snapshotter = Snapshotter(host.host(self._before_save, self._after_save))
+            self.check = self._snapshotter.check
+        self._checkpointer = stack.enter_context(Checkpointer(self._snapshotter, ranks))
+        stack.push(self._end)
+        if self._snapshotter is not None and options is not None:
+            host.check_that_it_can_be_saved()
+            self._snapshotter.open_if_only_to_read(options, ranks)
+            stack.callback(self._snapshotter.close)
+        self._start()
+        stack.push(self._leave)
+
+    # Starting and ending
+
+    def _start(self) -> None:
+        place, host, snapshotter = self.place, self.host, self._snapshotter
+        resumed = snapshotter.resume() if snapshotter else None
+        is_finished = place.stop_reason is not None
+        self._is_saved = is_finished and snapshotter is not None and snapshotter.had_finished
+        steps, epochs = (place.count, None) if place.unit == "steps" else (None, place.count)
+        if snapshotter is not None:
+            snapshotter.had_finished = self._is_saved
+            if not self._is_saved:
+                snapshotter.require_writable()
+        self._checkpointer.start(place.step, total_steps=steps)
+        if snapshotter is not None and resumed is not None:
+            compares = not (is_finished or snapshotter.is_new_branch)
+            snapshotter.announce(resumed, compares=compares)
+        self._is_started = True
+        self._emit(
+            events.RunStarted,
+            host.model,
+            {name: one.optimizer for name, one in host.updates.items()},
+            host.device,
+            snapshotter and snapshotter.directory.name,
+            resumed and resumed.path,
+            is_finished and resumed is not None,
+            steps,
+            epochs,
+            self._config,
+        )
+        if snapshotter is not None:
+            snapshotter.watch()
+            self._go_on(resumed)
+            if snapshotter.is_new_branch:
+                self._checkpointer.save(Boundary(place.step), "start", waits=True)
+                self._is_saved = is_finished
+        self.asks_to_stop = place.is_stopped
+
+    def _go_on(self, resumed: Resumed | None) -> None:
+        if resumed is not None:
+            self.host.regroup()
+            resumed.finish()
+
+    def _finish(self) -> None:
+        """The loop has run to its end, and the script goes on without the job."""
+        if not self._is_saved:
+            self._boundary("step")
+        self._stack.close()
+
+    def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._checkpointer.finish()
+            if self.asks_to_stop and self.place.stop_reason is None:
+                notify(
+                    "The loop was left after job.stop(), so the run is not saved as finished, and "
+                    "the next start goes on with it. Take the `break` out: the loop ends by itself."
+                )
+
+    def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.is_over = True
+        if self._is_started:
+            self._tell_verdict()
+            if self._snapshotter is not None:
+                self.host.note_end()
+            finished = self.place.stop_reason is not None and self._is_saved
+            is_stop = isinstance(error, Interrupted | KeyboardInterrupt)
+            reason = ("interrupted" if is_stop else "error") if error else self.place.stop_reason
+            self._emit(events.RunEnded, finished, reason or "left")
+
+    # The script's loops
+
+    def steps(self) -> Iterator[int]:
+        place = self.place
+        while self._goes_on():
+            self._begin_step(None)
+            yield place.step
+            self._require_open()
+            self._end_step()
+            self._boundary("step")
+        self._finish()
+
+    def epochs(self) -> Iterator[int]:
+        place, host, had_a_pass = self.place, self.host, True
+        while self._goes_on():
+            if place.in_epoch:
+                host.go_to_epoch_start()
+            elif self._snapshotter is not None:
+                host.note_epoch_start(with_values=had_a_pass)
+            self._pass, self._in_epoch, first = None, True, place.step
+            yield place.epoch
+            self._require_open()
+            self._in_epoch, had_a_pass = False, self._pass is not None
+            self._end_epoch(has_boundary=place.step > first)
+        self._finish()
+
+    def _goes_on(self) -> bool:
+        self._require_open()
+        return self.place.stop_reason is None
+
+    def _require_open(self) -> None:
+        if self.is_over:
+            raise RuntimeError("This job's loop is over. Keep the loop inside the `with` block.")
+
+    def _end_epoch(self, *, has_boundary: bool) -> None:
+        place, own = self.place, self._pass
+        if own is None and place.in_epoch:
+            raise RuntimeError(
+                f"The snapshot is from inside job.batches in epoch {place.epoch}, and that epoch "
+                "has now ended without calling it. What decides that belongs in Job(...)."
+            )
+        if own is not None and not own.is_over:
+            own.end()
+        if own is None or self._in_step:  # An epoch without batches is one step.
+            self._end_step()
+        place.epoch, place.in_epoch = place.epoch + 1, False
+        # The data's state is restored at `batches`, so snapshots keep to the passes if they can.
+        if has_boundary:
+            place.is_stopped = bool(self._ranks.max(self.asks_to_stop)[0])
+        else:
+            self._boundary("step")
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+        self._require_open()
+        if not self._in_epoch:
+            raise RuntimeError(
+                "job.batches belongs inside `for epoch in job.epochs(...)`. To train on a loader "
+                "for a number of steps, loop over job.epochs() and call job.stop() at that step."
+            )
+        if self._pass is not None:
+            raise RuntimeError(
+                "job.batches was called twice in one epoch. It is for the training data. Iterate "
+                "over any other loader, such as the validation's, directly."
+            )
+        place, host = self.place, self.host
+        own = self._pass = self._data.pass_over(loader)
+        if self._snapshotter is not None:
+            self.attributes.note_pass()
+            if host.current is None or host.current.loader is not loader:
+                self._leave_to_the_pass(loader, self._snapshotter)
+        stored, host.stored_pass, host.current = host.stored_pass, None, own
+        if place.in_epoch and stored is not None:
+            own.go_on(stored, self._restore_again)
+        else:
+            own.begin(stored)
+            place.is_stopped = bool(self._ranks.max(self.asks_to_stop)[0])
+        place.in_epoch = True
+        return self._batches(own)
+
+    def _batches(self, own: Pass) -> Iterator[tuple[int, Any]]:
+        while not (own.is_over or self.place.is_stopped) and (batch := own.read()) is not END:
+            self._begin_step(batch)
+            yield own.index - 1, batch
+            self._require_open()
+            if own is not self._pass or own.is_over:
+                raise RuntimeError("These batches are of an epoch that has ended.")
+            self._end_step()
+            self._boundary("step")
+        if not own.is_over:
+            own.end()
+            self._boundary("hooks")
+
+    def _restore_again(self) -> None:
+        assert self._snapshotter is not None
+        self._go_on(self._snapshotter.restore())
+        self.asks_to_stop, self._logs = self.place.is_stopped, {}
+
+    def _leave_to_the_pass(self, loader: Any, snapshotter: Snapshotter) -> None:
+        """The script's names for the loader's parts are not state that is left behind."""
+        held = set(map(id, parts_of(loader)))
+        names = [OF_THE_SCRIPT + k for k, one in self.host.variables.items() if id(one) in held]
+        snapshotter.found.leave_out = list(dict.fromkeys([*snapshotter.found.leave_out, *names]))
+
+    # One step
+
+    def _begin_step(self, batch: Any) -> None:
+        self._in_step = True
+        if self.check is not None:
+            self.check.before_batch(batch)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        found = {}
+        for name, value in values.items():
+            if value is not None:
+                whole = value.full_tensor() if is_dtensor(value) else value
+                found[name] = logged_number(name, whole)
+        follows_a_pass = self._pass is not None and self._pass.is_over and not self._in_step
+        self.host.curve.add(self.place.step + (not follows_a_pass), found)
+        self._latest |= found
+        if not follows_a_pass:
+            self._logs |= found
+
+    def _end_step(self) -> None:
+        place, logs, self._logs, self._in_step = self.place, self._logs, {}, False
+        place.step += 1
+        for updates in self.host.updates.values():
+            if (rate := updates.rate) is not None:
+                self._rate, updates.rate = rate, None
+                if "learning_rate" not in logs:
+                    self.host.curve.add(place.step, {"learning_rate": rate})
+            break
+        if (snapshotter := self._snapshotter) is not None:
+            snapshotter.after_forward(None)
+            difference = self._pass.difference if self._pass else None
+            snapshotter.check.after_step(difference, (logs.get("loss", 0.0), 1.0))
+        latest = self._latest
+        self._emit(
+            events.StepEnded,
+            self._rate if type(self._rate) is float else math.nan,
+            False,
+            lambda: numbers([latest.get("loss", math.nan)])[0],
+            lambda: _read(latest),
+            lambda: _read(logs),
+            None,
+            0,
+            "loss" in latest,
+        )
+        self._tell_verdict()
+
+    def _boundary(self, work: Work) -> None:
+        place, checkpointer = self.place, self._checkpointer
+        agreed = checkpointer.agree(work, self.asks_to_stop)
+        place.is_stopped = bool(agreed[-1])
+        ends = place.stop_reason is not None
+        try:
+            checkpointer.between_steps(Boundary(place.step, work, ends=ends), agreed)
+        except Interrupted:
+            self._is_saved = ends
+            raise
+        self._is_saved = ends
+
+    # Events
+
+    def _emit(self, kind: Any, *fields: Any) -> None:
+        self.host.listeners.emit(kind(self.place.step, self.place.epoch, "simple", *fields))
+
+    def _before_save(self, reason: str) -> None:
+        self._emit(events.SnapshotStarted, reason)
+
+    def _after_save(self, reason: str, background: bool, seconds: float) -> None:
+        self._emit(events.SnapshotEnded, reason, background, seconds)
+
+    def _tell_verdict(self) -> None:
+        verdict = self.check.verdict if self.check else None
+        if verdict is not None and verdict is not self._told:
+            self._told = verdict
+            self._emit(events.ResumeChecked, *verdict.event_fields)
+
+
+def _read(logged: Mapping[str, Any]) -> dict[str, float]:
+    others = {name: one for name, one in logged.items() if name not in ("loss", "learning_rate")}
+    return dict(zip(others, numbers(list(others.values())), strict=True))

@@ -1,0 +1,421 @@
+"""A place in a pass over any iterable, which is found again without changing what it draws.
+
+A resume begins the pass once more, with the generators and the data as they were then. It passes
+over a sampler's indices where it can, and reads the earlier batches again where it cannot.
+"""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from loops.data import ResumableLoader
+from loops.data.epochs import NAMES_OF_THE_EPOCH
+from loops.data.found import FoundState
+from loops.data.holders import roots_of
+from loops.data.identity import fingerprint_of
+from loops.data.source import can_be_rebuilt, length_of, owned_generators, samplers_of
+from loops.data.workers import _stop_signals_blocked
+from loops.errors import notify, say
+from loops.job.workers import Indices, ReportingWorkers
+from loops.runtime import signals
+from loops.runtime.digests import digest, host_digest
+from loops.runtime.rng import RandomState, preserved
+from loops.state.objects import has_state
+from tensorstore_fmt.internal import some
+
+Record = dict[str, Any]
+
+END = object()
+_SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
+
+
+class Pass:
+    """One pass over a loader. `data` has what lasts from one pass to the next."""
+
+    def __init__(self, loader: Iterable[Any], data: "Data") -> None:
+        self.loader, self._data = loader, data
+        self.index = 0
+        """How many batches it has given."""
+        self.is_over = False
+        self.difference: str | None = None
+        """Why it does not go on as it was saved, if it does not."""
+        self._iterator: Iterator[Any] = iter(())
+
+    def begin(self, after: Record | None) -> None:
+        """`after` is the record of the pass before, if that was in another process."""
+        raise NotImplementedError
+
+    def go_on(self, record: Record, restore: Callable[[], None]) -> None:
+        """Find a record's place. `restore` sets the generators and the rest of the job."""
+        raise NotImplementedError
+
+    def read(self) -> Any:
+        """The next batch, or `END`."""
+        with signals.reading:
+            batch = next(self._iterator, END)
+        self.index += batch is not END
+        return batch
+
+    def end(self) -> None:
+        """The script wants no more of it."""
+        self.is_over, self._iterator = True, iter(())
+
+    def state_dict(self) -> Record:
+        return {"index": self.index, "is_over": self.is_over}
+
+
+class StatefulPass(Pass):
+    """The loader has a `state_dict`, and finds its place itself."""
+
+    loader: Any
+    _loaded: Mapping[str, tuple[Any, Any]] = {}
+    """The numbers that loading has changed in it, and what they were in the first attempt."""
+
+    def begin(self, after: Record | None) -> None:
+        if after is not None and "loader" in after:
+            self._load(after)
+            self.end()
+            if isinstance(self.loader, ResumableLoader) and self.loader.position:
+                self.loader.seek(self.loader.epoch + 1)
+        self._open()
+
+    def _open(self) -> None:
+        self.is_over, workers = False, isinstance(self.loader, DataLoader)
+        if workers and self.loader.num_workers:
+            self._data.with_deaf_workers = self.loader
+        with _stop_signals_blocked() if workers else contextlib.nullcontext():
+            self._iterator = iter(self.loader)
+
+    def go_on(self, record: Record, restore: Callable[[], None]) -> None:
+        restore()
+        self.index = record["index"]
+        with preserved():
+            self._load(record)
+            self.end() if record["is_over"] else self._open()
+
+    def _load(self, record: Record) -> None:
+        before = self._numbers()
+        self.loader.load_state_dict(record["loader"])
+        self._loaded = {
+            name: (now, record["numbers"][name])
+            for name, now in self._numbers().items()
+            if now != before.get(name) == record["numbers"].get(name, now)
+        }
+
+    def _numbers(self) -> dict[str, int]:
+        own = (
+            {} if isinstance(self.loader, ResumableLoader) else getattr(self.loader, "__dict__", {})
+        )
+        return {name: one for name, one in own.items() if type(one) in (bool, int)}
+
+    def read(self) -> Any:
+        batch = super().read()
+        if isinstance(self.loader, ResumableLoader):
+            self.difference = self.loader._difference
+        return batch
+
+    def end(self) -> None:
+        """Some loaders would begin every later pass at the position that they were given."""
+        super().end()
+        for name, (loaded, first) in self._loaded.items():
+            if getattr(self.loader, name) == loaded:
+                setattr(self.loader, name, first)
+        self._loaded = {}
+
+    def state_dict(self) -> Record:
+        with preserved():
+            state = self.loader.state_dict()
+        return super().state_dict() | {"loader": state, "numbers": self._numbers()}
+
+
+class PlainPass(Pass):
+    """The loader knows nothing of its place."""
+
+    loader: Any
+
+    def __init__(self, loader: Any, data: "Data") -> None:
+        super().__init__(loader, data)
+        self._is_known = can_be_rebuilt(loader)
+        self._has_indices = self._is_known and not isinstance(loader.dataset, IterableDataset)
+        self._is_stream = not (self._has_indices or isinstance(loader, _SEQUENCES))
+        self._count = loader.num_workers if self._is_known else 0
+        self._found = data.found_in(loader)
+        self._indices: Indices | None = None
+        self._workers: ReportingWorkers | None = None
+        self._round: tuple[int, Mapping[int, Any]] = 0, {}
+        """The latest batch from which on each worker's state is known, and those states."""
+        self._first: int | None = None
+        self._last: int | None = None
+        self._samples: dict[str, str] | None = None
+
+    def begin(self, after: Record | None) -> None:
+        states, has_started = {}, self._count and self.loader._iterator is not None
+        if after is not None and "start" in after:
+            self._data.is_scripts = {tuple(one) for one in after["is_scripts"]}
+            self._data.load(after["found"], lambda *key: key not in self._data.is_scripts)
+            if self._count and self.loader.persistent_workers:
+                states, has_started = after["workers"], True
+        self._start = {
+            "random": RandomState().state_dict(),
+            "found": self._data.note_start(),
+            "epochs": list(map(_epoch_of, self._with_epochs())),
+            "has_started": bool(has_started),
+        }
+        self._open(0, states, {})
+
+    def _with_epochs(self) -> list[Any]:
+        parts = [self.loader, getattr(self.loader, "dataset", None), *samplers_of(self.loader)]
+        return [one for one in parts if hasattr(one, "set_epoch")]
+
+    def _open(self, start: int, states: Mapping[int, Any], known: Mapping[int, Any]) -> None:
+        if self._count:
+            self._open_workers(start, states, known)
+        elif self._has_indices:
+            self._indices = Indices(self.loader)
+            iterator: Any = iter(self._indices.twin_of(self.loader))
+            deque(islice(iterator._sampler_iter, start), 0)
+            self._iterator = iterator
+        else:
+            self._iterator = iter(self.loader)
+        self.index = start
+        for found in self._found:
+            found.note()
+
+    def _open_workers(
+        self, start: int, states: Mapping[int, Any], known: Mapping[int, Any]
+    ) -> None:
+        loader, workers, stay = self.loader, self._data.workers, self.loader.persistent_workers
+        with contextlib.ExitStack() as stack:
+            if workers is None or workers.loader is not loader or not stay:
+                self._data.close()
+                if loader._iterator is not None:  # The script has started them, and they are mute.
+                    loader._iterator._shutdown_workers()
+                self._data.workers = workers = ReportingWorkers(loader, states)
+                stack.enter_context(self._found[0].starting_workers(in_mid_pass=False, stay=stay))
+                if self._start["has_started"] and stay:
+                    workers.start_idle()
+            self._workers, self._indices = workers, workers.indices
+            workers.indices.begins_at, workers.indices.known = start, known
+            self._iterator = iter(workers)
+        workers.indices.begins_at, workers.indices.known = 0, {}
+        self._round = start, dict(workers.latest)
+
+    def read(self) -> Any:
+        for found in self._found:
+            found.before_a_read(opens=False)
+        batch = super().read()
+        for found in self._found:
+            found.note()
+        if batch is END:
+            return batch
+        if self._is_stream:
+            self._last = host_digest(batch)
+        if self._first is None:
+            by_indices = self._has_indices and self._indices
+            self._first = by_indices.first_digest if by_indices else host_digest(batch)
+        if self._workers is not None and self._has_indices and not self.index % self._count:
+            self._round = self.index, dict(self._workers.latest)
+        return batch
+
+    def end(self) -> None:
+        if self._workers is not None and not self.is_over:
+            self._workers.drain() if self.loader.persistent_workers else self._data.close()
+        super().end()
+        self._data.note_end()
+
+    def go_on(self, record: Record, restore: Callable[[], None]) -> None:
+        if "start" not in record:
+            raise ValueError("The snapshot is of a loader with state_dict, and this one has none.")
+        self._start, self._data.is_scripts = record["start"], set(map(tuple, record["is_scripts"]))
+        self._data.load(self._start["found"])
+        for target, epoch in zip(self._with_epochs(), self._start["epochs"], strict=False):
+            if epoch not in (None, _epoch_of(target)):
+                target.set_epoch(epoch)
+        is_alike = record["length"] == length_of(self.loader) and record["count"] == self._count
+        if record["is_over"]:
+            self.index, self.is_over = record["index"], True
+            if self._count and self.loader.persistent_workers:
+                self._start = self._start | {"has_started": True}
+                self._open_workers_idle(record["workers"])
+        else:
+            RandomState().load_state_dict(self._start["random"])
+            self._find(record, is_alike)
+        restore()
+
+        def is_lost(number: int, path: str) -> bool:
+            """What was read or drawn again is right, and a running iterator may hold it."""
+            own = record["found"][number]
+            is_repeated = not record["is_over"] and (self._is_stream or number > 0)
+            return not (
+                is_repeated and path in own["read"] and "=" not in own["values"][path]["marks"]
+            )
+
+        self._data.load(record["found"], is_lost)
+        if record["is_over"]:
+            self._data.note_end()
+        samples = self._fingerprint()
+        differing = [n for n, one in record["samples"].items() if samples.get(n, one) != one]
+        if differing and is_alike:
+            self._report(f"its data differs in the {some(differing, 3)}")
+
+    def _open_workers_idle(self, states: Mapping[int, Any]) -> None:
+        if self.loader._iterator is not None:
+            self.loader._iterator._shutdown_workers()
+        self._workers = self._data.workers = ReportingWorkers(self.loader, states)
+        with self._found[0].starting_workers(in_mid_pass=False, stay=True):
+            self._workers.start_idle()
+
+    def _find(self, record: Record, is_alike: bool) -> None:
+        index, length = record["index"], length_of(self.loader)
+        if length and record["length"] not in (None, length):
+            index = index * length // record["length"]
+        if self._count and is_alike:
+            self._open(*record["round"], record["in_flight"])
+        else:
+            self._open(index * self._has_indices, {}, {})
+        if self._has_indices and self._indices is not None:
+            self._first = self._indices.first_digest
+        while self.index < index and self.read() is not END:
+            pass
+        if not is_alike:
+            now = f"{length} batches and {self._count} workers"
+            self._report(
+                f"it had {record['length']} batches and {record['count']} workers, and has {now}"
+            )
+        elif self.index < index:
+            self._report(f"it has ended after {self.index} batches, before the saved {index}")
+        elif self._first != record["first"]:
+            self._report("its first batch is another")
+        elif self._last != record["last"]:
+            say(
+                "The batches that were read again differ from the first attempt's, probably since "
+                "the data and the training draw from one generator. That matters if the data keeps "
+                "what it has drawn, as a shuffle buffer does. Then use loops.ResumableLoader."
+            )
+
+    def _report(self, what: str) -> None:
+        if self.difference is None:
+            self.difference = (
+                f"The epoch does not go on as it was saved: {what}. Whatever the data is made from "
+                "or ordered by, such as a generator or a list that is shuffled, belongs in Job(...)."
+            )
+            notify(self.difference, of_this_rank=True)
+
+    def _fingerprint(self) -> dict[str, str]:
+        if self._samples is None:
+            self._samples = {} if self._is_stream else fingerprint_of(self.loader)
+        return self._samples
+
+    def state_dict(self) -> Record:
+        workers, readable = self._workers, ReportingWorkers.readable
+        goes_on = workers is not None and not self.is_over
+        return super().state_dict() | {
+            "start": self._start,
+            "found": self._data.state_dict(),
+            "is_scripts": sorted(self._data.is_scripts),
+            "length": length_of(self.loader),
+            "samples": {} if self.is_over else self._fingerprint(),
+            "first": self._first,
+            "last": self._last,
+            "count": self._count,
+            "round": (self._round[0], readable(self._round[1])) if goes_on else None,
+            "in_flight": workers.indices.in_flight() if workers and goes_on else {},
+            "workers": readable(workers.latest) if workers and self.is_over else {},
+        }
+
+
+def _epoch_of(target: object) -> int | None:
+    found = (getattr(target, name, None) for name in NAMES_OF_THE_EPOCH)
+    return next((int(one) for one in found if isinstance(one, int | np.integer)), None)
+
+
+class Data:
+    """What outlasts a pass: the state in a dataset and in a sampler, and persistent workers."""
+
+    def __init__(self, leave_out: Iterable[str]) -> None:
+        self._leave_out = list(leave_out)
+        self._known: list[tuple[Any, FoundState]] = []
+        self._at_end: dict[tuple[int, str], int] | None = None
+        self.is_scripts: set[tuple[int, str]] = set()
+        """What the script sets between passes, and so will set again."""
+        self.workers: ReportingWorkers | None = None
+        self.with_deaf_workers: Any = None
+        """A loader whose workers were started with the stop signals blocked."""
+
+    def pass_over(self, loader: Iterable[Any]) -> Pass:
+        return (StatefulPass if has_state(loader) else PlainPass)(loader, self)
+
+    def found_in(self, loader: Any) -> list[FoundState]:
+        """That of the dataset, and that of the samplers. A loader may be new in each epoch."""
+        parts: list[tuple[Any, Callable[[], FoundState]]] = []
+        if isinstance(loader, DataLoader):
+            samplers = [*samplers_of(loader), SimpleNamespace(generator=loader.generator)]
+            holders = [(f"sampler {n}", one) for n, one in enumerate(samplers)]
+            holders = [one for one in holders if hasattr(one[1], "__dict__")]
+            roots = {"collate_fn": loader.collate_fn, "dataset": loader.dataset}
+            parts = [
+                (loader.dataset, lambda: FoundState(roots)),
+                (samplers[-2], lambda: FoundState({}, holders)),
+            ]
+        elif not isinstance(loader, _SEQUENCES):
+            parts = [(loader, lambda: FoundState(roots_of(loader)))]
+        known = {id(owner): found for owner, found in self._known}
+        self._known = [(owner, known.get(id(owner)) or make()) for owner, make in parts]
+        for _, found in self._known:
+            found.leave_out(self._leave_out)
+        return [found for _, found in self._known]
+
+    def state_dict(self) -> list[Record]:
+        for _, found in self._known:
+            found.before_a_save(searches=True)
+        return [found.state_dict() for _, found in self._known]
+
+    def load(self, states: list[Record], takes: Callable[..., bool] = lambda *_: True) -> None:
+        """`takes` says of a number in that list and a path whether its value is set."""
+        for number, ((_, found), state) in enumerate(zip(self._known, states, strict=False)):
+            values = {k: one for k, one in state.get("values", {}).items() if takes(number, k)}
+            found.load_state_dict(state | {"values": values})
+
+    def note_start(self) -> list[Record]:
+        states = self.state_dict()
+        if (before := self._at_end) is not None:
+            now = _digests(states).items()
+            self.is_scripts = {key for key, one in now if before.get(key) != one}
+        return states
+
+    def note_end(self) -> None:
+        self._at_end = _digests(self.state_dict())
+
+    def close(self) -> None:
+        workers, self.workers = self.workers, None
+        if workers is not None:
+            workers.close()
+        loader, self.with_deaf_workers = self.with_deaf_workers, None
+        if getattr(loader, "_iterator", None) is not None:
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
+
+
+def _digests(states: list[Record]) -> dict[tuple[int, str], int]:
+    return {
+        (number, path): digest(record)
+        for number, state in enumerate(states)
+        for path, record in state.get("values", {}).items()
+    }
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """The objects whose state a pass over this loader holds."""
+    if isinstance(loader, _SEQUENCES):
+        return []
+    inner = loader.data if isinstance(loader, ResumableLoader) else loader
+    parts = [inner, getattr(inner, "dataset", None), getattr(inner, "collate_fn", None)]
+    parts += samplers_of(inner)
+    return [loader, *parts, *owned_generators(parts, "").values()]
