@@ -3,9 +3,10 @@
     python examples/own_loop.py [DIRECTORY]
 
 Interrupt or kill it and run it again: the last line is the same. The lines marked "resume" are
-all that it adds to a plain PyTorch loop.
+all that a plain PyTorch loop needs for that.
 """
 
+import math
 import sys
 
 import torch
@@ -14,7 +15,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import loops
-import tensorstore_fmt as tsf
 
 
 class NoisyWave(Dataset):
@@ -31,6 +31,12 @@ class NoisyWave(Dataset):
         return point, torch.sin(2 * point) + 0.1 * torch.randn(1)
 
 
+@torch.no_grad()
+def error_of(model):
+    points = torch.linspace(-3, 3, 101)[:, None]
+    return F.l1_loss(model.eval()(points), torch.sin(2 * points)).item()
+
+
 def main(directory="runs/own", epochs=30, size=8192, every=500, log=print):
     loops.seed_everything(0)
     model = nn.Sequential(
@@ -45,27 +51,22 @@ def main(directory="runs/own", epochs=30, size=8192, every=500, log=print):
     loader = DataLoader(NoisyWave(size), batch_size=32, shuffle=True, num_workers=1)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
 
-    loader = loops.ResumableLoader(loader)  # resume
-    job = {"model": model, "optimizer": optimizer, "scheduler": scheduler}  # resume
-    job |= {"loader": loader, "random": loops.RandomState()}  # resume
-    with tsf.Checkpoints(directory) as checkpoints, loops.StopSignal() as stop:  # resume
-        step = checkpoints.restore(job) or 0  # resume
-        while loader.epoch < epochs:
-            for inputs, targets in loader:
+    snapshots = loops.Snapshots(directory, every_steps=every)  # resume
+    state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}  # resume
+    with loops.Job(snapshots, **state, least_error=math.inf) as job:  # resume
+        for _ in job.epochs(epochs):  # resume
+            model.train()
+            for _, (inputs, targets) in job.batches(loader):  # resume
                 loss = F.mse_loss(model(inputs), targets)
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
                 scheduler.step()
-                step += 1
-                if step % every == 0:
-                    log(f"step {step}  loss {loss.item():.4f}")
-                    checkpoints.save(step, job, background=True)  # resume
-                if stop.requested:  # resume
-                    checkpoints.save(step, job)  # resume
-                    stop.exit()  # resume
-        checkpoints.save(step, job)  # resume
-    log(f"After {step} steps, the model has sin(2) = {model.eval()(torch.ones(1, 1)).item()!r}")
+                job.log(loss=loss)
+            error = error_of(model)
+            job.least_error = min(job.least_error, error)
+            job.log(error=error)
+    log(f"After {job.step} steps, the error is {error_of(model)}. The least was {job.least_error}.")
 
 
 if __name__ == "__main__":

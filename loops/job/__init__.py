@@ -125,7 +125,7 @@ class Job:
 
     @property
     def resume_verified(self) -> bool | None:
-        """Whether the repeated steps have the first attempt's bits, or None if none were compared."""
+        """Whether the repeated steps have the first attempt's bits, or None if not compared."""
         return self._loop.check.verified if self._loop and self._loop.check else None
 
     def steps(self, count: int | None = None) -> Iterator[int]:
@@ -149,7 +149,7 @@ class Job:
         """Restore the newest snapshot, and loop over the epochs that are left.
 
         A resume inside an epoch runs its lines before `batches` again, and takes back what they
-        change in the state. An epoch without `batches` is one step. The errors are those of `steps`.
+        change in the state. An epoch without `batches` is one step. It raises as `steps` does.
 
         Args:
             count: The epochs of the whole run. With None, it goes on until `stop`.
@@ -190,7 +190,7 @@ class Job:
             loop.log(values)
 
     def stop(self) -> None:
-        """End the run for good after the present step, on all ranks. The loops end by themselves."""
+        """End the run for good after the present step, on all ranks. The loop ends by itself."""
         self._running("stop", "job.steps(...) or job.epochs(...)").asks_to_stop = True
 
     def _entered(self) -> ExitStack:
@@ -211,8 +211,8 @@ class Job:
         stack = self._entered()
         if self._is_used:
             raise RuntimeError(
-                f"A Job has one loop, and job.{unit} would begin a second. Use `range` for an inner "
-                "loop, and another Job with its own directory for a later phase."
+                f"A Job has one loop, and job.{unit} would begin a second. Use `range` for an "
+                "inner loop, and another Job with its own directory for a later phase."
             )
         if count is not None and (not hasattr(count, "__index__") or count < 0):
             raise ValueError(f"job.{unit} takes a whole number from 0, or None, and not {count!r}.")

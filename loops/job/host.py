@@ -163,11 +163,7 @@ class JobHost:
             "Job(...)",
             ignored=[*attributes.held.values(), *attributes.others],
             saved=[*others, *filter(has_state, self._own_listeners)],
-            loaders=[
-                one
-                for one in {id(v): v for v in (*others, current)}.values()
-                if isinstance(one, ResumableLoader)
-            ],
+            loaders=[one for one in (*others, current) if isinstance(one, ResumableLoader)],
             variables=self.variables,
         )
 
@@ -238,9 +234,9 @@ class JobHost:
         begun = stored.done + stored.in_epoch
         if stored.unit != now.unit or (now.count is not None and now.count < begun):
             raise SettingsChanged(
-                f"{path} was made with another loop: it has {'begun' if stored.in_epoch else 'done'} "
-                f"{begun} {stored.unit}, and this one is job.{now.unit}({now.count or ''}). Go back "
-                "to an earlier snapshot with Snapshots(resume=path), or use another directory."
+                f"{path} was made with another loop: it has begun {begun} {stored.unit}, and this "
+                f"one is job.{now.unit}({now.count}). Go back to an earlier snapshot with "
+                "Snapshots(resume=path), or use another directory."
             )
         old = settings.stored_settings(file, self._settings, optimizers)
         if self._options_to_keep is None:
@@ -300,9 +296,7 @@ class JobHost:
                 "moving": Part(lambda: sorted(frozen.moved), frozen.mark_moved),
                 "groups": Part(lambda: {name: self._groups(name) for name in optimizers}),
                 "switches": self._switches,
-                "gradients": Part(
-                    self._gradients, lambda saved: set_gradients(self._parameters(), saved)
-                ),
+                "gradients": Part(self._gradients, self._set_gradients),
                 "sharded_gradients": InPlace(
                     sharded.reduced,
                     lambda stored: sharded.set_reduced(sharded.read_reduced(stored)),
@@ -364,6 +358,9 @@ class JobHost:
         parameters = self._parameters()
         pending = pending_gradients(parameters).items()
         return {number: one for number, one in pending if id(parameters[number]) not in used_up}
+
+    def _set_gradients(self, saved: Mapping[int, torch.Tensor]) -> None:
+        set_gradients(self._parameters(), saved)
 
     def _values(self) -> Record:
         packed, self._packed = self._packed, None

@@ -1,4 +1,4 @@
-"""One start of a job: its steps, epochs and passes, with a boundary for the checkpointer after each.
+"""One start of a job: its steps, epochs and passes, with the checkpointer's boundaries.
 
 A resume inside an epoch restores twice. The first restore lets the script run the epoch's first
 lines again, as it did then. The second, at `batches`, takes back whatever those have changed.
@@ -119,7 +119,9 @@ class Loop:
         self._stack.close()
 
     def _leave(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is None:
+        if isinstance(error, Exception):
+            self._checkpointer.stop_if_saved()
+        elif error is None:
             self._checkpointer.finish()
             if self.asks_to_stop and self.place.stop_reason is None:
                 notify(
@@ -157,11 +159,11 @@ class Loop:
                 host.go_to_epoch_start()
             elif self._snapshotter is not None:
                 host.note_epoch_start(with_values=had_a_pass)
-            self._pass, self._in_epoch, first = None, True, place.step
+            self._pass, self._in_epoch = None, True
             yield place.epoch
             self._require_open()
             self._in_epoch, had_a_pass = False, self._pass is not None
-            self._end_epoch(has_boundary=place.step > first)
+            self._end_epoch()
         self._finish()
 
     def _goes_on(self) -> bool:
@@ -172,7 +174,7 @@ class Loop:
         if self.is_over:
             raise RuntimeError("This job's loop is over. Keep the loop inside the `with` block.")
 
-    def _end_epoch(self, *, has_boundary: bool) -> None:
+    def _end_epoch(self) -> None:
         place, own = self.place, self._pass
         if own is None and place.in_epoch:
             raise RuntimeError(
@@ -185,7 +187,7 @@ class Loop:
             self._end_step()
         place.epoch, place.in_epoch = place.epoch + 1, False
         # The data's state is restored at `batches`, so snapshots keep to the passes if they can.
-        if has_boundary:
+        if own is not None:
             place.is_stopped = bool(self._ranks.max(self.asks_to_stop)[0])
         else:
             self._boundary("step")
@@ -213,8 +215,8 @@ class Loop:
             own.go_on(stored, self._restore_again)
         else:
             own.begin(stored)
-            place.is_stopped = bool(self._ranks.max(self.asks_to_stop)[0])
-        place.in_epoch = True
+            place.in_epoch = True
+            self._boundary("step")
         return self._batches(own)
 
     def _batches(self, own: Pass) -> Iterator[tuple[int, Any]]:
@@ -228,7 +230,7 @@ class Loop:
             self._boundary("step")
         if not own.is_over:
             own.end()
-            self._boundary("hooks")
+            self._boundary("evaluation")
 
     def _restore_again(self) -> None:
         assert self._snapshotter is not None

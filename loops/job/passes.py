@@ -34,6 +34,10 @@ Record = dict[str, Any]
 
 END = object()
 _SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
+_ADVICE = (
+    " Whatever the data is made from or ordered by, such as a generator or a list that is "
+    "shuffled, belongs in Job(...)."
+)
 
 
 class Pass:
@@ -82,8 +86,6 @@ class StatefulPass(Pass):
         if after is not None and "loader" in after:
             self._load(after)
             self.end()
-            if isinstance(self.loader, ResumableLoader) and self.loader.position:
-                self.loader.seek(self.loader.epoch + 1)
         self._open()
 
     def _open(self) -> None:
@@ -98,7 +100,10 @@ class StatefulPass(Pass):
         self.index = record["index"]
         with preserved():
             self._load(record)
-            self.end() if record["is_over"] else self._open()
+            if record["is_over"] or not self.index:
+                self.end()
+            if not record["is_over"]:
+                self._open()
 
     def _load(self, record: Record) -> None:
         before = self._numbers()
@@ -110,10 +115,11 @@ class StatefulPass(Pass):
         }
 
     def _numbers(self) -> dict[str, int]:
-        own = (
-            {} if isinstance(self.loader, ResumableLoader) else getattr(self.loader, "__dict__", {})
-        )
-        return {name: one for name, one in own.items() if type(one) in (bool, int)}
+        if isinstance(self.loader, ResumableLoader):
+            return {}
+        holders = (*reversed(type(self.loader).__mro__), self.loader)
+        own = (pair for holder in holders for pair in getattr(holder, "__dict__", {}).items())
+        return {name: one for name, one in own if type(one) in (bool, int)}
 
     def read(self) -> Any:
         batch = super().read()
@@ -124,6 +130,8 @@ class StatefulPass(Pass):
     def end(self) -> None:
         """Some loaders would begin every later pass at the position that they were given."""
         super().end()
+        if isinstance(self.loader, ResumableLoader) and self.index and self.loader._can_be_left():
+            self.loader._end_pass()  # It would take a `break` for a pause.
         for name, (loaded, first) in self._loaded.items():
             if getattr(self.loader, name) == loaded:
                 setattr(self.loader, name, first)
@@ -132,7 +140,8 @@ class StatefulPass(Pass):
     def state_dict(self) -> Record:
         with preserved():
             state = self.loader.state_dict()
-        return super().state_dict() | {"loader": state, "numbers": self._numbers()}
+        numbers = self._numbers() | {name: first for name, (_, first) in self._loaded.items()}
+        return super().state_dict() | {"loader": state, "numbers": numbers}
 
 
 class PlainPass(Pass):
@@ -253,9 +262,8 @@ class PlainPass(Pass):
             """What was read or drawn again is right, and a running iterator may hold it."""
             own = record["found"][number]
             is_repeated = not record["is_over"] and (self._is_stream or number > 0)
-            return not (
-                is_repeated and path in own["read"] and "=" not in own["values"][path]["marks"]
-            )
+            is_in_place = "=" in own["values"][path]["marks"]
+            return is_in_place or not (is_repeated and path in own["read"])
 
         self._data.load(record["found"], is_lost)
         if record["is_over"]:
@@ -285,13 +293,14 @@ class PlainPass(Pass):
         while self.index < index and self.read() is not END:
             pass
         if not is_alike:
-            now = f"{length} batches and {self._count} workers"
             self._report(
-                f"it had {record['length']} batches and {record['count']} workers, and has {now}"
+                f"it had {record['length']} batches and {record['count']} workers, and has "
+                f"{length} and {self._count}",
+                advice="",
             )
         elif self.index < index:
             self._report(f"it has ended after {self.index} batches, before the saved {index}")
-        elif self._first != record["first"]:
+        elif index and self._first != record["first"]:
             self._report("its first batch is another")
         elif self._last != record["last"]:
             say(
@@ -300,12 +309,9 @@ class PlainPass(Pass):
                 "what it has drawn, as a shuffle buffer does. Then use loops.ResumableLoader."
             )
 
-    def _report(self, what: str) -> None:
+    def _report(self, what: str, advice: str = _ADVICE) -> None:
         if self.difference is None:
-            self.difference = (
-                f"The epoch does not go on as it was saved: {what}. Whatever the data is made from "
-                "or ordered by, such as a generator or a list that is shuffled, belongs in Job(...)."
-            )
+            self.difference = f"The epoch does not go on as it was saved: {what}.{advice}"
             notify(self.difference, of_this_rank=True)
 
     def _fingerprint(self) -> dict[str, str]:

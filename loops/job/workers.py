@@ -119,7 +119,7 @@ class ReportingWorkers:
 
     @staticmethod
     def readable(states: Mapping[int, Any]) -> dict[int, Any]:
-        """The states as plain values. They stay as their workers sent them until they are needed."""
+        """The states as plain values. Until a snapshot needs them, they stay as they were sent."""
         return {n: pickle.loads(one) if type(one) is bytes else one for n, one in states.items()}
 
 

@@ -19,6 +19,7 @@ EVERY, STEPS = 6, 11
 # The libraries' own code would wait to move a batch, to log, and to look for NaN.
 WITHOUT_THEIR_OWN_WAITS = {
     "fit": {"validation": None},
+    "job": {},
     "transformers": {
         "accelerator_config": {"non_blocking": True},
         "logging_nan_inf_filter": False,
@@ -70,7 +71,7 @@ def waits_by_step(rank, host, directory):
 
     trainer_jobs.Model = Deep
     ours = run(host, STEPS, directory=directory, every=EVERY)
-    peer = "transformers" if host == "fit" else host
+    peer = "transformers" if host in ("fit", "job") else host
     return ours, run(peer, 6, directory=f"{directory}-stock", every=10**6, stock=True)[4]
 
 

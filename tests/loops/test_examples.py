@@ -9,6 +9,7 @@ import loops
 import tensorstore_fmt as tsf
 from examples import own_loop
 from tests import processes
+from tests.loops.runs import bits
 
 
 def with_signal(number, at, function, *arguments):
@@ -36,7 +37,10 @@ def test_a_loop_written_by_hand_is_killed_and_resumes_to_the_same_bits(tmp_path)
 
     def last(name):
         with tsf.Checkpoints(tmp_path / name, readonly=True) as checkpoints:
-            return checkpoints.steps()[-1], tsf.dumps(checkpoints.load())
+            tree = checkpoints.load()
+            return checkpoints.steps()[-1], bits(
+                [tree[key] for key in ("model", "optimizer", "curve")]
+            )
 
     interrupt(signal.SIGTERM, 8, own_loop.main, *arguments("broken"))  # An epoch's last batch.
     assert last("broken")[0] == 8

@@ -446,10 +446,9 @@ def with_job(job):
     options = {"snapshots": snapshots_of(job), "listeners": []} | job.options
 
     def loss_of(batch):
+        batch = {name: one.to(job.device, non_blocking=True) for name, one in batch.items()}
         with torch.autocast(job.device, torch.float16, enabled=job.float16):
-            return model(**{k: v.to(job.device, non_blocking=True) for k, v in batch.items()})[
-                "loss"
-            ]
+            return model(**batch)["loss"]
 
     with loops.Job(**options, **state) as own:
         for epoch in own.epochs(job.epochs):

@@ -1,5 +1,6 @@
 """A set-up under each host. A host takes the script, a directory, and what to call after a step."""
 
+import copy
 import dataclasses
 
 import numpy as np
@@ -9,6 +10,7 @@ import loops
 import tensorstore_fmt as tsf
 from loops import events
 
+from .data import RESHUFFLED
 from .script import CLIP, DECAY
 from .set_ups import OBSERVERS
 
@@ -116,6 +118,39 @@ def in_own_loop(script, directory, after_step):
     return own["numbers"]
 
 
+def in_a_job(script, directory, after_step):
+    """The plain loop with a `Job` around it. Its snapshots also fall inside an accumulation."""
+    s, state = script.set_up, {"model": script.model, "optimizer": script.optimizer}
+    if s.peeks:
+        next(iter(script.loader))
+    snapshots = directory and loops.Snapshots(directory, every_steps=s.save_every, background=False)
+    with loops.Job(snapshots, listeners=[], **state, updates=0, numbers=[]) as job:
+        for epoch in job.epochs(s.epochs):
+            if s.data in RESHUFFLED:
+                script.loader.dataset.set_epoch(epoch)
+            script.at_epoch_start(epoch)
+            script.start_epoch(epoch)
+            job.sums, job.group = np.zeros(2), []
+            for index, batch in job.batches(script.loader):
+                job.group.append(copy.deepcopy(batch))
+                if len(job.group) == s.accumulate:
+                    _update(script, job, after_step)
+                if index + 1 == s.limit:
+                    break
+            if job.group:
+                _update(script, job, after_step)
+            job.numbers.append(script.row(job.sums))
+    script.verified = job.resume_verified
+    return job.numbers
+
+
+def _update(script, job, after_step):
+    script.step = job.updates
+    job.sums += script.update(job.group)
+    job.updates, job.group = script.step, []
+    after_step(script.step)
+
+
 @dataclasses.dataclass
 class _Values:
     values: dict
@@ -127,4 +162,4 @@ class _Values:
         self.values.update(state)
 
 
-HOSTS = {"fit": under_fit, "own loop": in_own_loop}
+HOSTS = {"fit": under_fit, "own loop": in_own_loop, "job": in_a_job}

@@ -97,7 +97,7 @@ def _runs(seeds, run):
 def _hosted(s, fault, rank, directory=None, kill_at=None):
     def after_step(step):
         if step == kill_at:
-            os.killpg(0, getattr(signal, s.signal if s.host == "fit" else "SIGKILL"))
+            os.killpg(0, getattr(signal, "SIGKILL" if s.host == "own loop" else s.signal))
 
     if s.launch == "variables":
         os.environ.pop("TORCHELASTIC_RUN_ID", None)

@@ -55,9 +55,11 @@ def generate(number):
     def sometimes(share, choices, otherwise=None):
         return chance.choice(list(choices)) if chance.random() < share else otherwise
 
+    # The tests know the first set-ups by their numbers.
+    is_a_job = number >= 100 and number % 4 == 0
     while True:
         found = SetUp(
-            host=sometimes(0.25, ["own loop"], "fit"),
+            host="job" if is_a_job else sometimes(0.25, ["own loop"], "fit"),
             backbone=chance.choice(list(BACKBONES)),
             task=chance.choice(list(TASKS)),
             data=chance.choice(list(DATA)),
@@ -89,7 +91,8 @@ def is_valid(s):
     shuffles = {"shuffle", "own generator"} & set(s.randomness)
     misfits = (
         is_own and (s.launch or s.accumulate > 1 or s.listener in OBSERVERS),
-        not is_own and (s.limit or s.peeks),
+        s.host == "job" and (s.launch or s.listener in OBSERVERS),
+        s.host == "fit" and (s.limit or s.peeks),
         s.workers and s.data not in WITH_WORKERS,
         shuffles and s.data not in ("loader", "loader with epochs"),
         "augmentation" in s.randomness and s.data in ("list", "list of one rank"),

@@ -1,4 +1,4 @@
-"""What holds in every host of the checkpointer: `fit`, Transformers, Lightning and Accelerate."""
+"""What holds in all the checkpointer's hosts: `fit`, Transformers, Lightning, Accelerate, `Job`."""
 
 import itertools
 import os
