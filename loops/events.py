@@ -183,6 +183,7 @@ class StepEnded(Event):
     _gradient_norm: Any = field(default=None, repr=False, compare=False)
     skipped_steps: int = 0
     _has_loss: bool = field(default=True, repr=False, compare=False)
+    _total_steps: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def loss(self) -> float:

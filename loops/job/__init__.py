@@ -126,7 +126,7 @@ class Job:
     @property
     def resume_verified(self) -> bool | None:
         """Whether the repeated steps have the first attempt's bits, or None if not compared."""
-        return self._loop.check.verified if self._loop and self._loop.check else None
+        return None if self._loop is None else self._loop.verified
 
     def steps(self, count: int | None = None) -> Iterator[int]:
         """Restore the newest snapshot, and loop over the steps that are left.

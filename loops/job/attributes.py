@@ -80,10 +80,13 @@ class Attributes:
         self.given = self.at_pass = self._noted(values, "", self.held, None, self.first)
         self.loaded = dict(self.first)
         """What stood for each of `first` at the latest look."""
+        self.of_a_pass: dict[int, Any] = {}
+        """What was restored for the objects of a pass, which the script is yet to make again."""
 
     def note_pass(self) -> None:
         """What an epoch's first lines have assigned, the rest of it may know by other names."""
         self.at_pass = self._noted(self.values, "", {}, _ITEMS_NOTED, {})
+        self.of_a_pass = {}
 
     def _noted(
         self, value: Any, path: str, seen: dict[int, Any], most: int | None, first: dict[str, Any]
@@ -140,43 +143,58 @@ class Attributes:
 
     def load(self, record: Record, *, in_pass: bool = False) -> None:
         """Set the attributes. With `in_pass`, the script has just run its epoch's first lines."""
-        marks, made = enumerate(record["marks"].split("\n")), dict[int, Any]()
-        self._class_named = functools.cache(_class_named)
-
-        def unpack(live: Any, value: Any) -> Any:
-            if type(value) in SCALARS:
-                return value
-            number, mark = next(marks)
-            if in_pass and mark[0] == "p" and live is not None:
-                mark = "="
-            made[number] = found = self._target(mark.removeprefix("p"), live, value, made)
-            if mark.removeprefix("p")[0] in "k@*v":
-                return found
-            if not isinstance(value, CONTAINERS):
-                is_fixed = isinstance(found, np.ndarray) and not found.flags.writeable
-                made[number] = found if found is value or is_fixed else filled(found, value)
-                return made[number]
-            old = {} if live is None or _is_flat(value) else dict(children(live, None))
-            return _with_contents(found, value, lambda key, one: unpack(old.get(key), one))
-
+        unpacking = _Unpacking(record["marks"], self.loaded, in_pass)
         stored = record["value"].items()
-        self.values |= {name: unpack(self.values.get(name), one) for name, one in stored}
+        self.values |= {name: unpacking.value(self.values.get(name), one) for name, one in stored}
+        self.of_a_pass |= unpacking.of_a_pass
 
-    def _target(self, mark: str, live: Any, value: Any, made: dict[int, Any]) -> Any:
-        how, rest = mark[0], mark[1:]
+
+class _Unpacking:
+    def __init__(self, marks: str, loaded: Mapping[str, Any], in_pass: bool) -> None:
+        self._marks, self._loaded, self._in_pass = enumerate(marks.split("\n")), loaded, in_pass
+        self._made: dict[int, Any] = {}
+        self._class_named = functools.cache(_class_named)
+        self.of_a_pass: dict[int, Any] = {}
+
+    def value(self, live: Any, stored: Any) -> Any:
+        """What is to stand in the place of `live`."""
+        if type(stored) in SCALARS:
+            return stored
+        number, whole_mark = next(self._marks)
+        mark, is_of_the_pass = whole_mark.removeprefix("p"), whole_mark[0] == "p"
+        if is_of_the_pass and self._in_pass and live is not None:
+            mark = "="
+        found = self._made[number] = self._target(mark[0], mark[1:], live, stored)
+        if mark[0] in "k@*v":
+            return found
+        if isinstance(stored, CONTAINERS):
+            old = {} if live is None or _is_flat(stored) else dict(children(live, None))
+            found = _with_contents(found, stored, lambda key, one: self.value(old.get(key), one))
+        elif found is not stored and not _is_read_only(found):
+            found = self._made[number] = filled(found, stored)
+        if is_of_the_pass and not self._in_pass:
+            self.of_a_pass[id(found)] = found
+        return found
+
+    def _target(self, how: str, rest: str, live: Any, stored: Any) -> Any:
         if how == "@":
-            return made[int(rest)]
+            return self._made[int(rest)]
         if how == "*":
-            return self.loaded.get(rest, live)
+            return self._loaded.get(rest, live)
         if how == "v":
-            return self._class_named(rest)[value[0]]
+            return self._class_named(rest)[stored[0]]
         if how == "+":
             kind = self._class_named(rest)
-            base = next(filter(functools.partial(issubclass, kind), _BASES))
-            return base.__new__(kind)
+            return next(base for base in _BASES if issubclass(kind, base)).__new__(kind)
         if how == "k":
             return live
-        return value if how == "n" or live is None else live if how == "=" else copy.copy(live)
+        return stored if how == "n" or live is None else live if how == "=" else copy.copy(live)
+
+
+def _is_read_only(array: Any) -> bool:
+    if isinstance(array, torch.Tensor):  # One that is expanded cannot be written to.
+        return array.layout is torch.strided and torch._debug_has_internal_overlap(array) == 1
+    return isinstance(array, np.ndarray) and not array.flags.writeable
 
 
 _BASES: tuple[Any, ...] = (dict, list, tuple, types.SimpleNamespace, object)
@@ -229,7 +247,8 @@ class _Packing:
             return self._marked(f"@{self._seen[id(value)]}")
         if kind not in STORED and loads_itself(value):
             return self._marked(f"*{self._path_of(value, path)}")
-        is_given, in_pass = value is given.value, "p" * (value is at_pass.value)
+        is_given = value is given.value
+        in_pass = "p" * (value is at_pass.value or id(value) in attributes.of_a_pass)
         if kind not in STORED and attributes.has_no_state(value):
             if not (is_given or in_pass or isinstance(value, DataLoader)):
                 raise _refusal(path, value, "that the job was not given")

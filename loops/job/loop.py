@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from loops import events
+from loops.data.source import length_of
 from loops.engine.logs import logged_number
 from loops.engine.trainer import alone_in_the_process
 from loops.errors import notify
@@ -24,6 +25,7 @@ from loops.snapshots.options import Snapshots
 from loops.snapshots.policy import Boundary, Work
 from loops.snapshots.snapshotter import Resumed, Snapshotter
 from loops.state.search import OF_THE_SCRIPT
+from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import is_dtensor
 
 
@@ -50,6 +52,11 @@ class Loop:
         self._latest: dict[str, Any] = {}
         self._rate: Any = math.nan
         self._told: object = None
+        self._snapshotter: Snapshotter | None = None
+        self.check: SelfCheck | None = None
+        self._total_steps: int | None = None
+        self._verified: bool | None = None
+        stack.callback(self._let_go)
         stack.enter_context(alone_in_the_process())
         with reminding("A Job is waiting for the other processes. All must run its loop."):
             self._ranks = ranks = stack.enter_context(all_ranks())
@@ -57,7 +64,6 @@ class Loop:
         stack.callback(host.close)
         self._data = Data(options.leave_out if options else ())
         stack.callback(self._data.close)
-        self._snapshotter = self.check = None
         if options is not None:
             self._snapshotter = Snapshotter(host.host(self._before_save, self._after_save))
             self.check = self._snapshotter.check
@@ -130,7 +136,6 @@ class Loop:
                 )
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.is_over = True
         if self._is_started:
             self._tell_verdict()
             if self._snapshotter is not None:
@@ -139,6 +144,17 @@ class Loop:
             is_stop = isinstance(error, Interrupted | KeyboardInterrupt)
             reason = ("interrupted" if is_stop else "error") if error else self.place.stop_reason
             self._emit(events.RunEnded, finished, reason or "left")
+
+    def _let_go(self) -> None:
+        """A cycle with the job would keep the model alive after the script has dropped it."""
+        self._verified, self.is_over = self.verified, True
+        for name in ("attributes", "host", "_checkpointer", "_data"):
+            vars(self).pop(name, None)
+        self._snapshotter = self.check = self._pass = None
+
+    @property
+    def verified(self) -> bool | None:
+        return self._verified if self.check is None else self.check.verified
 
     # The script's loops
 
@@ -153,12 +169,12 @@ class Loop:
         self._finish()
 
     def epochs(self) -> Iterator[int]:
-        place, host, had_a_pass = self.place, self.host, True
+        place, had_a_pass = self.place, True
         while self._goes_on():
             if place.in_epoch:
-                host.go_to_epoch_start()
+                self.host.go_to_epoch_start()
             elif self._snapshotter is not None:
-                host.note_epoch_start(with_values=had_a_pass)
+                self.host.note_epoch_start(with_values=had_a_pass)
             self._pass, self._in_epoch = None, True
             yield place.epoch
             self._require_open()
@@ -217,9 +233,12 @@ class Loop:
             own.begin(stored)
             place.in_epoch = True
             self._boundary("step")
+        if place.count is not None and (length := length_of(loader)):
+            self._total_steps = place.step - own.index + length * (place.count - place.epoch)
         return self._batches(own)
 
     def _batches(self, own: Pass) -> Iterator[tuple[int, Any]]:
+        self._require_open()
         while not (own.is_over or self.place.is_stopped) and (batch := own.read()) is not END:
             self._begin_step(batch)
             yield own.index - 1, batch
@@ -286,6 +305,7 @@ class Loop:
             None,
             0,
             "loss" in latest,
+            self._total_steps,
         )
         self._tell_verdict()
 

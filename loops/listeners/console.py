@@ -59,7 +59,8 @@ class LogLines(LogFile):
         first = self._first = self._first or (event.step, time.monotonic())
         if event.step % self._every_steps:
             return lines
-        total = self._total_steps and max(self._total_steps, event.step)
+        total = event._total_steps or self._total_steps  # A job learns it from its loader.
+        total = total and max(total, event.step)
         parts = [f"step {event.step}" + (f"/{total}" if total else "")]
         parts += scores_of_a_step(event)
         parts += [f"lr {event.learning_rate:.3g}"] * (not math.isnan(event.learning_rate))

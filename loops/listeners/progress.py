@@ -40,6 +40,7 @@ class ProgressBar:
             bar.console.print(line, markup=False, highlight=False, emoji=False)
         if isinstance(event, events.StepEnded):
             if time.monotonic() - self._drawn >= REDRAW_SECONDS:
+                bar.update(bar.task_ids[0], total=event._total_steps)  # None leaves it as it is.
                 parts = [*scores_of_a_step(event), *skipped(event.skipped_steps)]
                 self._draw(bar, event, "  ".join(parts))
         elif isinstance(event, events.ValidationStarted):

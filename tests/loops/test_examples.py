@@ -9,7 +9,6 @@ import loops
 import tensorstore_fmt as tsf
 from examples import own_loop
 from tests import processes
-from tests.loops.runs import bits
 
 
 def with_signal(number, at, function, *arguments):
@@ -37,10 +36,8 @@ def test_a_loop_written_by_hand_is_killed_and_resumes_to_the_same_bits(tmp_path)
 
     def last(name):
         with tsf.Checkpoints(tmp_path / name, readonly=True) as checkpoints:
-            tree = checkpoints.load()
-            return checkpoints.steps()[-1], bits(
-                [tree[key] for key in ("model", "optimizer", "curve")]
-            )
+            state = [checkpoints.load()[key] for key in ("model", "optimizer", "curve")]
+            return checkpoints.steps()[-1], tsf.dumps(state)
 
     interrupt(signal.SIGTERM, 8, own_loop.main, *arguments("broken"))  # An epoch's last batch.
     assert last("broken")[0] == 8
