@@ -274,8 +274,9 @@ class _Packing:
         self, mark: str, value: Any, path: str, given: _Noted, at_pass: _Noted
     ) -> Any:
         self._marks.append(mark)
+        kind: type = type(value)
         is_container, numbers = isinstance(value, CONTAINERS), iter(range(sys.maxsize))
-        if not (is_container or _keeps_all_in_attributes(type(value))):
+        if not (is_container or _keeps_all_in_attributes(kind)):
             raise _refusal(path, value, "whose state is not in its attributes")
         contents = value if is_container else dict(children(value))
         self._count(len(contents) * _BYTES_OF_AN_ITEM)

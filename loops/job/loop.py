@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from torch import Tensor
+
 from loops import events
 from loops.data.source import length_of
 from loops.engine.logs import logged_number
@@ -272,7 +274,9 @@ class Loop:
     def log(self, values: Mapping[str, Any]) -> None:
         found = {}
         for name, value in values.items():
-            if value is not None:
+            if type(value) is Tensor and value.is_cpu and not value.ndim:
+                found[name] = value.item()
+            elif value is not None:
                 whole = value.full_tensor() if is_dtensor(value) else value
                 found[name] = logged_number(name, whole)
         follows_a_pass = self._pass is not None and self._pass.is_over and not self._in_step

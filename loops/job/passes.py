@@ -26,6 +26,7 @@ from loops.errors import notify, say
 from loops.job.workers import Indices, ReportingWorkers
 from loops.runtime import signals
 from loops.runtime.digests import digest, host_digest
+from loops.runtime.libraries import package_of
 from loops.runtime.rng import RandomState, preserved
 from loops.state.objects import has_state
 from tensorstore_fmt.internal import some
@@ -156,6 +157,9 @@ class PlainPass(Pass):
         self._is_stream = not (self._has_indices or isinstance(loader, _SEQUENCES))
         self._count = loader.num_workers if self._is_known else 0
         self._found = data.found_in(loader)
+        is_stock = all(package_of(type(one)) == "torch" for one in samplers_of(loader))
+        self._followed = self._found[: 1 if is_stock else None]
+        """Those in which reading may change more than a generator."""
         self._indices: Indices | None = None
         self._workers: ReportingWorkers | None = None
         self._round: tuple[int, Mapping[int, Any]] = 0, {}
@@ -217,14 +221,14 @@ class PlainPass(Pass):
         self._round = start, dict(workers.latest)
 
     def read(self) -> Any:
-        for found in self._found:
+        for found in self._followed:
             found.before_a_read(opens=False)
         batch = super().read()
-        for found in self._found:
+        for found in self._followed:
             found.note()
         if batch is END:
             return batch
-        if self._is_stream:
+        if self._is_stream and self.index.bit_count() == 1:  # A digest takes some time.
             self._last = host_digest(batch)
         if self._first is None:
             by_indices = self._has_indices and self._indices
@@ -285,7 +289,8 @@ class PlainPass(Pass):
         if length and record["length"] not in (None, length):
             index = index * length // record["length"]
         if self._count and is_alike:
-            self._open(*record["round"], record["in_flight"])
+            start, states = record["round"]
+            self._open(start, states, record["in_flight"])
         else:
             self._open(index * self._has_indices, {}, {})
         if self._has_indices and self._indices is not None:

@@ -47,7 +47,7 @@ class StepCurve:
         Several values of one name and step, as of micro-batches or of ranks, count as their mean.
         """
         for name, value in values.items() if step > self._step else ():
-            if isinstance(value, torch.Tensor):
+            if type(value) is not float and isinstance(value, torch.Tensor):
                 whole = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
                 value = device_at(whole.device).keep(whole.detach())
             if value is not None:

@@ -74,9 +74,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     given = parser.parse_args()
     torch.set_num_threads(1)
-    print(
-        f"{'µs a step':14}{'plain':>8}{'Job':>8}{'added':>8}{'ratio':>8}{'added in the mean':>20}"
-    )
+    print(f"{'µs a step':14}{'plain':>8}{'Job':>8}{'added':>8}{'ratio':>8}{'in the mean':>14}")
     for name, make in DATA.items():
         rounds = [
             [microseconds(begin, make, given.steps) for begin in (plain, loops.Job)]
@@ -84,7 +82,7 @@ def main():
         ]
         (bare, bare_mean), (ours, mean) = torch.tensor(rounds).amin(0).tolist()
         figures = f"{bare:8.1f}{ours:8.1f}{ours - bare:8.1f}{ours / bare:8.2f}"
-        print(f"{name:14}{figures}{mean - bare_mean:20.1f}")
+        print(f"{name:14}{figures}{mean - bare_mean:14.1f}")
 
 
 if __name__ == "__main__":
