@@ -53,7 +53,7 @@ class Memory:
         for holder, before in self._copies:
             if isinstance(holder, dict):
                 for key in before.keys() | holder.keys():
-                    if not _same(old := before.get(key, ABSENT), holder.get(key, ABSENT)):
+                    if not is_unchanged(old := before.get(key, ABSENT), holder.get(key, ABSENT)):
                         found[id(holder), key] = partial(_set_item, holder, key, old)
             elif is_generator(holder):
                 if digest(generator_state(holder)) != digest(before):
@@ -61,7 +61,7 @@ class Memory:
             elif isinstance(holder, np.ndarray):
                 if holder.tobytes() != before.tobytes():
                     found[id(holder)] = partial(np.copyto, holder, before)
-            elif len(holder) != len(before) or not all(map(_same, holder, before)):
+            elif len(holder) != len(before) or not all(map(is_unchanged, holder, before)):
                 found[id(holder)] = partial(
                     filled, holder, set(before) if isinstance(holder, set) else before
                 )
@@ -112,7 +112,7 @@ def _is_foreign(value: object) -> bool:
     )
 
 
-def _same(one: object, other: object) -> bool:
+def is_unchanged(one: object, other: object) -> bool:
     return one is other or (type(one) is type(other) and type(one) in _SCALARS and one == other)
 
 

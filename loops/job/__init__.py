@@ -8,13 +8,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
+import numpy as np
 import torch
 
 from loops.errors import notify
 from loops.events import Listener
-from loops.job.attributes import Attributes
+from loops.job.attributes import Attributes, loads_itself
 from loops.job.host import Place
 from loops.job.loop import Loop
+from loops.job.variables import Variables
 from loops.listeners import default_listeners
 from loops.runtime.watch import SCALARS, STORED
 from loops.snapshots.descriptions import plain_config
@@ -24,8 +26,7 @@ from tensorstore_fmt.internal import check
 
 B = TypeVar("B")
 
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
-_QUICK = frozenset({*SCALARS, *STORED, torch.Tensor})
+_QUICK = frozenset({*SCALARS, *STORED, torch.Tensor, np.ndarray})
 """Assigning these is never checked, since a step may do it."""
 
 
@@ -102,7 +103,8 @@ class Job:
             )
         if type(value) not in _QUICK and name not in _RESERVED:
             loop = self._loop
-            if loop is not None and not loop.is_over and self._options is not None:
+            is_new = type(vars(self).get(name)) is not type(value) or loads_itself(value)
+            if is_new and loop is not None and not loop.is_over and self._options is not None:
                 loop.attributes.check(name, value)
                 loop.host.follow_optimizers()
         object.__setattr__(self, name, value)
@@ -219,22 +221,10 @@ class Job:
         self._is_used = True
         place = Place(unit, None if count is None else operator.index(count))
         listeners = default_listeners() if self._listeners is None else self._listeners
-        variables = _variables_of(sys._getframe(2))
+        variables = Variables(sys._getframe(2), vars(self))
         given = self._attributes(), place, self._options, self._plain_config, listeners, variables
         self._loop = Loop(*given, stack)
         return self._loop
 
 
 _RESERVED = frozenset(dir(Job))
-
-
-def _variables_of(frame: types.FrameType) -> dict[str, Any]:
-    """The objects around the script's loop, in which it may keep state that the job lacks."""
-    code = frame.f_code
-    named = {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    return {
-        name: one
-        for name, one in {**frame.f_globals, **frame.f_locals}.items()
-        if name in named and name.isidentifier() and not name.startswith("_")
-        if type(one) not in SCALARS and not issubclass(type(one), _CODE)
-    }

@@ -19,6 +19,7 @@ from loops.errors import notify
 from loops.job.attributes import Attributes
 from loops.job.host import JobHost, Place
 from loops.job.passes import END, Data, Pass, parts_of
+from loops.job.variables import Variables
 from loops.runtime.ranks import all_ranks, reminding
 from loops.runtime.readback import numbers
 from loops.runtime.signals import Interrupted
@@ -41,7 +42,7 @@ class Loop:
         options: Snapshots | None,
         config: Mapping[Any, Any],
         listeners: Sequence[events.Listener],
-        variables: Mapping[str, Any],
+        variables: Variables,
         stack: ExitStack,
     ) -> None:
         self.attributes, self.place, self._config, self._stack = attributes, place, config, stack
@@ -62,7 +63,8 @@ class Loop:
         stack.enter_context(alone_in_the_process())
         with reminding("A Job is waiting for the other processes. All must run its loop."):
             self._ranks = ranks = stack.enter_context(all_ranks())
-        self.host = host = JobHost(attributes, place, options, config, listeners, variables, ranks)
+        self._variables, objects = variables, variables.objects
+        self.host = host = JobHost(attributes, place, options, config, listeners, objects, ranks)
         stack.callback(host.close)
         self._data = Data(options.leave_out if options else ())
         stack.callback(self._data.close)
@@ -150,7 +152,7 @@ class Loop:
     def _let_go(self) -> None:
         """A cycle with the job would keep the model alive after the script has dropped it."""
         self._verified, self.is_over = self.verified, True
-        for name in ("attributes", "host", "_checkpointer", "_data"):
+        for name in ("attributes", "host", "_checkpointer", "_data", "_variables"):
             vars(self).pop(name, None)
         self._snapshotter = self.check = self._pass = None
 
@@ -331,6 +333,7 @@ class Loop:
         self.host.listeners.emit(kind(self.place.step, self.place.epoch, "simple", *fields))
 
     def _before_save(self, reason: str) -> None:
+        self._variables.report_stale_state()
         self._emit(events.SnapshotStarted, reason)
 
     def _after_save(self, reason: str, background: bool, seconds: float) -> None:

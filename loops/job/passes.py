@@ -233,9 +233,12 @@ class PlainPass(Pass):
         if self._first is None:
             by_indices = self._has_indices and self._indices
             self._first = by_indices.first_digest if by_indices else host_digest(batch)
-        if self._workers is not None and self._has_indices and not self.index % self._count:
+        if self._workers is not None and self._has_indices and not self._is_in_a_round():
             self._round = self.index, dict(self._workers.latest)
         return batch
+
+    def _is_in_a_round(self) -> bool:
+        return bool((self.index - self._round[0]) % self._count)
 
     def end(self) -> None:
         if self._workers is not None and not self.is_over:
@@ -289,15 +292,16 @@ class PlainPass(Pass):
         if length and record["length"] not in (None, length):
             index = index * length // record["length"]
         if self._count and is_alike:
-            start, states = record["round"]
-            self._open(start, states, record["in_flight"])
+            self._open(record["round"][0], record["round"][1], record["in_flight"])
         else:
             self._open(index * self._has_indices, {}, {})
         if self._has_indices and self._indices is not None:
             self._first = self._indices.first_digest
         while self.index < index and self.read() is not END:
             pass
-        if not is_alike:
+        states = record["round"][1].values() if record["round"] else ()
+        needs_the_workers = self._is_stream or any(one["has_drawn"] for one in states)
+        if record["length"] != length or (needs_the_workers and not is_alike):
             self._report(
                 f"it had {record['length']} batches and {record['count']} workers, and has "
                 f"{length} and {self._count}",
@@ -361,7 +365,9 @@ class Data:
         """A loader whose workers were started with the stop signals blocked."""
 
     def pass_over(self, loader: Iterable[Any]) -> Pass:
-        return (StatefulPass if has_state(loader) else PlainPass)(loader, self)
+        # Accelerate's loaders have the two methods even where those do not work.
+        is_stateful = has_state(loader) and getattr(loader, "use_stateful_dataloader", True)
+        return (StatefulPass if is_stateful else PlainPass)(loader, self)
 
     def found_in(self, loader: Any) -> list[FoundState]:
         """That of the dataset, and that of the samplers. A loader may be new in each epoch."""

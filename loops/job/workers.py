@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from loops.data.source import owned_generators
 from loops.data.workers import OwnedLoader, outlive_signals
-from loops.runtime.digests import host_digest
+from loops.runtime.digests import digest, host_digest
 from loops.runtime.rng import RandomState, preserved
 from tensorstore_fmt.internal import generator_state, set_generator_state
 
@@ -127,13 +127,21 @@ class ReportingWorkers:
 class _Reporting:
     collate: Callable[[Any], Any]
     generators: dict[str, Any] = field(default_factory=dict)
+    at_start: int | None = None
+    """The digest of the generators' states, for as long as nothing has drawn from them."""
+
+    def states(self) -> dict[str, Any]:
+        random = RandomState().state_dict()
+        own = {path: generator_state(one) for path, one in self.generators.items()}
+        return {"random": random | {"torch": random["torch"].numpy()}, "own": own}
 
     def __call__(self, samples: Any) -> tuple[Any, int, bytes]:
-        batch, state = self.collate(samples), RandomState().state_dict()
+        batch, states = self.collate(samples), self.states()
+        if self.at_start is not None and digest(states) != self.at_start:
+            self.at_start = None
         info: Any = get_worker_info()
-        own = {path: generator_state(one) for path, one in self.generators.items()}
-        state |= {"torch": state["torch"].numpy()}
-        return batch, info.id, pickle.dumps({"random": state, "own": own, "seed": info.seed})
+        states |= {"seed": info.seed, "has_drawn": self.at_start is None}
+        return batch, info.id, pickle.dumps(states)
 
 
 @dataclass(frozen=True)
@@ -157,3 +165,5 @@ class _Start:
             RandomState().load_state_dict(random | {"torch": torch.tensor(random["torch"])})
             for path in own.keys() & state["own"].keys():
                 set_generator_state(own[path], state["own"][path])
+        if state is None or not state["has_drawn"]:
+            self.collate.at_start = digest(self.collate.states())

@@ -46,9 +46,11 @@ class LogLines(LogFile):
     def __call__(self, event: events.Event) -> None:
         if self._has_file:
             super().__call__(event)
-            return
-        for line in self._lines(event):
-            show(line)
+        elif type(event) is events.StepEnded and self._first and event.step % self._every_steps:
+            self._formatter.skipped_steps = event.skipped_steps  # Most events are such steps.
+        else:
+            for line in self._lines(event):
+                show(line)
 
     def _lines(self, event: events.Event) -> list[str]:
         lines = self._formatter.lines(event)
@@ -153,18 +155,18 @@ class LineFormatter:
     def __init__(self) -> None:
         self._total_epochs: int | None = None
         self._validations: list[events.ValidationEnded] = []
-        self._skipped_steps = 0
+        self.skipped_steps = 0
 
     def lines(self, event: events.Event) -> list[str]:
         if isinstance(event, events.StepEnded):
-            self._skipped_steps = event.skipped_steps
+            self.skipped_steps = event.skipped_steps
             return []
         if isinstance(event, events.StepStarted) and not self._validations:
             return []
         lines = []
         if isinstance(event, events.RunStarted):
             self._total_epochs, self._validations = event.total_epochs, []
-            self._skipped_steps = event.skipped_steps
+            self.skipped_steps = event.skipped_steps
         elif isinstance(event, events.ValidationEnded):
             self._validations.append(event)
         elif isinstance(event, events.EpochEnded) or getattr(event, "finished", False):
@@ -176,7 +178,7 @@ class LineFormatter:
                     "ema " if done.weights == "ema" else "val ", done.loss, done.metrics
                 )
             lines, self._validations = ["  ".join(parts)], []
-        line = line_for(event, self._total_epochs, self._skipped_steps)
+        line = line_for(event, self._total_epochs, self.skipped_steps)
         return lines if line is None else [*lines, line]
 
 

@@ -128,7 +128,7 @@ class SelfCheck:
         if self._loss is not None:
             return  # The first call of a step counts.
         self._loss = 0.0
-        if self._at_a_probe():
+        if self.is_watching and self._at_a_probe():
             self._places = list(places) if self._ranks_alike else [0]
             with self._guarded():
                 self._batches = LateDigests(batches if self._ranks_alike else [batches])

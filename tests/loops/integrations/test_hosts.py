@@ -35,6 +35,9 @@ from .stops import crash, damage_newest, in_another_process, reads, same, termin
 each = pytest.mark.parametrize("script", HOSTS.values(), ids=HOSTS)
 # Under Accelerate, the loop and its evaluations are the script's own.
 each_with_a_loop = pytest.mark.parametrize("script", [with_fit, with_transformers, with_lightning])
+each_with_a_checkpointer = pytest.mark.parametrize(
+    "script", [with_fit, with_transformers, with_lightning, HOSTS["job"]]
+)
 pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
 
 
@@ -101,7 +104,7 @@ def test_the_curve_by_step_has_each_steps_loss_also_after_a_crash(script, job, m
     assert loops.read_history(broken.directory, by_step=True) == rows
 
 
-@each_with_a_loop
+@each_with_a_checkpointer
 def test_a_run_records_how_each_start_ended(script, job):
     def status():
         (row,) = loops.read_runs(run.directory)
@@ -164,7 +167,7 @@ def test_a_buffer_that_alone_differs_is_not_blamed_on_rounding(script, job):
         script(replace(broken, in_forward=lambda model: model.ballast.add_(1000)))
 
 
-@each_with_a_loop
+@each_with_a_checkpointer
 def test_a_damaged_newest_snapshot_falls_back(script, job):
     unbroken = script(job())
     crash(script, broken := job(), 11)
@@ -297,7 +300,7 @@ def test_under_nohup_a_hang_up_stays_ignored(script, job):
         signal.signal(signal.SIGHUP, before)
 
 
-@each_with_a_loop
+@each_with_a_checkpointer
 def test_steps_after_a_signal_give_the_resume_something_to_compare(script, job, monkeypatch):
     monkeypatch.setattr(Trainer, "check_after_signal", True)
     broken = job()
@@ -340,7 +343,7 @@ def hang_in_an_evaluation(script, job, stops, rank):
     return script(from_step(1, job, hang)) | {"verified": None}
 
 
-@pytest.mark.parametrize("script", [with_transformers, with_lightning])
+@pytest.mark.parametrize("script", [with_transformers, with_lightning, HOSTS["job"]])
 def test_the_snapshot_is_written_even_if_a_rank_hangs_in_an_evaluation(script, job):
     def start(job, stops):
         return Start([partial(hang_in_an_evaluation, script, job, stops)] * 2, as_torchrun=True)
@@ -372,7 +375,7 @@ def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job):
     assert same(script(broken), script(job(every=100)))
 
 
-@each_with_a_loop
+@each_with_a_checkpointer
 def test_the_snapshot_is_written_even_if_a_step_hangs_after_a_long_one(script, job, monkeypatch):
     monkeypatch.setattr("loops.snapshots.policy.LONG_SECONDS", 0.2)
     batches = itertools.count(1)
@@ -455,7 +458,7 @@ def test_the_last_finite_snapshot_outlasts_a_restart_and_a_rewind_to_it_ends_wel
     assert same(script(bad), script(with_few_snapshots(script, job())))
 
 
-@pytest.mark.parametrize("name", ["transformers", "lightning", "accelerate"])
+@pytest.mark.parametrize("name", ["transformers", "lightning", "accelerate", "job"])
 def test_a_diverged_run_keeps_its_last_finite_weights(name, job):
     def poison(model):
         if torch.is_grad_enabled():

@@ -385,6 +385,14 @@ def test_a_counter_in_a_plain_variable_fails_the_verdict(tmp_path):
         assert start(script, tmp_path) is False
 
 
+def test_a_variable_that_is_assigned_in_the_jobs_stead_is_named(tmp_path):
+    best = 9
+    named = pytest.warns(loops.Notice, match="the variable `best`.*Read and assign job.best")
+    with named, loops.Job(tmp_path, best=best) as job:
+        for step in job.steps(2):
+            best = min(best, step)
+
+
 # What reads a run
 
 

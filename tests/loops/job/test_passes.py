@@ -150,6 +150,19 @@ def test_with_another_batch_size_the_epoch_goes_on_from_the_same_share(tmp_path)
     assert [one for _, batch, _ in seen for one in batch] == list(range(12))
 
 
+def test_another_number_of_workers_is_a_difference_only_if_they_draw(tmp_path):
+    def script(begin, data, workers):
+        return reading(lambda: DataLoader(data(), 2, True, num_workers=workers), begin, epochs=1)
+
+    fixed, drawing = (partial(script, data=data) for data in (lambda: range(10), Noisy))
+    terminate(partial(fixed, workers=1), tmp_path / "fixed", 1)
+    terminate(partial(fixed, workers=2), tmp_path / "fixed", 4)
+    assert start(partial(fixed, workers=2), tmp_path / "fixed") == plain(partial(fixed, workers=1))
+    terminate(partial(drawing, workers=1), tmp_path / "drawing", 3)
+    with pytest.warns(loops.Notice, match="had 5 batches and 1 workers, and has 5 and 2"):
+        start(partial(drawing, workers=2), tmp_path / "drawing")
+
+
 def disagreements(rank, numbers):
     from tools.oracle import plain
 
