@@ -386,6 +386,10 @@ class JobHost:
         every = {**self.variables, **self._attributes.values}.items()
         return {k: one for k, one in every if isinstance(one, DataLoader) and not has_state(one)}
 
+    def has_workers(self) -> bool:
+        """Whether a loader has workers, which a signal to the whole job may end in a validation."""
+        return any(one.num_workers for one in self._plain_loaders().values())
+
     def _with_started_workers(self) -> list[str]:
         """Persistent workers draw a seed only at their first start, which a resume must not add."""
         current, loaders = self.current and self.current.loader, self._plain_loaders().items()

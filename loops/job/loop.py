@@ -31,6 +31,8 @@ from loops.state.search import OF_THE_SCRIPT
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import is_dtensor
 
+_FEW_PASSES = 8
+
 
 class Loop:
     """Starts or resumes a job. `stack` undoes its set-up, when the loop or else the block ends."""
@@ -66,6 +68,7 @@ class Loop:
         self._variables, objects = variables, variables.objects
         self.host = host = JobHost(attributes, place, options, config, listeners, objects, ranks)
         stack.callback(host.close)
+        self._passes, self._has_workers = 0, bool(ranks.max(host.has_workers())[0])
         self._data = Data(options.leave_out if options else ())
         stack.callback(self._data.close)
         if options is not None:
@@ -320,8 +323,12 @@ class Loop:
         agreed = checkpointer.agree(work, self.asks_to_stop)
         place.is_stopped = bool(agreed[-1])
         ends = place.stop_reason is not None
+        at = Boundary(place.step, work, ends=ends)
+        if work == "evaluation":
+            self._passes += 1
+            at = at._replace(has_workers=self._has_workers, is_frequent=self._passes > _FEW_PASSES)
         try:
-            checkpointer.between_steps(Boundary(place.step, work, ends=ends), agreed)
+            checkpointer.between_steps(at, agreed)
         except Interrupted:
             self._is_saved = ends
             raise

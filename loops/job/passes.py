@@ -27,6 +27,7 @@ from loops.job.workers import Indices, ReportingWorkers
 from loops.runtime import signals
 from loops.runtime.digests import digest, host_digest
 from loops.runtime.libraries import package_of
+from loops.runtime.reachable import children
 from loops.runtime.rng import RandomState, preserved
 from loops.state.objects import has_state
 from tensorstore_fmt.internal import some
@@ -107,16 +108,18 @@ class StatefulPass(Pass):
                 self._open()
 
     def _load(self, record: Record) -> None:
-        before = self._numbers()
+        before, saved = self._numbers(), record["numbers"]
         self.loader.load_state_dict(record["loader"])
+        # If the job's state has the loader too, a flag or a position has been loaded before.
+        loaded = [True, *(one for _, one in children(record["loader"]) if type(one) is int)]
         self._loaded = {
-            name: (now, record["numbers"][name])
+            name: (now, saved[name])
             for name, now in self._numbers().items()
-            if now != before.get(name) == record["numbers"].get(name, now)
+            if now != saved.get(name, now) and (now != before.get(name) or now in loaded)
         }
 
     def _numbers(self) -> dict[str, int]:
-        if isinstance(self.loader, ResumableLoader):
+        if isinstance(self.loader, ResumableLoader | DataLoader):
             return {}
         holders = (*reversed(type(self.loader).__mro__), self.loader)
         own = (pair for holder in holders for pair in getattr(holder, "__dict__", {}).items())

@@ -37,6 +37,8 @@ class Boundary(NamedTuple):
     """The same object for as long as the run has not moved, if the host can tell that."""
     runs_hooks: bool = False
     """Taking a snapshot calls the script's save hooks, so none is taken that is not written."""
+    is_frequent: bool = False
+    """Many such boundaries have come, so even short copies for a standby would add up."""
 
 
 class Facts(NamedTuple):
@@ -134,5 +136,6 @@ def _standby(at: Boundary, facts: Facts) -> Standby | None:
     if at.next != "step" and (is_long or (facts.next_seconds < 0 and at.next == "evaluation")):
         return "copy or write"
     # Work may take far longer than it did last time, as when every tenth epoch draws samples.
-    affordable = max(_SHORT_SECONDS, facts.seconds_since_copy / _COPIES_IN_THE_TIME)
+    short = 0 if at.is_frequent else _SHORT_SECONDS
+    affordable = max(short, facts.seconds_since_copy / _COPIES_IN_THE_TIME)
     return "copy" if facts.copy_seconds < affordable or at.has_workers else None
