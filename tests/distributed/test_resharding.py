@@ -21,6 +21,7 @@ from .jobs import bits, job, mesh, train
 def save_job(rank, directory, options=None, background=False):
     state = job(seed=0, steps=2)
     with ShardedCheckpoints(directory, **(options or {})) as checkpoints:
+        checkpoints.read(lambda file: None)  # So that a second job may save the step again.
         checkpoints.save(2, state, background)
         saved = bits(state)
         train(state, 1)

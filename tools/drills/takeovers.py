@@ -138,6 +138,8 @@ class Trial:
             found = checkpoints.steps() or [0]
             if owner == "SECOND" and self._scenario.rewinds and found[0]:
                 checkpoints.rewind(found[0])
+            elif owner == "SECOND":
+                checkpoints.read(lambda file: None)  # As a job restores before it saves.
             for step in steps:
                 self._saves.append((owner, step))
                 # The first owner's are the later steps, so that no order of steps can hide them.

@@ -5,6 +5,7 @@ import inspect
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 from typer.testing import CliRunner
@@ -39,8 +40,8 @@ def test_real_kills_on_one_rank_and_on_several(only, count):
 
 
 @each
-@pytest.mark.filterwarnings("ignore:This start counts as the run")
 def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(script, job, monkeypatch):
+    warnings.filterwarnings("ignore", "This start counts as the run")
     unbroken = script(job())
     crash(script, broken := job(), 5)
     monkeypatch.setattr(trainer_jobs.loops, "seed_everything", lambda _: seed_as_a_new_process(99))

@@ -132,12 +132,14 @@ def test_an_option_that_an_older_snapshot_lacks_means_its_default(tmp_path):
 
 def as_a_reader(rank, directory, epochs):
     arguments = job(loops.Simple(epochs), snapshots=directory)
-    if os.geteuid() == 0:
+    if (user := os.geteuid()) == 0:
         os.seteuid(65534)
     try:
         return outcome(arguments)
     except PermissionError as error:
         return error.filename
+    finally:
+        os.seteuid(user)
 
 
 def test_a_finished_run_is_read_from_a_folder_that_cannot_be_written_to():
