@@ -118,8 +118,12 @@ def _mark(store: Store, path: str, digest: bytes, target: str | None) -> str | N
 def before_replacing(store: Store, path: str, digest: bytes | None) -> None:
     """The path is about to get a file of this digest, or none. Set aside a base that is there."""
     path, marks = store.absolute(path), []
-    with suppress(PermissionError):  # One may be allowed to write, and not to list.
+    try:
         marks = store.names(path + IN_USE) if store.is_directory(path + IN_USE) else []
+    except OSError as error:
+        # One may be allowed to write and not to list, or the server may take only uploads.
+        if not isinstance(error, PermissionError) and error.errno != errno.ENOSYS:
+            raise
     if isinstance(store, LocalStore) and os.path.isfile(path):
         marks = [*marks, *_needed_beside(path)]
     if not (marks or _NEEDED_BY_A_RUN.fullmatch(path)):

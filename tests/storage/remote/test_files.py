@@ -134,6 +134,14 @@ def test_every_request_is_tried_again_also_when_only_its_answer_was_lost(bucket,
         assert np.array_equal(tsf.load(bucket / f"{size}.tsf"), noise(size))
 
 
+@pytest.mark.parametrize("answer", [(403, "AccessDenied"), (501, "NotImplemented")])
+def test_a_save_needs_no_listing(bucket, server, answer):
+    server.meddle = lambda request, serve: refusal(*answer) if request.method == "GET" else None
+    tsf.save({"step": 3}, bucket / "a.tsf")
+    server.meddle = lambda request, serve: None
+    assert tsf.load(bucket / "a.tsf") == {"step": 3}
+
+
 def test_a_refusal_is_not_tried_again(bucket, server):
     server.meddle = lambda request, serve: refusal(403, "AccessDenied")
     with pytest.raises(PermissionError, match=r"AccessDenied.*a\.tsf"):
