@@ -40,15 +40,15 @@ class Tool:
     needs_cuda: bool = False
 
 
-def _synced(save: Callable[[Tensors, Path], object]) -> Callable[[Tensors, Path], None]:
-    def synced(tensors: Tensors, path: Path) -> None:
+def synced(save: Callable[[Tensors, Path], object]) -> Callable[[Tensors, Path], None]:
+    def save_and_sync(tensors: Tensors, path: Path) -> None:
         save(tensors, path)
         for written in (path, path.parent):
             descriptor = os.open(written, os.O_RDONLY)
             os.fsync(descriptor)
             os.close(descriptor)
 
-    return synced
+    return save_and_sync
 
 
 def _copying(load: Callable[[Path], Tensors]) -> Callable[[Tensors, Path], None]:
@@ -164,22 +164,22 @@ def _restore_dcp(target: Tensors, path: Path) -> None:
     dcp.load(target, checkpoint_id=path)
 
 
-_save_safetensors = _synced(safetensors.torch.save_file)
+_save_safetensors = synced(safetensors.torch.save_file)
 
 TOOLS = {
     OURS: Tool(tsf.save, tsf.load_into),
     OURS_COMPRESSED: Tool(partial(tsf.save, compress=True), tsf.load_into),
     OURS_SMALL: Tool(partial(tsf.save, compress="small"), tsf.load_into),
-    "torch.save": Tool(_synced(torch.save), _copying(partial(torch.load, mmap=True))),
+    "torch.save": Tool(synced(torch.save), _copying(partial(torch.load, mmap=True))),
     "safetensors": Tool(_save_safetensors, _copying(safetensors.torch.load_file)),
     "fastsafetensors": Tool(_save_safetensors, _restore_fastsafetensors),
     "InstantTensor": Tool(_save_safetensors, _restore_instanttensor, needs_cuda=True),
     "DCP": Tool(partial(_save_dcp, threads=1), _restore_dcp),
     "DCP, threads": Tool(partial(_save_dcp, threads=cores()), _restore_dcp),
-    "ztensor": Tool(_synced(_save_ztensor), _restore_ztensor),
+    "ztensor": Tool(synced(_save_ztensor), _restore_ztensor),
     # ZipNN rearranges the bits of the tensors that it is given.
-    "ZipNN": Tool(_synced(_save_zipnn), _restore_zipnn, spoils_input=True),
-    RAW: Tool(_synced(_save_raw), _restore_raw),
-    MAPPED: Tool(_synced(_save_raw), _restore_mapped),
+    "ZipNN": Tool(synced(_save_zipnn), _restore_zipnn, spoils_input=True),
+    RAW: Tool(synced(_save_raw), _restore_raw),
+    MAPPED: Tool(synced(_save_raw), _restore_mapped),
 }
 PEERS = tuple(name for name in TOOLS if not name.startswith(OURS) and name not in (RAW, MAPPED))
