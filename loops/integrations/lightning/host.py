@@ -362,9 +362,9 @@ class LightningHost:
 
     def _before_batch(self, batch: Any, _: None) -> None:
         self._losses_before, self._step = self._losses[1], self._trainer.global_step + 1
-        for optimizer in self._trainer.optimizers[:1]:
-            rate = optimizer.param_groups[0].get("lr")
-            self.snapshotter.host.curve.add(self._step, {"learning_rate": rate})
+        # A module without an optimizer gets a stand-in, which has no groups.
+        for group in [group for one in self._trainer.optimizers for group in one.param_groups][:1]:
+            self.snapshotter.host.curve.add(self._step, {"learning_rate": group.get("lr")})
         self.snapshotter.check.before_batch(batch)
 
     def _before_backward(self, loss: torch.Tensor, _: None) -> None:

@@ -291,6 +291,34 @@ def test_callbacks_see_the_users_own_loader(job):
     assert with_lightning(job(options={"callbacks": [Look()]}))["steps"] == 21
 
 
+@pytest.mark.filterwarnings("ignore:.*will run with no optimizer")
+def test_a_module_without_an_optimizer_runs_and_resumes(tmp_path):
+    class Counting(lightning.LightningModule):
+        def __init__(self, dies_at=None):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(()))
+            self.ends = lambda index: index == dies_at
+
+        def training_step(self, batch, index):
+            if self.ends(index):
+                raise MemoryError
+            self.total += batch.sum()
+
+        def configure_optimizers(self):
+            return None
+
+    def fit(module):
+        snapshots = loops.Snapshots(tmp_path, every_steps=1)
+        options = {"logger": False, "enable_checkpointing": False, "accelerator": "cpu"}
+        trainer = Trainer(snapshots=snapshots, max_epochs=1, **options)
+        trainer.fit(module, DataLoader(torch.arange(6.0)))
+        return module.total
+
+    with pytest.raises(MemoryError):
+        fit(Counting(dies_at=4))
+    assert fit(Counting()) == 15
+
+
 def test_the_tuner_and_other_stages_take_no_snapshots(job):
     class Tuned(Module):
         lr = 0.01
