@@ -126,12 +126,15 @@ class Attributes:
         self.loaded = self.first | packing.loaded
         return record
 
-    def copies(self) -> list[Record]:
-        """A record of each small attribute, which stays as it is while the run goes on."""
+    def copies(self, but: Mapping[str, Any]) -> list[Record]:
+        """A record of each small attribute, which stays as it is while the run goes on.
+
+        Those that are the very objects in `but` are passed over.
+        """
         found = []
         for name, value in self.values.items():
             with suppress(tsf.LimitExceeded):
-                if not loads_itself(value):
+                if not (loads_itself(value) or but.get(name, self) is value):
                     found.append(_Packing(self, copies=True).record({name: value}))
         return found
 

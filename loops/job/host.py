@@ -1,6 +1,6 @@
 """`Job` as a host of the checkpointer: its parts, in the layout of spec/loop-state.md."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -89,7 +89,9 @@ class JobHost:
         ranks: RankGroup,
     ) -> None:
         self._attributes, self._place, self._ranks = attributes, place, ranks
-        self._options, self._config, self.variables = options, config, variables
+        self._options, self._config, self.variables = options, config, dict(variables)
+        if self._of_kind(ResumableLoader):  # The script's iterators go on from its position.
+            self.variables = {k: v for k, v in variables.items() if not isinstance(v, Iterator)}
         self._own_listeners = [one for one in listeners if not is_built_in(one)]
         self.curve = _Curve(place)
         self.current: Pass | None = None
@@ -97,6 +99,7 @@ class JobHost:
         self.stored_pass: Record | None = None
         """That of the snapshot, until a pass has taken it over."""
         self.epoch_start: Record | None = None
+        self._at_epoch_start: dict[str, Any] = {}
         self.updates: dict[str, Updates] = {}
         self._packed: Record | None = None
         self._orders: dict[int, list[int]] = {}
@@ -197,9 +200,21 @@ class JobHost:
     def note_epoch_start(self, *, with_values: bool) -> None:
         self.epoch_start = {
             "random": RandomState().state_dict(),
-            "values": self._attributes.copies() if with_values else [],
+            "values": self._attributes.copies({}) if with_values else [],
+            "assigned": [],
             "groups": {k: len(one.optimizer.param_groups) for k, one in self.updates.items()},
         }
+        self._at_epoch_start = dict(self._attributes.values)
+
+    def note_pass_start(self) -> None:
+        """The data may be what the epoch's first lines have made with the weights of that time."""
+        assert self.epoch_start is not None
+        self._attributes.note_pass()
+        if not self._place.in_epoch:
+            self.epoch_start["assigned"] = self._attributes.copies(self._at_epoch_start)
+        for record in self.epoch_start["assigned"] if self._place.in_epoch else ():
+            self._attributes.load(record, in_pass=True)
+        self._at_epoch_start = {}
 
     def go_to_epoch_start(self) -> None:
         """Set what an epoch's first lines may use or change, so that they do as they did."""

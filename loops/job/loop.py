@@ -230,7 +230,7 @@ class Loop:
         place, host = self.place, self.host
         own = self._pass = self._data.pass_over(loader)
         if self._snapshotter is not None:
-            self.attributes.note_pass()
+            host.note_pass_start()
             if host.current is None or host.current.loader is not loader:
                 self._leave_to_the_pass(loader, self._snapshotter)
         stored, host.stored_pass, host.current = host.stored_pass, None, own

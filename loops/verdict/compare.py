@@ -98,8 +98,8 @@ class Comparison:
         if batches and (batches[0] <= at or at > FIRST_STEPS):
             cause = (
                 "The data probably depends on the clock, a file or an unseeded generator. Draw "
-                "from the global generators of torch, numpy or random, which are seeded for each "
-                "batch. A stream's state_dict must hold all that decides its next sample."
+                "from the global generators of torch, numpy or random, which the run looks after. "
+                "A stream's state_dict must hold all that decides its next sample."
             )
             return Verdict(False, start, start + min(at, batches[0]), "batch", None, cause)
         # Rounding in a step shows in its loss or its update, and not in a buffer alone.

@@ -173,6 +173,19 @@ def test_an_epochs_first_lines_run_again_on_the_values_that_they_had(tmp_path):
     require_plain_result(script, tmp_path, range(2, 9))
 
 
+def test_data_that_an_epoch_makes_with_the_model_is_the_first_attempts(tmp_path):
+    def script(begin):
+        model, optimizer = network()
+        with begin(model=model, optimizer=optimizer) as job:
+            for _ in job.epochs(2):
+                job.rollout = model(torch.randn(12, 3)).detach().repeat(1, 3)
+                for _, batch in job.batches(job.rollout.split(4)):
+                    update(model, optimizer, batch)
+        return weights(model)
+
+    require_plain_result(script, tmp_path, [2, 4, 6])
+
+
 def test_layers_that_an_epoch_unfreezes_and_an_optimizer_that_it_makes_anew_resume(tmp_path):
     def script(begin):
         model, _ = network()
