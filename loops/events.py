@@ -25,6 +25,7 @@ __all__ = [
     "EpochStarted",
     "Event",
     "Listener",
+    "Logged",
     "PhaseEnded",
     "PhaseStarted",
     "ResumeChecked",
@@ -187,7 +188,10 @@ class StepEnded(Event):
 
     @property
     def loss(self) -> float:
-        """This step's loss over all ranks. On a GPU, reading it waits for the device."""
+        """This step's loss over all ranks. On a GPU, reading it waits for the device.
+
+        Under `Job` it is what this rank has logged as `loss`, or else NaN.
+        """
         return self._read_loss()
 
     @property
@@ -204,6 +208,18 @@ class StepEnded(Event):
     def logs(self) -> dict[str, float]:
         """The values that this rank logged in this step. On a GPU, reading them waits."""
         return self._read_logs()
+
+
+@dataclass(frozen=True)
+class Logged(Event):
+    """A `Job` has been given values after an epoch's last step, such as a validation's."""
+
+    _read_values: Callable[[], dict[str, float]] = field(repr=False, compare=False)
+
+    @property
+    def values(self) -> dict[str, float]:
+        """The values by name. On a GPU, reading them waits."""
+        return self._read_values()
 
 
 @dataclass(frozen=True)

@@ -287,7 +287,9 @@ class Loop:
         follows_a_pass = self._pass is not None and self._pass.is_over and not self._in_step
         self.host.curve.add(self.place.step + (not follows_a_pass), found)
         self._latest |= found
-        if not follows_a_pass:
+        if follows_a_pass:
+            self._emit(events.Logged, lambda: _read(found))
+        else:
             self._logs |= found
 
     def _end_step(self) -> None:
@@ -308,12 +310,12 @@ class Loop:
             events.StepEnded,
             self._rate if type(self._rate) is float else math.nan,
             False,
-            lambda: numbers([latest.get("loss", math.nan)])[0],
+            lambda: numbers([logs.get("loss", math.nan)])[0],
             lambda: _read(latest),
             lambda: _read(logs),
             None,
             0,
-            "loss" in latest,
+            "loss" in logs,
             self._total_steps,
         )
         self._tell_verdict()
@@ -354,5 +356,4 @@ class Loop:
 
 
 def _read(logged: Mapping[str, Any]) -> dict[str, float]:
-    others = {name: one for name, one in logged.items() if name not in ("loss", "learning_rate")}
-    return dict(zip(others, numbers(list(others.values())), strict=True))
+    return dict(zip(logged, numbers(list(logged.values())), strict=True))

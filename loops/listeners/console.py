@@ -188,7 +188,8 @@ def scores(prefix: str, loss: float, metrics: Mapping[str, float]) -> list[str]:
 
 def scores_of_a_step(event: events.StepEnded) -> list[str]:
     """A hand-written loop may log no loss."""
-    return scores("", event.loss, event.metrics)[not event._has_loss :]
+    values = ({"loss": event.loss} if event._has_loss else {}) | event.metrics
+    return [f"{name} {number(value)}" for name, value in values.items()]
 
 
 def speed(steps_a_second: float) -> str:

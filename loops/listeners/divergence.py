@@ -30,7 +30,7 @@ class DivergenceCheck:
         self._first: float | None = None
 
     def __call__(self, event: events.Event) -> None:
-        if not isinstance(event, events.StepEnded) or event.skipped:
+        if not isinstance(event, events.StepEnded) or event.skipped or not event._has_loss:
             return
         if self._first is not None and event.step % self._every_steps:
             return

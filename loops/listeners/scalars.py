@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import numbers
 import os
 import re
@@ -25,12 +26,16 @@ _WITH_A_COMMA = re.compile(r"-?[\d.]+,[\d,.]+(?:[eE][-+]?\d+)?")
 def scalars_of(event: events.Event, every_steps: int = 1) -> dict[str, float]:
     match event:
         case events.StepEnded() if event.step % every_steps == 0:
-            values = {"loss": event.loss, "learning_rate": event.learning_rate}
+            values = {"loss": event.loss} if event._has_loss else {}
+            if not math.isnan(event.learning_rate):
+                values["learning_rate"] = event.learning_rate
             if (norm := event.gradient_norm) is not None:
                 values["gradient_norm"] = norm
             if event.skipped_steps:
                 values["skipped_steps"] = event.skipped_steps
             return values | event.logs
+        case events.Logged():
+            group, values = "epoch", event.values
         case events.ValidationEnded():
             group = "validation" if event.weights == "model" else f"validation_{event.weights}"
             values = {"loss": event.loss, **event.metrics}

@@ -62,7 +62,7 @@ class TensorBoard(LogFolder):
                 self._due = time.monotonic() + self._every_seconds
                 self._add(event.step, "step/", event.metrics | scalars_of(event))
                 self._add(event.step, "gradient_norm/", self._norms())
-            case events.ValidationEnded() | events.EpochEnded():
+            case events.ValidationEnded() | events.EpochEnded() | events.Logged():
                 self._add(event.step, "", scalars_of(event))
             case events.RunStarted():
                 self._begin(event)

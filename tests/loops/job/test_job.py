@@ -451,6 +451,17 @@ def test_the_log_has_what_was_logged_and_no_other_loss(tmp_path, capsys):
     assert capsys.readouterr().err.startswith("step 100/150  reward 49.0000  ")
 
 
+def test_a_logger_gets_each_value_at_its_step_also_after_a_pass():
+    heard = []
+    logger = loops.listeners.Scalars(lambda values, step: heard.append((step, values)))
+    with loops.Job(None, listeners=[logger, loops.listeners.DivergenceCheck(None, 1)]) as job:
+        for _ in job.epochs(1):
+            for index, loss in job.batches([3.0, 2.0, 1.0]):
+                job.log(loss=loss if index != 1 else None)
+            job.log(accuracy=torch.tensor(0.5))
+    assert heard == [(1, {"loss": 3}), (3, {"loss": 1}), (3, {"epoch/accuracy": 0.5})]
+
+
 # Mistakes
 
 

@@ -54,7 +54,12 @@ CASES = {
     "a first evaluation": ({}, EVALUATES, {"next_seconds": -1}, Decision(standby="copy or write")),
     "a long evaluation": ({}, EVALUATES, {"next_seconds": 6}, Decision(standby="copy or write")),
     "a small state": ({}, EVALUATES, {"copy_seconds": 0.01}, Decision(standby="copy")),
-    "short epochs": ({}, EVALUATES | {"is_frequent": True}, {"copy_seconds": 0.04}, Decision()),
+    "short epochs": (
+        {},
+        EVALUATES | {"is_frequent": True},
+        {"copy_seconds": 0.04, "seconds_since_copy": 1},
+        Decision(),
+    ),
     "a save hook and a step": ({}, {"runs_hooks": True}, {"is_rehearsed": False}, Decision()),
     "a save hook and a short evaluation": (
         {},
