@@ -5,6 +5,7 @@ over a sampler's indices where it can, and reads the earlier batches again where
 """
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -42,7 +43,7 @@ _ADVICE = (
 )
 
 
-class Pass:
+class Pass(ABC):
     """One pass over a loader. `data` has what lasts from one pass to the next."""
 
     def __init__(self, loader: Iterable[Any], data: "Data") -> None:
@@ -54,13 +55,13 @@ class Pass:
         """Why it does not go on as it was saved, if it does not."""
         self._iterator: Iterator[Any] = iter(())
 
+    @abstractmethod
     def begin(self, after: Record | None) -> None:
-        """`after` is the record of the pass before, if that was in another process."""
-        raise NotImplementedError
+        """Start at the first batch. `after` is of the pass before, if another process made that."""
 
+    @abstractmethod
     def go_on(self, record: Record, restore: Callable[[], None]) -> None:
         """Find a record's place. `restore` sets the generators and the rest of the job."""
-        raise NotImplementedError
 
     def read(self) -> Any:
         """The next batch, or `END`."""
