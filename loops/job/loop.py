@@ -26,7 +26,7 @@ from loops.runtime.signals import Interrupted
 from loops.snapshots.checkpointer import Checkpointer
 from loops.snapshots.options import Snapshots
 from loops.snapshots.policy import Boundary, Work
-from loops.snapshots.snapshotter import Resumed, Snapshotter
+from loops.snapshots.snapshotter import Snapshotter
 from loops.state.search import OF_THE_SCRIPT
 from loops.verdict.self_check import SelfCheck
 from tensorstore_fmt.internal import is_dtensor
@@ -114,16 +114,13 @@ class Loop:
         )
         if snapshotter is not None:
             snapshotter.watch()
-            self._go_on(resumed)
+            if resumed is not None:
+                host.regroup()
+                resumed.finish()
             if snapshotter.is_new_branch:
                 self._checkpointer.save(Boundary(place.step), "start", waits=True)
                 self._is_saved = is_finished
         self.asks_to_stop = place.is_stopped
-
-    def _go_on(self, resumed: Resumed | None) -> None:
-        if resumed is not None:
-            self.host.regroup()
-            resumed.finish()
 
     def _finish(self) -> None:
         """The loop has run to its end, and the script goes on without the job."""
@@ -259,8 +256,9 @@ class Loop:
             self._boundary("evaluation")
 
     def _restore_again(self) -> None:
-        assert self._snapshotter is not None
-        self._go_on(self._snapshotter.restore())
+        resumed = self._snapshotter.restore() if self._snapshotter else None
+        assert resumed is not None
+        resumed.finish()
         self.asks_to_stop, self._logs = self.place.is_stopped, {}
 
     def _leave_to_the_pass(self, loader: Any, snapshotter: Snapshotter) -> None:

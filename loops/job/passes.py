@@ -28,6 +28,7 @@ from loops.job.workers import Indices, ReportingWorkers
 from loops.runtime import signals
 from loops.runtime.digests import digest, host_digest
 from loops.runtime.libraries import package_of
+from loops.runtime.ranks import launched_size
 from loops.runtime.reachable import children
 from loops.runtime.rng import RandomState, preserved
 from loops.state.objects import has_state
@@ -258,12 +259,13 @@ class PlainPass(Pass):
         for target, epoch in zip(self._with_epochs(), self._start["epochs"], strict=False):
             if epoch not in (None, _epoch_of(target)):
                 target.set_epoch(epoch)
-        is_alike = record["length"] == length_of(self.loader) and record["count"] == self._count
+        now = length_of(self.loader), self._count, launched_size()
+        is_alike = (record["length"], record["count"], record["ranks"]) == now
         if record["is_over"]:
             self.index, self.is_over = record["index"], True
             if self._count and self.loader.persistent_workers:
                 self._start = self._start | {"has_started": True}
-                self._open_workers_idle(record["workers"])
+                self._open_workers_idle(record["workers"] if is_alike else {})
         else:
             RandomState().load_state_dict(self._start["random"])
             self._find(record, is_alike)
@@ -303,6 +305,8 @@ class PlainPass(Pass):
             self._first = self._indices.first_digest
         while self.index < index and self.read() is not END:
             pass
+        if record["ranks"] != launched_size():
+            return  # The run has a notice of that.
         states = record["round"][1].values() if record["round"] else ()
         needs_the_workers = self._is_stream or any(one["has_drawn"] for one in states)
         if record["length"] != length or (needs_the_workers and not is_alike):
@@ -344,6 +348,7 @@ class PlainPass(Pass):
             "first": self._first,
             "last": self._last,
             "count": self._count,
+            "ranks": launched_size(),
             "round": (self._round[0], readable(self._round[1])) if goes_on else None,
             "in_flight": workers.indices.in_flight() if workers and goes_on else {},
             "workers": readable(workers.latest) if workers and self.is_over else {},

@@ -1,4 +1,4 @@
-"""A `Job` on two ranks, under DDP and FSDP2."""
+"""A `Job` on several ranks, under DDP and FSDP2."""
 
 import signal
 from functools import partial
@@ -18,10 +18,11 @@ from .scripts import crash, network, plain, start
 
 def training(rank, is_sharded, begin):
     """It exchanges the gradients of every second batch only."""
-    model, data = network()[0], torch.randn(32, 3)
+    ranks = torch.distributed.get_world_size()
+    model, data = network()[0], torch.randn(16 * ranks, 3)
     del model[1]
     if is_sharded:
-        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
     else:
         model = DistributedDataParallel(model)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -56,11 +57,12 @@ def broken_off(rank, directory, is_sharded):
     return jobs[0].resume_verified, plain(script)[0]
 
 
-@pytest.mark.parametrize("is_sharded", [False, True], ids=["DDP", "FSDP2"])
-def test_two_ranks_resume_to_the_plain_bits_also_inside_an_accumulation(tmp_path, is_sharded):
-    found = on_ranks(2, broken_off, tmp_path, is_sharded, as_torchrun=True)
+# From three ranks up, the order of DDP's buckets decides the bits.
+@pytest.mark.parametrize(("ranks", "is_sharded"), [(3, False), (2, True)], ids=["DDP", "FSDP2"])
+def test_ranks_resume_to_the_plain_bits_also_inside_an_accumulation(tmp_path, ranks, is_sharded):
+    found = on_ranks(ranks, broken_off, tmp_path, is_sharded, as_torchrun=True)
     verdicts, losses = zip(*found, strict=True)
-    assert verdicts == (True, True) and losses[0] != losses[1]
+    assert verdicts == (True,) * ranks and losses[0] != losses[1]
     curve = [row["loss"] for row in loops.read_history(tmp_path, by_step=True)]
     assert curve == pytest.approx(torch.tensor(losses).mean(0).tolist())
     assert loops.read_weights(tmp_path)["0.weight"].shape == (4, 3)
