@@ -113,6 +113,9 @@ def test_a_run_records_how_each_start_ended(script, job):
     assert status() == ("stopped", "SIGTERM", 1)
     script(run)
     assert status()[::2] == ("finished", 2)
+    final = bits(loops.read_weights(run.directory))
+    assert not CliRunner().invoke(app, ["prune", run.directory, "--keep=final", "--yes"]).exit_code
+    assert status()[0] == "finished" and bits(loops.read_weights(run.directory)) == final
 
 
 @pytest.mark.parametrize("ends_with_best", [False, True])
@@ -122,6 +125,7 @@ def test_a_pruned_run_of_transformers_keeps_the_folder_of_its_final_weights(job,
     with_transformers(run := job(epochs=2, options=options))
     final, (row,) = bits(loops.read_weights(run.directory)), loops.read_runs(run.directory)
     assert (row["weights"] == "best") == ends_with_best
+    assert (bits(loops.read_weights(f"{run.directory}@best")) == final) == ends_with_best
     for _ in range(2):
         done = CliRunner().invoke(app, ["prune", run.directory, "--keep", "final", "--yes"])
         assert done.exit_code == 0
