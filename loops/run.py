@@ -38,10 +38,10 @@ class Result:
         resume_verified: Whether the steps that this start repeated have the same bits as in the
             first attempt. It is None if nothing was compared, as in a start that did not resume.
         last_loss, training_metrics: The mean training loss and the metrics of the last epoch.
-        weights, weights_step: Which weights the model holds, and of which step: "last", "best",
-            "average" for SWA's, or "ema" where the moving average was the best model.
-        validation_loss, validation_metrics: The score of those weights. Until the run has finished,
-            they are those of its last validation.
+        weights, weights_step: Which weights the model holds, and of which step: "last", "best"
+            or SWA's "average", as `read_weights` calls them. The best may be the moving average.
+        validation_loss, validation_metrics: The score of those weights, if they were validated.
+            Until the run has finished, the metrics are those of its last validation.
         last_validation_loss: That of the last validation of the training weights.
         skipped_steps: How many made no update, because a value was not finite.
         learning_curve: A tuple of epoch, training loss, smoothed validation loss and validation
@@ -65,7 +65,7 @@ class Result:
     history: list[Row] = field(repr=False)
     extras: dict[str, Any] = field(repr=False)
     resume_verified: bool | None = None
-    weights: Literal["last", "best", "ema", "average"] = "last"
+    weights: Literal["last", "best", "average"] = "last"
     weights_step: int = 0
     validation_loss: float | None = None
     skipped_steps: int = 0
@@ -246,9 +246,10 @@ class Run(Arguments):
 def _result_of(trainer: Trainer) -> Result:
     state, progress = trainer.state, trainer.state.progress
     rows = progress.curve
-    validated = ((row.validation_loss, row.validation_metrics) for row in reversed(rows))
-    last = next((Score(loss, metrics) for loss, metrics in validated if loss is not None), None)
+    row = next((row for row in reversed(rows) if row.validation_loss is not None), None)
+    last = None if row is None else Score(row.validation_loss or 0.0, row.validation_metrics)
     final = progress.final if trainer.finished else None
+    is_stale = final is None and row is not None and row.step != progress.step
     final = final or FinalWeights("last", progress.step, last)
     origins = trainer.snapshotter.directory.origins if trainer.snapshotter else ()
     model = state.weights.training()
@@ -271,9 +272,9 @@ def _result_of(trainer: Trainer) -> Result:
         history=[row for row in rows if row.ends_epoch],
         extras=dict(state.extras.values),
         resume_verified=trainer.snapshotter.check.verified if trainer.snapshotter else None,
-        weights=final.which,
+        weights=final.name,
         weights_step=final.step,
-        validation_loss=final.score.loss if final.score else None,
+        validation_loss=final.score.loss if final.score and not is_stale else None,
         skipped_steps=progress.skipped_steps,
         _text=partial(text_of_run, state.record(), origins),
     )

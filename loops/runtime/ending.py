@@ -13,15 +13,17 @@ from typing import Any, NoReturn
 
 @dataclass
 class _Script:
-    actions: list[Callable[[], object]] = field(default_factory=list)
-    is_cut_short: bool = False
+    actions: list[Callable[[BaseException | None], object]] = field(default_factory=list)
+    cause: BaseException | None = None
+    """What has cut it short, where Python does not tell its exit handlers."""
 
 
 _scripts: dict[int, _Script] = {}
 """By process, since a forked child has its parent's."""
 
 
-def once_it_has_ended(action: Callable[[], object]) -> None:
+def at_its_end(action: Callable[[BaseException | None], object]) -> None:
+    """The action gets what has cut the script short, or None if it has ended."""
     if os.getpid() not in _scripts:
         _scripts[os.getpid()] = _Script()
         _note_exits()
@@ -32,9 +34,15 @@ def once_it_has_ended(action: Callable[[], object]) -> None:
     _scripts[os.getpid()].actions.append(action)
 
 
-def cut_short() -> None:
+def once_it_has_ended(action: Callable[[], object]) -> None:
+    at_its_end(lambda cause: cause is None and action())
+
+
+def cut_short(cause: BaseException) -> None:
     """A signal has stopped a run. A script that then exits with 0 means to be started again."""
-    _scripts.get(os.getpid(), _Script()).is_cut_short = True
+    script = _scripts.get(os.getpid(), _Script())
+    if script.cause is None or type(cause) is not SystemExit:  # A signal says more than a status.
+        script.cause = cause
 
 
 def _note_exits() -> None:
@@ -42,17 +50,23 @@ def _note_exits() -> None:
     stock = sys.exit
 
     def exit(status: Any = None, /) -> NoReturn:
-        _scripts.get(os.getpid(), _Script()).is_cut_short |= bool(status)
+        if status:
+            cut_short(SystemExit(status))
         stock(status)
 
     sys.exit = exit
 
 
+def cause_so_far() -> BaseException | None:
+    """What is cutting the script short, if anything is."""
+    error = sys.exception()  # In an exit handler, that of multiprocessing's child.
+    error = error if getattr(error, "code", True) else None
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return error or uncaught or _scripts.get(os.getpid(), _Script()).cause
+
+
 def _end(process: int) -> None:
-    error = sys.exception()  # That of multiprocessing's child, which is still being handled.
-    has_failed = error is not None and bool(getattr(error, "code", True))
-    has_failed |= hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if process == os.getpid() and not (has_failed or _scripts[process].is_cut_short):
-        for action in _scripts[process].actions:
-            with suppress(Exception):  # The script may have removed the directory.
-                action()
+    cause = cause_so_far()
+    for action in _scripts[process].actions if process == os.getpid() else ():
+        with suppress(Exception):  # The script may have removed the directory.
+            action(cause)

@@ -10,6 +10,8 @@ from typing import Any, NoReturn, Self
 
 from torch.utils.data._utils import signal_handling
 
+from loops.runtime.ending import cut_short
+
 _WATCH: Any = signal_handling
 
 STOP_SIGNALS = tuple(
@@ -123,6 +125,7 @@ class StopSignal:
         received = self.received
         if received is None:
             raise RuntimeError("No stop was requested: call exit() only when `requested` is true.")
+        cut_short(Interrupted(received))
         raise Interrupted(received)
 
     def __enter__(self) -> Self:

@@ -50,7 +50,7 @@ class Checkpointer:
         finally:
             try:
                 if self._starts is not None:
-                    self._starts.end(self._seen_step, *_outcome_of(ending))
+                    self._starts.end(self._seen_step, *outcome_of(ending))
             finally:
                 self.signals.__exit__(kind, error, None)
 
@@ -202,7 +202,7 @@ class Checkpointer:
         step = self._seen_step = self._seen_step if self._stopping is None else self._stopping[0]
         self._stopping, self._stands_by = None, False
         say(f"Stopped by {received.name} at step {step}. {outcome}")
-        cut_short()
+        cut_short(Interrupted(received))
         raise Interrupted(received)
 
     def _stand_by(self, snapshotter: Snapshotter, at: Boundary, how: Standby) -> None:
@@ -223,7 +223,8 @@ class Checkpointer:
             snapshotter.directory.stand_by_last(self.signals.peek)
 
 
-def _outcome_of(error: BaseException | None) -> tuple[str, str | None]:
+def outcome_of(error: BaseException | None) -> tuple[Any, str | None]:
+    """How a start has ended, and the cause, for its record."""
     if isinstance(error, Interrupted | KeyboardInterrupt):
         return "stopped", getattr(error, "signal", signal.SIGINT).name
     is_left = isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)

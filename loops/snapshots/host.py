@@ -1,5 +1,6 @@
 """What a training loop tells the checkpointer about itself."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from tensorstore_fmt.internal import (
     LoopRecord,
     PhaseProgress,
     Progress,
+    RankedStep,
     Row,
     Score,
     Stage,
@@ -73,22 +75,38 @@ def loop_part(
     stop_reason: str | None = None,
     curve: Sequence[Row] = (),
     left_out: Iterable[str] = (),
-    best_step: int | None = None,
+    best_steps: Sequence[int] = (),
+    validates_average: bool = False,
     ends_with: Literal["last", "best", "average"] = "last",
 ) -> Part:
-    """The record by which `tsf inspect`, `tsf plot` and `read_weights` know a run."""
-    scores = {
-        row.step: Score(row.validation_loss, row.validation_metrics)
-        for row in curve
-        if row.validation_loss is not None
-    }
-    losses = [score.loss for score in scores.values()]
+    """The record by which `tsf inspect`, `tsf plot` and `read_weights` know a run.
+
+    Args:
+        curve: The last row of a step has the score of that step's weights.
+        best_steps: Those with a snapshot that pruning keeps as best. The first is the best model.
+        validates_average: The validations are of an average, and not of the training weights.
+    """
+    rows = {row.step: row for row in curve}
+    losses = [row.validation_loss for row in curve if row.validation_loss is not None]
     last, least = (losses[-1], min(losses)) if losses else (None, None)
-    best: Any = {"best_step": best_step, "best_score": scores.get(best_step)}
+    best: dict[str, Any] = {"best_is_ema": validates_average}
+    for at in best_steps[:1]:
+        best_epoch = rows[at].epoch if at in rows else None
+        best |= {"best_step": at, "best_epoch": best_epoch, "best_score": _score(rows.get(at))}
+        best |= {"leaders": tuple(RankedStep(one, math.inf) for one in best_steps[1:])}
     phase = PhaseProgress("simple", epoch, step, last, least, curve=tuple(curve), **best)
-    progress = Progress(Stage.TRAINING, step, (phase,))
+    progress = Progress(Stage.TRAINING, step, (phase,), score=_score(rows.get(step)))
     if stop_reason is not None:
-        at = best_step or step if ends_with == "best" else step
-        final = FinalWeights(ends_with, at, None if ends_with == "average" else scores.get(at))
+        at = best_steps[0] if ends_with == "best" else step
+        is_scored = (ends_with == "average") == validates_average
+        final = FinalWeights(ends_with, at, _score(rows.get(at)) if is_scored else None)
         progress = Progress(Stage.FINISHED, step, (phase,), stop_reason, final=final)
     return Part(LoopRecord("SimpleLoopState", progress, tuple(left_out)).to_plain)
+
+
+def _score(row: Row | None) -> Score | None:
+    """A trainer's validation may have metrics and no loss, which is then NaN."""
+    if row is None or (row.validation_loss is None and not row.validation_metrics):
+        return None
+    loss = math.nan if row.validation_loss is None else row.validation_loss
+    return Score(loss, row.validation_metrics)

@@ -74,7 +74,11 @@ def read_history(path: Location, *, by_step: bool = False) -> list[dict[str, Any
     Raises:
         Mismatch: If the file is not a snapshot.
     """
-    record = _read(path, lambda file, *_: require_loop(file.lazy(), file.path, with_curves=True))
+
+    def read(file: tsf.File, record: LoopRecord, found: Any) -> LoopRecord:
+        return require_loop(found.ended(file.lazy()), file.path, with_curves=True)
+
+    record = _read(path, read)
     return _with_all_keys(_windows(record) if by_step else _points(record))
 
 
@@ -111,8 +115,8 @@ def read_weights(
         path, framework: As for `read_state`. A step may also be one whose weights were kept.
         which: "final" is what a finished run left in the model, "last" the training weights, "best"
             the best model, "ema" the moving average, and "average" SWA's, or else the moving one.
-            An average comes with the training weights' buffers. The default is "final", or "last"
-            for `RUN@STEP`.
+            An average comes with the training weights' buffers, unless the run has ended with it.
+            The default is "final", or "last" for `RUN@STEP`.
 
     Returns:
         A state dict of plain tensors, without frozen parameters that the snapshots leave out.

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,9 @@ def _choose(snapshotter: Snapshotter, settings: Settings, start: Start) -> tuple
         if not earlier and start.folders:
             folders = Path(start.folders, subfolder).glob("checkpoint-*")
             place = str(max(folders, key=lambda one: (len(one.name), one.name), default=place))
-        line += f" It is now in {subfolder}. To go on from it, give {start.option}={place!r}."
+        line += f" It is now in {subfolder}."
+        if not any(one.lazy().get("pruned") for one in islice(runs.snapshots(before), 1)):
+            line += f" To go on from it, give {start.option}={place!r}."
         choice = Choice("new", line, None, choice.is_notice or not choice.line, moved_to=subfolder)
     if choice.action == "result" and runs.has_finished(runs.newest):
         line = "That run has finished, but only its best checkpoint is left."

@@ -43,7 +43,7 @@ class CheckFiles:
         self._store, root = storage.locate(directory)
         self._root = self._store.absolute(root)
         self._folder = self._store.join(self._root, CHECKS)
-        self._background, self._made = background, False
+        self.background, self._made = background, False
         self._lock = threading.Lock()
         self._waiting: dict[str, Any] = {}
         self._prune_below: int | None = None
@@ -73,7 +73,7 @@ class CheckFiles:
         if starts:
             self._writing = Worker(self._write_all, "tsf-checks", detached=True)
             self._writing.start()
-        if not self._background:
+        if not self.background:
             self.wait()
 
     def wait(self) -> None:
@@ -94,9 +94,14 @@ class CheckFiles:
             return max((int(one[1]) for one in found if one), default=0)
         return 0
 
-    def read_start(self, number: int) -> Any:
+    def read_start(self, number: int, *, lazily: bool) -> Any:
         with suppress(OSError, Error):
-            return self._read(f"start-{number}.tsf", lazily=True)
+            return self._read(f"start-{number}.tsf", lazily=lazily)
+
+    def newest(self) -> str:
+        """The name of the newest snapshot beside the folder, or else ""."""
+        line = history.lineage(history.entries_in(self._store.names(self._root)))
+        return line[-1].name if line else ""
 
     def write_start(self, number: int, record: dict[str, Any]) -> None:
         self._write(f"start-{number}.tsf", record)

@@ -17,7 +17,15 @@ from ..errors import Locked, Mismatch
 from ..file import File, folder_files, open_file
 from ..format.encoding import encode_tree
 from ..format.folders import Folder
-from ..format.loop_record import Stage, pruned_from, require_loop, select_weights, step_with
+from ..format.loop_record import (
+    Progress,
+    Stage,
+    pruned_from,
+    require_loop,
+    select_weights,
+    step_with,
+    trainer_of,
+)
 from ..format.tree import total_bytes
 from ..storage.local import LocalStore
 from . import history, kept
@@ -27,6 +35,7 @@ from .history import Entry, Listing
 from .resolve import best_in
 from .retention import Removable, Retention, what_may_go
 from .runs import EARLIER, Runs
+from .start_log import with_ending
 from .status import size_of, status_of
 
 CHOICES = ("last", "best", "final", "weights")
@@ -48,6 +57,10 @@ class Plan:
     """Kept weights, and what a trainer's folder has only for resuming."""
     freed: int
     """About how many bytes."""
+
+    @property
+    def has_work(self) -> bool:
+        return any((self.slimmed, self.folders, self.files, *self.going))
 
 
 def prune(directory: Directory, keep: Collection[str], *, does_it: bool) -> Plan:
@@ -85,38 +98,36 @@ def _plan(directory: Directory, keep: Collection[str]) -> Plan:
     if not (line := history.lineage(listing.entries)):
         return Plan(frozenset(), None, Removable([], [], []), [], [], 0)
     with _open(directory, last := line[-1]) as file:
-        progress = require_loop(tree := file.lazy(), file.path).progress
-        step = step_with(tree, "final", file.path)
+        tree = _tree_of(directory, file)
+    progress, step = require_loop(tree, file.path).progress, step_with(tree, "final", file.path)
     final = next((entry for entry in reversed(line) if entry.step == step), last)
-    slims = (
-        progress.stage is Stage.FINISHED
-        and last.is_finite
-        and "last" not in keep
-        and not pruned_from(tree)
-    )
-    slims &= step in (None, final.step)
+    has_final = progress.stage is Stage.FINISHED and step in (None, final.step)
+    slims = has_final and last.is_finite and "last" not in keep and not pruned_from(tree)
     staying = set() if slims else {last, *[final] * ("final" in keep)}
     if not last.is_finite:
         staying.update([entry for entry in line if entry.is_finite][-1:])
     weights = kept.list_kept(directory.store, directory.root)
-    wanted = weights if "weights" in keep else []
-    with suppress(Mismatch, FileNotFoundError):  # It has no best model.
-        is_final = slims and progress.final is not None and progress.final.which == "best"
-        name, is_a_copy = best_in(directory) if "best" in keep and not is_final else ("", True)
-        staying.update(entry for entry in line if entry.name == name and not is_a_copy)
-        wanted = [*wanted, *(one for one in weights if one.location == name)]
+    names = set[str]()
+    # A trainer that goes on needs its best checkpoint, to end with it or to rotate around it.
+    if "best" in keep or (trainer_of(tree) and not has_final):
+        names = _best_files(directory, tree, progress)
+        if slims and progress.final is not None and progress.final.which == "best":
+            names -= {entry.name for entry in line if entry.step == progress.final.step}
+    staying.update(entry for entry in line if entry.name in names)
+    wanted = [one for one in weights if "weights" in keep or one.location in names]
     going = what_may_go(listing, _only(staying), directory)
     folders = directory.folders()
     needed = {folders[e].location for e in folders if e not in going.checkpoints}
-    names = Listing.of(directory.store.names(directory.path(kept.WEIGHTS)))
-    unwanted = kept.all_but(weights, wanted, names.bases)
+    bases = Listing.of(directory.store.names(directory.path(kept.WEIGHTS))).bases
+    unwanted = kept.all_but(weights, wanted, bases)
     # A cut says which of the others are abandoned, so it goes last and only with all of them.
     files = [one.location for one in reversed(unwanted) if not one.is_cut]
     files += [one.location for one in unwanted if one.is_cut and unwanted == weights]
     added, folder = 0, folders.get(last) if pruned_from(tree) else None
     if slims:
         with _open(directory, last) as file, _open(directory, final) as holder:
-            slim, folder = _slim(file, holder, "best" in keep, shares=final in going.checkpoints)
+            shares = final in going.checkpoints
+            slim, folder = _slim(directory, file, holder, "best" in keep, shares=shares)
         added = total_bytes(slim)
     if folder is not None:
         needed.add(folder.location)
@@ -129,6 +140,21 @@ def _plan(directory: Directory, keep: Collection[str]) -> Plan:
     return Plan(frozenset(staying), final if slims else None, going, places, files, max(freed, 0))
 
 
+def _tree_of(directory: Directory, newest: File) -> Any:
+    run, name = directory.store.public(directory.root), os.path.basename(newest.path)
+    return with_ending(newest.lazy(), run, name)
+
+
+def _best_files(directory: Directory, tree: Any, progress: Progress) -> set[str]:
+    """That of the best model, and any other that a trainer's own files call the best."""
+    found = set()
+    with suppress(Mismatch, FileNotFoundError):  # It has no best model.
+        if not (best := best_in(directory)).is_copy:
+            found.add(best.name)
+    others = {one.step for one in progress.phase.leaders} if trainer_of(tree) else ()
+    return found | {entry.name for entry in directory.lineage() if entry.step in others}
+
+
 def _only(staying: Collection[Entry]) -> Retention:
     return Retention(0, None, spared=frozenset(staying), only_spared=True)
 
@@ -137,11 +163,13 @@ def _open(directory: Directory, entry: Entry) -> File:
     return open_file(directory.store, directory.path(entry.name))
 
 
-def _slim(last: File, holder: File, best: bool, *, shares: bool) -> tuple[Any, Folder | None]:
+def _slim(
+    directory: Directory, last: File, holder: File, best: bool, *, shares: bool
+) -> tuple[Any, Folder | None]:
     """A snapshot with the final weights as its model, and the trainer's files that it keeps."""
-    tree, record = last.lazy(), "trainer" if "trainer" in last.lazy() else "resume"
+    tree, record = _tree_of(directory, last), "trainer" if "trainer" in last.lazy() else "resume"
     is_last = holder.path == last.path and not tree.get("final")
-    which = "final" if holder.path == last.path else "last"
+    which = "last" if holder.path != last.path or tree.get("final") is None else "final"
     slim = {key: tree[key] for key in ("loop", "curve", "config", "origins") if key in tree}
     slim |= {
         "model": select_weights(holder.lazy(), which, holder.path).weights,
@@ -173,7 +201,8 @@ def _carry_out(directory: Directory, plan: Plan, best: bool) -> None:
         last = directory.lineage()[-1]
         with _open(directory, last) as file, _open(directory, plan.slimmed) as holder:
             holder.verify()
-            tree, folder = _slim(file, holder, best, shares=plan.slimmed in plan.going.checkpoints)
+            shares = plan.slimmed in plan.going.checkpoints
+            tree, folder = _slim(directory, file, holder, best, shares=shares)
             staying.add(entry := directory.next_entry(last.step, None, None))
             encoded, clock = (
                 encode_tree(tree, file.metadata, frameworks.adapt),

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple, TypeVar
 from .. import storage
 from ..errors import CorruptFile, Mismatch, warn
 from ..file import File, open_file, show_only
-from ..format.loop_record import read_loop, select_weights, step_with
+from ..format.loop_record import (
+    pruned_from,
+    read_loop,
+    refuse_if_pruned,
+    require_loop,
+    select_weights,
+    step_with,
+    trainer_of,
+    why_absent,
+)
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history
@@ -19,6 +28,7 @@ from .directory import Directory
 from .folders import WRITING
 from .history import Entry
 from .kept import by_step, list_kept
+from .start_log import with_ending
 
 Result = TypeVar("Result")
 STOCK_FOLDER = re.compile(r"checkpoint-([0-9]+)")
@@ -34,21 +44,51 @@ class Resolved(NamedTuple):
     is_step: bool = False
     """The location is `RUN@STEP`."""
     only_best: bool = False
-    """The location is `RUN@best`, and stands for the best weights that this later snapshot has."""
+    """The location is `RUN@best`, so the model is the best one under any of its names."""
+    is_copy: bool = False
+    """The best weights are a copy in a later snapshot, and the location stands for them alone."""
 
     def open(self) -> File:
         return self.narrowed(open_file(self.store, self.path))
 
     def narrowed(self, file: File) -> File:
-        if self.only_best:
-            weights = select_weights(tree := file.lazy(), "best", file.path).weights
-            show_only(file, {"loop": tree["loop"], "model": weights})
+        tree = file.lazy()
+        if self.is_copy:
+            loop = require_loop(tree, file.path, with_curves=True).at_its_best()
+            weights = select_weights(tree, "best", file.path).weights
+            show_only(file, {"loop": loop, "model": weights})
+        elif self.only_best and (found := read_loop(tree, file.path)):
+            view = tree | {"final": {}}
+            if trainer_of(tree) and found.current_phase.best_is_ema:
+                weights = select_weights(tree, "average", file.path).weights
+                view |= {"model": weights, "best": {}, "pruned": ["training"]}
+            show_only(file, view)
         return file
+
+    def refuse_if_only_a_copy(self) -> None:
+        """Call this where a run is to go on from the location."""
+        if self.is_copy:
+            with open_file(self.store, self.path) as file:
+                refuse_if_pruned(file.lazy(), file.path)
+            raise Mismatch(
+                f"{self.store.public(os.path.dirname(self.path))} has only the weights of its best "
+                "model, and a run cannot go on from those. Snapshots(keep_best=True) keeps the "
+                "whole snapshot of a best model that is not the moving average."
+            )
+
+    def ended(self, tree: Any) -> Any:
+        """The snapshot's tree. For a directory it has the run's end, even if that was not saved."""
+        run, name = os.path.split(self.path)
+        return tree if self.names is None else with_ending(tree, self.store.public(run), name)
 
     def holder_of(self, tree: Any, which: str) -> str | None:
         """`RUN@STEP`, if the weights that this snapshot calls `which` are that step's last."""
-        step, run = step_with(tree, which, self.path), os.path.dirname(self.path) or "."
-        return None if step is None else f"{self.store.public(run)}@{step}"
+        if (step := step_with(tree := self.ended(tree), which, self.path)) is None:
+            return None
+        run = self.store.public(os.path.dirname(self.path) or ".")
+        _file_with(Directory(run), step, which)
+        is_average = require_loop(tree, self.path).current_phase.best_is_ema
+        return f"{run}@{'best' if is_average and which == 'best' else step}"
 
 
 def resolve(
@@ -60,11 +100,11 @@ def resolve(
     damage. Any other directory stands for its one file that matches the first of `main_files`.
     `RUN@STEP` stands for one step of a run and `RUN@best` for its best, if no such path exists.
     """
-    step, only_best = _file_of_step(location) or (None, False)
-    store, path = storage.locate(step or location)
+    first = _file_of_step(location) or Resolved(*storage.locate(location))
+    store, path, *_ = first
     try:
         # A file comes first, which spares an object store the question whether it is a directory.
-        return attempt(Resolved(store, path, None, step is not None, only_best))
+        return attempt(first)
     except IsADirectoryError:
         if not store.is_directory(path):
             raise
@@ -160,12 +200,9 @@ def newest(
 def checkpoint_of(directory: Directory, step: int | Location | None, head: int | None) -> Entry:
     """The checkpoint of a step, even an abandoned one, or at a path. None is the newest."""
     if isinstance(step, str | os.PathLike):
-        file, only_best = _file_of_step(step) or (step, False)
-        if only_best:
-            raise Mismatch(
-                f"{directory.root} has only the weights of its best model, and a run cannot go on "
-                "from those. Snapshots(keep_best=True) keeps its whole snapshot."
-            )
+        if found := _file_of_step(step):
+            found.refuse_if_only_a_copy()
+        file = found.store.public(found.path) if found else step
         if (entry := directory.entry_at(file)) is None:
             path = storage.locate(file)[1]
             raise Mismatch(f"{path} is not one of the checkpoints in {directory.root}.")
@@ -203,8 +240,8 @@ def steps_with_weights(directory: Directory) -> list[int]:
     return sorted({*history.steps_of(directory.lineage()), *kept})
 
 
-def _file_of_step(location: Location) -> tuple[Location, bool] | None:
-    """The file that `RUN@STEP` stands for, and `only_best`. None if it is not of that form."""
+def _file_of_step(location: Location) -> Resolved | None:
+    """The file that `RUN@STEP` stands for. None if the location is not of that form."""
     run, at, step = os.fspath(location).rpartition("@")
     if not (run and at and re.fullmatch("[0-9]+|best", step)):
         return None
@@ -213,32 +250,57 @@ def _file_of_step(location: Location) -> tuple[Location, bool] | None:
     if name in store.names(folder) or not store.is_directory(storage.locate(run)[1]):
         return None
     directory = Directory(run)
-    name, only_best = (
-        best_in(directory) if step == "best" else (file_of(directory, int(step)), False)
-    )
-    return f"{run.rstrip('/')}/{name}", only_best
+    if step == "best":
+        _, name, is_copy = best_in(directory)
+    else:
+        name, is_copy = file_of(directory, int(step)), False
+    store, path = storage.locate(f"{run.rstrip('/')}/{name}")
+    return Resolved(store, path, None, True, step == "best", is_copy)
 
 
-def best_in(directory: Directory) -> tuple[str, bool]:
-    """The best model's file, and whether that is a later snapshot with a copy of its weights."""
+class Best(NamedTuple):
+    """Where a run's best model is."""
+
+    step: int
+    name: str
+    is_copy: bool = False
+    """The file is a later snapshot with a copy of those weights."""
+
+
+def best_in(directory: Directory) -> Best:
     line = directory.lineage()
     tagged = [entry for entry in line if (entry.tag or "").startswith("best")]
 
-    def look(name: str) -> tuple[str, bool]:
+    def look(name: str) -> Best:
         with open_file(directory.store, directory.path(name)) as file:
-            record = read_loop(tree := file.lazy(), file.path)
+            tree = with_ending(file.lazy(), directory.store.public(directory.root), name)
+        record = read_loop(tree, file.path)
         phase = (record.progress.best_phase or record.current_phase) if record else None
         if phase is None or phase.best_step is None:
             if tagged:
-                return tagged[-1].name, False
-            raise Mismatch(f"{directory.root} has no best model: no validation has chosen one.")
-        own = [entry for entry in line if entry.step == phase.best_step]
-        if tree.get("best") is not None and (phase.best_is_ema or not set(own) & set(tagged)):
-            return name, True
-        return ([e.name for e in own if e in tagged] or [file_of(directory, phase.best_step)])[
-            -1
-        ], False
+                return Best(tagged[-1].step, tagged[-1].name)
+            why = why_absent(tree, "best") if record else "no checkpoint has the tag 'best'"
+            raise Mismatch(f"{directory.root} has no best model: {why}.")
+        step = phase.best_step
+        own = [entry.name for entry in tagged if entry.step == step]
+        if tree.get("best") is not None and (phase.best_is_ema or not own):
+            return Best(step, name, is_copy=True)
+        if pruned_from(tree) and all(entry.step != step for entry in line):
+            raise Mismatch(f"{directory.root} has no best model: {why_absent(tree, 'best')}.")
+        return Best(step, own[-1] if own else _file_with(directory, step, "best"))
 
     if (found := newest(directory, look)) is None:
         raise FileNotFoundError(f"There is no checkpoint in {directory.root}.")
     return found[1]
+
+
+def _file_with(directory: Directory, step: int, which: str) -> str:
+    """The file of the step whose weights a trainer's run calls `which`."""
+    if step in (steps := steps_with_weights(directory)):
+        return file_of(directory, step)
+    is_stock = (folder := f"checkpoint-{step}") in directory.store.names(directory.root)
+    advice = f"Give the folder {folder}." if is_stock else f"Its last steps are {steps[-10:]}."
+    raise Mismatch(
+        f"The {which} weights of {directory.root} are those of step {step}, and it holds no "
+        f"snapshot of that step. {advice}"
+    )

@@ -14,7 +14,13 @@ from ..errors import Error, Locked, Mismatch
 from ..file import File, folder_files, restoring_to
 from ..format.descriptors import Compress
 from ..format.folders import Folder
-from ..format.loop_record import Origin, has_only_weights, read_origins, require_loop
+from ..format.loop_record import (
+    Origin,
+    has_only_weights,
+    read_origins,
+    refuse_if_pruned,
+    require_loop,
+)
 from ..format.tensors import Contiguous, Source
 from ..format.tree import KeyPath, map_leaves
 from ..runtime.threads import shielded
@@ -401,6 +407,7 @@ class RunDirectory(Checkpoints):
         """Commit a copy of a step's snapshot as the newest. Gives the steps left behind."""
         directory, before = self._directory, steps_with_weights(self._directory)
         entry = checkpoint_of(directory, step, None)
+        self._read_file(lambda file: refuse_if_pruned(file.lazy(), file.path), entry.name)
         self._read_file(File.verify, entry.name)
         self.rewind(entry.name)
         self.abandon_after(step)
@@ -436,6 +443,7 @@ class RunDirectory(Checkpoints):
         def describe(found: Resolved) -> list[Any]:
             with found.open() as file:
                 step, keys = require_loop(file.lazy(), file.path).progress.step, file.keys()
+            found.refuse_if_only_a_copy()
             if has_only_weights(keys):
                 raise Mismatch(
                     f"{storage.without_credentials(os.fspath(start))} has only weights, and a run "

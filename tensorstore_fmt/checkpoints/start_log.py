@@ -6,9 +6,9 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from ..format.loop_record import checked
+from ..format.loop_record import checked, pruned_from, trainer_of
 from ..storage import Location
 from .checks import CheckFiles
 
@@ -34,6 +34,17 @@ class Start:
     longest_silence: float = 0.0
     outcome: Outcome | None = None
     cause: str | None = None
+    finished_after: str | None = None
+    """If a trainer has finished the run: the name of the newest snapshot then, or else ""."""
+    ending: Any = None
+    """What a snapshot of that end would have as `loop`, `curve` and the trainer's settings."""
+
+    def ended(self, tree: Any, name: str) -> Any:
+        """A snapshot's tree, with the run's end in place of its own position if that came after."""
+        if self.finished_after != name or not isinstance(self.ending, dict) or pruned_from(tree):
+            return tree
+        position = {key: self.ending.get(key) for key in ("loop", "curve")}
+        return (tree or self.ending) | position | {"final": None}
 
     def is_going_on(self) -> bool:
         if self.outcome is not None:
@@ -44,12 +55,21 @@ class Start:
         return time.time() - self.seen < max(_SILENT_SECONDS, 3 * self.longest_silence)
 
 
-def last_start(checks: CheckFiles) -> tuple[int, Start | None]:
+def last_start(checks: CheckFiles, *, with_curves: bool = False) -> tuple[int, Start | None]:
     """How many starts a run has had, and the latest one's record if that can be read."""
     if count := checks.last_start():
         with suppress(ValueError):
-            return count, checked(checks.read_start(count), Start, "start")
+            start = checked(checks.read_start(count, lazily=True), Start, "start")
+            if with_curves and start.ending is not None:
+                start = checked(checks.read_start(count, lazily=False), Start, "start")
+            return count, start
     return count, None
+
+
+def with_ending(tree: Any, run: Location, name: str) -> Any:
+    """The tree of a run's newest snapshot, as `Start.ended` gives it."""
+    start = last_start(CheckFiles(run), with_curves=True)[1] if trainer_of(tree) else None
+    return tree if start is None else start.ended(tree, name)
 
 
 class StartLog:
@@ -69,6 +89,18 @@ class StartLog:
                 self._write(step)
                 self._files.wait()
 
+    def is_recorded(self) -> bool:
+        return 0 < self._number == self._files.last_start()
+
+    def go_on(self, step: int) -> None:
+        """Begin, or take back the end. The script may move the folder, so each write is awaited."""
+        self._files.background = False
+        if self._start is None:
+            self.begin(step, None, has_work=True)
+        elif self._start.outcome is not None:
+            self._start = replace(self._start, outcome=None, cause=None, finished_after=None)
+            self._write(step)
+
     def note(self, step: int) -> None:
         """Show that the start goes on. This is cheap enough for every step."""
         if self._number:
@@ -77,6 +109,11 @@ class StartLog:
             is_due = self._start is not None and step > self._first_step
         if is_due:
             self._write(step)
+
+    def finish(self, ending: Any = None) -> None:
+        """A trainer has finished the run, and need not have saved at its end. `end` records it."""
+        if self._start is not None:
+            self._start = replace(self._start, finished_after=self._files.newest(), ending=ending)
 
     def end(self, step: int, outcome: Outcome, cause: str | None) -> None:
         # A forked worker may unwind its parent's stack.

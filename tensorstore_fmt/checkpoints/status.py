@@ -1,7 +1,9 @@
 """How the runs in a folder stand. Only names, manifests and the small records are read."""
 
 import errno
+import math
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -9,7 +11,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..errors import Error
-from ..format.loop_record import Progress, Score, Stage, read_loop, trainer_of
+from ..format.loop_record import (
+    FinalWeights,
+    Progress,
+    Score,
+    Stage,
+    read_loop,
+    step_with,
+    trainer_of,
+)
 from ..pipeline.stored import FileSet
 from ..runtime.threads import map_on_threads
 from ..storage import Location, Store
@@ -17,7 +27,7 @@ from ..storage.local import LocalStore
 from . import history
 from .checks import CHECKS, CheckFiles, verdict_of
 from .directory import Directory
-from .resolve import newest
+from .resolve import newest, steps_with_weights
 from .runs import EARLIER
 from .start_log import Start, last_start
 
@@ -32,6 +42,11 @@ _NO_SETTINGS = (
     "model",
     "vocabulary",
 )
+_OF_OUTPUT = re.compile(
+    r"(?i)(.*[\W_])?((output|out|logs?|logging|save|run|results?|checkpoints?|ckpt|snapshots?|root)"
+    r"_?(dir|directory|folder)|(run|job)_?(name|id))\W*"
+)
+"""Such a setting differs among any runs, and says no more than their directories."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +64,10 @@ class Status:
     restarts: int = 0
     verdict: str | None = None
     weights: str | None = None
+    weights_step: int | None = None
     validation_loss: float | None = None
     validation_metrics: Mapping[str, float] = field(default_factory=dict)
+    last_validation_loss: float | None = None
     training_loss: float | None = None
     skipped_steps: int = 0
     size: int = 0
@@ -107,44 +124,59 @@ def status_of(directory: Directory, *, with_size: bool = True) -> Status:
     where = directory.store.public(directory.root)
     checks = CheckFiles(where)
     (count, start), verdicts = last_start(checks), list(map(verdict_of, checks.verdicts()))
+    # A branch's first start has a verdict too.
+    restarts = count - 1 if count else len(verdicts)
+    verdicts = verdicts if restarts or "not compared" not in verdicts else []
     status = Status(
         str(where),
-        restarts=max(count - 1, len(verdicts)),
+        restarts=restarts or len(verdicts),
         verdict="not exact" if "not exact" in verdicts else next(reversed(verdicts), None),
         size=size_of(directory.store, directory.root) if with_size else 0,
     )
+    found = None
     try:
-        found = newest(directory, lambda name: _with_snapshot(status, directory, name))
+        found = newest(directory, lambda name: _with_snapshot(status, directory, name, start))
+        if found is None and start is not None:
+            status = _with_record(status, directory, start.ended({}, ""))
     except (Error, OSError) as error:
         status = replace(status, state="unreadable", cause=str(error))
-    else:
-        status = found[1] if found else status
-    return status if start is None else _with_start(status, start)
+    name, status = (found[0].name, found[1]) if found else ("", status)
+    return status if start is None else _with_start(status, start, name)
 
 
-def _with_snapshot(status: Status, directory: Directory, name: str) -> Status:
+def _with_snapshot(status: Status, directory: Directory, name: str, start: Start | None) -> Status:
     with closing(FileSet.open(directory.store, directory.path(name))) as file:
         tree, clock, entry = file.tree, file.root.manifest.clock, history.named(name)
     is_local = isinstance(directory.store, LocalStore)
     saved = clock[1] if clock else os.path.getmtime(directory.path(name)) if is_local else None
     age = saved and max(time.time() - saved, 0.0)
     status = replace(status, step=entry.step, snapshot_step=entry.step, snapshot_age=age)
-    if (record := read_loop(tree, file.name)) is None:
+    status = _with_record(status, directory, start.ended(tree, name) if start else tree)
+    if not entry.is_finite:
+        return replace(status, state="diverged", cause="Its state has NaN or an infinity.")
+    return status
+
+
+def _with_record(status: Status, directory: Directory, tree: Any) -> Status:
+    if (record := read_loop(tree, status.run)) is None:
         return status
     progress, loss = record.progress, _dict_at(tree, "curve").get("last_loss")
     if type(loss) is not float:
         loss = progress.curve[-1].training_loss if progress.curve else None
-    weights, score = _score_of(progress)
-    if not entry.is_finite:
-        status = replace(status, state="diverged", cause="Its state has NaN or an infinity.")
-    elif progress.stage is Stage.FINISHED:
+    if progress.stage is Stage.FINISHED:
         status = replace(status, state="finished", cause=progress.stop_reason)
+    chosen, is_held = _weights_of(tree, progress, directory)
+    score = chosen.score or Score(math.nan)
+    losses = (phase.last_validation_loss for phase in reversed(progress.phases))
     return replace(
         status,
         trainer=trainer_of(tree),
-        weights=weights if score else None,
-        validation_loss=score.loss if score else None,
-        validation_metrics=score.metrics if score else {},
+        step=max(progress.step, status.step),
+        weights=chosen.name if is_held else None,
+        weights_step=chosen.step,
+        validation_loss=None if math.isnan(score.loss) else score.loss,
+        validation_metrics=score.metrics,
+        last_validation_loss=next((one for one in losses if one is not None), None),
         training_loss=loss,
         skipped_steps=progress.skipped_steps,
         settings=_settings_of(tree),
@@ -152,19 +184,34 @@ def _with_snapshot(status: Status, directory: Directory, name: str) -> Status:
     )
 
 
-def _score_of(progress: Progress) -> tuple[str, Score | None]:
-    """That of the final weights, or else of the best so far, or else of the last validation."""
-    if progress.final is not None and progress.stage is Stage.FINISHED:
-        return progress.final.which, progress.final.score
-    for phase in reversed(progress.phases):
-        if phase.best_score is not None:
-            return "ema" if phase.best_is_ema else "best", phase.best_score
-        if phase.last_validation_loss is not None:
-            return "last", Score(phase.last_validation_loss)
-    return "last", None
+def _weights_of(tree: Any, progress: Progress, directory: Directory) -> tuple[FinalWeights, bool]:
+    """The final weights, or else the best, or else the last, and whether the run holds them."""
+
+    def are_held(which: str) -> bool:
+        step = step_with(tree, which, directory.root)
+        return step is None or step in steps_with_weights(directory)
+
+    final = progress.final if progress.stage is Stage.FINISHED else None
+    if final is not None and are_held("final"):
+        return final, True
+    is_fit, phases = not trainer_of(tree), progress.phases
+    if is_fit and tree.get("final") and progress.phase.number_of_averaged_models:
+        return FinalWeights("average", progress.step), True
+    for phase in () if tree.get("final") == {} else reversed(phases):
+        if phase.best_step is not None and are_held("best"):
+            # Release 1.1 recorded the loss alone.
+            least = phase.min_validation_loss if is_fit and not phase.best_by else None
+            score = phase.best_score or (None if least is None else Score(least))
+            return FinalWeights("best", phase.best_step, score), True
+    if final is not None:
+        return final, False  # The script may have saved them itself.
+    if is_fit or not phases:
+        return FinalWeights("last", progress.step), True
+    which: Any = "average" if progress.phase.best_is_ema else "last"
+    return FinalWeights(which, progress.step, progress.score), True
 
 
-def _with_start(status: Status, start: Start) -> Status:
+def _with_start(status: Status, start: Start, newest_name: str) -> Status:
     status = replace(status, total_steps=start.total_steps)
     if start.is_going_on():
         state, cause = "running", f"process {start.process} on {start.host}"
@@ -176,12 +223,10 @@ def _with_start(status: Status, start: Start) -> Status:
         return status
     elif start.outcome is None:
         state, cause = "killed", f"process {start.process} on {start.host}"
+    elif start.finished_after == newest_name:
+        return replace(status, state="finished", step=start.step)
     else:
-        # A trainer need not save at its end. If it did, the run has been rewound since.
-        is_done = status.trainer is not None or status.snapshot_step is None
-        is_done &= start.total_steps is not None and start.step >= start.total_steps
-        done = replace(status, state="finished", step=start.step)
-        return done if is_done else replace(status, state="paused")
+        return replace(status, state="paused", cause=start.cause)
     return replace(status, state=state, cause=cause, step=max(start.step, status.step))
 
 
@@ -199,6 +244,7 @@ def _settings_of(tree: Any) -> dict[str, str]:
         if group not in _NO_SETTINGS
         for name, text in _dict_at(groups, group).items()
         if type(name) is type(text) is str
+        and not _OF_OUTPUT.fullmatch(name)
         # A seed that the run drew follows from the script's own, or from nothing.
         and not (group == "seed" and text.isdecimal() and len(text) > 10)
     }

@@ -1,5 +1,6 @@
 """`tsf inspect`: one report as plain data, printed as JSON or for people."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from .. import storage
 from ..checkpoints import kept
 from ..checkpoints.checks import VERDICT_WORDS, CheckFiles, verdict_of
 from ..checkpoints.directory import Directory
+from ..checkpoints.start_log import with_ending
 from ..checkpoints.status import status_of
 from ..display import terminal
 from ..display.outline import brief, outline_of, snapshot_outline
@@ -43,7 +45,10 @@ def inspect(
     """Show what a checkpoint holds, and how its run stands."""
     keys, patterns = key or (), filters or ()
     with open_document(path, base=base) as document:
-        tree, loop = subtree(document.tree, keys, document.path, as_typed=True), _loop_of(document)
+        tree = subtree(document.tree, keys, document.path, as_typed=True)
+        name = os.path.basename(document.path)
+        newest = with_ending(document.tree, path, name) if document.steps else document.tree
+        loop = _loop_of(newest, document.path)
         origins = read_origins(document.tree, document.path)
         listed = tensors or stats or bool(filters)
         entries = _tensor_entries(tree, name_filter(patterns), stats) if listed or as_json else []
@@ -76,10 +81,10 @@ def inspect(
             terminal.table(outline_of(tree))
 
 
-def _loop_of(document: Document) -> LoopRecord | None:
-    record = read_loop(document.tree, document.path)
+def _loop_of(tree: Any, source: str) -> LoopRecord | None:
+    record = read_loop(tree, source)
     try:
-        return read_loop(document.tree, document.path, with_curves=True)
+        return read_loop(tree, source, with_curves=True)
     except CorruptFile as error:
         terminal.note(f"The curve is left out. {error}")
         return record

@@ -1,6 +1,5 @@
 """`tsf status` and `tsf prune`, which take many runs at once."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -30,7 +29,7 @@ def status(runs: Places, as_json: options.AsJson = False) -> None:
     if as_json:
         terminal.print_json(list(map(asdict, found)))
         return
-    names = _names([one.run for one in found])
+    names = terminal.without_folder([one.run for one in found])
     columns = {"state": [Cell(_state(one), _STYLES.get(one.state, "red")) for one in found]}
     columns |= _numbers(found) | _settings(found)
     terminal.wide_table([Cell("run", "dim"), *map(Cell, names)], columns)
@@ -42,16 +41,6 @@ def status(runs: Places, as_json: options.AsJson = False) -> None:
     terminal.fields([(name, one.cause or "") for name, one in named if one.state in troubles])
 
 
-def _names(runs: Sequence[str]) -> list[str]:
-    """Without the folder that all are in."""
-    folder = os.path.dirname(runs[0])
-    while folder != os.path.dirname(folder) and not all(
-        run.startswith(folder + os.sep) for run in runs
-    ):
-        folder = os.path.dirname(folder)
-    return [run.removeprefix(folder + os.sep) for run in runs]
-
-
 def _state(run: Status) -> str:
     has_name = run.state in ("stopped", "failed") and run.cause
     return f"{run.state}: {(run.cause or '').partition(':')[0]:.24}" if has_name else run.state
@@ -60,13 +49,15 @@ def _state(run: Status) -> str:
 def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
     """The columns that any run has a value in."""
     metrics = list(dict.fromkeys(name for run in runs for name in run.validation_metrics))[:2]
+    heads = dict(zip(terminal.shortened(metrics, 24), metrics, strict=True))
     has_scores = all(run.validation_loss is not None for run in runs)
     rows: list[dict[str, Any]] = [
         {
             "step": f"{run.step}" + f"/{run.total_steps}" * (run.step < (run.total_steps or 0)),
             "loss": None if has_scores else run.training_loss,
+            "last val loss": run.last_validation_loss if run.validation_loss is None else None,
             "val loss": run.validation_loss,
-            **{f"val {name:.24}": run.validation_metrics.get(name) for name in metrics},
+            **{f"val {head}": run.validation_metrics.get(name) for head, name in heads.items()},
             "weights": run.weights,
             "saved": None if run.snapshot_age is None else _ago(run.snapshot_age),
             "restarts": f"{run.restarts} {run.verdict or ''}".strip() if run.restarts else None,
@@ -92,12 +83,10 @@ def _settings(runs: Sequence[Status]) -> dict[str, list[Cell]]:
         firsts.setdefault(
             tuple(run.settings.get(name, "-") for run in runs), name if is_taken else head
         )
-    return {name: [Cell(_clipped(text)) for text in texts] for texts, name in firsts.items()}
-
-
-def _clipped(text: str) -> str:
-    half = _WIDEST_SETTING // 2
-    return text if len(text) <= _WIDEST_SETTING else f"{text[:half]}…{text[1 - half :]}"
+    return {
+        name: list(map(Cell, terminal.shortened(texts, _WIDEST_SETTING)))
+        for texts, name in firsts.items()
+    }
 
 
 def _ago(seconds: float) -> str:
@@ -110,7 +99,10 @@ def prune(
     keep: Annotated[
         str,
         typer.Option(
-            metavar="WHAT", help="What stays, with commas: last, best, final, or the kept weights."
+            metavar="WHAT",
+            help="What stays, with commas: last (the newest snapshot, whole), best (the best "
+            "model), final (the weights that the run ended with), weights (the steps of "
+            "keep_weights_every).",
         ),
     ] = "last,best,final",
     yes: Annotated[bool, typer.Option("--yes", help="Remove it, and do not only report.")] = False,
@@ -124,7 +116,7 @@ def prune(
     if not wanted <= set(pruning.CHOICES):
         raise ValueError(f"--keep is {keep!r}. It takes any of {','.join(pruning.CHOICES)}.")
     directories, plans = runs_in(runs), dict[str, pruning.Plan]()
-    names = _names([str(one.store.public(one.root)) for one in directories])
+    names = terminal.without_folder([str(one.store.public(one.root)) for one in directories])
     for name, directory in zip(names, directories, strict=True):
         try:
             plans[name] = pruning.prune(directory, wanted, does_it=yes)
@@ -134,10 +126,13 @@ def prune(
         rows = list(map(_row_of, plans.values()))
         columns = {head: [row[head] for row in rows] for head in rows[0]}
         terminal.wide_table([Cell("run", "dim"), *map(Cell, plans)], columns)
-        freed = size(sum(plan.freed for plan in plans.values()))
-        advice = f"This would free {freed}. Nothing was removed: add --yes to do it."
+        freed = sum(plan.freed for plan in plans.values())
+        advice = f"This would free {size(freed)}. Nothing was removed: add --yes to do it."
         terminal.line()
-        terminal.line(f"Freed {freed}." if yes else advice)
+        if any(plan.has_work for plan in plans.values()):
+            terminal.line(f"Freed {size(freed)}." if yes else advice)
+        else:
+            terminal.line("There is nothing to remove.")
     if len(plans) < len(names):
         raise typer.Exit(1)
 

@@ -4,13 +4,18 @@ import io
 import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from .. import storage
+from ..checkpoints import history
+from ..checkpoints.directory import Directory
+from ..checkpoints.start_log import with_ending
+from ..checkpoints.status import runs_in
 from ..display import terminal
-from ..errors import Mismatch, missing_extra, some
+from ..errors import Error, Mismatch, missing_extra, some
 from ..foreign.formats import open_document
 from ..format.curves import Row
 from ..format.loop_record import LoopRecord, Origin, Progress, read_loop, read_origins
@@ -62,7 +67,7 @@ class _Panel(NamedTuple):
 
 
 def plot(
-    run: Annotated[list[str], options.path("RUN...", "Runs' directories, or snapshots.")],
+    run: Annotated[list[str], options.path("RUN...", "Runs, folders of runs, or snapshots.")],
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE", help="A .png, .svg or .pdf to write.")
     ] = "curve.png",
@@ -76,15 +81,45 @@ def plot(
     file_format = os.path.splitext(output)[1][1:].lower()
     if file_format not in FORMATS:
         raise ValueError(f"The output must end in .{', .'.join(FORMATS)}.")
-    figure = draw(list(map(_read, run)), values or (), log=log)
+    figure = draw(_curves_in(run), values or (), log=log)
     with storage.create(output, durable=False) as file:
         file.write(render(figure, file_format))
     terminal.line(f"Wrote {without_credentials(output)}.")
 
 
+def _curves_in(places: Sequence[str]) -> list[Curve]:
+    """Among several runs, one that has no curve is left out with a note."""
+    runs: list[str] = []
+    for place in places:
+        store, path = storage.locate(place)
+        found: list[Directory] = []
+        if store.is_directory(path) and not history.entries_in(store.names(path)):
+            with suppress(FileNotFoundError):
+                found = runs_in([place])
+        root = str(store.public(store.absolute(path)))
+        below = (str(one.store.public(one.root)).removeprefix(root) for one in found)
+        runs += [place.rstrip("/") + one for one in below] or [place]
+    curves, errors = [], []
+    for run in dict.fromkeys(runs):
+        try:
+            curves.append(_read(run))
+        except (Error, OSError) as error:
+            store, path = storage.locate(run)
+            if isinstance(error, FileNotFoundError) and not store.is_directory(path):
+                raise  # A mistyped name.
+            errors.append(error)
+    if not curves:
+        raise errors[0]
+    for failure in errors:
+        terminal.note(f"{terminal.explain(failure)} It is left out.")
+    return curves
+
+
 def _read(run: str) -> Curve:
     with open_document(run) as document:
-        record = read_loop(document.tree, document.path, with_curves=True)
+        name = os.path.basename(document.path)
+        tree = with_ending(document.tree, run, name) if document.steps else document.tree
+        record = read_loop(tree, document.path, with_curves=True)
         origins = read_origins(document.tree, document.path)
     if record is None:
         raise Mismatch(f"{document.path} is not a snapshot of a run, so it has no curve.")
@@ -124,7 +159,9 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
     lines = {panel: each for panel, each in lines.items() if any(each)} or {wanted[0]: []}
     ratios = [panel.height for panel in lines]
     columns = -(-(len(curves) + 3) // (5 * sum(ratios))) if len(curves) > 1 else 0
-    room = columns * (0.8 + 0.075 * min(max(len(curve.label) for curve in curves), _LONGEST))
+    labels = terminal.without_folder([curve.label.rstrip("/") for curve in curves])
+    labels = terminal.shortened(labels, _LONGEST)
+    room = columns * (0.8 + 0.075 * max(map(len, labels)))
     figure = Figure(figsize=(8 + room, 1.2 * sum(ratios)), dpi=130, layout="constrained")
     axes = figure.subplots(len(lines), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
     colours = _colours(len(curves))
@@ -148,7 +185,7 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
         axes[0].set_title(curves[0].label, loc="left", pad=20, parse_math=False)
         _mark_best(axes[0], curves[0].record.progress, unit)
         _mark_phases(list(axes), curves[0].record.progress, unit)
-    _add_legend(figure, curves, colours, columns)
+    _add_legend(figure, labels, colours, columns)
     axes[-1].set_xlabel(unit)
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.align_ylabels()
@@ -165,21 +202,19 @@ def _colours(count: int) -> list[Any]:
     return [colormaps["turbo"](n / (count - 1)) for n in range(count)]
 
 
-def _add_legend(figure: Any, curves: Sequence[Curve], colours: list[Any], columns: int) -> None:
+def _add_legend(figure: Any, runs: Sequence[str], colours: list[Any], columns: int) -> None:
     """One run's names its lines. That of several lies beside the panels, and names each once."""
     from matplotlib.lines import Line2D
 
     # Given as lists, because matplotlib would hide a label that starts with an underscore.
     drawn = [line for line in figure.axes[0].lines if line.get_gid()]
-    if len(curves) == 1:
+    if len(runs) == 1:
         legend = figure.axes[0].legend(drawn, [line.get_gid() for line in drawn], frameon=False)
     else:
         keys = [Line2D([], [], color=colour, linewidth=2.5) for colour in colours]
-        labels = [
-            c.label if len(c.label) <= _LONGEST else f"…{c.label[-_LONGEST:]}" for c in curves
-        ]
+        labels = list(runs)
         drawn = [line for panel in figure.axes for line in panel.lines]
-        for label in list(_KINDS)[len(curves) > _FEW : -1]:
+        for label in list(_KINDS)[2 * (len(runs) > _FEW) : -1]:
             if alike := [line for line in drawn if line.get_gid().endswith(f", {label}")]:
                 keys.append(Line2D([], [], color="#444444", linestyle=alike[0].get_linestyle()))
                 labels.append(label)

@@ -1,5 +1,6 @@
 """How a run stands, as labelled lines."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from ..errors import some
@@ -10,6 +11,8 @@ from .terminal import counted, number
 
 def lowest_loss(loop: Progress) -> float | None:
     """The best model's validation loss; with no best model, the lowest of any phase."""
+    if loop.best_phase and (score := loop.best_phase.best_score):
+        return score.loss
     phases = [loop.best_phase] if loop.best_phase else loop.phases
     losses = (phase.min_validation_loss for phase in phases)
     return min((loss for loss in losses if loss is not None), default=None)
@@ -41,8 +44,10 @@ def run_rows(
         best = loop.best_phase
         if best is not None and best.best_by and best.best_loss is not None:
             rows.append((f"best {best.best_by[4:]:.40}", number(best.best_loss) + when))
+        elif trainer and best is not None:
+            rows.append(("best model", f"step {best.best_step}, with loss {number(best_loss)}"))
         else:
-            rows.append(("best loss", number(best_loss) + when))
+            rows.append(("lowest loss" if trainer else "best loss", number(best_loss) + when))
     for label in ("training", "validation"):
         losses = [loss for row in curve if (loss := getattr(row, f"{label}_loss")) is not None]
         if label == "training" and record.shows_more_by_step():
@@ -54,7 +59,9 @@ def run_rows(
     if (final := loop.final) is not None:
         rows.append(("ends with", final.in_words(origins)))
         if final.score is not None:
-            rows.append(("score", _named({"loss": final.score.loss, **final.score.metrics})))
+            has_loss = not (trainer and math.isnan(final.score.loss) and final.score.metrics)
+            values = {"loss": final.score.loss} if has_loss else {}
+            rows.append(("score", _named({**values, **final.score.metrics})))
     elif last := next((r.validation_metrics for r in reversed(curve) if r.validation_metrics), {}):
         rows.append(("metrics", _named(last)))
     return rows

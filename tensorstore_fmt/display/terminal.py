@@ -191,6 +191,30 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _shared(texts: Sequence[str]) -> str:
+    return os.path.commonprefix(list(texts))  # noqa: RUF071 (they need not be paths)
+
+
+def without_folder(paths: Sequence[str]) -> list[str]:
+    """The paths or URLs without the folder that all are in."""
+    start = max(map(_shared(paths).rfind, ("/", os.sep))) + 1
+    return [path[start:] for path in paths]
+
+
+def shortened(texts: Sequence[str], longest: int) -> list[str]:
+    """Long texts without their middles, or else from where they differ. No two become equal."""
+    long, half = [text for text in texts if len(text) > longest], longest // 2
+    start = max(len(_shared(long)) - longest // 4, 0)
+    end = start + longest
+    for short in (
+        {one: f"{one[:half]}…{one[1 - half :]}" for one in long},
+        {one: "…" * bool(start) + one[start:end] + "…" * (len(one) > end) for one in long},
+    ):
+        if len(set(short.values())) == len(short):
+            return [short.get(text, text) for text in texts]
+    return list(texts)
+
+
 def sparkline(values: Sequence[float], columns: int) -> str:
     """A bar for each value, or for the mean of each run of them; "!" where one is not finite."""
     count = min(len(values), columns)

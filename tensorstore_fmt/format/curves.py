@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from ..errors import CorruptFile
 from ..runtime import gc_pause
-from .tensors import LazyTensor
+from .descriptors import ScalarType
+from .tensors import LazyTensor, TensorOptions
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,18 @@ class Columns:
             values[number, columns], given[number, columns] = list(cells.values()), True
         self._rows, self._values, self._given = rows, values, given
         return {"names": list(self._names), "values": values, "given": given} if rows else []
+
+
+def as_lazy(value: Any) -> Any:
+    """An array of `Columns` as a file would give it. Any other value stays as it is."""
+    if not hasattr(value, "tobytes"):
+        return value
+    data, options = value.tobytes(), TensorOptions(kind="numpy")
+
+    def fill(start: int, out: memoryview) -> None:
+        out[:] = data[start : start + len(out)]
+
+    return LazyTensor(value.shape, ScalarType[value.dtype.name], fill, options)
 
 
 def shared_length(rows: Sequence[Row], others: Sequence[Row]) -> int:

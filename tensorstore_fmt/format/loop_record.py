@@ -16,10 +16,10 @@ from types import UnionType
 from typing import Any, Literal, NamedTuple
 
 from ..errors import CorruptFile, Mismatch, UnsupportedValue, UnsupportedVersion
-from .curves import Columns, Row, Window, read_windows, rows_of, shared_length
+from .curves import Columns, Row, Window, as_lazy, read_windows, rows_of, shared_length
 from .descriptors import ScalarType, numpy_dtype
 from .tensors import LazyTensor
-from .tree import map_tensors
+from .tree import map_leaves, map_tensors
 
 VERSION = 2
 KINDS: dict[str, tuple[Literal["simple", "swa"], ...]] = {
@@ -84,6 +84,11 @@ class FinalWeights:
     """ "ema" is a best model that was the moving average."""
     step: int
     score: Score | None = None
+
+    @property
+    def name(self) -> Literal["last", "best", "average"]:
+        """What `select_weights` calls them. Its "ema" is the moving average of the last step."""
+        return "best" if self.which == "ema" else self.which
 
     def in_words(self, origins: Sequence[Origin] = ()) -> str:
         if self.which in ("last", "average"):
@@ -209,6 +214,19 @@ class LoopRecord:
         rows = sum(len(phase.curve) for phase in self.progress.phases)
         return bool(self.by_step.get("loss")) and (rows < 2 or self.progress.step >= 20 * rows)
 
+    def at_its_best(self) -> Any:
+        """The lazy `loop` that goes with the best weights alone, which ends at their step."""
+        phase = self.progress.best_phase or self.current_phase
+        step = phase.best_step or 0
+        rows = tuple(row for row in phase.curve if (row.step or 0) <= step)
+        ends_epoch = bool(rows) and rows[-1].ends_epoch
+        known = {name: one for name, one in vars(phase).items() if name.startswith(("best", "min"))}
+        known |= {"best_is_ema": False, "curve": rows}
+        then = PhaseProgress("simple", (phase.best_epoch or 0) + ends_epoch, step, **known)
+        stage = Stage.BETWEEN_EPOCHS if ends_epoch else Stage.TRAINING
+        record = LoopRecord("SimpleLoopState", Progress(stage, step, (then,)), self.left_out)
+        return map_leaves(record.to_plain(), as_lazy)
+
     def to_plain(self, cache: dict[int, Columns] | None = None) -> dict[str, Any]:
         """With the same `cache` each time, only the rows that are new are converted."""
         progress, phases, cache = (
@@ -314,6 +332,15 @@ def pruned_from(tree: Any) -> Sequence[Any]:
     return found if isinstance(found := tree.get("pruned"), list) else ()
 
 
+def refuse_if_pruned(tree: Any, source: str) -> None:
+    if is_snapshot(tree) and pruned_from(tree):
+        raise Mismatch(
+            f"{source} is what `tsf prune` has left of a finished run, so no run can go on from "
+            "it. To train from its final weights, read them with loops.read_weights, and use "
+            "another directory."
+        )
+
+
 def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
     """Oldest first. The tree need not be trusted."""
     try:
@@ -379,6 +406,20 @@ _WHY_ABSENT = {
     "ema": "the current phase keeps no moving average",
 }
 CHOICES = (*_WHY_ABSENT, "last")
+_WHY_NO_BEST = {
+    "Transformers": "that takes metric_for_best_model, and a checkpoint of an evaluated step",
+    "Lightning": "its snapshots have one only with Snapshots(keep_best=True) and a ModelCheckpoint "
+    "with monitor=. That callback's own best file is the .ckpt at its best_model_path",
+    "Accelerate": "under Accelerate, only the script knows which checkpoint is the best",
+}
+
+
+def why_absent(tree: Any, which: str) -> str:
+    """Why a snapshot has no such weights, as the end of a sentence."""
+    if pruned_from(tree):
+        return "`tsf prune` has kept none"
+    is_trainers = which == "best" and trainer_of(tree) in _WHY_NO_BEST
+    return _WHY_NO_BEST[trainer_of(tree) or ""] if is_trainers else _WHY_ABSENT[which]
 
 
 class Selection(NamedTuple):
@@ -390,9 +431,12 @@ class Selection(NamedTuple):
 
 
 def step_with(tree: Any, which: str, source: str) -> int | None:
-    """A trainer's best model is in the snapshot of its step, and may be what the run ended with."""
+    """A trainer's best and final weights may be the model of another step's snapshot."""
     if not trainer_of(tree) or tree.get(which) is not None or not (loop := read_loop(tree, source)):
         return None
+    final = loop.progress.final
+    if final is not None and which == "final":
+        return final.step
     is_best = which == "best" or (which == "final" and loop.progress.stage is Stage.FINISHED)
     return loop.current_phase.best_step if is_best else None
 
@@ -406,17 +450,20 @@ def select_weights(tree: Any, which: str, source: str) -> Selection:
     if which == "last" and "last" in pruned_from(tree):
         raise Mismatch(f"{source} has no last weights: `tsf prune` has kept only the final ones.")
     key = "ema" if which == "average" and not tree.get(which) and tree.get("ema") else which
+    final, phase = loop.progress.final, loop.current_phase
+    if final is not None and which == final.which == "average" and tree.get("final") is not None:
+        key = "final"  # It has the batch-norm statistics that its score was found with.
     # Kept weights are the only ones in their file, so they are what its default gives too.
     is_kept = has_only_weights(tree)
-    is_model = which == "last" or (is_kept and which == "final")
+    is_best = which == "best" and phase.best_step == loop.progress.step and not phase.best_is_ema
+    is_model = which == "last" or (is_kept and (which == "final" or is_best))
     model, overlay = tree.get("model"), {} if is_model else tree.get(key)
     if overlay is None and is_kept:
         raise Mismatch(f"{source} has only the weights of its step, and no {which} weights.")
     if overlay is None:
-        others = [name for name in CHOICES if name == "last" or tree.get(name) is not None]
-        why = _WHY_ABSENT[which]
-        if which == "best" and trainer_of(tree):
-            why = "the trainer has named none in its snapshots, though its own files may have one"
+        others = [name for name in CHOICES if tree.get(name) is not None]
+        others += ["last"] * ("last" not in pruned_from(tree))
+        why = why_absent(tree, which)
         raise Mismatch(f"{source} has no {which} weights: {why}. It has: {', '.join(others)}.")
     if model == {} and trainer_of(tree) and not loop.left_out:
         raise Mismatch(

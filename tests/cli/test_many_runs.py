@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -107,6 +108,13 @@ def test_the_best_model_is_read_as_a_step_is(cli, options):
     assert bits(loops.read_weights("run@best")) == bits(dict(tsf.load("run@best")["model"])) == best
     assert cli("convert", "run@best", "a.safetensors", "--key", "model").status == 0
     assert bits(tsf.load("a.safetensors")) == best
+    for which in ("best", "final", "last"):
+        assert bits(loops.read_weights("run@best", which)) == best
+        assert cli("convert", "run@best", f"{which}.safetensors", "--weights", which).status == 0
+        assert bits(tsf.load(f"{which}.safetensors")) == best
+        assert cli("diff", "run@best", "a.safetensors", "--weights", which).status == 0
+    assert "done 2 epochs, 6 steps best loss 1" in cli("inspect", "run@best").words
+    assert loops.read_history("run@best") == loops.read_history("run")[:2]
     assert tsf.Checkpoints("run", readonly=True).steps(kept_weights=True)[-5:] == [4, 6, 8, 10, 12]
     for name, how in ("branch", "start_from"), ("run", "resume"):
         again = arguments(name, **options, **{how: "run@best"})
@@ -115,6 +123,40 @@ def test_the_best_model_is_read_as_a_step_is(cli, options):
         else:
             with pytest.raises(tsf.Mismatch, match=r"only (the )?weights"):
                 loops.fit(**again)
+
+
+@pytest.mark.parametrize("options", [{"keep_best": True}, {"every_steps": 3, "keep_last": 0}, {}])
+def test_a_run_is_rewound_to_its_best_step_if_it_has_that_snapshot(cli, options):
+    loops.fit(**arguments("run", **options))
+    done = cli("rewind", "run", "best")
+    assert "goes on from step 6" in done.out if options else "keep_best=True" in done.err
+    assert loops.read_runs("run")[0]["step"] == (6 if options else 12)
+    assert cli("rewind", "run", "worst").status == 2
+
+
+def test_a_branch_has_not_restarted_and_long_settings_stay_apart(cli):
+    def with_data(name, **options):
+        config = {"data": f"/datasets/of/the/group/{name}/the/same/long/ending", "out_dir": name}
+        return arguments(f"runs/{name}", **options) | {"config": config}
+
+    loops.fit(**with_data("parent"))
+    loops.fit(**with_data("branch", start_from="runs/parent@8"))
+    assert {(row["restarts"], row["verdict"]) for row in loops.read_runs("runs")} == {(0, None)}
+    shown = cli("status", "runs").out
+    assert "/parent/" in shown and "/branch/" in shown and "out_dir" not in shown
+
+
+def test_a_folder_of_runs_is_drawn_without_those_that_have_no_snapshot(cli):
+    for name in "ab":
+        loops.fit(**arguments(f"runs/a long name, {name}, that goes on for a good while longer"))
+    with pytest.raises(OSError, match="no room"):
+        loops.fit(**arguments("runs/c", at_step=fail, every_steps=None))
+    for places in ["runs"], sorted(Path("runs").iterdir()):
+        done = cli("plot", *places, "-o", "curve.svg")
+        assert done.status == 0 and "runs/c: Holds no" in done.err and "left out" in done.err
+        legend = re.findall(r"<!-- (a long name, .)", Path("curve.svg").read_text())
+        assert legend == ["a long name, a", "a long name, b"]
+    assert cli("plot", "runs/c").status == cli("plot", "runs", "mistyped").status != 0
 
 
 def test_pruning_reports_first_and_then_keeps_what_is_named(cli):
@@ -136,8 +178,14 @@ def test_pruning_reports_first_and_then_keeps_what_is_named(cli):
     assert loops.read_history("runs/a") == curve and cli("inspect", "runs/a").status == 0
     with pytest.raises(tsf.Mismatch, match="no last weights"):
         loops.read_weights("runs/a", "last")
+    with pytest.raises(tsf.Mismatch, match=r"prune` has kept none. It has: final, best\.$"):
+        loops.read_weights("runs/a", "average")
     with pytest.raises(loops.SettingsChanged, match="tsf prune"):
         loops.fit(**arguments("runs/a"))
+    with pytest.raises(tsf.Mismatch, match="tsf prune"):
+        loops.fit(**arguments("branch", start_from="runs/a@best"))
+    assert all("tsf prune" in cli("rewind", "runs/a", step).err for step in ("best", 12))
+    assert "nothing to remove" in cli("prune", "runs", "--keep", "final").out
     assert "-step-10." in loops.fit(**arguments("runs/b")).resumed_from
 
 

@@ -17,6 +17,7 @@ from loops.data.passes import difference_in
 from loops.errors import notify
 from loops.integrations.accelerate.meeting import all_come
 from loops.integrations.accelerate.passes import PassWatcher
+from loops.integrations.accelerate.starts import Starts
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import PreparedLoader
 from loops.integrations.stock_files import StockFiles
@@ -88,7 +89,7 @@ class AccelerateHost:
         """Those that the script's hooks have left to a save or a load."""
         self._in_use, self._is_saving, self._strict = self.snapshotter, False, True
         self._orders: dict[int, list[int]] = {}
-        self._updates = 0
+        self._updates, self._starts = 0, Starts(wait_for_saves)
         self._accumulating = self._warned = False
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -135,6 +136,7 @@ class AccelerateHost:
             if hasattr(snapshotter, "directory"):
                 snapshotter.check.conclude()
                 snapshotter.close()
+        self._starts.end()
         self._ranks = None
         self._stack.close()
 
@@ -194,6 +196,7 @@ class AccelerateHost:
         self._note_training()
         self._updates, self._accumulating = self._updates + 1, False
         self.passes.updated()
+        self._starts.note(self._updates)
         self.snapshotter.check.after_step(difference_in(one.passes for one in self._loaders()))
 
     # Saving and loading
@@ -236,6 +239,7 @@ class AccelerateHost:
             snapshotter.stock_files = None
             snapshotter.close()
             raise
+        self._starts.saves(folder, snapshotter.directory.starts, self._updates)
         if not has_begun:
             self.forget()  # What the script sets before it trains is no state.
         snapshotter.directory.unlock_behind()

@@ -30,6 +30,7 @@ try:
     from loops.integrations.lightning.callbacks import is_tuning
     from loops.integrations.lightning.files import RunFiles
     from loops.integrations.lightning.host import LightningHost
+    from loops.integrations.lightning.logged import scores_in
     from loops.integrations.lightning.wrapping import wrapped
     from tensorstore_fmt.lightning import LIGHTNING, TsfCheckpointIO
 except ImportError as error:
@@ -298,13 +299,15 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
         was_stopping = was_asked and trainer.fit_loop._can_stop_early
         with replaced(trainer, should_stop=False):
             is_planned = self._should_check_val_fx(data_fetcher)
-        if is_planned or (was_stopping and trainer.enable_validation):
+        if validates := is_planned or (was_stopping and trainer.enable_validation):
             run.before_validation(is_planned)
         # A run that is paused gets a validation that an unbroken one does not have.
         with rng.preserved() if was_stopping and not is_planned else nullcontext():
             super().on_advance_end(data_fetcher)
         run.stopped_early |= trainer.should_stop and not was_asked
-        if not self._num_ready_batches_reached() and (self.done or not self._should_accumulate()):
+        is_best = validates and run.after_validation()
+        is_between_steps = self.done or not self._should_accumulate()
+        if not self._num_ready_batches_reached() and (is_between_steps or is_best):
             run.between_steps(mid_epoch=True, last=self.done)
 
 
@@ -313,6 +316,14 @@ class _ResumableValidationLoop(_EvaluationLoop):
         if (run := _run_of(self.trainer)) is not None and self.trainer.sanity_checking:
             run.before_sanity_check()
         super().on_run_start()
+
+    def on_run_end(self) -> Any:
+        # Lightning keeps each logged value for good, so only those that it replaces are new.
+        metrics = self.trainer._logger_connector._callback_metrics
+        before, outputs = dict(metrics), super().on_run_end()
+        if (run := _run_of(self.trainer)) is not None and not self.trainer.sanity_checking:
+            run.validated = scores_in({k: v for k, v in metrics.items() if v is not before.get(k)})
+        return outputs
 
     def _evaluation_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any

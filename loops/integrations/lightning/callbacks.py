@@ -264,6 +264,10 @@ class BuiltIns:
             if own.is_early == early and (state := saved.get("callbacks", {}).get(name)):
                 own.put(one, trainer, state)
 
+    def has_averaged_after(self, epoch: int) -> bool:
+        """Whether the average, which validations see, has moved since this epoch's last one."""
+        return any(one._latest_update_epoch == epoch for one in self._of(callbacks.WeightAveraging))
+
     def averages(self, checkpoint: State, model: Mapping[str, Any]) -> dict[str, State]:
         """The snapshot's `ema` or `average`, and as `final` what `on_train_end` makes of it."""
         if "state_dict" in checkpoint:

@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,8 @@ class LightningHost:
         self._is_live, self.curve = curve is not None, curve or []
         self.has_stepped = self._is_out_of_time = False
         self._wants_snapshot = False
+        self.validated: dict[str, float] = {}
+        """What the validation that has just ended has logged on this rank."""
         self._stack, self._start_up = ExitStack(), ExitStack()
         self._resumed: Resumed | None = None
         self._saved: dict[str, Any] = {}
@@ -408,6 +411,15 @@ class LightningHost:
     def after_validation_batch(self) -> None:
         self._checkpointer.poll()
 
+    def after_validation(self) -> bool:
+        """Enter the score. Gives whether these weights are among the best that are to be kept."""
+        trainer, (values, self.validated) = self._trainer, (self.validated, {})
+        if values := self._ranks.broadcast(values):
+            epoch, step, loss = trainer.current_epoch, trainer.global_step, values.pop("loss", None)
+            row = Row(epoch, None, None, loss, step=step, validation_metrics=values)
+            self.curve = [*self.curve, replace(row, ends_epoch=False)]
+        return any(one.step == trainer.global_step for one in self._best)
+
     def before_epoch_hooks(self) -> None:
         self._boundary(True, next="hooks", provisional=True)
 
@@ -416,16 +428,13 @@ class LightningHost:
         self.stopped_early |= trainer.should_stop and self._built_ins.has_stopped_early
         if self._is_cut:
             return  # With a higher limit, the run goes on from the snapshot inside this epoch.
-        validation = trainer.callback_metrics.get("val_loss")
         total, count = self._ranks.sum(float(total), count)
         if count:
-            row = Row(
-                trainer.current_epoch - 1,
-                total / count,
-                validation_loss=None if validation is None else float(validation),
-                step=trainer.global_step,
-            )
-            self.curve = [*self.curve, self._ranks.broadcast(row)]
+            rows, row = self.curve, Row(trainer.current_epoch - 1, None, step=trainer.global_step)
+            is_scored = bool(rows) and (rows[-1].epoch, rows[-1].step) == (row.epoch, row.step)
+            if is_scored and not self._built_ins.has_averaged_after(row.epoch):
+                *rows, row = rows
+            self.curve = [*rows, replace(row, training_loss=total / count, ends_epoch=True)]
         self._losses = [0.0, 0]
         self.loaders.end_epoch()
         stops = trainer.should_stop and trainer.fit_loop._can_stop_early
@@ -517,7 +526,8 @@ class LightningHost:
                 stop_reason=reason,
                 curve=self.curve,
                 left_out=frozen,
-                best_step=next((one.step for one in self._best if one.step >= 0), None),
+                best_steps=[one.step for one in self._best if one.step >= 0][:1],
+                validates_average=is_averaged,
                 ends_with="average" if final else "last",
             ),
             "model": Part(lambda: model),

@@ -1,5 +1,7 @@
-"""The running totals of `self.log` in an epoch, which Lightning's checkpoints leave out."""
+"""What `self.log` was given: a validation's scores, and the running totals of an epoch."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
@@ -7,6 +9,16 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+
+_VALIDATION = re.compile(r"^(val|valid|validation|eval)[_/]|[_/](val|valid|validation)$")
+
+
+def scores_in(logged: Mapping[str, Any]) -> dict[str, float]:
+    """A validation's values, with `val_loss` as `loss`, and without the twins of `on_step=True`."""
+    twins = {f"{name}_{kind}" for name in logged for kind in ("step", "epoch")}
+    # A name with the prefix comes last, and so goes before a plain `loss`.
+    names = sorted(logged.keys() - twins, key=lambda one: (bool(_VALIDATION.search(one)), one))
+    return {_VALIDATION.sub("", n): float(logged[n]) for n in names if logged[n].numel() == 1}
 
 
 class _RestoredSync(_Sync):

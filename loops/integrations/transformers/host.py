@@ -1,6 +1,7 @@
 """A Transformers trainer as a host: its parts and its boundaries."""
 
 import os
+import re
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -207,11 +208,12 @@ class TransformersHost(transformers.TrainerCallback):
     def _find_best(self) -> None:
         """The run may have moved since, and a snapshot may stand for the best checkpoint."""
         state, directory = self._trainer.state, self.snapshotter.directory
-        folder = os.path.join(self._directory, f"checkpoint-{state.best_global_step}")
+        step = _step_in(state.best_model_checkpoint)
+        folder = os.path.join(self._directory, f"checkpoint-{step}")
         if self._ranks.broadcast(os.path.isdir(folder)):
             state.best_model_checkpoint = folder
         elif "@" in (state.best_model_checkpoint or "") and self.start.elsewhere is None:
-            state.best_model_checkpoint = f"{directory.name}@{state.best_global_step}"
+            state.best_model_checkpoint = f"{directory.name}@{step}"
         elif state.best_model_checkpoint and not os.path.isdir(state.best_model_checkpoint):
             notify(f"The best checkpoint is gone, and is ignored: {state.best_model_checkpoint}")
             state.best_model_checkpoint = None
@@ -370,18 +372,33 @@ class TransformersHost(transformers.TrainerCallback):
         self.snapshotter.stock_files = None
 
     def _boundary(self, **more: Any) -> Boundary:
-        state = self._trainer.state
+        step, best = self._trainer.state.global_step, self._best_steps()
         # Every snapshot of the best step has the tag, since `RUN@STEP` stands for the newest.
-        is_best = state.best_global_step == state.global_step
-        return Boundary(state.global_step, is_best=is_best, **more)
+        return Boundary(step, is_best=step in best, best_steps=best, **more)
+
+    def _best_steps(self) -> list[int]:
+        """The best evaluation may be of a step that Transformers does not save, and never loads."""
+        state = self._trainer.state
+        named = _step_in(state.best_model_checkpoint)
+        kept = state.best_global_step if self.snapshotter.options.keep_best else None
+        steps = (named, kept) if self._ends_with_best() else (kept, named)
+        return list(dict.fromkeys(filter(None, steps)))
+
+    def _ends_with_best(self) -> bool:
+        best = _step_in(self._trainer.state.best_model_checkpoint)
+        return bool(self._trainer.args.load_best_model_at_end and best)
 
     def finish(self) -> None:
         if self.is_restoring:
             self._end_restore()  # This start has fewer epochs than the snapshot has begun.
         self._checkpointer.finish()
-        if not self._ranks.rank:
-            directory = self.snapshotter.directory if self._has_folders else None
-            folders.finish(self._trainer, self._directory, directory)
+        directory, ranks = self.snapshotter.directory, self._ranks
+        if not ranks.rank:
+            folders.finish(self._trainer, self._directory, directory if self._has_folders else None)
+        if (reason := self._stop_reason()) is not None:
+            curve = self.snapshotter.host.curve.state_at(self._trainer.state.global_step, ranks)
+            record = {"name": _NAME, "settings": self._settings}
+            directory.starts.finish({"loop": self._loop(reason), "curve": curve, "trainer": record})
 
     def _stop_reason(self) -> str | None:
         state = self._trainer.state
@@ -395,29 +412,29 @@ class TransformersHost(transformers.TrainerCallback):
         self.frozen.find_moved()
         return self._parts()
 
+    def _loop(self, reason: str | None) -> Any:
+        state = self._trainer.state
+        return loop_part(
+            state.global_step,
+            int(state.epoch or 0),
+            stop_reason=reason,
+            curve=settings.curve(self._ranks.broadcast(state.log_history)),
+            left_out=self.frozen.left_out(),
+            best_steps=self._best_steps(),
+            ends_with="best" if self._ends_with_best() else "last",
+        ).state_dict()
+
     def _parts(self) -> Parts:
-        trainer, state, frozen = self._trainer, self._trainer.state, self.frozen
+        trainer, frozen = self._trainer, self.frozen
         reason = None if self._evaluates else self._stop_reason()
-        best = state.best_global_step
-        is_final = reason is not None and not (trainer.args.load_best_model_at_end and best)
+        is_final = reason is not None and not self._ends_with_best()
 
         def later(name: str, state_dict: Any) -> Part:
             return Part(state_dict, partial(self._saved.__setitem__, name))
 
-        def loop() -> Any:
-            return loop_part(
-                state.global_step,
-                int(state.epoch or 0),
-                stop_reason=reason,
-                curve=settings.curve(self._ranks.broadcast(state.log_history)),
-                left_out=frozen.left_out(),
-                best_step=best,
-                ends_with="last" if is_final else "best",
-            ).state_dict()
-
         scaler = trainer.accelerator.scaler
         return {
-            "loop": Part(loop),
+            "loop": Part(partial(self._loop, reason)),
             "model": InPlace(
                 lambda: frozen.without_left_out(bare_state(self.model)), frozen.load_model
             ),
@@ -497,3 +514,9 @@ class TransformersHost(transformers.TrainerCallback):
             name: one.state() if isinstance(one, ExportableState) else one.state_dict()
             for name, one in self._stateful_callbacks().items()
         }
+
+
+def _step_in(checkpoint: str | None) -> int | None:
+    """That of a `checkpoint-N` folder, or of `RUN@STEP`."""
+    found = re.search(r"(?:checkpoint-|@)([0-9]+)/?$", checkpoint or "")
+    return int(found[1]) if found else None

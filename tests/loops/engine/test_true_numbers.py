@@ -34,26 +34,40 @@ def validated(plan, **options):
 def test_the_result_and_the_last_line_have_the_score_of_the_returned_weights(
     plan, which, tmp_path, capsys
 ):
+    name = "best" if which == "ema" else which
     for _ in ("the run", "the same script again"):
         arguments = validated(plan, snapshots=tmp_path, listeners=[listeners.LogLines()])
         result = loops.fit(**arguments)
         ((inputs, targets),) = arguments["validation"]
         outputs = arguments["model"](inputs).detach()
         loss, error = F.mse_loss(outputs, targets).item(), mae(outputs, targets).item()
-        assert (result.weights, result.validation_loss) == (which, pytest.approx(loss))
+        assert (result.weights, result.validation_loss) == (name, pytest.approx(loss))
+        (row,) = loops.read_runs(tmp_path)
+        assert (row["weights"], row["validation_loss"]) == (name, pytest.approx(loss))
+        assert bits(loops.read_weights(tmp_path, name)) == bits({**arguments["model"].state_dict()})
         assert result.validation_metrics == {"mae": pytest.approx(error)}
         last = capsys.readouterr().err.splitlines()[-1]
         assert last.endswith(f"val loss {loss:.4f}  val mae {error:.4f}")
         assert {"ema": "the EMA of step", "average": "averaged"}.get(which, which) in last
 
 
-def test_swa_is_validated_with_its_new_batch_norm_statistics():
-    arguments = job("swa")
+def test_swa_is_validated_with_its_new_batch_norm_statistics(tmp_path):
+    arguments = job("swa") | {"snapshots": tmp_path}
     arguments["validation"] = list(arguments["validation"])
     result = loops.fit(**arguments)
     model, batches = arguments["model"].eval(), arguments["validation"]
     total = sum(F.cross_entropy(model(x), y, reduction="sum").item() for x, y in batches)
     assert result.validation_loss == pytest.approx(total / 7)
+    assert bits(loops.read_weights(tmp_path, result.weights)) == bits({**model.state_dict()})
+
+
+def test_weights_that_have_moved_since_their_validation_have_no_score(tmp_path):
+    plan = loops.Simple(3, restore_best=False, eligible=())
+    stop = loops.StopCriteria(max_steps=4, restart_counting=True)
+    result = loops.fit(**validated(plan, snapshots=tmp_path, stop=stop))
+    for row in (vars(result), *loops.read_runs(tmp_path)):
+        assert (row["weights"], row["weights_step"], row["validation_loss"]) == ("last", 4, None)
+        assert row["last_validation_loss"] == result.history[0].validation_loss
 
 
 def test_a_branch_says_that_it_ends_on_its_parents_weights(tmp_path, capsys):
