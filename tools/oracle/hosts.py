@@ -14,6 +14,14 @@ from .set_ups import OBSERVERS
 
 
 def under_fit(script, directory, after_step):
+    result = fitted(script, directory, after_step)
+    script.verified, rows = result.resume_verified, result.history
+    return [
+        [r.training_loss, r.validation_loss, r.validation_metrics.get("accuracy")] for r in rows
+    ]
+
+
+def fitted(script, directory, after_step, ending="last", listeners=()):
     s = script.set_up
 
     def follow(event):
@@ -32,24 +40,22 @@ def under_fit(script, directory, after_step):
 
     observe.observer = True
     schedule = loops.schedules.decrement(1, DECAY) if s.decays else loops.schedules.constant()
-    result = loops.fit(
+    ema = 0.5 if ending == "ema" and s.validates else None
+    plan = loops.Simple(s.epochs, schedule, restore_best=ending != "last", ema=ema)
+    return loops.fit(
         script.model,
         script.optimizer,
         script.loader,
         loss=_loss(script),
-        plan=loops.Simple(s.epochs, schedule, restore_best=False),
+        plan=loops.SimpleThenSWA(plan, loops.SWA(2)) if ending == "average" else plan,
         validation=script.validation if s.validates else None,
         accumulate=s.accumulate,
         gradients=[loops.gradients.ClipGlobalNorm(CLIP)] * s.clips,
         metrics={"accuracy": loops.metrics.BinaryAccuracy()} if script.task.is_binary else None,
-        listeners=[follow, observe if s.listener in OBSERVERS else act],
+        listeners=[follow, observe if s.listener in OBSERVERS else act, *listeners],
         snapshots=directory
         and loops.Snapshots(directory, every_steps=s.save_every, background=False),
     )
-    script.verified, rows = result.resume_verified, result.history
-    return [
-        [r.training_loss, r.validation_loss, r.validation_metrics.get("accuracy")] for r in rows
-    ]
 
 
 def _loss(script):

@@ -21,6 +21,7 @@ from loops.integrations.lightning import Trainer
 
 from .data import DATA, Samples
 from .models import OPTIMIZERS, TASKS
+from .reports import finished_row, require_close, require_weights
 
 
 class Unfreezing(callbacks.BaseFinetuning):
@@ -246,6 +247,13 @@ class SaveCounter(pl.Callback):
         self.saves += 1
 
 
+_OTHER_VALIDATION = {
+    *("bfloat16", "mixed precision", "limited validation", "overfitting"),
+    *("reloading", "reloading every second epoch"),
+}
+"""With these, a plain pass over the validation data gives another loss."""
+
+
 @dataclass
 class Outcome:
     digest: str
@@ -292,7 +300,7 @@ def run(s, root, *, stock=False, after_batch=lambda number: None):
         Tuner(trainer).lr_find(module, min_lr=1e-3, max_lr=0.1, num_training=14)
     trainer.fit(module, ckpt_path="last" if s.asks_for_last else None)
     trainer.strategy.barrier()
-    return Outcome(
+    outcome = Outcome(
         _digest([module.state_dict(), trainer.optimizers[0].state_dict()], root),
         module.seen,
         recorder.calls,
@@ -303,6 +311,17 @@ def run(s, root, *, stock=False, after_batch=lambda number: None):
         random.random() + torch.rand(()).item(),
         getattr(trainer, "resume_verified", None),
     )
+    if not (stock or s.launch or _OTHER_VALIDATION & {*s.options}):
+        _require_true_score(module, finished_row(folder, trainer.global_step))
+    return outcome
+
+
+def _require_true_score(module, row):
+    if row["validation_loss"] is not None:
+        require_weights(row, module.state_dict())
+        with torch.no_grad(), torch.random.fork_rng():
+            losses = [module.eval()._loss(batch) for batch in module.val_dataloader()]
+        require_close("score", sum(losses).item() / len(losses), row["validation_loss"], 1e-5)
 
 
 def _shown(callback):

@@ -1,20 +1,24 @@
 """Running one set-up under the plain loop and under its host, unbroken and killed."""
 
 import importlib
+import io
 import os
+import re
 import signal
 import tempfile
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
 from functools import partial
 
 import numpy as np
 
 import loops
+from loops.listeners import LogLines
 
 from ..starts import seed_as_a_new_process
 from .checks import pattern, require, start
-from .hosts import HOSTS
+from .hosts import HOSTS, fitted
+from .reports import finished_row, require_close, require_weights
 from .script import Script, plain_loop, seed
 from .set_ups import generate, is_valid
 
@@ -43,6 +47,37 @@ def compare(s, fault=nullcontext):
         expected, found = (pattern([getattr(one, what) for one in runs]) for runs in (plain, ours))
         require(found == expected, f"the runs' {what}s under seeds {seeds}", expected, found)
     _require_same_after_a_kill(s, fault, [runs[0] for runs in ranks])
+    if s.host == "fit":
+        with tempfile.TemporaryDirectory() as directory:
+            done = start(s.launch, partial(_require_true_reports, s, fault, plain[0], directory))
+        require(done is not None, "the run with reports", "an end", "a stop")
+
+
+def _require_true_reports(s, fault, plain, directory, rank):
+    """Each score is that of the returned weights, and the curve has the plain loop's steps."""
+    seed(_SEEDS[0])
+    with fault(), redirect_stderr(io.StringIO()) as log:
+        script = Script(s, rank, s.ranks)
+        result = fitted(script, directory, lambda step: None, s.ending, [LogLines()])
+    if rank:
+        return
+    tolerance = 1e-5 if s.task.startswith("language") else 1e-9
+    row, direct = finished_row(directory, result.step), script.validate()
+    require_weights(row, script.model.state_dict())
+    require(row["weights"] == result.weights, "the reported name", result.weights, row["weights"])
+    found = result.validation_loss, result.validation_metrics.get("accuracy")
+    require_close("score in the result", direct, found, tolerance)
+    found = row["validation_loss"], row.get("validation_accuracy")
+    require_close("score in the status", direct, found, tolerance)
+    logged = dict(re.findall(r"val (\w+) (\S+)", log.getvalue().splitlines()[-1]))
+    require_close("score in the last line", direct, [*map(logged.get, ("loss", "accuracy"))], 1e-3)
+    if not s.randomness:
+        steps = loops.read_history(directory, by_step=True)[: len(plain.by_step)]
+        found = [[one["loss"], one["learning_rate"]] for one in steps]
+        require_close("curve by step", plain.by_step, found, tolerance)
+        rows = loops.read_history(directory)[: s.epochs]
+        names = ("training_loss", "validation_loss", "validation_accuracy")
+        require_close("curve", plain.numbers, [[*map(one.get, names)] for one in rows], tolerance)
 
 
 def _require_same_run(s, plain, ranks):

@@ -27,6 +27,8 @@ class Outcome:
     """For each epoch: the training loss, the validation loss and the validation's accuracy."""
     draw: float
     """Python's next random number after the run."""
+    by_step: list
+    """Each step's loss and learning rate, where the script itself has taken the steps."""
 
     @property
     def digest(self):
@@ -53,7 +55,7 @@ class Script:
         self.loader = DATA[set_up.data](set_up, samples, rank, ranks)
         self.validation = [*Batches(Samples(14, self.task.target, False), 4)]
         self.step, self.is_observed, self.verified = 0, False, None
-        self._samples, self._modes = defaultdict(list), {}
+        self._samples, self._modes, self._by_step = defaultdict(list), {}, []
         self.model.watch = self._watch
 
     def _watch(self, inputs):
@@ -100,7 +102,9 @@ class Script:
                 norm = torch.nn.utils.get_total_norm(gradients)
                 torch._foreach_mul_(gradients, (CLIP / norm).clamp(max=1))
             self.optimizer.step()
-        return np.array([sum(mean.item() * count for mean, count in terms), total])
+        summed, rate = sum(m.item() * n for m, n in terms), self.optimizer.param_groups[0]["lr"]
+        self._by_step.append([summed / total if total else None, rate])
+        return np.array([summed, total])
 
     @torch.no_grad()
     def validate(self):
@@ -122,7 +126,8 @@ class Script:
 
     def outcome(self, numbers):
         weights = {name: one.numpy().copy() for name, one in self.model.state_dict().items()}
-        return Outcome(weights, dict(self._samples), self._modes, numbers, random.random())
+        samples = dict(self._samples)
+        return Outcome(weights, samples, self._modes, numbers, random.random(), self._by_step)
 
 
 def plain_loop(set_up):

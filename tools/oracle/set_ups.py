@@ -10,6 +10,7 @@ from .models import BACKBONES, OPTIMIZERS, TASKS, WITH_LIVE_NORMS
 OBSERVERS = ("samples in evaluation mode", "samples in training mode", "takes gradients")
 LISTENERS = (*OBSERVERS, "unfreezes", "counts epochs from one")
 RANDOMNESS = ("dropout", "shuffle", "own generator", "augmentation", "numpy in the loss")
+ENDINGS = ("last", "best", "ema", "average")
 LAUNCHES = ("group", "torchrun", "variables")
 
 
@@ -42,6 +43,8 @@ class SetUp:
     """The share of the steps after which the run is killed."""
     signal: str = "SIGKILL"
     save_every: int = 1
+    ending: str = "last"
+    """The weights that `fit` is to end with, in the run whose reports are checked."""
 
     @property
     def ranks(self):
@@ -78,6 +81,7 @@ def generate(number):
             kill=round(chance.random(), 2),
             signal=sometimes(0.3, ["SIGTERM"], "SIGKILL"),
             save_every=chance.choice([1, 1, 2, 3]),
+            ending=ENDINGS[number % len(ENDINGS)],
         )
         if is_valid(found):
             return found

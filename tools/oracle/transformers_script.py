@@ -15,8 +15,11 @@ from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+import loops
 from loops.integrations.transformers import ExactResume, Trainer
 
+from .checks import require
+from .reports import finished_row, require_close, require_weights
 from .stock import RUN, comparable, contents
 
 _WORDS = ["[pad]", "[end]", "[unknown]", *"abcdefghijklm"]
@@ -37,6 +40,8 @@ def train(s, launch, rank):
     resumes = launch.resumes and (launch.stock or not Path(RUN, ".lock").exists())
     output = trainer.train(resume_from_checkpoint=get_last_checkpoint(RUN) if resumes else None)
     assert getattr(trainer, "resume_verified", None) is not False, "the verdict: not the same bits"
+    if not (launch.stock or rank):
+        _require_true_reports(s, trainer)
     return {
         "weights": [
             trainer.model.state_dict(),
@@ -46,6 +51,22 @@ def train(s, launch, rank):
         "logs": [trainer.state.log_history, output.global_step, output.training_loss],
         "calls": calls,
     }
+
+
+def _require_true_reports(s, trainer):
+    """The oracle finds these logs and weights to be the stock class's."""
+    state = trainer.state
+    row = finished_row(RUN, state.global_step)
+    losses = {one["step"]: one["eval_loss"] for one in state.log_history if "eval_loss" in one}
+    require_close("score", losses.get(row["weights_step"]), row["validation_loss"], 0)
+    if row["weights"] == "best":
+        named = state.best_model_checkpoint
+        require(named.endswith(f"-{row['weights_step']}"), "the reported step", named, row)
+    if row["weights"] == "last" or (row["weights"] and s.loads_best):
+        require_weights(row, trainer.model.state_dict())
+    if row["snapshot_step"] is not None:
+        found = {one["step"]: one["validation_loss"] for one in loops.read_history(RUN)}
+        require_close("curve", [*losses.values()], [*map(found.get, losses)], 0)
 
 
 def _recorder(s, launch, calls):

@@ -100,7 +100,7 @@ OVERRIDDEN = {
         "",
     ),
     "lightning._ResumableValidationLoop": {
-        **dict.fromkeys(("on_run_start", "setup_data"), ""),
+        **dict.fromkeys(("on_run_start", "on_run_end", "setup_data"), ""),
         "_evaluation_step": "batch, batch_idx, dataloader_idx, dataloader_iter",
     },
     "lightning._ResumableEpochLoop": {
