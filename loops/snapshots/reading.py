@@ -143,9 +143,13 @@ def read_runs(folder: Location) -> list[dict[str, Any]]:
         folder: A run's directory, or a folder or URL with runs up to four levels below it.
 
     Returns:
-        A flat dict for each run, with the keys of `tsf status --json`. A metric has the key
+        A flat dict for each run, with the keys `run`, `trainer`, `state`, `cause`, `step`,
+            `total_steps`, `snapshot_step`, `snapshot_age`, `restarts`, `verdict`, `weights`,
+            `weights_step`, `validation_loss`, `last_validation_loss`, `training_loss`,
+            `skipped_steps` and `size`. A metric has the key
             `validation_NAME`, a value of the config `config.NAME`, and a setting in which the runs
             differ `settings.NAME`. All have the same keys, and what a row lacks is None.
+            `validation_loss` and the metrics are the score of `read_weights(run, weights)`.
 
     Raises:
         FileNotFoundError: If there is no run.
