@@ -35,6 +35,8 @@ FOUND_BY = {
     "padded batches are weighted by rows": (1, "the reported numbers"),
     "a batch of weight 0 spoils the gradients": (13, "Diverged"),
     "probabilities are taken for logits": (45, "the reported numbers"),
+    "the final weights have the last validation's score": (7, "the reported score"),
+    "the curve is a step late": (1, "the reported curve"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -11,8 +12,11 @@ from loops.data.comparison import Comparison
 from loops.data.epochs import EpochSetter
 from loops.data.order import Order
 from loops.engine import criteria, listeners
+from loops.machine.transitions import Rules
 from loops.runtime import ranks
 from loops.runtime.modes import Modes
+from loops.snapshots.curve import StepCurve
+from tensorstore_fmt.internal import Score
 
 
 def _patches(*targets):
@@ -39,6 +43,15 @@ def _always_set(self, epoch):
 def _by_torchrun_alone(launched_size=ranks.launched_size):
     is_joined = "TORCHELASTIC_RUN_ID" in os.environ or "RANK" not in os.environ
     return launched_size() if is_joined else 1
+
+
+def _with_the_last_score(self, progress, final_weights=Rules.final_weights):
+    loss = progress.phase.last_validation_loss
+    return replace(final_weights(self, progress), score=loss and Score(loss))
+
+
+def _a_step_late(self, step, values, add=StepCurve.add):
+    add(self, step + 1, values)
 
 
 _FIXED = property(lambda self: True, lambda self, value: None)
@@ -82,4 +95,8 @@ FAULTS = {
     "probabilities are taken for logits": _patches(
         (loops.metrics, "BinaryAccuracy", partial(loops.metrics.BinaryAccuracy, 0.0))
     ),
+    "the final weights have the last validation's score": _patches(
+        (Rules, "final_weights", _with_the_last_score)
+    ),
+    "the curve is a step late": _patches((StepCurve, "add", _a_step_late)),
 }

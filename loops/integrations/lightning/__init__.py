@@ -318,11 +318,13 @@ class _ResumableValidationLoop(_EvaluationLoop):
         super().on_run_start()
 
     def on_run_end(self) -> Any:
+        if (run := _run_of(self.trainer)) is None or self.trainer.sanity_checking:
+            return super().on_run_end()
         # Lightning keeps each logged value for good, so only those that it replaces are new.
         metrics = self.trainer._logger_connector._callback_metrics
+        run.before_hooks()
         before, outputs = dict(metrics), super().on_run_end()
-        if (run := _run_of(self.trainer)) is not None and not self.trainer.sanity_checking:
-            run.validated = scores_in({k: v for k, v in metrics.items() if v is not before.get(k)})
+        run.validated = scores_in({k: v for k, v in metrics.items() if v is not before.get(k)})
         return outputs
 
     def _evaluation_step(

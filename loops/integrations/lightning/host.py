@@ -20,7 +20,7 @@ from loops.integrations.lightning import start
 from loops.integrations.lightning.callbacks import BuiltIns, has_save_hooks, with_keys_as_text
 from loops.integrations.lightning.files import RunFiles
 from loops.integrations.lightning.loaders import Loaders
-from loops.integrations.lightning.logged import logged_totals, restore_logged_totals
+from loops.integrations.lightning.logged import logged_totals, marks_of, restore_logged_totals
 from loops.integrations.lightning.wrapping import copied_as, wrapped
 from loops.integrations.patching import replaced
 from loops.machine.transitions import best_of
@@ -74,6 +74,7 @@ class LightningHost:
         self._wants_snapshot = False
         self.validated: dict[str, float] = {}
         """What the validation that has just ended has logged on this rank."""
+        self._marks: list[Any] = []
         self._stack, self._start_up = ExitStack(), ExitStack()
         self._resumed: Resumed | None = None
         self._saved: dict[str, Any] = {}
@@ -411,28 +412,40 @@ class LightningHost:
     def after_validation_batch(self) -> None:
         self._checkpointer.poll()
 
+    def before_hooks(self) -> None:
+        """A score is no longer that of the weights if the hooks that follow change them."""
+        self._marks = marks_of(self._trainer.lightning_module)
+
+    def _has_other_weights(self) -> bool:
+        return self._marks != marks_of(self._trainer.lightning_module)
+
     def after_validation(self) -> bool:
         """Enter the score. Gives whether these weights are among the best that are to be kept."""
         trainer, (values, self.validated) = self._trainer, (self.validated, {})
-        if values := self._ranks.broadcast(values):
-            epoch, step, loss = trainer.current_epoch, trainer.global_step, values.pop("loss", None)
-            row = Row(epoch, None, None, loss, step=step, validation_metrics=values)
-            self.curve = [*self.curve, replace(row, ends_epoch=False)]
+        values, is_stale = self._ranks.broadcast((values, self._has_other_weights()))
+        if values:
+            row = Row(trainer.current_epoch, None, step=trainer.global_step, ends_epoch=False)
+            loss = values.pop("loss", None)
+            scored = replace(row, validation_loss=loss, validation_metrics=values)
+            self.curve = [*self.curve, scored, *[row] * is_stale]
         return any(one.step == trainer.global_step for one in self._best)
 
     def before_epoch_hooks(self) -> None:
         self._boundary(True, next="hooks", provisional=True)
+        self.before_hooks()
 
     def after_epoch(self) -> None:
         trainer, (total, count) = self._trainer, self._losses
         self.stopped_early |= trainer.should_stop and self._built_ins.has_stopped_early
         if self._is_cut:
             return  # With a higher limit, the run goes on from the snapshot inside this epoch.
-        total, count = self._ranks.sum(float(total), count)
+        epoch = trainer.current_epoch - 1
+        is_stale = self._has_other_weights() or self._built_ins.has_averaged_after(epoch)
+        total, count, stale = self._ranks.sum(float(total), count, is_stale)
         if count:
-            rows, row = self.curve, Row(trainer.current_epoch - 1, None, step=trainer.global_step)
+            rows, row = self.curve, Row(epoch, None, step=trainer.global_step)
             is_scored = bool(rows) and (rows[-1].epoch, rows[-1].step) == (row.epoch, row.step)
-            if is_scored and not self._built_ins.has_averaged_after(row.epoch):
+            if is_scored and not stale:
                 *rows, row = rows
             self.curve = [*rows, replace(row, training_loss=total / count, ends_epoch=True)]
         self._losses = [0.0, 0]

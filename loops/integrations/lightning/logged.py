@@ -21,6 +21,13 @@ def scores_in(logged: Mapping[str, Any]) -> dict[str, float]:
     return {_VALIDATION.sub("", n): float(logged[n]) for n in names if logged[n].numel() == 1}
 
 
+def marks_of(module: Any) -> list[Any]:
+    """What changes when a hook writes to a parameter or replaces a tensor, as pruning does."""
+    written = [(id(one), one._version) for one in module.parameters()]
+    # A buffer that is written in place is mostly a counter.
+    return [*written, *map(id, module.buffers())]
+
+
 class _RestoredSync(_Sync):
     """Lightning drops `sync_dist` on one rank, so the call may differ on another number of them."""
 

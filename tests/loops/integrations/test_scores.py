@@ -143,6 +143,16 @@ def test_lightning_has_a_score_only_for_the_steps_that_it_has_validated(job):
     assert loops.read_runs(run.directory)[0]["validation_loss"] is None
 
 
+@pytest.mark.parametrize("at_epoch_end", [False, True])
+def test_weights_that_a_hook_has_changed_after_their_validation_have_no_score(job, at_epoch_end):
+    pruning = callbacks.ModelPruning("l1_unstructured", prune_on_train_epoch_end=at_epoch_end)
+    with_lightning(
+        run := job(epochs=2, options={"callbacks": [pruning], "val_check_interval": 1.0})
+    )
+    (row,) = loops.read_runs(run.directory)
+    assert row["validation_loss"] is None and row["last_validation_loss"] > 0
+
+
 @pytest.mark.parametrize("averages", [False, True])
 def test_lightnings_scores_and_metrics_are_those_of_the_weights_it_validates(
     job, averages, monkeypatch
