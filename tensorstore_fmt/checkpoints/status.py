@@ -20,13 +20,13 @@ from ..format.loop_record import (
     step_with,
     trainer_of,
 )
-from ..pipeline.stored import FileSet
 from ..runtime.threads import map_on_threads
 from ..storage import Location, Store
 from ..storage.local import LocalStore
 from . import history
 from .checks import CHECKS, CheckFiles, verdict_of
 from .directory import Directory
+from .plain_values import plain_values
 from .resolve import newest, steps_with_weights
 from .runs import EARLIER
 from .start_log import Start, last_start
@@ -145,8 +145,7 @@ def status_of(directory: Directory, *, with_size: bool = True) -> Status:
 
 
 def _with_snapshot(status: Status, directory: Directory, name: str, start: Start | None) -> Status:
-    with closing(FileSet.open(directory.store, directory.path(name))) as file:
-        tree, clock, entry = file.tree, file.root.manifest.clock, history.named(name)
+    (tree, clock), entry = plain_values(directory.store, directory.path(name)), history.named(name)
     is_local = isinstance(directory.store, LocalStore)
     saved = clock[1] if clock else os.path.getmtime(directory.path(name)) if is_local else None
     age = saved and max(time.time() - saved, 0.0)

@@ -1,5 +1,6 @@
 """`tsf status` and `tsf prune`, which take many runs at once."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ from . import options
 Places = Annotated[list[str], options.path("RUN...", "Runs' directories, or folders of runs.")]
 
 _STYLES = {"running": "cyan", "finished": "green", "stopped": "yellow", "paused": "yellow"}
-_HEADS = ("state", "step", "loss", "weights", "saved", "restarts", "skipped", "size")
+_HEADS = ("state", "step", "weights", "saved", "restarts", "skipped", "size")
 _WIDEST_SETTING = 32
+_OF_A_LAYER = re.compile(r"[A-Z]\w*\.\w*(features|channels|size|dim|shape|embeddings)")
 _UNITS = {"d": 86400, "h": 3600, "min": 60}
 
 
@@ -37,6 +39,9 @@ def status(runs: Places, as_json: options.AsJson = False) -> None:
     summary = ", ".join(f"{count:,} {state}" for state, count in states)
     terminal.line()
     terminal.line(f"{summary}; {size(sum(one.size for one in found))} in all.")
+    losses = {name: one.validation_loss for name, one in zip(names, found, strict=True)}
+    if len(scored := [(loss, name) for name, loss in losses.items() if loss is not None]) > 1:
+        terminal.line(f"The lowest val loss is {number(min(scored)[0])}, in {min(scored)[1]}.")
     named, troubles = zip(names, found, strict=True), ("failed", "diverged", "unreadable")
     terminal.fields([(name, one.cause or "") for name, one in named if one.state in troubles])
 
@@ -50,11 +55,11 @@ def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
     """The columns that any run has a value in."""
     metrics = list(dict.fromkeys(name for run in runs for name in run.validation_metrics))[:2]
     heads = dict(zip(terminal.shortened(metrics, 24), metrics, strict=True))
-    has_scores = all(run.validation_loss is not None for run in runs)
+    has_scores = all(run.validation_loss is not None or run.training_loss is None for run in runs)
     rows: list[dict[str, Any]] = [
         {
             "step": f"{run.step}" + f"/{run.total_steps}" * (run.step < (run.total_steps or 0)),
-            "loss": None if has_scores else run.training_loss,
+            "train loss": None if has_scores else run.training_loss,
             "last val loss": run.last_validation_loss if run.validation_loss is None else None,
             "val loss": run.validation_loss,
             **{f"val {head}": run.validation_metrics.get(name) for head, name in heads.items()},
@@ -68,21 +73,35 @@ def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
     ]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     return {
-        name: [Cell(one if isinstance(one, str) else number(one), right=True) for one in values]
+        name: [Cell(text, right=True) for text in _aligned(values)]
         for name, values in columns.items()
         if any(one is not None for one in values)
     }
 
 
+def _aligned(values: Sequence[Any]) -> list[str]:
+    """Fractions of a usual size get the same number of decimals, so that the eye can rank them."""
+    sizes = [abs(one) for one in values if isinstance(one, float) and one]
+    are_usual = all(0.001 <= one < 10_000 for one in sizes if math.isfinite(one))
+    texts = (f"{one:.4f}" if are_usual and isinstance(one, float) else one for one in values)
+    return [one if isinstance(one, str) else number(one) for one in texts]
+
+
 def _settings(runs: Sequence[Status]) -> dict[str, list[Cell]]:
-    """A setting with the same values as an earlier one, as the config's `lr` has, is shown once."""
+    """A setting with the same values as an earlier one, as the config's `lr` has, is shown once.
+
+    A layer's size is left out if it only follows another setting, as it does a width.
+    """
     firsts: dict[tuple[str, ...], str] = {}
-    for name in dict.fromkeys(name for run in runs for name in run.settings):
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    for name in sorted(names, key=lambda name: bool(_OF_A_LAYER.fullmatch(name))):
+        texts = tuple(run.settings.get(name, "-") for run in runs)
+        follows = (len({*zip(one, texts, strict=True)}) == len({*one}) for one in firsts)
+        if _OF_A_LAYER.fullmatch(name) and any(follows):
+            continue
         head = re.sub(r"^(?:config|hparams)\['([^']*)'\]$", r"\1", name)
         is_taken = head in (*_HEADS, *firsts.values())
-        firsts.setdefault(
-            tuple(run.settings.get(name, "-") for run in runs), name if is_taken else head
-        )
+        firsts.setdefault(texts, name if is_taken else head)
     return {
         name: list(map(Cell, terminal.shortened(texts, _WIDEST_SETTING)))
         for texts, name in firsts.items()

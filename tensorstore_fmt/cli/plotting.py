@@ -50,6 +50,13 @@ _KINDS = {
 }
 
 
+class _Pen(NamedTuple):
+    """What tells a run's lines from the others'. One that is drawn alone has no colour."""
+
+    colour: Any
+    style: str = "-"
+
+
 class Curve(NamedTuple):
     label: str
     record: LoopRecord
@@ -162,12 +169,13 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
     labels = terminal.without_folder([curve.label.rstrip("/") for curve in curves])
     labels = terminal.shortened(labels, _LONGEST)
     room = columns * (0.8 + 0.075 * max(map(len, labels)))
-    figure = Figure(figsize=(8 + room, 1.2 * sum(ratios)), dpi=130, layout="constrained")
+    height = 1.6 if len(curves) > len(_COLOURS) else 1.2
+    figure = Figure(figsize=(8 + room, height * sum(ratios)), dpi=130, layout="constrained")
     axes = figure.subplots(len(lines), sharex=True, squeeze=False, height_ratios=ratios)[:, 0]
-    colours = _colours(len(curves))
+    pens = _pens(len(curves))
     for one, (panel, each) in zip(axes, lines.items(), strict=True):
-        for curve, colour, own in zip(curves, colours, each, strict=False):
-            _draw_lines(one, curve.label, own, colour, is_apart=bool(panel.only))
+        for curve, pen, own in zip(curves, pens, each, strict=False):
+            _draw_lines(one, curve.label, own, pen, is_apart=len(curves) > _FEW)
         label = f"{panel.only} {panel.name or _RATE}".strip()
         one.set_ylabel(terminal.visible(label), parse_math=False)
         one.grid(alpha=0.25)
@@ -177,7 +185,9 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
         if panel.name is None:
             peaks = [max(y for _, y in own[_RATE]) for own in each if own]
             is_wide = 0 < 20 * min(peaks) < max(peaks)
-            one.set_yscale("log") if is_wide else one.set_ylim(0, 1.12 * one.get_ylim()[1])
+            one.set_yscale("log" if is_wide else "linear")
+            # A warm-up and a decay come close to 0, which would take up most of a log scale.
+            one.set_ylim(min(peaks) / 10 * is_wide, max(peaks) * (2 if is_wide else 1.15) or 1)
         elif panel.name == "loss":
             one.set_yscale("log" if log else "linear")
             _leave_out_blow_ups(one, each)
@@ -185,24 +195,24 @@ def draw(curves: Sequence[Curve], values: Sequence[str] = (), *, log: bool = Fal
         axes[0].set_title(curves[0].label, loc="left", pad=20, parse_math=False)
         _mark_best(axes[0], curves[0].record.progress, unit)
         _mark_phases(list(axes), curves[0].record.progress, unit)
-    _add_legend(figure, labels, colours, columns)
+    _add_legend(figure, labels, pens, columns)
     axes[-1].set_xlabel(unit)
     axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     figure.align_ylabels()
     return figure
 
 
-def _colours(count: int) -> list[Any]:
+def _pens(count: int) -> list[_Pen]:
     from matplotlib import colormaps
 
     if count <= len(_COLOURS):
-        return [None] if count == 1 else list(_COLOURS[:count])
-    if count <= 20:  # The dark ones first.
-        return [colormaps["tab20"](2 * n % 20 + n // 10) for n in range(count)]
-    return [colormaps["turbo"](n / (count - 1)) for n in range(count)]
+        return [_Pen(None)] if count == 1 else list(map(_Pen, _COLOURS[:count]))
+    if count <= 20:  # Paler colours would be hard to see, and to tell apart.
+        return [_Pen(colormaps["tab10"](n % 10), "-" if n < 10 else "--") for n in range(count)]
+    return [_Pen(colormaps["turbo"](n / (count - 1))) for n in range(count)]
 
 
-def _add_legend(figure: Any, runs: Sequence[str], colours: list[Any], columns: int) -> None:
+def _add_legend(figure: Any, runs: Sequence[str], pens: list[_Pen], columns: int) -> None:
     """One run's names its lines. That of several lies beside the panels, and names each once."""
     from matplotlib.lines import Line2D
 
@@ -211,7 +221,9 @@ def _add_legend(figure: Any, runs: Sequence[str], colours: list[Any], columns: i
     if len(runs) == 1:
         legend = figure.axes[0].legend(drawn, [line.get_gid() for line in drawn], frameon=False)
     else:
-        keys = [Line2D([], [], color=colour, linewidth=2.5) for colour in colours]
+        keys = [
+            Line2D([], [], color=colour, linestyle=style, linewidth=2) for colour, style in pens
+        ]
         labels = list(runs)
         drawn = [line for panel in figure.axes for line in panel.lines]
         for label in list(_KINDS)[2 * (len(runs) > _FEW) : -1]:
@@ -280,18 +292,19 @@ def _lines_of(curve: Curve, curves: Sequence[Curve], panel: _Panel, unit: str) -
     }
 
 
-def _draw_lines(panel: Any, run: str, lines: _Lines, colour: Any, *, is_apart: bool) -> None:
+def _draw_lines(panel: Any, run: str, lines: _Lines, pen: _Pen, *, is_apart: bool) -> None:
     for label, line in lines.items():
-        kind = _KINDS[label]
+        kind, colour = _KINDS[label], pen.colour
+        style = kind.among_others if colour else kind.alone
         panel.plot(
             [x for x, _ in line],
             # NaN leaves a gap in the line, which is what a value that is not finite should be.
             [y if math.isfinite(y) else math.nan for _, y in line],
             marker="o" if len(line) <= (1 if is_apart else 60) else "",
             markersize=3,
-            linewidth=1 if is_apart else 1.5,
+            linewidth=1.1 if is_apart else 1.5,
             color=colour or kind.colour,
-            linestyle=kind.among_others if colour and not is_apart else kind.alone,
+            linestyle=pen.style if is_apart and kind.alone == "-" else style,
             gid=f"{run}, {label}" if colour else label,
         )
 

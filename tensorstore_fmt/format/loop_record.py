@@ -353,9 +353,9 @@ def read_origins(tree: Any, source: str) -> tuple[Origin, ...]:
 
 def checked(value: Any, kind: Any, name: str) -> Any:
     """The value as the type that its field declares. Raises ValueError if it is of another."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any:
         return value
+    origin, arguments = _parts_of(kind)
     if origin in (UnionType, typing.Union):  # Each union here is "X | None".
         return None if value is None else checked(value, arguments[0], name)
     if arguments[:1] == (Row,) and isinstance(value, Mapping):
@@ -387,6 +387,11 @@ def checked(value: Any, kind: Any, name: str) -> Any:
 
 
 _NUMBERS: dict[Any, type] = {int: numbers.Integral, float: numbers.Real}
+
+
+@cache
+def _parts_of(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
 
 
 @cache

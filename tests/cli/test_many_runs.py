@@ -66,6 +66,7 @@ def test_each_run_has_its_state_its_score_and_the_settings_that_differ(cli):
     ]
     shown = cli("status", "runs").words
     assert "stopped stopped: SIGTERM 5/12" in shown and "failed OSError: no room at" in shown
+    assert "The lowest val loss is 1, in done." in shown and " 3.0000 " in shown
     assert "hidden" not in shown and "and more" not in shown
     assert "diverged after step 7: The loss is nan at step 8." in cli("inspect", "runs/nan").words
 
