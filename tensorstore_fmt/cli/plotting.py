@@ -54,7 +54,7 @@ class _Pen(NamedTuple):
     """What tells a run's lines from the others'. One that is drawn alone has no colour."""
 
     colour: Any
-    style: str = "-"
+    style: Any = "-"
 
 
 class Curve(NamedTuple):
