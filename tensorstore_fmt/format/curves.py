@@ -129,11 +129,7 @@ def rows_of(stored: Mapping[str, Any]) -> tuple[Row, ...]:
                     metrics[key] = number
         elif name in defaults:
             columns[name] = [number if is_given else defaults[name] for number, is_given in cells]
-    # A frozen class's own `__init__` would take most of `tsf inspect`'s time on a long run.
-    rows = tuple(map(object.__new__, repeat(Row, count)))
-    for row, found in zip(rows, zip(*columns.values(), strict=True), strict=True):
-        vars(row).update(zip(columns, found, strict=False))
-    return rows
+    return tuple(map(Row, *columns.values()))
 
 
 class Window(NamedTuple):
