@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 
 from ..errors import LimitExceeded
 
@@ -37,7 +38,7 @@ _overrides: ContextVar[Limits | None] = ContextVar("limits", default=None)
 
 
 def current() -> Limits:
-    return _overrides.get() or _from_environment()
+    return _overrides.get() or _parsed(os.environ.get("TSF_LIMITS", ""))
 
 
 def check(name: str, found: int, what: str) -> None:
@@ -45,10 +46,11 @@ def check(name: str, found: int, what: str) -> None:
     current().check(name, found, what)
 
 
-def _from_environment() -> Limits:
+@lru_cache(maxsize=1)
+def _parsed(variable: str) -> Limits:
     names = [field.name for field in fields(Limits)]
     values = {}
-    for setting in filter(None, os.environ.get("TSF_LIMITS", "").split(",")):
+    for setting in filter(None, variable.split(",")):
         name, _, value = (part.strip() for part in setting.partition("="))
         if name not in names or not value.isdecimal():
             raise LimitExceeded(

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +18,9 @@ from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 from ..storage import Reader
 from ..storage.readers import BufferReader, LocalReader
+
+# A chunk of which little is asked for is next read by blocks of this size.
+_BLOCK_BYTES = 16 << 10
 
 
 class Sink(Protocol):
@@ -73,6 +77,9 @@ class ChunkReader:
         self._addresses = list(accumulate((chunk.length for chunk in chunks), initial=first))
         self._offsets = list(accumulate((chunk.stored_length for chunk in chunks), initial=first))
         self.end = self._addresses[-1]
+        self._blocks: dict[int, array[int]] = {}
+        """By chunk, the checksums of its blocks, taken from bytes that had passed its own."""
+        self._was_read = False
 
     def everything(self) -> list[Extent]:
         """All the data, to be checked. The header is checked now."""
@@ -107,11 +114,27 @@ class ChunkReader:
         # From a disk, little enough at a time to stay in the processor's cache for its checksum.
         size = CHUNK_BYTES if self.reader.requests == 1 else self.reader.window
         for chunks in self._neighbours(window.chunks, size):
+            if len(chunks) == 1 and self._read_blocks(chunks.start, window.pieces[chunks.start]):
+                continue
             base = self._offsets[chunks.start]
             with self.reader.view(base, self.stored_length(chunks), scratch) as data:
                 for chunk in chunks:
                     stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
                     self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
+
+    def _read_blocks(self, chunk: int, pieces: list[_Piece]) -> bool:
+        """Read only the blocks that hold the pieces, if those have checksums and pass them."""
+        if (checksums := self._blocks.get(chunk)) is None:
+            return False
+        first = min(piece[0] for piece in pieces) // _BLOCK_BYTES
+        last = max(start + count - 1 for start, count, _, _ in pieces) // _BLOCK_BYTES
+        start = first * _BLOCK_BYTES
+        end = min((last + 1) * _BLOCK_BYTES, self.manifest.chunks[chunk].length)
+        with self.reader.view(self._offsets[chunk] + start, end - start, Scratch()) as data:
+            if _checksums_of_blocks(data) != checksums[first : last + 1]:
+                return False
+            _scatter(data, pieces, start)
+        return True
 
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
         entry = self.manifest.chunks[chunk]
@@ -173,8 +196,12 @@ class ChunkReader:
         if codec == RAW:
             if whole:
                 core.copy(whole, stored, streaming)
-            else:
-                _scatter(stored, pieces)
+                return
+            _scatter(stored, pieces)
+            if verify and len(pieces) == 1 and count < length // 4:
+                if self._was_read:  # A file that is opened for one read would not gain.
+                    self._blocks[chunk] = _checksums_of_blocks(stored)
+                self._was_read = True
             return
         from ..format import codecs
 
@@ -217,11 +244,13 @@ class Window(NamedTuple):
 
 def read_windows(windows: list[Window], verify: bool = True) -> None:
     """Read on several threads, from any number of files in one store."""
-    if not windows:
+    if len(windows) < 2:
+        for window in windows:
+            window.file.read(window, verify, False, Scratch())
         return
 
     def read(number: int, scratch: Scratch) -> None:
-        windows[number].file.read(windows[number], verify, len(windows) > 1, scratch)
+        windows[number].file.read(windows[number], verify, True, scratch)
 
     # Short requests leave memory for more of them at once.
     reader, longest = windows[0].file.reader, max(w.file.stored_length(w.chunks) for w in windows)
@@ -234,10 +263,16 @@ def read_windows(windows: list[Window], verify: bool = True) -> None:
     ).run(read)
 
 
-def _scatter(data: memoryview, pieces: list[_Piece]) -> None:
+def _scatter(data: memoryview, pieces: list[_Piece], skipped: int = 0) -> None:
+    """`data` is a chunk without its first `skipped` bytes."""
     for start, count, sink, at in pieces:
         if sink is not None:
-            sink.write(at, data[start : start + count])
+            sink.write(at, data[start - skipped : start - skipped + count])
+
+
+def _checksums_of_blocks(data: memoryview) -> "array[int]":
+    starts = range(0, len(data), _BLOCK_BYTES)
+    return array("Q", [core.checksum(data[at : at + _BLOCK_BYTES]) for at in starts])
 
 
 def _manifest_of(reader: Reader, footer: header.Footer) -> manifest.Pieces:

@@ -57,6 +57,7 @@ class FileSet:
         self.name = reader.name
         self._open_beside = open_beside
         self._files = self.root.manifest.files()
+        self.needs_others = bool(self._files or self.root.manifest.base)
         self._open: OrderedDict[str, ChunkReader] = OrderedDict()
         self._most_open = _MAX_OPEN if reader.requests == 1 else _MAX_OPEN_REMOTELY
         self._checked = {""}

@@ -1,7 +1,8 @@
 """One read of many tensors: say what is wanted, run the pipeline once, and build the values."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -33,7 +34,7 @@ def _require_first_files(tensors: Iterable[LazyTensor], selection: boxes.Box | N
     """Nothing is allocated on the word of a manifest alone."""
     locations: defaultdict[FileSet, list[str]] = defaultdict(list)
     for tensor in tensors:
-        if isinstance(tensor, StoredTensor):
+        if isinstance(tensor, StoredTensor) and tensor.files.needs_others:
             for _, place in tensor.shards_in(selection):
                 locations[tensor.files].append(place.location)
                 break
@@ -66,7 +67,6 @@ class ReadPlan:
         self._framework = framework
         self._mmap = mmap
         self._offered = offered or {}
-        self._enums = enums.DefinedEnums()
         self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
         self._blocks: list[Block] = []
         """What tensors from other sources give."""
@@ -76,7 +76,11 @@ class ReadPlan:
         self._allocated = 0
         self._limits = limits.current()
         self._mappings: dict[tuple[str, int], memoryview] = {}
-        self._mapped: Counter[tuple[str, int]] = Counter()
+        self._mapped: defaultdict[tuple[str, int], int] = defaultdict(int)
+
+    @cached_property
+    def _enums(self) -> enums.DefinedEnums:
+        return enums.DefinedEnums()
 
     def want(self, tree: Any, accelerator: Accelerator | None = None) -> None:
         """Allocate a lazy tree's tensors for `build`: with `accelerator`, where each one was."""
@@ -156,7 +160,8 @@ class ReadPlan:
         try:
             for files, extents in self._extents.items():
                 files.read(extents, self._verify)
-            OrderedPool(len(self._blocks), min(cores(), 8)).run(self._read_block)
+            if self._blocks:
+                OrderedPool(len(self._blocks), min(cores(), 8)).run(self._read_block)
         finally:
             for device in self._devices:
                 device.finish()

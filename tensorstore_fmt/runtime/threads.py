@@ -225,6 +225,8 @@ def map_on_threads(
     function: Callable[[Item], Result], items: Sequence[Item], threads: int
 ) -> list[Result]:
     """For work that mostly waits, such as requests to a server. The first error stops it."""
+    if len(items) == 1:
+        return [function(items[0])]
     results: dict[int, Result] = {}
 
     def call(number: int, scratch: Scratch) -> None:
@@ -244,12 +246,12 @@ class OrderedPool:
     def __init__(self, count: int, threads: int) -> None:
         self._tasks = iter(range(count))
         self._threads = min(count, threads)
-        self._changed = threading.Condition()
         self._turn = 0
         self._errors: list[BaseException] = []
 
     def run(self, task: Callable[[int, Scratch], None]) -> None:
         if self._threads > 1:
+            self._changed = threading.Condition()
             shielded(lambda: self._run_on_threads(task))
             return
         scratch = Scratch()

@@ -160,3 +160,18 @@ assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert_same(tsf.loads(tsf.dumps(np.ones(2)), framework="torch"), torch.ones(2).double())
+
+
+def test_later_rows_of_a_chunk_read_little_of_it_and_are_still_checked(path, bytes_read):
+    matrix = torch.randn(1000, 250)
+    tsf.save(matrix, path)
+    with tsf.open(path) as file, path.open("r+b", buffering=0) as raw:
+        rows = file.slice()
+        for row in range(0, 1000, 7):
+            assert_same(rows[row], matrix[row])
+        assert_same(rows[999], matrix[999])
+        assert max(bytes_read[2:]) <= 32 << 10
+        raw.seek(64 + 500 * 1000)
+        raw.write(b"damage")
+        with pytest.raises(tsf.CorruptFile, match="fails its checksum"):
+            rows[500]

@@ -18,7 +18,6 @@ from pathlib import Path
 import safetensors
 import safetensors.torch as peer
 import torch
-import transformers
 
 import tensorstore_fmt as tsf
 
@@ -35,6 +34,8 @@ def states():
     names = (f"layers.{n}.{part}_proj" for n in range(32) for part in "qkvo")
     shapes = {"lora_A": (8, 3584), "lora_B": (3584, 8)}
     yield {f"{name}.{end}.weight": torch.randn(shapes[end]) for name in names for end in shapes}
+    import transformers
+
     model = transformers.AutoModel.from_pretrained("google-t5/t5-small")
     yield {name: one.detach().clone() for name, one in model.named_parameters()}
 
@@ -119,7 +120,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--directory", type=Path, default=".", help="on the disk to measure")
     options, columns = parser.parse_args(), {}
-    transformers.logging.disable_progress_bar()
     for state in states():
         with tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory) as folder:
             size = sum(one.nbytes for one in state.values())
