@@ -9,6 +9,12 @@ def fresh_accelerate():
     GradientState._reset_state()
 
 
+@pytest.fixture(autouse=True)
+def cheap_copies(monkeypatch):
+    """A tiny state is copied aside before each evaluation, however busy the machine is."""
+    monkeypatch.setattr("loops.snapshots.policy._SHORT_SECONDS", 5.0)
+
+
 @pytest.fixture
 def job(tmp_path):
     """Makes jobs, each in a directory of its own unless it is given one's name."""
