@@ -1,6 +1,6 @@
 """`tsf status` and `tsf prune`, which take many runs at once."""
 
-import os
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -19,8 +19,9 @@ from . import options
 Places = Annotated[list[str], options.path("RUN...", "Runs' directories, or folders of runs.")]
 
 _STYLES = {"running": "cyan", "finished": "green", "stopped": "yellow", "paused": "yellow"}
-_HEADS = ("state", "step", "loss", "weights", "saved", "restarts", "skipped", "size")
+_HEADS = ("state", "step", "weights", "saved", "restarts", "skipped", "size")
 _WIDEST_SETTING = 32
+_OF_A_LAYER = re.compile(r"[A-Z]\w*\.\w*(features|channels|size|dim|shape|embeddings)")
 _UNITS = {"d": 86400, "h": 3600, "min": 60}
 
 
@@ -30,7 +31,7 @@ def status(runs: Places, as_json: options.AsJson = False) -> None:
     if as_json:
         terminal.print_json(list(map(asdict, found)))
         return
-    names = _names([one.run for one in found])
+    names = terminal.without_folder([one.run for one in found])
     columns = {"state": [Cell(_state(one), _STYLES.get(one.state, "red")) for one in found]}
     columns |= _numbers(found) | _settings(found)
     terminal.wide_table([Cell("run", "dim"), *map(Cell, names)], columns)
@@ -38,18 +39,11 @@ def status(runs: Places, as_json: options.AsJson = False) -> None:
     summary = ", ".join(f"{count:,} {state}" for state, count in states)
     terminal.line()
     terminal.line(f"{summary}; {size(sum(one.size for one in found))} in all.")
+    losses = {name: one.validation_loss for name, one in zip(names, found, strict=True)}
+    if len(scored := [(loss, name) for name, loss in losses.items() if loss is not None]) > 1:
+        terminal.line(f"The lowest val loss is {number(min(scored)[0])}, in {min(scored)[1]}.")
     named, troubles = zip(names, found, strict=True), ("failed", "diverged", "unreadable")
     terminal.fields([(name, one.cause or "") for name, one in named if one.state in troubles])
-
-
-def _names(runs: Sequence[str]) -> list[str]:
-    """Without the folder that all are in."""
-    folder = os.path.dirname(runs[0])
-    while folder != os.path.dirname(folder) and not all(
-        run.startswith(folder + os.sep) for run in runs
-    ):
-        folder = os.path.dirname(folder)
-    return [run.removeprefix(folder + os.sep) for run in runs]
 
 
 def _state(run: Status) -> str:
@@ -60,13 +54,15 @@ def _state(run: Status) -> str:
 def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
     """The columns that any run has a value in."""
     metrics = list(dict.fromkeys(name for run in runs for name in run.validation_metrics))[:2]
-    has_scores = all(run.validation_loss is not None for run in runs)
+    heads = dict(zip(terminal.shortened(metrics, 24), metrics, strict=True))
+    has_scores = all(run.validation_loss is not None or run.training_loss is None for run in runs)
     rows: list[dict[str, Any]] = [
         {
             "step": f"{run.step}" + f"/{run.total_steps}" * (run.step < (run.total_steps or 0)),
-            "loss": None if has_scores else run.training_loss,
+            "train loss": None if has_scores else run.training_loss,
+            "last val loss": run.last_validation_loss if run.validation_loss is None else None,
             "val loss": run.validation_loss,
-            **{f"val {name:.24}": run.validation_metrics.get(name) for name in metrics},
+            **{f"val {head}": run.validation_metrics.get(name) for head, name in heads.items()},
             "weights": run.weights,
             "saved": None if run.snapshot_age is None else _ago(run.snapshot_age),
             "restarts": f"{run.restarts} {run.verdict or ''}".strip() if run.restarts else None,
@@ -77,27 +73,39 @@ def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
     ]
     columns = {name: [row[name] for row in rows] for name in rows[0]}
     return {
-        name: [Cell(one if isinstance(one, str) else number(one), right=True) for one in values]
+        name: [Cell(text, right=True) for text in _aligned(values)]
         for name, values in columns.items()
         if any(one is not None for one in values)
     }
 
 
+def _aligned(values: Sequence[Any]) -> list[str]:
+    """Fractions of a usual size get the same number of decimals, so that the eye can rank them."""
+    sizes = [abs(one) for one in values if isinstance(one, float) and one]
+    are_usual = all(0.001 <= one < 10_000 for one in sizes if math.isfinite(one))
+    texts = (f"{one:.4f}" if are_usual and isinstance(one, float) else one for one in values)
+    return [one if isinstance(one, str) else number(one) for one in texts]
+
+
 def _settings(runs: Sequence[Status]) -> dict[str, list[Cell]]:
-    """A setting with the same values as an earlier one, as the config's `lr` has, is shown once."""
+    """A setting with the same values as an earlier one, as the config's `lr` has, is shown once.
+
+    A layer's size is left out if it only follows another setting, as it does a width.
+    """
     firsts: dict[tuple[str, ...], str] = {}
-    for name in dict.fromkeys(name for run in runs for name in run.settings):
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    for name in sorted(names, key=lambda name: bool(_OF_A_LAYER.fullmatch(name))):
+        texts = tuple(run.settings.get(name, "-") for run in runs)
+        follows = (len({*zip(one, texts, strict=True)}) == len({*one}) for one in firsts)
+        if _OF_A_LAYER.fullmatch(name) and any(follows):
+            continue
         head = re.sub(r"^(?:config|hparams)\['([^']*)'\]$", r"\1", name)
         is_taken = head in (*_HEADS, *firsts.values())
-        firsts.setdefault(
-            tuple(run.settings.get(name, "-") for run in runs), name if is_taken else head
-        )
-    return {name: [Cell(_clipped(text)) for text in texts] for texts, name in firsts.items()}
-
-
-def _clipped(text: str) -> str:
-    half = _WIDEST_SETTING // 2
-    return text if len(text) <= _WIDEST_SETTING else f"{text[:half]}…{text[1 - half :]}"
+        firsts.setdefault(texts, name if is_taken else head)
+    return {
+        name: list(map(Cell, terminal.shortened(texts, _WIDEST_SETTING)))
+        for texts, name in firsts.items()
+    }
 
 
 def _ago(seconds: float) -> str:
@@ -110,7 +118,10 @@ def prune(
     keep: Annotated[
         str,
         typer.Option(
-            metavar="WHAT", help="What stays, with commas: last, best, final, or the kept weights."
+            metavar="WHAT",
+            help="What stays, with commas: last (the newest snapshot, whole), best (the best "
+            "model), final (the weights that the run ended with), weights (the steps of "
+            "keep_weights_every).",
         ),
     ] = "last,best,final",
     yes: Annotated[bool, typer.Option("--yes", help="Remove it, and do not only report.")] = False,
@@ -124,7 +135,7 @@ def prune(
     if not wanted <= set(pruning.CHOICES):
         raise ValueError(f"--keep is {keep!r}. It takes any of {','.join(pruning.CHOICES)}.")
     directories, plans = runs_in(runs), dict[str, pruning.Plan]()
-    names = _names([str(one.store.public(one.root)) for one in directories])
+    names = terminal.without_folder([str(one.store.public(one.root)) for one in directories])
     for name, directory in zip(names, directories, strict=True):
         try:
             plans[name] = pruning.prune(directory, wanted, does_it=yes)
@@ -134,10 +145,13 @@ def prune(
         rows = list(map(_row_of, plans.values()))
         columns = {head: [row[head] for row in rows] for head in rows[0]}
         terminal.wide_table([Cell("run", "dim"), *map(Cell, plans)], columns)
-        freed = size(sum(plan.freed for plan in plans.values()))
-        advice = f"This would free {freed}. Nothing was removed: add --yes to do it."
+        freed = sum(plan.freed for plan in plans.values())
+        advice = f"This would free {size(freed)}. Nothing was removed: add --yes to do it."
         terminal.line()
-        terminal.line(f"Freed {freed}." if yes else advice)
+        if any(plan.has_work for plan in plans.values()):
+            terminal.line(f"Freed {size(freed)}." if yes else advice)
+        else:
+            terminal.line("There is nothing to remove.")
     if len(plans) < len(names):
         raise typer.Exit(1)
 

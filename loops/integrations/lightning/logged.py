@@ -1,5 +1,7 @@
-"""The running totals of `self.log` in an epoch, which Lightning's checkpoints leave out."""
+"""What `self.log` was given: a validation's scores, and the running totals of an epoch."""
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
@@ -7,6 +9,23 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
+
+_VALIDATION = re.compile(r"^(val|valid|validation|eval)[_/]|[_/](val|valid|validation)$")
+
+
+def scores_in(logged: Mapping[str, Any]) -> dict[str, float]:
+    """A validation's values, with `val_loss` as `loss`, and without the twins of `on_step=True`."""
+    twins = {f"{name}_{kind}" for name in logged for kind in ("step", "epoch")}
+    # A name with the prefix comes last, and so goes before a plain `loss`.
+    names = sorted(logged.keys() - twins, key=lambda one: (bool(_VALIDATION.search(one)), one))
+    return {_VALIDATION.sub("", n): float(logged[n]) for n in names if logged[n].numel() == 1}
+
+
+def marks_of(module: Any) -> list[Any]:
+    """What changes when a hook writes to a parameter or replaces a tensor, as pruning does."""
+    written = [(id(one), one._version) for one in module.parameters()]
+    # A buffer that is written in place is mostly a counter.
+    return [*written, *map(id, module.buffers())]
 
 
 class _RestoredSync(_Sync):
