@@ -45,6 +45,9 @@ class Job:
         **state: The first attributes. Modules, optimizers and other objects are restored in place.
             Whatever the loop assigns, such as a number or a batch, is read back from the job.
 
+    Attributes:
+        step: How many steps the run has completed, over all its starts.
+
     Raises:
         UnsupportedValue: If some of the state cannot be stored.
         AttributeError: If state has the name of one of the job's own members.
@@ -122,7 +125,11 @@ class Job:
 
     @property
     def step(self) -> int:
-        """How many steps the run has completed, over all its starts."""
+        """How many steps the run has completed, over all its starts.
+
+        :meta private:
+        """
+        # The reference lists it with the class, since Sphinx allows one target called `step`.
         return 0 if self._loop is None else self._loop.place.step
 
     @property
