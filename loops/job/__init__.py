@@ -182,7 +182,7 @@ class Job:
                 "job.batches takes a DataLoader, a list of batches or another iterable of batches, "
                 f"not a {type(loader).__name__}."
             )
-        return self._running("batches", "job.epochs(...)").batches(loader)
+        return self._running("batches", "job.epochs(...)").batches(loader, sys._getframe(1))
 
     def log(self, **values: Any) -> None:
         """Add values to the run's curve and its progress bar. This never waits for a GPU.
@@ -228,8 +228,8 @@ class Job:
         self._is_used = True
         place = Place(unit, None if count is None else operator.index(count))
         listeners = default_listeners() if self._listeners is None else self._listeners
-        variables = Variables(sys._getframe(2), vars(self))
-        given = self._attributes(), place, self._options, self._plain_config, listeners, variables
+        variables = Variables(sys._getframe(2), attributes := self._attributes())
+        given = attributes, place, self._options, self._plain_config, listeners, variables
         self._loop = Loop(*given, stack)
         return self._loop
 

@@ -20,6 +20,7 @@ from loops.job import settings
 from loops.job.attributes import Attributes, Record
 from loops.job.gradients import Updates
 from loops.job.passes import Pass
+from loops.job.variables import Variables
 from loops.metrics.accumulators import RunningStates
 from loops.runtime import wrappers
 from loops.runtime.modes import Modes, Switches
@@ -27,6 +28,7 @@ from loops.runtime.ranks import RankGroup
 from loops.runtime.rng import RandomState, Seed
 from loops.snapshots.curve import StepCurve
 from loops.snapshots.descriptions import Settings, describe
+from loops.snapshots.fingerprints import code_of_a_loop
 from loops.snapshots.host import JOB, Host, loop_part, trainer_record
 from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import Comparison, note_end
@@ -85,10 +87,11 @@ class JobHost:
         options: Snapshots | None,
         config: Mapping[Any, Any],
         listeners: Sequence[Listener],
-        variables: Mapping[str, Any],
+        around: Variables,
         ranks: RankGroup,
     ) -> None:
         self._attributes, self._place, self._ranks = attributes, place, ranks
+        self._around, variables = around, around.objects
         self._options, self._config, self.variables = options, config, dict(variables)
         if self._of_kind(ResumableLoader):  # The script's iterators go on from its position.
             self.variables = {k: v for k, v in variables.items() if not isinstance(v, Iterator)}
@@ -119,6 +122,7 @@ class JobHost:
             self._settings = settings.settings_of(
                 self.objects(), attributes.values, config, self.device, ranks
             )
+            self._settings["code"] |= code_of_a_loop(around.statement.parts, around.functions)
             self._settings["limits"] = {settings.LENGTH: describe(place.count)}
 
     def host(self, before_save: Callable[[str], None], after_save: Callable[..., None]) -> Host:
@@ -135,7 +139,7 @@ class JobHost:
             self._load,
             before_save=prepare,
             after_save=after_save,
-            requests=lambda: self._frozen.requests(),
+            requests=lambda: [*self._frozen.requests(), self._around.request()],
             device=lambda: None if self.device.type == "cpu" else self.device,
             curve=self.curve,
         )
@@ -321,11 +325,13 @@ class JobHost:
                     {
                         "objects": {k: _in_place(v) for k, v in rest.items() if k not in shared},
                         "values": InPlace(self._values, self._load_values),
+                        "variables": Part(self._around.state_dict, self._around.load_state_dict),
                         "epoch_start": InPlace(self._epoch_start, self._load_epoch_start),
                         "pass": InPlace(self._pass, self._load_pass),
                         "started": Part(self._with_started_workers, self._start_workers),
                         "listeners": self.listeners,
                         "torchmetrics": Total(metrics.state_dict, metrics.load_sum),
+                        "syncs": self._buckets.syncs,
                         "unreduced": Part(sharded.own, sharded.set_own),
                         "random": RANDOM,
                     }

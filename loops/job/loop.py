@@ -5,6 +5,7 @@ lines again, as it did then. The second, at `batches`, takes back whatever those
 """
 
 import math
+import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -65,8 +66,8 @@ class Loop:
         stack.enter_context(alone_in_the_process())
         with reminding("A Job is waiting for the other processes. All must run its loop."):
             self._ranks = ranks = stack.enter_context(all_ranks())
-        self._variables, objects = variables, variables.objects
-        self.host = host = JobHost(attributes, place, options, config, listeners, objects, ranks)
+        self._variables = variables
+        self.host = host = JobHost(attributes, place, options, config, listeners, variables, ranks)
         stack.callback(host.close)
         self._passes, self._has_workers = 0, bool(ranks.max(host.has_workers())[0])
         self._data = Data(options.leave_out if options else ())
@@ -88,7 +89,7 @@ class Loop:
     def _start(self) -> None:
         place, host, snapshotter = self.place, self.host, self._snapshotter
         resumed = snapshotter.resume() if snapshotter else None
-        is_finished = place.stop_reason is not None
+        self._is_resumed, is_finished = resumed is not None, place.stop_reason is not None
         self._is_saved = is_finished and snapshotter is not None and snapshotter.had_finished
         steps, epochs = (place.count, None) if place.unit == "steps" else (None, place.count)
         if snapshotter is not None:
@@ -138,6 +139,12 @@ class Loop:
                     "The loop was left after job.stop(), so the run is not saved as finished, and "
                     "the next start goes on with it. Take the `break` out: the loop ends by itself."
                 )
+            elif self._snapshotter is not None and (self._in_step or self._in_epoch):
+                notify(
+                    f"The loop was left before its end, so the run is not saved at step "
+                    f"{self.place.step}, and the next start goes on from its last snapshot. To end "
+                    "a run for good, call job.stop() in place of `break` or `return`."
+                )
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._is_started:
@@ -164,6 +171,7 @@ class Loop:
 
     def steps(self) -> Iterator[int]:
         place = self.place
+        self._begin()
         while self._goes_on():
             self._begin_step(None)
             yield place.step
@@ -174,6 +182,7 @@ class Loop:
 
     def epochs(self) -> Iterator[int]:
         place, had_a_pass = self.place, True
+        self._begin()
         while self._goes_on():
             if place.in_epoch:
                 self.host.go_to_epoch_start()
@@ -185,6 +194,15 @@ class Loop:
             self._in_epoch, had_a_pass = False, self._pass is not None
             self._end_epoch()
         self._finish()
+
+    def _begin(self) -> None:
+        self._require_open()
+        if self.check is not None:
+            self._variables.begin()
+            if self._is_resumed and not self.place.in_epoch:
+                self.check.note_lost(self._variables.lost())
+                if not self._goes_on():
+                    self._variables.report_no_round()
 
     def _goes_on(self) -> bool:
         self._require_open()
@@ -206,13 +224,14 @@ class Loop:
         if own is None or self._in_step:  # An epoch without batches is one step.
             self._end_step()
         place.epoch, place.in_epoch = place.epoch + 1, False
+        self._variables.end_epoch()
         # The data's state is restored at `batches`, so snapshots keep to the passes if they can.
         if own is not None:
             place.is_stopped = bool(self._ranks.max(self.asks_to_stop)[0])
         else:
             self._boundary("step")
 
-    def batches(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def batches(self, loader: Iterable[Any], caller: types.FrameType) -> Iterator[tuple[int, Any]]:
         self._require_open()
         if not self._in_epoch:
             raise RuntimeError(
@@ -228,20 +247,24 @@ class Loop:
         own = self._pass = self._data.pass_over(loader)
         if self._snapshotter is not None:
             host.note_pass_start()
+            self._variables.begin_pass(caller, parts_of(loader))
             if host.current is None or host.current.loader is not loader:
                 self._leave_to_the_pass(loader, self._snapshotter)
         stored, host.stored_pass, host.current = host.stored_pass, None, own
-        if place.in_epoch and stored is not None:
+        resumed_at = None
+        if place.in_epoch and stored is not None and self.check is not None:
             own.go_on(stored, self._restore_again)
+            self.check.note_lost(self._variables.lost(is_after_a_pass=own.is_over))
+            resumed_at = own.index
         else:
             own.begin(stored)
             place.in_epoch = True
             self._boundary("step")
         if place.count is not None and (length := length_of(loader)):
             self._total_steps = place.step - own.index + length * (place.count - place.epoch)
-        return self._batches(own)
+        return self._batches(own, resumed_at)
 
-    def _batches(self, own: Pass) -> Iterator[tuple[int, Any]]:
+    def _batches(self, own: Pass, resumed_at: int | None) -> Iterator[tuple[int, Any]]:
         self._require_open()
         while not (own.is_over or self.place.is_stopped) and (batch := own.read()) is not END:
             self._begin_step(batch)
@@ -251,6 +274,8 @@ class Loop:
                 raise RuntimeError("These batches are of an epoch that has ended.")
             self._end_step()
             self._boundary("step")
+        if own.index == resumed_at:
+            self._variables.report_no_round()
         if not own.is_over:
             own.end()
             self._boundary("evaluation")
@@ -340,7 +365,7 @@ class Loop:
         self.host.listeners.emit(kind(self.place.step, self.place.epoch, "simple", *fields))
 
     def _before_save(self, reason: str) -> None:
-        self._variables.report_stale_state()
+        self._variables.report_changes()
         self._emit(events.SnapshotStarted, reason)
 
     def _after_save(self, reason: str, background: bool, seconds: float) -> None:

@@ -185,6 +185,16 @@ def _code_of(given: Mapping[str, Any]) -> dict[str, str]:
                 if (name := f"the class {base.__name__}") not in found:
                     methods = (one for _, one in methods_of(base))
                     found[name] = [p for one in methods for p in _parts_of(one, _CALLS_FOLLOWED)]
+    return _digests_of(found)
+
+
+def code_of_a_loop(parts: Sequence[object], functions: Mapping[str, Any]) -> dict[str, str]:
+    """That of a hand-written loop's instructions, and of the functions that it calls."""
+    called = _code_of({f"the function {name}": one for name, one in functions.items()})
+    return called | _digests_of({"the loop": list(_constants(parts))} if parts else {})
+
+
+def _digests_of(found: Mapping[str, object]) -> dict[str, str]:
     python = f" under Python {sys.version_info[0]}.{sys.version_info[1]}"
     return {
         name + python: xxhash.xxh3_64_hexdigest(repr(parts).encode(errors="replace"))
@@ -212,6 +222,10 @@ def _parts_of(function: Any, depth: int) -> Iterator[object]:
 
 def _bytecode(code: types.CodeType) -> Iterator[object]:
     yield code.co_code, code.co_names
-    for constant in code.co_consts:
+    yield from _constants(code.co_consts)
+
+
+def _constants(constants: Iterable[object]) -> Iterator[object]:
+    for constant in constants:
         is_code = isinstance(constant, types.CodeType)
         yield from _bytecode(constant) if is_code else [describe(constant)]

@@ -1,6 +1,7 @@
 """What exactness needs of gradients: those of an open accumulation, and DDP's order of them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from loops.runtime import wrappers
 from loops.runtime.ranks import RankGroup
-from loops.state.parts import Stored
+from loops.state.parts import Part, Stored
 from tensorstore_fmt.internal import ShapedLike, local_shard
 
 
@@ -71,6 +72,15 @@ def _unreduced(record: Any) -> torch.Tensor | None:
     return whole.grad if found is None and whole is not None else found
 
 
+def _syncs_of(replicas: Sequence[Any]) -> list[bool]:
+    return [bool(one.require_forward_param_sync) for one in replicas]
+
+
+def _set_syncs(replicas: Sequence[Any], saved: Sequence[bool]) -> None:
+    for replica, syncs in zip(replicas, saved, strict=False):
+        replica.require_forward_param_sync = syncs
+
+
 class Buckets:
     """How DDP has grouped the gradients, which from three ranks up decides the order of its sums.
 
@@ -84,6 +94,8 @@ class Buckets:
         self._replicas: list[Any] = list(regroups) if ranks.size > 2 else []
         self._count = sum(not one.find_unused_parameters for one in found) * (ranks.size > 2)
         self._orders: dict[int, list[int]] = {}
+        self.syncs = Part(partial(_syncs_of, found), partial(_set_syncs, found))
+        """Whether each sends rank 0's buffers next, which it does not after `no_sync`."""
 
     def state_dict(self) -> dict[int, list[int]]:
         for index, replica in enumerate(self._replicas):

@@ -11,7 +11,10 @@ from loops.verdict.record import FIRST_STEPS, Attempt
 from loops.verdict.restored import Restored, differing, unpacked
 from tensorstore_fmt.internal import some
 
-_ORDER = ("batch", "generator", "attribute", "buffer", "optimizer", "loss", "parameter")
+_ORDER = (
+    *("batch", "iterator", "generator", "variable", "attribute", "buffer", "optimizer", "loss"),
+    "parameter",
+)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,12 @@ def of_state(objects: UserObjects, *, whole: bool, generators: bool = True) -> D
     return {key: quick[key] if key in quick else next(rest) for key in found}
 
 
+def remedy_for(variable: str) -> str:
+    """How a hand-written loop has a variable saved. Its name may be followed by its function's."""
+    name = variable.partition(" ")[0]
+    return f"give it to the job, as in Job(..., {name}=...), and read and assign job.{name}."
+
+
 @dataclass(frozen=True)
 class Restored:
     """How the run, once it is restored, differs from what it was at its snapshot."""
@@ -93,5 +99,8 @@ class Restored:
             "optimizer": "The optimizer's own state_dict or load_state_dict probably loses or "
             "recasts it.",
             "attribute": f"No snapshot holds it. Put it in {where_to_save}.",
+            "variable": f"No snapshot holds a plain variable, so {remedy_for(names[0])}",
+            "iterator": "It has started over. Take the data through job.batches, or give the job "
+            "a loops.ResumableLoader and iterate over that.",
         }.get(part, "A hook that runs at each start probably sets it.")
         return f"So do {some(names[1:], 3)}. {advice}" if names[1:] else advice

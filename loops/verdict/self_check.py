@@ -23,6 +23,7 @@ from loops.runtime.digests import LateDigests, digest
 from loops.runtime.ranks import RankGroup
 from loops.runtime.readback import numbers, reading_ahead, request_for_numbers
 from loops.state.objects import UserObjects
+from loops.state.search import OF_THE_SCRIPT
 from loops.verdict.compare import Comparison, Verdict
 from loops.verdict.record import FIRST_STEPS, PROBES, Attempt, probe
 from loops.verdict.restored import Restored
@@ -112,6 +113,13 @@ class SelfCheck:
     def withhold(self, why_not: str) -> None:
         """Call this on all ranks before the first step, if equal steps would prove nothing."""
         self._why_not, self._last, self._is_comparable = why_not, 0, False
+
+    def note_lost(self, variables: Sequence[tuple[str, str]]) -> None:
+        """A hand-written loop has gone on without these. Its other values may matter later."""
+        if (restored := self.restored) is not None:
+            own = (one for one in restored.others if one.startswith(OF_THE_SCRIPT))
+            lost, constants = (*restored.lost, *variables), (*restored.constants, *own)
+            self.restored = replace(restored, lost=lost, constants=constants)
 
     def _read_first_attempt(self, step: int, label: str) -> str | None:
         try:

@@ -438,6 +438,7 @@ class AccelerateHost:
                             for n, one in enumerate(loaders)
                         },
                         "torchmetrics": Total(metrics.state_dict, metrics.load_sum),
+                        "syncs": self._buckets().syncs,
                         "unreduced": Part(sharded.own, sharded.set_own),
                         "random": RANDOM,
                     }

@@ -332,6 +332,7 @@ class LightningHost:
         restore_logged_totals(trainer, saved["logged"])
         self._metrics.load_sum([saved["torchmetrics"]])
         self._switches.load_state_dict(saved["switches"])
+        self._buckets.syncs.load_state_dict(saved.get("syncs", ()))
         set_gradients(list(module.parameters()), saved["gradients"])
         (sharded := ShardedGradients([module])).set_reduced(saved["reduced"])
         sharded.set_own(saved.get("unreduced", {}))
@@ -571,6 +572,7 @@ class LightningHost:
             "files": self._files.state_dict(),
             "switches": self._switches.state_dict(),
             "buckets": self._buckets.state_dict(),
+            "syncs": self._buckets.syncs.state_dict(),
             "logged": logged_totals(loop.epoch_loop._results),
             "torchmetrics": self._metrics.state_dict(),
             "losses": self._losses,

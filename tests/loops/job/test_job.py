@@ -283,6 +283,13 @@ def test_a_break_saves_nothing_more_and_after_stop_it_gets_a_notice(tmp_path):
     assert [row["state"] for row in loops.read_runs(tmp_path)] == ["paused"]
 
 
+def test_a_bare_break_gets_a_notice_that_names_stop(tmp_path):
+    with pytest.warns(loops.Notice, match=r"left before its end.*job\.stop"):
+        with loops.Job(tmp_path) as job:
+            for _ in job.epochs(9):
+                break
+
+
 def test_the_signals_are_the_scripts_again_once_the_loop_has_ended(tmp_path):
     before = signal.getsignal(signal.SIGTERM)
     with loops.Job(tmp_path) as job:
@@ -382,20 +389,6 @@ def test_a_scheduler_that_the_job_was_not_given_is_saved_and_a_module_is_named(t
     with pytest.warns(loops.Notice) as notices:
         start(forgetful, tmp_path / "lost")
     assert "not exact: script -> average differs" in str(notices[0].message)
-
-
-def test_a_counter_in_a_plain_variable_fails_the_verdict(tmp_path):
-    def script(begin):
-        (model, optimizer), count = network(), 0
-        with begin(model=model, optimizer=optimizer) as job:
-            for _ in job.steps(8):
-                count += 1
-                update(model, optimizer, torch.randn(4, 3) ** count)
-        return job.resume_verified
-
-    crash(script, tmp_path, 7, every_steps=4)
-    with pytest.warns(loops.Notice, match="not exact: .* differs at step 5"):
-        assert start(script, tmp_path) is False
 
 
 def test_a_variable_that_is_assigned_in_the_jobs_stead_is_named(tmp_path):

@@ -20,8 +20,8 @@ def training(rank, is_sharded, begin):
     """It exchanges the gradients of every second batch only."""
     ranks = torch.distributed.get_world_size()
     model, data = network()[0], torch.randn(16 * ranks, 3)
-    del model[1]
     if is_sharded:
+        del model[1]
         fully_shard(model, mesh=init_device_mesh("cpu", (ranks,)))
     else:
         model = DistributedDataParallel(model)
@@ -42,7 +42,7 @@ def training(rank, is_sharded, begin):
                     optimizer.zero_grad()
                 job.losses.append(loss.item())
                 job.log(loss=loss)
-    own = (one.to_local() if is_sharded else one for one in model.parameters())
+    own = (one.to_local() if is_sharded else one for one in model.state_dict().values())
     return job.losses, [one.tolist() for one in own]
 
 
