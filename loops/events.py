@@ -81,6 +81,7 @@ class RunStarted(Event):
     total_epochs: int | None
     config: Mapping[str, Any]
     skipped_steps: int = 0
+    _has_epochs: bool = field(default=True, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ class ResumeChecked(Event):
         message: The line that the run prints.
         resumed_at: The snapshot's step.
         first_difference: The first step that differs, counted from 1, or None.
-        part: What differs there: "batch", "loss", "buffer" or "parameter".
+        part: What differs there: "batch", "loss", "buffer" or "parameter". In a `Job` it may
+            also be a "variable" or an "iterator".
         rounding: The difference is no larger than kernels that are not deterministic would cause.
     """
 

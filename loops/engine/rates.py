@@ -18,7 +18,7 @@ _SCHEDULED = ("lr", "momentum", "betas")
 
 
 @contextmanager
-def _in_any_order() -> Iterator[None]:
+def in_any_order() -> Iterator[None]:
     """torch warns if a scheduler steps first, but the optimizer did in an earlier process."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
@@ -115,7 +115,7 @@ class LearningRates:
         elif self._unit == "epoch" and epoch > self._epochs:
             for scheduler in self._schedulers:
                 if not isinstance(scheduler, ReduceLROnPlateau):
-                    with _in_any_order() if self._updates == self._resumed_at else nullcontext():
+                    with in_any_order() if self._updates == self._resumed_at else nullcontext():
                         scheduler.step()
                 elif validation_loss is not None:
                     scheduler.step(validation_loss)
@@ -183,7 +183,7 @@ class LearningRates:
                 assign(group, hyperparameters(saved))
             return
         self._keep_running_values(groups, record["initial"])
-        with _in_any_order():
+        with in_any_order():
             for _ in range(record["updates"]):
                 self.after_update()
             curve = progress.phase.curve

@@ -18,26 +18,28 @@ from loops.errors import SettingsChanged, notify
 from loops.events import Listener
 from loops.job import settings
 from loops.job.attributes import Attributes, Record
+from loops.job.curve import Curve
 from loops.job.gradients import Updates
 from loops.job.passes import Pass
+from loops.job.schedules import schedules_of
 from loops.job.variables import Variables
 from loops.metrics.accumulators import RunningStates
 from loops.runtime import wrappers
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import RankGroup
 from loops.runtime.rng import RandomState, Seed
-from loops.snapshots.curve import StepCurve
 from loops.snapshots.descriptions import Settings, describe
 from loops.snapshots.fingerprints import code_of_a_loop
 from loops.snapshots.host import JOB, Host, loop_part, trainer_record
 from loops.snapshots.options import Snapshots
 from loops.snapshots.settings import Comparison, note_end
+from loops.snapshots.snapshotter import Resumed
 from loops.state import parts
 from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects, by_kind, has_state
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
-from tensorstore_fmt.internal import Growable, check, is_dtensor, require_loop, some
+from tensorstore_fmt.internal import Growable, Row, check, is_dtensor, require_loop, some
 
 
 @dataclass
@@ -66,17 +68,6 @@ class Place:
         return "stop" if self.is_stopped else self.unit if is_complete else None
 
 
-class _Curve(StepCurve):
-    """It keeps an epoch's last step open, for what the script logs after the pass."""
-
-    def __init__(self, place: Place) -> None:
-        super().__init__()
-        self._place = place
-
-    def state_at(self, step: int, ranks: RankGroup) -> dict[str, Any]:
-        return super().state_at(step - self._place.in_epoch, ranks)
-
-
 class JobHost:
     """Names each part of a job, and loads a snapshot into it if that fits."""
 
@@ -96,7 +87,6 @@ class JobHost:
         if self._of_kind(ResumableLoader):  # The script's iterators go on from its position.
             self.variables = {k: v for k, v in variables.items() if not isinstance(v, Iterator)}
         self._own_listeners = [one for one in listeners if not is_built_in(one)]
-        self.curve = _Curve(place)
         self.current: Pass | None = None
         """The latest pass of this process."""
         self.stored_pass: Record | None = None
@@ -109,6 +99,7 @@ class JobHost:
         self._options_to_keep: list[tuple[str, int, str, Any]] | None = None
         """None until a snapshot has been compared with this start."""
         self.follow_optimizers()
+        self.curve = Curve(partial(_marks_of, self.updates), lambda: place.in_epoch)
         modules = self.modules()
         tensors = (one for _, _, one, _ in self.objects().tensors())
         self.device = next((one.device for one in tensors if not one.is_cpu), torch.device("cpu"))
@@ -118,9 +109,11 @@ class JobHost:
         self._buckets = Buckets(modules.values(), ranks)
         self._frozen = self._frozen_parameters()
         self._settings: Settings = {}
+        every = (*attributes.loaded.values(), *variables.values()) if options else ()
+        self._schedules = schedules_of(self._of_kind(Optimizer), every, settings.trained_with)
         if options is not None:
             self._settings = settings.settings_of(
-                self.objects(), attributes.values, config, self.device, ranks
+                self.objects(), attributes.values, config, self._schedules, self.device, ranks
             )
             self._settings["code"] |= code_of_a_loop(around.statement.parts, around.functions)
             self._settings["limits"] = {settings.LENGTH: describe(place.count)}
@@ -139,7 +132,11 @@ class JobHost:
             self._load,
             before_save=prepare,
             after_save=after_save,
-            requests=lambda: [*self._frozen.requests(), self._around.request()],
+            requests=lambda: [
+                *self._frozen.requests(),
+                self._around.request(),
+                self.curve.request_for_rows(),
+            ],
             device=lambda: None if self.device.type == "cpu" else self.device,
             curve=self.curve,
         )
@@ -193,6 +190,7 @@ class JobHost:
 
     def note_end(self) -> None:
         settings.trained_with.update(self._of_kind(Optimizer).values())
+        settings.trained_with.update(s for one in self._schedules.values() for s in one.schedulers)
         note_end(self._settings, self.objects(), self._ranks)
 
     def close(self) -> None:
@@ -235,12 +233,20 @@ class JobHost:
         """Call this once all ranks have loaded the same snapshot."""
         self._buckets.regroup(self._orders)
 
+    def finish(self, resumed: Resumed) -> None:
+        """Complete a restore. A scheduler may be among the found state, which that sets."""
+        resumed.finish()
+        for schedule in self._schedules.values():
+            schedule.apply()
+
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
         notices = [] if self.current is not None else self._compare(file, is_new_branch)
         self._attributes.packed()
         self.follow_optimizers()
         parts.restore(self._parts(), file, self._ranks)
         self._frozen.note()
+        progress = require_loop(file.lazy(), file.path, with_curves=True).progress
+        self.curve.load_rows(progress.phase.curve, file.load("trainer", "losses"))
         for name, number, option, value in self._options_to_keep or ():
             self.updates[name].optimizer.param_groups[number][option] = value
         return notices
@@ -257,14 +263,18 @@ class JobHost:
                 f"one is job.{now.unit}({now.count}). Go back to an earlier snapshot with "
                 "Snapshots(resume=path), or use another directory."
             )
-        old = settings.stored_settings(file, self._settings, optimizers)
+        old = settings.stored_settings(file, self._settings, optimizers, self._schedules)
+        for schedule in self._schedules.values():
+            schedule.compare(old)
         if self._options_to_keep is None:
             self._options_to_keep = settings.changed_options(old, self._settings, optimizers)
         progress, has_work = require_loop(file.lazy(), path).progress, not stored.stop_reason
         comparison = Comparison(old, self._settings, file, progress, has_work, is_new_branch, True)
         if stored.is_stopped and not has_work:
             old["limits"] = self._settings["limits"]
-        notices = comparison.notices(self._options.allow_changes)
+        notices = comparison.notices(
+            self._options.allow_changes, settings.way_on(old, self._settings)
+        )
         self._frozen.check(file.load("trainer", "frozen"), path)
         names = file.keys("trainer", "ranks", 0, "values", "value")
         given = (one for one in self._attributes.values if not self._attributes.is_left_out(one))
@@ -281,9 +291,12 @@ class JobHost:
 
     def _parts_to_save(self) -> Parts:
         self._frozen.find_moved()
-        return self._parts(self._buckets.state_dict())
+        rows = self.curve.rows_at(self._place.step, self._ranks)
+        return self._parts(self._buckets.state_dict(), rows)
 
-    def _parts(self, orders: Mapping[int, list[int]] | None = None) -> Parts:
+    def _parts(
+        self, orders: Mapping[int, list[int]] | None = None, rows: Sequence[Row] = ()
+    ) -> Parts:
         place, frozen, modules, model = self._place, self._frozen, self.modules(), self.model
         optimizers, reason = self._of_kind(Optimizer), place.stop_reason
         rest = {k: one for k, one in self._attributes.loaded.items() if k not in optimizers}
@@ -296,7 +309,7 @@ class JobHost:
         )
         return {
             "loop": loop_part(
-                place.step, place.epoch, stop_reason=reason, left_out=frozen.left_out()
+                place.step, place.epoch, stop_reason=reason, curve=rows, left_out=frozen.left_out()
             ),
             "model": InPlace(lambda: frozen.without_left_out(bare_state(model)), self._load_model),
             "optimizer": {
@@ -311,6 +324,7 @@ class JobHost:
             "trainer": {
                 **trainer_record(JOB, self._settings),
                 "place": Part(self._place_as_plain, vars(place).update),
+                "losses": Part(self.curve.losses.copy),
                 "frozen": Part(frozen.left_out),
                 "moving": Part(lambda: sorted(frozen.moved), frozen.mark_moved),
                 "groups": Part(lambda: {name: self._groups(name) for name in optimizers}),
@@ -420,6 +434,11 @@ class JobHost:
         for name, loader in self._plain_loaders().items():
             if name in names and not has_started_workers(loader):
                 start_workers(loader)
+
+
+def _marks_of(updates: Mapping[str, Updates]) -> list[int]:
+    """What changes when a trained parameter is written to."""
+    return [parameter._version for one in updates.values() for parameter in one.parameters()]
 
 
 def _in_place(value: Any) -> InPlace:

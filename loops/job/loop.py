@@ -27,6 +27,7 @@ from loops.runtime.signals import Interrupted
 from loops.snapshots.checkpointer import Checkpointer
 from loops.snapshots.options import Snapshots
 from loops.snapshots.policy import Boundary, Work
+from loops.snapshots.scores import OF_A_VALIDATION
 from loops.snapshots.snapshotter import Snapshotter
 from loops.state.search import OF_THE_SCRIPT
 from loops.verdict.self_check import SelfCheck
@@ -56,6 +57,8 @@ class Loop:
         self._logs: dict[str, Any] = {}
         """What was logged in the present step."""
         self._latest: dict[str, Any] = {}
+        self._plain_names: set[str] = set()
+        """Those that were logged, and are not of a validation."""
         self._rate: Any = math.nan
         self._told: object = None
         self._snapshotter: Snapshotter | None = None
@@ -112,12 +115,14 @@ class Loop:
             steps,
             epochs,
             self._config,
+            0,
+            place.unit == "epochs",
         )
         if snapshotter is not None:
             snapshotter.watch()
             if resumed is not None:
                 host.regroup()
-                resumed.finish()
+                host.finish(resumed)
             if snapshotter.is_new_branch:
                 self._checkpointer.save(Boundary(place.step), "start", waits=True)
                 self._is_saved = is_finished
@@ -223,6 +228,8 @@ class Loop:
             own.end()
         if own is None or self._in_step:  # An epoch without batches is one step.
             self._end_step()
+        if own is not None:
+            self._add_row({}, True)
         place.epoch, place.in_epoch = place.epoch + 1, False
         self._variables.end_epoch()
         # The data's state is restored at `batches`, so snapshots keep to the passes if they can.
@@ -283,7 +290,7 @@ class Loop:
     def _restore_again(self) -> None:
         resumed = self._snapshotter.restore() if self._snapshotter else None
         assert resumed is not None
-        resumed.finish()
+        self.host.finish(resumed)
         self.asks_to_stop, self._logs = self.place.is_stopped, {}
 
     def _leave_to_the_pass(self, loader: Any, snapshotter: Snapshotter) -> None:
@@ -310,20 +317,34 @@ class Loop:
         follows_a_pass = self._pass is not None and self._pass.is_over and not self._in_step
         self.host.curve.add(self.place.step + (not follows_a_pass), found)
         self._latest |= found
+        if follows_a_pass or not self._plain_names.issuperset(found):
+            self._add_row(found, follows_a_pass)
         if follows_a_pass:
             self._emit(events.Logged, lambda: _read(found))
         else:
             self._logs |= found
 
+    def _add_row(self, logged: Mapping[str, Any], follows_a_pass: bool) -> None:
+        self._plain_names.update(name for name in logged if not OF_A_VALIDATION.search(name))
+        has_scores = not self._plain_names.issuperset(logged)
+        if self._snapshotter is not None and (follows_a_pass or has_scores):
+            # Before its step's update, a validation is of the weights that the step began with.
+            updates = self.host.updates.values()
+            is_updated = not updates or any(one.rate is not None for one in updates)
+            is_a_step = self._in_step or (self._in_epoch and self._pass is None)
+            step = self.place.step + (is_a_step and is_updated)
+            self.host.curve.add_row(self.place.epoch, step, logged, ends=follows_a_pass)
+
     def _end_step(self) -> None:
         place, logs, self._logs, self._in_step = self.place, self._logs, {}, False
         place.step += 1
+        is_first = True
         for updates in self.host.updates.values():
-            if (rate := updates.rate) is not None:
-                self._rate, updates.rate = rate, None
+            if is_first and (rate := updates.rate) is not None:
+                self._rate = rate
                 if "learning_rate" not in logs:
                     self.host.curve.add(place.step, {"learning_rate": rate})
-            break
+            updates.rate, is_first = None, False
         if (snapshotter := self._snapshotter) is not None:
             snapshotter.after_forward(None)
             difference = self._pass.difference if self._pass else None

@@ -128,8 +128,8 @@ def line_for(event: events.Event, total_epochs: int | None, skipped_steps: int) 
         case events.RunStarted(finished=True):
             return f"Already finished, at step {event.step}: {event.resumed_from}"
         case events.RunStarted(resumed_from=str()):
-            epoch = _epoch(event.epoch, event.phase, total_epochs)
-            return f"Resumed at step {event.step}, {epoch}, from {event.resumed_from}"
+            epoch = f"{_epoch(event.epoch, event.phase, total_epochs)}, " * event._has_epochs
+            return f"Resumed at step {event.step}, {epoch}from {event.resumed_from}"
         case events.EpochEnded(row=row):
             parts = [_epoch(row.epoch, event.phase, total_epochs), f"step {event.step}"]
             parts += scores("", row.training_loss_or_nan, row.training_metrics)

@@ -17,6 +17,7 @@ Changes = dict[str, dict[str, str]]
 """By kind, a sentence for each name that differs."""
 
 REFUSED_CHANGES = ("config", "model", "data", "seed", "vocabulary", "code")
+ANOTHER_DIRECTORY = "For a new run, use another directory."
 _SHARED_ONLY = ("training", "environment", "seed", "samples", "code", VALUES, HINTS)
 _OF_IDENTITY = ("training", "optimizer", "model", "seed", "origin", "data")
 
@@ -192,7 +193,7 @@ def decide(
     runs: Sequence[Earlier],
     *,
     allowed: Collection[str] = (),
-    how_to_start_afresh: str = "For a new run, use another directory.",
+    how_to_start_afresh: str = ANOTHER_DIRECTORY,
 ) -> Choice:
     """`runs` are in the order of their first starts. `fit` has one, and always asks to resume."""
     if request == "afresh" or not runs:
@@ -259,6 +260,7 @@ def _asked_for(run: Earlier, allowed: Collection[str], how_to_start_afresh: str)
 
 
 _CAUSES = {
-    "data": "A random split changes with each start unless the script seeds it. ",
+    "data": "Each fold or other dataset needs a directory of its own. If the data is meant to be "
+    "the same, a random split changes with each start unless the script seeds it. ",
     "code": "That run has finished, so its result would be the old code's. ",
 }

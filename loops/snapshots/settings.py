@@ -112,7 +112,9 @@ class Comparison:
     of_fit: bool = False
     own_data: bool = False
 
-    def notices(self, allowed: Collection[str]) -> list[str]:
+    def notices(
+        self, allowed: Collection[str], way_on: str = identity.ANOTHER_DIRECTORY
+    ) -> list[str]:
         """What keeps the resume from being exact. Raises `SettingsChanged` if it may not go on."""
         old, new, path = self.old, self.new, str(self.file.path)
         new.update(as_at_first(old, new))
@@ -121,7 +123,10 @@ class Comparison:
         found = identity.changes(old, compared, of_fit=self.of_fit, own_data=self.own_data)
         run = Earlier(1, path, found, is_finished=not self.has_work)
         choice = identity.decide(
-            "resume", [run], allowed=REFUSED_CHANGES if self.is_new_branch else allowed
+            "resume",
+            [run],
+            allowed=REFUSED_CHANGES if self.is_new_branch else allowed,
+            how_to_start_afresh=way_on,
         )
         if choice.action == "refuse":
             raise SettingsChanged(choice.line)

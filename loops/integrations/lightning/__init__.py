@@ -30,7 +30,7 @@ try:
     from loops.integrations.lightning.callbacks import is_tuning
     from loops.integrations.lightning.files import RunFiles
     from loops.integrations.lightning.host import LightningHost
-    from loops.integrations.lightning.logged import scores_in
+    from loops.integrations.lightning.logged import validated_in
     from loops.integrations.lightning.wrapping import wrapped
     from tensorstore_fmt.lightning import LIGHTNING, TsfCheckpointIO
 except ImportError as error:
@@ -324,7 +324,7 @@ class _ResumableValidationLoop(_EvaluationLoop):
         metrics = self.trainer._logger_connector._callback_metrics
         run.before_hooks()
         before, outputs = dict(metrics), super().on_run_end()
-        run.validated = scores_in({k: v for k, v in metrics.items() if v is not before.get(k)})
+        run.validated = validated_in({k: v for k, v in metrics.items() if v is not before.get(k)})
         return outputs
 
     def _evaluation_step(

@@ -1,6 +1,5 @@
 """What `self.log` was given: a validation's scores, and the running totals of an epoch."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,15 +9,13 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _Sync,
 )
 
-_VALIDATION = re.compile(r"^(val|valid|validation|eval)[_/]|[_/](val|valid|validation)$")
+from loops.snapshots.scores import scores_in
 
 
-def scores_in(logged: Mapping[str, Any]) -> dict[str, float]:
-    """A validation's values, with `val_loss` as `loss`, and without the twins of `on_step=True`."""
+def validated_in(logged: Mapping[str, Any]) -> dict[str, float]:
+    """A validation's scores, without the twins of `on_step=True`."""
     twins = {f"{name}_{kind}" for name in logged for kind in ("step", "epoch")}
-    # A name with the prefix comes last, and so goes before a plain `loss`.
-    names = sorted(logged.keys() - twins, key=lambda one: (bool(_VALIDATION.search(one)), one))
-    return {_VALIDATION.sub("", n): float(logged[n]) for n in names if logged[n].numel() == 1}
+    return scores_in({n: float(v) for n, v in logged.items() if n not in twins and v.numel() == 1})
 
 
 def marks_of(module: Any) -> list[Any]:

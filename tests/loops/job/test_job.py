@@ -284,10 +284,10 @@ def test_a_break_saves_nothing_more_and_after_stop_it_gets_a_notice(tmp_path):
 
 
 def test_a_bare_break_gets_a_notice_that_names_stop(tmp_path):
-    with pytest.warns(loops.Notice, match=r"left before its end.*job\.stop"):
-        with loops.Job(tmp_path) as job:
-            for _ in job.epochs(9):
-                break
+    named = pytest.warns(loops.Notice, match=r"left before its end.*job\.stop")
+    with named, loops.Job(tmp_path) as job:
+        for _ in job.epochs(9):
+            break
 
 
 def test_the_signals_are_the_scripts_again_once_the_loop_has_ended(tmp_path):
@@ -414,6 +414,52 @@ def test_the_tools_read_a_jobs_run(tmp_path):
     for command, words in ("inspect", "Job"), ("status", "finished"), ("verify", ""):
         done = CliRunner().invoke(app, [command, str(tmp_path)])
         assert done.exit_code == 0 and words in done.output
+
+
+def test_each_epoch_has_a_row_with_its_mean_loss_and_its_validation(tmp_path):
+    def script(begin):
+        model, optimizer = network()
+        with begin(model=model, optimizer=optimizer, losses=[], scores=[]) as job:
+            for epoch in job.epochs(3):
+                for _, batch in job.batches(torch.randn(3, 4, 3)):
+                    job.losses.append(update(model, optimizer, batch).item())
+                    job.log(loss=job.losses[-1])
+                job.scores.append(model(torch.randn(4, 3)).sum().item())
+                job.log(validation_loss=job.scores[-1], accuracy=torch.tensor(epoch))
+        return job.losses, job.scores
+
+    require_plain_result(script, tmp_path, [4, 6, 8])
+    (losses, scores), rows = plain(script), loops.read_history(tmp_path)
+    found = [(one["step"], one["validation_loss"], one["validation_accuracy"]) for one in rows]
+    assert found == list(zip([3, 6, 9], scores, range(3), strict=True))
+    means = [np.mean(losses[at : at + 3]) for at in (0, 3, 6)]
+    assert [one["training_loss"] for one in rows] == pytest.approx(means)
+    assert loops.read_runs(tmp_path)[0]["validation_loss"] == scores[-1]
+
+
+@pytest.mark.parametrize(
+    ("when", "steps", "score"),
+    [("before", [0, 1], None), ("after", [1, 2], 1), ("before a change", [1, 2], None)],
+)
+def test_a_score_belongs_to_the_weights_that_were_validated(tmp_path, when, steps, score):
+    model, optimizer = network()
+    with loops.Job(tmp_path, model=model, optimizer=optimizer) as job:
+        for step in job.steps(2):
+            job.log(val_loss=step if when == "before" else None)
+            update(model, optimizer, torch.randn(4, 3))
+            job.log(val_loss=step if when != "before" else None)
+            if when == "before a change":
+                model.load_state_dict(network()[0].state_dict())
+    rows = loops.read_history(tmp_path)
+    assert [one["step"] for one in rows if one["validation_loss"] is not None] == steps
+    assert loops.read_runs(tmp_path)[0]["validation_loss"] == score
+
+
+def test_a_loop_by_steps_is_resumed_without_a_word_of_epochs(tmp_path, capsys):
+    crash(by_steps, tmp_path, 3)
+    loops.seed_everything(0)
+    by_steps(partial(loops.Job, tmp_path))
+    assert "Resumed at step 2, from " in capsys.readouterr().err
 
 
 def test_a_branch_from_inside_an_epoch_goes_on_as_its_parent_did(tmp_path):
