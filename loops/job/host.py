@@ -438,7 +438,8 @@ class JobHost:
 
 def _marks_of(updates: Mapping[str, Updates]) -> list[int]:
     """What changes when a trained parameter is written to."""
-    return [parameter._version for one in updates.values() for parameter in one.parameters()]
+    parameters = (parameter for one in updates.values() for parameter in one.parameters())
+    return [one._version for one in parameters if not one.is_inference()]
 
 
 def _in_place(value: Any) -> InPlace:

@@ -58,5 +58,5 @@ def test_a_change_that_cannot_be_run_up_is_refused_with_a_way_on(tmp_path):
         return [lr.CosineAnnealingLR(optimizer, steps), lr.ExponentialLR(optimizer, 0.9)]
 
     start(partial(script, make=make), tmp_path, every_steps=None)
-    with pytest.raises(loops.SettingsChanged, match="T_max was 6 and is 12.*in its param_groups"):
+    with pytest.raises(loops.SettingsChanged, match=r"T_max was 6 and is 12.*in its param_groups"):
         start(partial(script, make=make, epochs=4), tmp_path)
