@@ -23,6 +23,11 @@ class Curve(StepCurve):
     for what the script logs after the pass.
     """
 
+    losses: Any
+    """The sum and the count of the steps' losses for each row, and for the row to come."""
+    _unread: list[tuple[Row, dict[str, Any], dict[str, Any]]]
+    """Rows that are yet to be entered, with their training values and their scores."""
+
     def __init__(self, marks: Callable[[], object], is_open: Callable[[], bool]) -> None:
         super().__init__()
         self._marks, self._is_open = marks, is_open
@@ -41,15 +46,17 @@ class Curve(StepCurve):
         )
 
     def request_for_rows(self) -> Request:
-        groups = (group for _, *own in self._unread for group in own)
-        return request_for_numbers(one for group in groups for one in group.values())
+        return request_for_numbers(self._unread_values())
+
+    def _unread_values(self) -> list[Any]:
+        return [one for _, a, b in self._unread for one in (*a.values(), *b.values())]
 
     def rows_at(self, step: int, ranks: RankGroup) -> list[Row]:
         """Those of a snapshot of this step. All ranks must call this together."""
-        values = iter(numbers([v for _, *own in self._unread for one in own for v in one.values()]))
+        values = iter(numbers(self._unread_values()))
         read = [
-            (row, *({name: next(values) for name in group} for group in own))
-            for row, *own in self._unread
+            (row, {k: next(values) for k in training}, {k: next(values) for k in scores})
+            for row, training, scores in self._unread
         ]
         read, is_stale = ranks.broadcast((read, self._scored != self._marks()))
         self._unread = []
@@ -95,9 +102,7 @@ class Curve(StepCurve):
     def load_rows(self, rows: Sequence[Row], losses: Any) -> None:
         """Call this once the weights are restored."""
         self._rows, self._scored = list(rows), self._marks()
-        self.losses: Any = np.array(losses)
-        """The sum and the count of the steps' losses for each row, and for the row to come."""
-        self._unread: list[tuple[Row, dict[str, Any], dict[str, Any]]] = []
+        self.losses, self._unread = np.array(losses), []
 
 
 def _has_a_score(row: Row) -> bool:

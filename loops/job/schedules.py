@@ -33,7 +33,7 @@ class Schedule:
         self._is_changed = False
 
     def _described(self) -> dict[str, str]:
-        found = {}
+        found: dict[str, str] = {}
         every = [one for scheduler in self.schedulers for one in _with_inner(scheduler)]
         for number, one in enumerate(every):
             own = {k: v for k, v in one.state_dict().items() if k not in _RUNNING}

@@ -30,6 +30,7 @@ from tensorstore_fmt.internal import some
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 _GROWING = (list, dict, set, deque)
+_UNKNOWN = object()
 _AN_ITERATOR = 0
 """It stands for the digest of a position, which cannot be read."""
 
@@ -56,6 +57,8 @@ class Variables:
         self._passes: dict[tuple[types.CodeType, int], Statement] = {}
         self._pass: tuple[types.FrameType, Statement] | None = None
         self._data: Collection[object] = ()
+        self._at_pass: dict[str, object] = {}
+        """The outlines at the pass's start."""
         self._first: dict[str, int] | None = None
         """The digests at the loop's start."""
         self._recorded: Mapping[str, int] = {}
@@ -70,7 +73,11 @@ class Variables:
         """`data` has the objects whose state the pass holds."""
         if (key := (frame.f_code, frame.f_lasti)) not in self._passes:
             self._passes[key] = _statement_in(frame, _values_in(frame))
-        self._pass, self._data = (frame, self._passes[key]), data
+        inner = self._passes[key]
+        self._pass, self._data = (frame, inner), data
+        own = inner.carried & (inner.assigned | inner.assigned_before)
+        now = _values_in(frame, inner.assigned) if own else {}
+        self._at_pass = {name: _outline_of(now[name]) for name in own & now.keys()}
 
     def end_epoch(self) -> None:
         self._pass, self._data = None, ()
@@ -156,15 +163,17 @@ class Variables:
         """Name each variable that the loop keeps state in, once, before a resume loses it."""
         self._report_stale_state()
         first, (frame, inner) = self._first or {}, self._pass or (None, Statement())
-        loop, names = self.statement, []
+        now, names = _values_in(frame, inner.assigned) if frame and self._at_pass else {}, []
         for name, held, _ in self._watched() if self._first is not None else ():
             bare = name.partition(" ")[0]
             if held is None or name in self._told or bare in self._attributes.values:
                 continue
-            is_of_the_pass = bare in inner.carried & inner.assigned & inner.assigned_before
-            is_of_the_pass &= name != bare or (frame is self._frame and name not in loop.carried)
-            if is_of_the_pass or (name in first and first[name] != _digest_of(held)):
-                names.append(name)
+            if name in first and name in self.statement.carried:
+                names += [name] * (first[name] != _digest_of(held))
+            elif bare in self._at_pass and bare in now:
+                outline = _outline_of(now[bare])
+                may_change = outline is _UNKNOWN and bare in inner.assigned
+                names += [name] * (may_change or not is_unchanged(outline, self._at_pass[bare]))
         if names:
             self._told.update(names)
             notify(
@@ -247,6 +256,12 @@ def _contents_of(value: Any) -> Contents:
     elif is_scripts(kind) and not issubclass(kind, CONTAINERS) and not is_array(value):
         value = {name: one for name, one in children(value) if not clock_of(str(name), one)}
     return Contents().add([value], "", {})
+
+
+def _outline_of(value: Any) -> object:
+    """What can be noted of a value in each epoch, without a wait for a device."""
+    kind = type(value)
+    return value if kind in SCALARS else len(value) if issubclass(kind, _GROWING) else _UNKNOWN
 
 
 def _digest_of(held: Contents | None) -> int:

@@ -227,5 +227,7 @@ def _bytecode(code: types.CodeType) -> Iterator[object]:
 
 def _constants(constants: Iterable[object]) -> Iterator[object]:
     for constant in constants:
-        is_code = isinstance(constant, types.CodeType)
-        yield from _bytecode(constant) if is_code else [describe(constant)]
+        if isinstance(constant, types.CodeType):
+            yield from _bytecode(constant)
+        else:
+            yield describe(constant)

@@ -308,3 +308,28 @@ def test_a_url_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="project_dir is a URL"):
         Script(project_config=ProjectConfiguration("s3://b/run", automatic_checkpoint_naming=True))
     assert not os.listdir(tmp_path)
+
+
+def accumulate_with_batch_norm(rank, folder):
+    """The buffers after a second batch, in an unbroken loop and after a load of the first's."""
+    found = []
+    for loads in (False, True):
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+        model, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        batches = torch.randn(2, 4, 3) + rank
+        if loads:
+            accelerator.load_state(folder)
+        for index in range(loads, 2):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batches[index]).square().sum())
+            if index == 0:
+                accelerator.save_state(folder)
+        found.append([one.tolist() for one in model.buffers()])
+    return found
+
+
+def test_each_rank_keeps_its_buffers_when_it_goes_on_inside_an_accumulation(tmp_path):
+    first, second = on_ranks(2, accumulate_with_batch_norm, tmp_path / "state", as_torchrun=True)
+    assert first[0] == first[1] != second[0] == second[1]

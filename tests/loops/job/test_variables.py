@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -68,6 +69,19 @@ def test_a_total_is_followed_into_the_function_that_has_the_pass(tmp_path):
     with pytest.warns(loops.Notice) as notices:
         start(script, tmp_path)
     assert "not exact: the variable total in one_epoch differs" in str(notices[0].message)
+
+
+def test_a_count_in_an_object_of_the_scripts_is_never_verified(tmp_path):
+    def script(begin):
+        (model, optimizer), own = network(), SimpleNamespace(count=0)
+        with begin(model=model, optimizer=optimizer) as job:
+            for _ in job.steps(8):
+                job.log(loss=update(model, optimizer, torch.randn(4, 3)))
+                own.count += 1
+        return job.resume_verified
+
+    crash(script, tmp_path, 7, every_steps=4)
+    assert start(script, tmp_path) is None
 
 
 def test_clocks_targets_and_an_earlier_folds_temporaries_are_no_state(tmp_path):
