@@ -199,7 +199,7 @@ def test_read_state_and_read_weights_give_what_the_run_had(tmp_path):
         "final": arguments["model"].state_dict(),
         "last": state.swa.model,
         "best": state.simple.min_validation_loss_model.tensors,
-        "average": {**state.swa.model, **state.swa.averaged_models},
+        "average": {**arguments["model"].state_dict(), **state.swa.averaged_models},
     }.items():
         assert bits(loops.read_weights(tmp_path, which)) == bits(expected)
 
