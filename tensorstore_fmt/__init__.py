@@ -2,6 +2,7 @@
 
 from .api import dumps, load, load_into, loads, open, pack, save, verify
 from .checkpoints import Checkpoints
+from .convert.pretrained import from_pretrained
 from .errors import (
     CorruptFile,
     Error,
@@ -17,6 +18,7 @@ from .file import File
 from .format.descriptors import ScalarType, TensorDescriptor, TensorList
 from .format.limits import limits
 from .frameworks.classes import register
+from .restore import LoadReport
 from .vocabulary import ByteSegmentEncoding
 
 __version__ = "1.1.0"
@@ -28,6 +30,7 @@ __all__ = [
     "Error",
     "File",
     "LimitExceeded",
+    "LoadReport",
     "Locked",
     "Mismatch",
     "MissingExtra",
@@ -38,6 +41,7 @@ __all__ = [
     "UnsupportedValue",
     "UnsupportedVersion",
     "dumps",
+    "from_pretrained",
     "limits",
     "load",
     "load_into",

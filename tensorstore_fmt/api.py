@@ -1,7 +1,7 @@
 """The functions that work on one file."""
 
 import errno
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing
 from os import PathLike
 from typing import IO, Any, TypeVar
@@ -10,15 +10,17 @@ from . import frameworks, storage
 from .checkpoints.overtaken import again_if_overtaken
 from .checkpoints.resolve import Resolved, resolve
 from .errors import MissingFile
-from .file import File
+from .file import File, fill, show_only
 from .foreign import formats
-from .foreign.document import Input, Target, note_lost_replicas
+from .foreign.document import Document, Input, Target, note_lost_replicas
 from .foreign.files import as_file
+from .foreign.runs import default_weights, weights_of
 from .format.descriptors import Compress, checked_compress
-from .format.encoding import encode_tree
+from .format.encoding import EncodedTree, encode_tree
 from .format.tree import subtree
+from .frameworks.pretrained import is_instance, model_settings
 from .pipeline.writer import opened_base, rehearse, write_file, write_stream
-from .restore import PerRank
+from .restore import Adaptation, LoadReport, PerRank
 from .runtime import gc_pause
 from .storage import Location, Reader, file_objects
 from .storage.readers import BufferReader
@@ -47,8 +49,9 @@ def save(
             several times slower, and release 1.0 can read it.
         metadata: Plain values that `open` shows without reading the tree's tensors.
         durable: Whether to wait until the file would survive a power cut.
-        base: Another .tsf file, to store only the differences from. This implies compression.
-            Readers need that file, and find it if it lies in this one's directory or below.
+        base: Anything that `load` reads, such as a model's folder, to store only the differences
+            from. This implies compression. Readers need the base, and find it if it lies in this
+            file's directory or below.
 
     Raises:
         UnsupportedValue: If a value cannot be stored. Nothing has been written then.
@@ -78,13 +81,21 @@ def save(
             writing(output)
     else:
         formats.require_suffix(name, promised, "tsf")
-        encoded, other = encode_tree(tree, metadata, frameworks.adapt), formats.base_at(base)
+        encoded, other = _encode(tree, metadata, base), formats.base_at(base)
         if isinstance(path, str | PathLike):
             write_file(encoded, store, at, compress=compress, durable=durable, base=other)
         else:
             with opened_base(encoded, other) as opened:
                 write_stream(encoded, output, name, compress, base=opened)
     getattr(path, "flush", lambda: None)()
+
+
+def _encode(tree: Any, metadata: Any, base: Location | None) -> EncodedTree:
+    """A model of Transformers, diffusers or PEFT is saved with its settings."""
+    settings = model_settings(tree.get("model") if type(tree) is dict else tree)
+    if settings and isinstance(metadata, Mapping | None):
+        metadata = settings | dict(metadata or {})
+    return formats.encode_model(tree, metadata, {}, base)
 
 
 def check(tree: Any, *, compress: Compress = False) -> None:
@@ -117,7 +128,7 @@ def dumps(
     Raises:
         UnsupportedValue: If a value cannot be stored.
     """
-    encoded = encode_tree(tree, metadata, frameworks.adapt)
+    encoded = _encode(tree, metadata, base)
     output = file_objects.roomy_buffer(sum(source.nbytes for source in encoded.sources))
     with opened_base(encoded, formats.base_at(base)) as opened:
         write_stream(encoded, output, "the data", compress, base=opened)
@@ -138,7 +149,7 @@ def open(path: Location | IO[bytes], *, verify: bool = True, base: Location | No
         CorruptFile: If the manifest is damaged, or the format is unknown.
         UnsupportedVersion: If the file needs a newer release.
     """
-    return _with_file(path, verify, base, lambda file: file)
+    return _with_document(path, verify, base, lambda file, _: file)
 
 
 @gc_pause.paused
@@ -175,11 +186,11 @@ def load(
         LimitExceeded: If the file is beyond the `limits`.
     """
 
-    def read(file: File) -> Any:
+    def read(file: File, _: Document) -> Any:
         with file:
             return file.load(device=device, framework=framework, mmap=mmap)
 
-    return _with_file(path, verify, base, read)
+    return _with_document(path, verify, base, read)
 
 
 @gc_pause.paused
@@ -199,32 +210,55 @@ def loads(
     Returns:
         The tree that was saved.
     """
-    with _open_alone(BufferReader(data), True, base) as file:
+    with _open_alone(BufferReader(data), True, base)[0] as file:
         return file.load(device=device, framework=framework)
 
 
 @gc_pause.paused
 def load_into(
-    target: Any, path: Location | IO[bytes], *, strict: bool = True, base: Location | None = None
-) -> None:
+    target: Any,
+    path: Location | IO[bytes],
+    *,
+    strict: bool = True,
+    base: Location | None = None,
+    rename: Mapping[str, str] | None = None,
+    skip: str | Iterable[str] = (),
+    cast: bool = False,
+) -> LoadReport:
     """Restore a checkpoint into live objects, in place.
 
     Args:
         target: A tensor, a module, an optimizer, an object with `load_state_dict`, or dicts and
-            lists of them. Plain values in those are replaced.
+            lists of them. Plain values in those are replaced. From a run, a module gets the final
+            weights, or the last if the run has not finished.
         path, base: As for `load`.
         strict: With False, names that are on one side only get a warning and not an error.
+        rename: The target's prefix for each of the checkpoint's, as in `{"encoder.": "backbone."}`.
+            The longest that matches a name is replaced.
+        skip: Names to leave alone on both sides, as patterns such as "head.*".
+        cast: Whether to convert floats of 16 bits or more to the target's dtypes.
+
+    Returns:
+        A `LoadReport`.
 
     Raises:
-        Mismatch: If names, shapes or dtypes differ. Nothing has changed then.
+        Mismatch: If names, shapes or dtypes differ. Nothing has changed then, and the message
+            suggests the options that would fit.
         CorruptFile: If the file is damaged. The target may then be partly filled.
     """
+    adaptation = Adaptation(rename, skip, cast, advises=True)
+    is_module = is_instance(target, "torch.nn", "Module")
 
-    def fill(file: File) -> None:
+    def use(file: File, document: Document) -> LoadReport:
         with file:
-            file.load_into(target, strict=strict)
+            if not is_module or (which := default_weights(document)) is None:
+                return fill(file, target, (), strict, adaptation)
+            with weights_of(document, which, as_exported=False) as model:
+                assert model.file is not None
+                show_only(model.file, model.tree)
+                return fill(model.file, target, (), strict, adaptation)
 
-    _with_file(path, True, base, fill)
+    return _with_document(path, True, base, use)
 
 
 def verify(path: Location | IO[bytes], *, base: Location | None = None) -> None:
@@ -271,7 +305,7 @@ def pack(
             document = opened.enter_context(formats.open_document(source, base=base, holds=True))
             note_lost_replicas(document)
             tree = subtree(document.tree, keys, document.path)
-            encoded = encode_tree(tree, document.metadata, frameworks.adapt)
+            encoded = formats.encode_model(tree, document.metadata, document.small_files(), base)
             # The target may be the source, and Windows cannot replace a file that is open.
             # An upload that is lost at its commit needs the source again.
             close = (lambda: None) if "://" in path else opened.close
@@ -281,23 +315,26 @@ def pack(
     again_if_overtaken(write, [source], target)
 
 
-def _with_file(
-    source: Location | IO[bytes], verify: bool, base: Location | None, use: Callable[[File], Result]
+def _with_document(
+    source: Location | IO[bytes],
+    verify: bool,
+    base: Location | None,
+    use: Callable[[File, Document], Result],
 ) -> Result:
     """Open what the source stands for. In a run's directory, damage leads to an older file."""
     if not isinstance(source, str | PathLike):
-        return use(_open_alone(file_objects.reader_of(source), verify, base))
+        return use(*_open_alone(file_objects.reader_of(source), verify, base))
 
     def attempt(found: Resolved) -> Result:
         with ExitStack() as opened:
             options: Any = {"verify": verify, "open_base": formats.opener_of(base)}
-            file = as_file(formats.read_at(opened, found, **options), opened)
-        return use(file)
+            file = as_file(document := formats.read_at(opened, found, **options), opened)
+        return use(file, document)
 
     return resolve(source, attempt, formats.MAIN_FILES)
 
 
-def _open_alone(reader: Reader, verify: bool, base: Location | None) -> File:
+def _open_alone(reader: Reader, verify: bool, base: Location | None) -> tuple[File, Document]:
     with ExitStack() as opened:
         source = Input(
             opened.enter_context(closing(reader)),
@@ -306,7 +343,7 @@ def _open_alone(reader: Reader, verify: bool, base: Location | None) -> File:
             verify=verify,
             open_base=formats.opener_of(base),
         )
-        return as_file(formats.read_whole(source), opened)
+        return as_file(document := formats.read_whole(source), opened), document
 
 
 def _nothing_beside(location: str) -> Reader:

@@ -3,7 +3,7 @@
 import copy
 import operator
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from math import prod
 from typing import Any, Self
@@ -18,7 +18,7 @@ from .format.tree import KeyPath, Sparse, show
 from .frameworks.classes import offered_by
 from .pipeline.folder_files import FolderFiles
 from .pipeline.stored import FileSet
-from .restore import ReadPlan, device_for, load_tree, rank_in_job, restore
+from .restore import Adaptation, LoadReport, ReadPlan, device_for, load_tree, rank_in_job, restore
 from .runtime import gc_pause
 from .storage import Store
 
@@ -169,15 +169,25 @@ class File:
         return load_tree(self._of_rank(keys), self.path, **options)
 
     @gc_pause.paused
-    def load_into(self, target: Any, *keys: Any, strict: bool = True) -> None:
+    def load_into(
+        self,
+        target: Any,
+        *keys: Any,
+        strict: bool = True,
+        rename: Mapping[str, str] | None = None,
+        skip: str | Iterable[str] = (),
+        cast: bool = False,
+    ) -> LoadReport:
         """Restore the tree or a subtree into live objects.
 
         Args:
-            target, strict: As for `tsf.load_into`.
+            target, strict, rename, skip, cast: As for `tsf.load_into`.
             *keys: The path to a subtree.
+
+        Returns:
+            A `LoadReport`.
         """
-        # The older file that would take this one's place may lack what this one has filled.
-        self._fill(target, keys, strict, verify_first=self._has_fallback and not strict)
+        return fill(self, target, keys, strict, Adaptation(rename, skip, cast))
 
     def slice(self, *keys: Any, device: Any = None, framework: str | None = None) -> Slice:
         """Read a part of one dense tensor, as in `file.slice("model", "fc.weight")[:128]`.
@@ -205,11 +215,6 @@ class File:
 
             if problem := problem_in_file(tensor):
                 raise FormatViolation(f"in {show(path)}, {problem}").in_file(self.path)
-
-    def _fill(self, target: Any, keys: KeyPath, strict: bool, *, verify_first: bool) -> None:
-        options: Any = {"strict": strict, "verify": self._verify, "verify_first": verify_first}
-        options["device"] = self._accelerator
-        restore(target, self._of_rank(keys), self.path, path=keys, rank=self._rank, **options)
 
     def _find(self, keys: KeyPath) -> Any:
         return tree.subtree(self._tree, keys, self.path)
@@ -262,12 +267,32 @@ def load_with_classes(file: File, *keys: Any, device: Any = None, as_saved: bool
 @gc_pause.paused
 def load_into_if_intact(file: File, target: Any, *keys: Any, strict: bool) -> None:
     """`File.load_into` for a caller who goes on after damage, which leaves the target unchanged."""
-    file._fill(target, keys, strict, verify_first=True)
+    fill(file, target, keys, strict, verify_first=True)
+
+
+def fill(
+    file: File,
+    target: Any,
+    keys: KeyPath,
+    strict: bool,
+    adaptation: Adaptation | None = None,
+    *,
+    verify_first: bool = False,
+) -> LoadReport:
+    # The older file that would take this one's place may lack what this one has filled.
+    options: Any = {"verify_first": verify_first or (file._has_fallback and not strict)}
+    options |= {"strict": strict, "verify": file._verify, "device": file._accelerator}
+    options |= {"path": keys, "rank": file._rank, "adaptation": adaptation}
+    return restore(target, file._of_rank(keys), file.path, **options)
 
 
 def folder_files(file: File | None) -> FolderFiles | None:
     """The files that a trainer's own code wrote for this snapshot, if it has any."""
     return None if file is None or file.version is None else file._files.folder
+
+
+def digest_of(file: File) -> bytes:
+    return file._files.root.digest
 
 
 def needed_files(file: File) -> list[str]:

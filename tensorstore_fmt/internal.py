@@ -12,7 +12,7 @@ from .checkpoints.resolve import resolve
 from .checkpoints.run import RunDirectory
 from .checkpoints.staging import tensor_checksums
 from .display import text_of_run
-from .errors import missing_extra, some, span
+from .errors import missing_extra, some
 from .file import load_with_classes
 from .format.curves import Row
 from .format.encoding import check_nesting
@@ -42,6 +42,7 @@ from .frameworks import (
     whole_of,
 )
 from .frameworks.objects import items_of
+from .frameworks.pretrained import model_settings
 from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
 from .storage import create
 

@@ -60,7 +60,8 @@ def run(text, directory, how=run_script):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page.read_text())], ids=name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
-    how = {"object-storage": run_on_s3, "fine-tuning": run_on_a_small_model}.get(page.stem)
+    small = dict.fromkeys(("fine-tuning", "models"), run_on_a_small_model)
+    how = {"object-storage": run_on_s3, **small}.get(page.stem)
     assert run(code(page.read_text()), tmp_path, how or run_script) == 0
 
 

@@ -1,7 +1,7 @@
 """`fit` as a host of the checkpointer: its parts, in the layout of spec/loop-state.md."""
 
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from loops.state import parts
 from loops.state.finite import FiniteGuard
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets
-from tensorstore_fmt.internal import Progress, Stage, check, require_loop
+from tensorstore_fmt.internal import Progress, Stage, check, model_settings, require_loop
 
 _VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 
@@ -71,6 +71,7 @@ class FitHost:
             self._parts_to_save,
             self._load,
             seed=lambda: self._state.seed.value,
+            metadata=cache(lambda: model_settings(self._state.arguments.model)),
             ranks_alike=self._state.ranks_alike,
             curve=self._state.curve,
             before_save=self._before_save,

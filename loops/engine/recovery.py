@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from loops.engine.divergence import Replay
 from loops.engine.host import FitHost
+from loops.engine.skipping import in_words
 from loops.engine.stages import Stages
 from loops.errors import Diverged, notify
 from loops.runtime.signals import StopSignal
 from loops.snapshots.snapshotter import Resumed, Snapshotter
-from tensorstore_fmt.internal import span
 
 
 @dataclass
@@ -66,7 +66,8 @@ class Recoverer:
         if skipped:
             first = max(failed - skipped, state.progress.step) + 1
             state.skips.add(first, first + skipped - 1)
-            notice += f" The data of these steps is left out: {span(first, first + skipped - 1)}."
+            left_out = in_words([(first, first + skipped - 1)])
+            notice += f" The data of these steps is left out: {left_out}."
         notify(notice)
         return resumed, bool(skipped)
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable
 
 from loops.errors import notify
-from tensorstore_fmt.internal import some, span
+from tensorstore_fmt.internal import some
 
 Spans = list[tuple[int, int]]
 """Each span's first and last step, in rising order and apart from each other."""
@@ -44,10 +44,10 @@ class SkippedSteps:
         self._spans = _merged([*known, *coming])
         if past:
             notify(
-                f"skip_steps has steps that were trained on already: {_in_words(past)}. To leave "
+                f"skip_steps has steps that were trained on already: {in_words(past)}. To leave "
                 "them out, go back before them with `tsf rewind` or Snapshots(start_from=...)."
             )
-        return [f"Resuming without the data of these steps: {_in_words(coming)}."] * bool(coming)
+        return [f"Resuming without the data of these steps: {in_words(coming)}."] * bool(coming)
 
 
 def _spans(item: int | range) -> Spans:
@@ -78,5 +78,5 @@ def _without(spans: Spans, others: Spans) -> Spans:
     return left
 
 
-def _in_words(spans: Spans) -> str:
-    return some([span(*ends) for ends in spans])
+def in_words(spans: Spans) -> str:
+    return some([f"{first} to {last}" if first < last else str(last) for first, last in spans])

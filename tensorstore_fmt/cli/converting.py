@@ -9,6 +9,8 @@ from ..checkpoints.overtaken import again_if_overtaken
 from ..convert import averaging, conversion
 from ..display import terminal
 from ..foreign import formats
+from ..foreign.runs import weights_of
+from ..format.descriptors import FLOATS
 from ..storage.urls import without_credentials
 from . import options
 
@@ -41,9 +43,7 @@ def convert(
     as_json: options.AsJson = False,
     dtype: Annotated[
         str | None,
-        typer.Option(
-            metavar="|".join(conversion.FLOATS), help="Round floating-point tensors to this type."
-        ),
+        typer.Option(metavar="|".join(FLOATS), help="Round floating-point tensors to this type."),
     ] = None,
     compress_small: options.CompressSmall = False,
     base: options.Base = None,
@@ -83,19 +83,23 @@ def pack(
     compress_small: options.CompressSmall = False,
     base: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Store only the differences from this .tsf file."),
+        typer.Option(metavar="FILE", help="Store only the differences from this file or folder."),
     ] = None,
 ) -> None:
     """Make one standalone file of an incremental or sharded checkpoint, or of a subtree."""
     codec: Any = "small" if compress_small else compress
     to, output = conversion.target_at(target, "tsf", overwrite, codec)
-    output = replace(output, base=formats.base_at(base))
+    output = replace(output, base=base)
 
     def attempt() -> conversion.Conversion:
         opened = formats.open_document(source, base=base, holds=True)
-        with opened as found, terminal.progress("Writing") as show:
-            tree = conversion.pick(found, tuple(key or ()), weights and str(weights))
-            return conversion.write(replace(found, tree=tree), to, output, show)
+        with (
+            opened as found,
+            weights_of(found, weights and str(weights), as_exported=False) as picked,
+            terminal.progress("Writing") as show,
+        ):
+            tree = conversion.pick(picked, tuple(key or ()), None)
+            return conversion.write(replace(picked, tree=tree), to, output, show)
 
     _report(again_if_overtaken(attempt, [source], target), target, as_json)
 
@@ -125,7 +129,8 @@ def average(
 ) -> None:
     """Average the weights of several checkpoints, or of a run's last steps.
 
-    Of a run's snapshot it takes the training weights, unless --weights or --key says otherwise.
+    Of a run it takes the final weights, or the training weights of a step or an unfinished run,
+    unless --weights or --key says otherwise.
     """
     to, output = conversion.target_at(target, to and str(to), overwrite)
     if last is None and len(sources) < 2:
@@ -136,7 +141,8 @@ def average(
         keys, which = tuple(key or ()), weights and str(weights)
         mean = averaging.open_average(taken, keys, which, decay, base)
         with mean as document, terminal.progress("Averaging") as show:
-            return taken, conversion.write(document, to, output, show)
+            own = conversion.with_base(output, to, base, is_needed=document.base is not None)
+            return taken, conversion.write(document, to, own, show)
 
     taken, done = again_if_overtaken(attempt, sources, target)
     if not as_json:

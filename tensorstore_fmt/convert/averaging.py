@@ -11,12 +11,14 @@ from ..checkpoints.resolve import steps_with_weights
 from ..errors import Mismatch, some
 from ..foreign.document import Document, by_dotted_name
 from ..foreign.formats import open_document
-from ..format.descriptors import numpy_dtype
+from ..foreign.runs import default_weights, weights_of
+from ..format.descriptors import FLOATS, numpy_dtype
 from ..format.loop_record import is_snapshot
-from ..format.tensors import LazyTensor
+from ..format.tensors import LazyTensor, same_bytes
 from ..format.tree import map_tensors
 from ..storage import Location, locate
-from .conversion import FLOATS, pick
+from .adapters import require_averageable
+from .conversion import pick
 
 _AVERAGED = (*FLOATS, "complex64", "complex128")
 _ELEMENTS_AT_A_TIME = 1 << 17
@@ -49,14 +51,15 @@ def open_average(
         each = (open_document(one, base=base, holds=True) for one in reversed(sources))
         documents = list(map(opened.enter_context, each))[::-1]
         any_run = any(is_snapshot(document.tree) for document in documents)
-        trees = []
-        for document in documents:
+        needed = next((one.base for one in documents if one.base is not None), None)
+        for number, document in enumerate(documents):
             if document.check is not None:
                 document.check()
             # Keys lead into the whole snapshot, unless one of its models is asked for.
-            which = weights or (None if keys else "last")
+            which = weights or (None if keys else default_weights(document))
             which = which if is_snapshot(document.tree) else None if any_run else weights
-            trees.append(pick(document, keys, which))
+            documents[number] = opened.enter_context(weights_of(document, which, as_exported=False))
+        trees = [pick(document, keys, None) for document in documents]
         named = list(map(by_dotted_name, trees))
         for document, tensors in zip(documents, named, strict=True):
             _require_alike(tensors, named[-1], document.path, documents[-1].path)
@@ -70,10 +73,25 @@ def open_average(
                     f"{name} is {last.data_type.name}, whose values mean nothing without their "
                     "scales. Average the weights before they are quantized."
                 )
+            elif _is_quantized(name, last) and not all(
+                same_bytes(n[name], last) for n in named[:-1]
+            ):
+                raise Mismatch(
+                    f"{name} is {last.data_type.name} and differs among the sources. Quantized "
+                    "values mean nothing without their scales, so average the weights before they "
+                    "are quantized."
+                )
+        require_averageable(documents, named, factors)
         if not means:
             raise Mismatch(f"{documents[-1].path} has no floating-point tensor to average.")
         tree = map_tensors(trees[-1], lambda tensor: means.get(tensor.identity, tensor))
-        yield replace(documents[-1], tree=tree, check=None)
+        yield replace(documents[-1], tree=tree, check=None, base=needed)
+
+
+def _is_quantized(name: str, tensor: LazyTensor) -> bool:
+    """Whether integers are weights, and not a counter or a generator's state."""
+    is_matrix = tensor.data_type.name in ("int8", "uint8") and len(tensor.dims) > 1
+    return "int" in tensor.data_type.name and (is_matrix or "weight" in name.rpartition(".")[2])
 
 
 def _require_alike(

@@ -3,8 +3,7 @@
 import copy
 import errno
 import os
-import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,10 +23,12 @@ from ..foreign.document import (
     reporting,
 )
 from ..foreign.formats import open_document
+from ..foreign.model_files import with_dtype
+from ..foreign.runs import default_weights, weights_of
 from ..format import limits
-from ..format.descriptors import Compress, ScalarType
+from ..format.descriptors import FLOATS, Compress
 from ..format.lightning_layout import as_checkpoint, with_unstored_marked
-from ..format.loop_record import cast, is_snapshot, trainer_of
+from ..format.loop_record import is_snapshot
 from ..format.tensors import LazyTensor
 from ..format.tree import (
     KeyPath,
@@ -44,10 +45,8 @@ from ..format.tree import (
 )
 from ..storage import Location
 from ..vocabulary import ByteSegmentEncoding
-from .trainers import of_a_trainer
+from .rounding import rounded
 
-FLOATS = ("bfloat16", "float16", "float32", "float64")
-_DTYPE_SETTING = re.compile(r'("(?:torch_)?dtype":\s*)"b?float\d\d"')
 _VOCABULARY_FORMATS = ("tiktoken", "tokenizers")
 SHARD_BYTES = 5_000_000_000
 
@@ -102,8 +101,10 @@ def convert(
         pattern: For a tiktoken source, how it splits text: "gpt2", "cl100k", "o200k" or a regex.
         progress: Is called with the bytes done and the bytes in all, from any thread.
         dtype: Round each floating-point tensor of 16 bits or more to "bfloat16", "float16",
-            "float32" or "float64". A value that is too large for it is an error.
-        base: As for `tsf.load`.
+            "float32" or "float64". Scales of quantized weights stay, as does what the model's
+            library keeps in float32. A value that is too large for the type is an error.
+        base: The source's base, as for `tsf.load`. If the source needs none, a .tsf target holds
+            only the differences from it.
 
     Returns:
         A `Conversion`.
@@ -119,18 +120,19 @@ def convert(
     def attempt() -> Conversion:
         with ExitStack() as opened:
             found = open_document(source, pattern=pattern, base=base, holds=True)
-            document, which = opened.enter_context(found), weights
-            if which is not None and trainer_of(document.tree):
-                as_model = to == "huggingface" and not keys
-                document, which = opened.enter_context(of_a_trainer(source, which, as_model))
-            tree = pick(document, keys, which)
+            document = opened.enter_context(found)
+            own = with_base(output, to, base, is_needed=document.base is not None)
+            as_model = to == "huggingface" and not keys
+            which = weights or (default_weights(document) if as_model else None)
+            document = opened.enter_context(weights_of(document, which, as_exported=as_model))
+            tree = pick(document, keys, None)
             if to == "torch" and os.fspath(target).endswith(".ckpt"):
                 tree = with_unstored_marked(as_checkpoint(tree))
             if dtype is not None:
-                tree = _cast(tree, dtype)
-                document = replace(document, metadata=_with_dtype(document.metadata, dtype))
+                tree = rounded(tree, dtype, document.metadata)
+                document = replace(document, metadata=with_dtype(document.metadata, [dtype]))
             document = replace(document, tree=tree)
-            return write(document, to, output, progress, skip_unsupported, untie)
+            return write(document, to, own, progress, skip_unsupported, untie)
 
     return again_if_overtaken(attempt, [source], target)
 
@@ -246,22 +248,13 @@ def target_at(
     return to, Target(store, path, overwrite, compress, shard)
 
 
-def _cast(tree: Any, dtype: str) -> Any:
-    """Tied tensors stay tied."""
-    done: dict[Hashable, LazyTensor] = {}
-    for path, leaf in walk(tree):
-        if is_tensor(leaf) and leaf.data_type.name in FLOATS:
-            done.setdefault(leaf.identity, cast(leaf, ScalarType[dtype], show(path)))
-    if not done:
-        notify(f"there is no floating-point tensor to make {dtype}")
-    return map_tensors(tree, lambda tensor: done.get(tensor.identity, tensor))
-
-
-def _with_dtype(metadata: Mapping[Any, Any], dtype: str) -> Mapping[Any, Any]:
-    """Transformers loads a model in the dtype that its settings name."""
-    if not isinstance(text := metadata.get("config.json"), str):
-        return metadata
-    return {**metadata, "config.json": _DTYPE_SETTING.sub(rf'\1"{dtype}"', text)}
+def with_base(output: Target, to: str, base: Location | None, *, is_needed: bool) -> Target:
+    """A base that no source needs is the one to write differences from."""
+    if base is None or is_needed:
+        return output
+    if to != "tsf":
+        notify(f"the base is not used: the source needs none, and {to} has no differences")
+    return replace(output, base=base)
 
 
 def _as_parts(tree: Any, to: str) -> Any:
@@ -335,8 +328,11 @@ def _untie(tree: Any, quietly: bool) -> Any:
 def _notify_losses(document: Document, tree: Any, to: str) -> None:
     entry = formats.FORMATS[to]
     note_lost_replicas(document)
-    if document.ignored:
-        notify(f"the directory's other files are not converted: {some(document.ignored)}")
+    for loss in document.losses:
+        notify(loss)
+    small = [] if to in ("tsf", "huggingface", *_VOCABULARY_FORMATS) else document.small_files()
+    if others := sorted([*document.ignored, *small]):
+        notify(f"the model's other files are not converted: {some(others)}")
     # safetensors' "format" says only which library wrote the file.
     lost = [str(key) for key in document.metadata if key != "format"]
     if lost and not entry.has_metadata:

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeGuard
 
 from .. import frameworks
+from ..checkpoints.resolve import Resolved
 from ..errors import Mismatch, UnsupportedValue, some, warn
 from ..file import File
 from ..format.descriptors import Compress, ScalarType
@@ -15,9 +16,9 @@ from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
 from ..format.tree import Dense, KeyPath, Object, map_tensors, name_of, show, total_bytes, walk
-from ..pipeline.bases import ABSENT
+from ..pipeline.bases import ABSENT, BaseOpener, refuse_if_base
 from ..runtime.threads import check_cancelled, shielded
-from ..storage import OutputStream, Reader, Store, WriteOptions
+from ..storage import Location, OutputStream, Reader, Store, WriteOptions
 from ..storage.local import PartialFile
 from ..vocabulary import ByteSegmentEncoding
 
@@ -41,8 +42,12 @@ class Document:
     """Where it was taken from a directory of checkpoints, the steps that are there."""
     ignored: Sequence[str] = ()
     """Where it was taken from a model's directory, the other files that are there."""
-    small_files: Mapping[str, bytes] = field(default_factory=dict)
-    """Those that go with its weights into a model's directory, such as a tokenizer's."""
+    small_files: Callable[[], dict[str, bytes]] = dict
+    """Reads those that go with its weights, such as a tokenizer's. Settings are in the metadata."""
+    found: Resolved | None = None
+    """The file that its source stood for."""
+    losses: Sequence[str] = ()
+    """What the file has and the tree lacks, for a conversion to say."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Input:
     """The other files that have been opened for it."""
     pattern: str = ""
     verify: bool = True
-    open_base: Callable[[], Reader] | None = None
+    open_base: BaseOpener | None = None
     json: dict[str, Any] = field(default_factory=dict)
     """Its content, if it is a JSON file."""
     has_fallback: bool = False
@@ -99,7 +104,9 @@ class Target:
     overwrite: bool = False
     compress: Compress = False
     shard_bytes: int = 0
-    base: tuple[Store, str] | None = None
+    base: Location | None = None
+    """What a `.tsf` file is to hold the differences from."""
+    durable: bool = True
 
     def write(self, writing: Writing) -> None:
         self.write_files({self.path: writing})
@@ -107,18 +114,24 @@ class Target:
     def write_bytes(self, data: bytes) -> None:
         self.write(pieces([data]))
 
-    def write_files(self, files: Mapping[str, Writing]) -> None:
+    def write_files(
+        self, files: Mapping[str, Writing], before_commit: Callable[[], object] = lambda: None
+    ) -> None:
         """Commit none until all are written, and the first, which names the others, last."""
-        shielded(lambda: self._write_files(files))
+        shielded(lambda: self._write_files(files, before_commit))
 
-    def _write_files(self, files: Mapping[str, Writing]) -> None:
+    def _write_files(
+        self, files: Mapping[str, Writing], before_commit: Callable[[], object]
+    ) -> None:
         with ExitStack() as stack:
-            options = WriteOptions(exclusive=not self.overwrite)
+            options = WriteOptions(self.durable, exclusive=not self.overwrite)
             for path, writing in files.items():
+                refuse_if_base(self.store, path)
                 writing(output := stack.enter_context(self.store.create(path, options)))
                 if len(files) > 1 and isinstance(output, PartialFile):
                     output.close()
             check_cancelled()
+            before_commit()
 
 
 def pieces(content: Iterable[bytes | Source]) -> Writing:
@@ -247,10 +260,10 @@ def note_lost_replicas(document: Document) -> None:
         notify("where the ranks' replicas of a tensor differed, only rank 0's is taken")
 
 
-def pick_weights(tree: Any, which: str, source: str) -> dict[Any, Any]:
+def pick_weights(tree: Any, which: str, source: str, *, quietly: bool = False) -> dict[Any, Any]:
     """One of a run's models, with a notice of each way in which it is not the stored one."""
     weights, left_out, casts = select_weights(tree, which, source)
-    if left_out:
+    if left_out and not quietly:
         notify(f"the snapshot does not hold the frozen parameters {some(left_out)}")
     if casts:
         notify(f"the {which} weights are cast to the model's dtype: {some(casts)}")

@@ -18,7 +18,7 @@ def as_file(document: Document, opened: ExitStack) -> File:
 class ForeignFile(File):
     """It has no version, features or tensor lists."""
 
-    _has_fallback = False
+    _has_fallback, _accelerator = False, None
 
     def __init__(self, document: Document, opened: ExitStack) -> None:
         self._document, self._opened = document, opened

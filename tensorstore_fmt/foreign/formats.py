@@ -7,7 +7,7 @@ know its content.
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,16 +17,21 @@ from typing import Any
 from .. import frameworks
 from ..checkpoints import history
 from ..checkpoints.resolve import Resolved, file_at, resolve
-from ..errors import CorruptFile, UnsupportedValue
-from ..file import File, needed_files
+from ..errors import CorruptFile, LimitExceeded, UnsupportedValue
+from ..file import File, digest_of, needed_files
 from ..format import header
-from ..format.encoding import encode_tree
+from ..format.descriptors import FLOATS
+from ..format.encoding import EncodedTree, encode_tree
 from ..format.manifest import FormatViolation
+from ..pipeline.base_tensors import BaseTensors
+from ..pipeline.bases import IN_USE, BaseAt, BaseOpener
 from ..pipeline.folder_files import FolderFiles, Open
 from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
 from ..storage import Location, Reader, Store
+from . import model_files
 from .document import Converter, Document, Input, Target
+from .model_files import SETTINGS
 from .streams import Section, open_archive, parse_json, read_all
 
 
@@ -47,7 +52,7 @@ class Format:
 FORMATS = {
     "tsf": Format("formats.TSF", (".tsf",), nests=True, has_metadata=True, compresses=True),
     "safetensors": Format("safetensors.FILE", (".safetensors",), has_metadata=True),
-    "huggingface": Format("safetensors.DIRECTORY", ("/", "\\"), has_metadata=True),
+    "huggingface": Format("model_folders.DIRECTORY", ("/", "\\"), has_metadata=True),
     "torch": Format("torch_file.TORCH", (".pt", ".pth", ".pth.tar", ".ckpt", ".bin"), nests=True),
     "dcp": Format("dcp.DCP", nests=True, is_target=False),
     "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
@@ -71,19 +76,25 @@ _JSON_FORMATS = {
     **dict.fromkeys(("location", "type", "unknownToken", "activeFactor"), "lamp"),
 }
 DCP_METADATA = ".metadata"
-# What stands for a directory that holds no run, in order of preference.
+# What stands for a directory that holds no run, in the order in which its library would look.
 MAIN_FILES = (
     r"model\.safetensors",
-    r".*\.safetensors\.index\.json",
-    r".*\.safetensors",
-    r"pytorch_model\.bin(\.index\.json)?",
+    r"model\.safetensors\.index\.json",
+    r"pytorch_model\.bin",
+    r"pytorch_model\.bin\.index\.json",
+    r"diffusion_pytorch_model\.safetensors\.index\.json",
+    r"diffusion_pytorch_model\.safetensors",
+    r"diffusion_pytorch_model\.bin",
+    r"adapter_model\.safetensors",
+    r"adapter_model\.bin",
+    r".*\.safetensors\.index(\.\w+)?\.json",
+    r"(?!.*-\d{5}-of-\d{5}).*\.safetensors",  # A shard without its index is no model.
     r".*\.tsf",
     re.escape(DCP_METADATA),
     r"__[0-9]+\.metadata",
     r"__0_0\.distcp",  # Only for the error that says what its folder lacks.
 )
-# These travel in the metadata under their own names, so that an export can write them again.
-SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
+_MOST_BASES = 32
 
 
 def converter(name: str) -> Converter:
@@ -128,13 +139,49 @@ def open_document(
         yield resolve(source, read, MAIN_FILES)
 
 
-def base_at(location: Location | None) -> tuple[Store, str] | None:
+def base_at(location: Location | None) -> BaseAt | None:
     """The file that a user's `base` stands for."""
-    return None if location is None else file_at(location)[:2]
+    return None if location is None else (*file_at(location, MAIN_FILES)[:2], _read_base)
 
 
-def opener_of(base: Location | None) -> Callable[[], Reader] | None:
-    return None if base is None else lambda: resolve(base, lambda at: at.store.open_reader(at.path))
+def opener_of(base: Location | None, depth: int = 0) -> BaseOpener:
+    def given(at: Resolved) -> tuple[Reader, Open]:
+        store, path = at[:2]
+        return store.open_reader(path), lambda name: store.open_reader(store.beside(path, name))
+
+    opens = None if base is None else partial(resolve, base, given, MAIN_FILES)
+    return BaseOpener(partial(_read_base, depth=depth), opens)
+
+
+def _read_base(reader: Reader, open_beside: Open, depth: int = 0) -> BaseTensors:
+    with ExitStack() as opened:
+        opened.enter_context(closing(reader))
+        if depth >= _MOST_BASES:
+            raise LimitExceeded(f"{reader.name} ends a chain of more than {_MOST_BASES} bases.")
+        document = read(Input(reader, open_beside, opened, open_base=opener_of(None, depth + 1)))
+        digest = None if document.file is None else digest_of(document.file)
+        return BaseTensors(document.tree, reader, digest, opened)
+
+
+def encode_model(
+    tree: Any,
+    metadata: Mapping[Any, Any] | None,
+    small_files: Mapping[str, bytes],
+    base: Location | None,
+) -> EncodedTree:
+    """`encode_tree` with a model's small files, and with those that only its base has."""
+    encoded = encode_tree(tree, metadata, frameworks.adapt)
+    metadata, own = dict(metadata or {}), len(metadata or ())
+    if base is not None:
+        with open_document(base) as document:
+            small_files = document.small_files() | dict(small_files)
+            floats = [one.data_type.name for one in encoded.sources if one.data_type.name in FLOATS]
+            settings = model_files.with_dtype(model_files.settings_in(document.metadata), floats)
+        # A model's settings belong together, and an adapter has no use for its base's.
+        metadata |= {} if model_files.settings_in(metadata) else settings
+    if len(whole := model_files.with_files(metadata, small_files)) == own:
+        return encoded
+    return replace(encoded, metadata=encode_tree(None, whole, frameworks.adapt).metadata)
 
 
 def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: Any) -> Document:
@@ -149,7 +196,7 @@ def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: 
         return store.open_reader(store.beside(path, name))
 
     file = Input(reader, open_beside, opened, has_fallback=names is not None, **options)
-    document = read_whole(file)
+    document = replace(read_whole(file), found=found)
     if document.file is not None:
         for name in needed_files(document.file) if holds and store.requests == 1 else ():
             with suppress(OSError, CorruptFile):  # It is raised if the file is read.
@@ -158,10 +205,12 @@ def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: 
             return replace(document, tree=found.narrowed(document.file).lazy(), replicas=None)
         line = history.lineage(history.entries_in(names or ()))
         return replace(document, steps=history.steps_of(line))
-    return document if names is None else _with_settings(document, file, names)
+    return document if names is None else _with_small_files(document, file, found)
 
 
-def _with_settings(document: Document, source: Input, names: Sequence[str]) -> Document:
+def _with_small_files(document: Document, source: Input, found: Resolved) -> Document:
+    """A model's directory is its weights, its settings and the files that travel with them."""
+    store, directory, names = found.store, os.path.dirname(found.path), list(found.names or ())
     settings = {}
     for name in (name for name in SETTINGS if name in names):
         try:
@@ -169,9 +218,24 @@ def _with_settings(document: Document, source: Input, names: Sequence[str]) -> D
         except FormatViolation as broken:
             raise CorruptFile(f"{name}, beside {document.path}, is not valid: {broken}.") from None
         settings[name] = json.dumps(content, indent=2) + "\n"
+    for folder in list(filter(model_files.SUBFOLDER.fullmatch, names)):
+        if store.is_directory(inner := store.join(directory, folder)):
+            names.remove(folder)
+            names += (f"{folder}/{name}" for name in store.names(inner))
+
+    def read_small(name: str) -> bytes:
+        with closing(source.open_beside(name)) as reader:
+            return read_all(reader)
+
+    small = list(filter(model_files.travels, names))
     used = {os.path.basename(reader.name) for reader in (source.reader, *source.opened)}
-    ignored = sorted(name for name in names if name not in used and not name.startswith("."))
-    return replace(document, metadata={**document.metadata, **settings}, ignored=ignored)
+    others = (name for name in names if name not in used and name not in small)
+    return replace(
+        document,
+        metadata={**document.metadata, **settings},
+        ignored=sorted(name for name in others if name[0] != "." and not name.endswith(IN_USE)),
+        small_files=lambda: {name: read_small(name) for name in small},
+    )
 
 
 def read_whole(source: Input) -> Document:
@@ -229,13 +293,15 @@ def _read_tsf(source: Input) -> Document:
     file = source.closing.enter_context(File(files, source.verify, None, source.has_fallback))
     replicas, base = files.root.manifest.replicas, files.root.manifest.base
     name = None if base is None else base.location or base.name
-    return Document("tsf", files.tree, files.metadata, file=file, replicas=replicas, base=name)
+    small = partial(model_files.unpacked, files.packed_files, files.name)
+    about: Any = {"file": file, "replicas": replicas, "base": name, "small_files": small}
+    return Document("tsf", files.tree, files.metadata, **about)
 
 
 def _write_tsf(document: Document, target: Target) -> None:
-    encoded = encode_tree(document.tree, document.metadata, frameworks.adapt)
+    encoded = encode_model(document.tree, document.metadata, document.small_files(), target.base)
     options: Any = {"compress": target.compress, "exclusive": not target.overwrite}
-    write_file(encoded, target.store, target.path, base=target.base, **options)
+    write_file(encoded, target.store, target.path, base=base_at(target.base), **options)
 
 
 def _read_of_folder(reader: Reader, open_beside: Open, opened: ExitStack) -> Any:

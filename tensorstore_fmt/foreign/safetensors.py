@@ -1,9 +1,5 @@
-"""safetensors: one file, or a Hugging Face model directory with shards, an index and settings.
+"""A safetensors file: a length, a JSON header, and the tensors' bytes without gaps."""
 
-A file has a length, a JSON header, and the tensors' bytes without gaps.
-"""
-
-import errno
 import json
 import re
 from collections.abc import Hashable, Mapping
@@ -17,7 +13,6 @@ from ..format.encoding import has_state_dict
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor
 from ..format.tree import Dense, Unreadable
-from . import formats
 from .document import (
     Converter,
     Document,
@@ -30,7 +25,6 @@ from .document import (
     notify,
     pieces,
 )
-from .formats import SETTINGS
 from .streams import parse_json
 
 _NAMES = {
@@ -220,99 +214,3 @@ def _as_text(value: object) -> str:
 
 
 FILE = Converter(read, write, lacks)
-
-
-_ADAPTER, _ADAPTER_SETTINGS = "adapter_model.safetensors", SETTINGS[2]
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-
-
-def _read_index(source: Input) -> Document:
-    """The shards that an index names, as one."""
-    places = source.json["weight_map"]
-    valid = isinstance(places, dict) and all(isinstance(name, str) for name in places.values())
-    require(valid, "its weight_map is not a map from tensors to files")
-    tensors: dict[str, Any] = {}
-    metadata: dict[str, str] = {}
-    shards = []
-    for name in sorted(set(places.values())):
-        shard = formats.read(source.beside(name), allowed=("safetensors", "torch"))
-        require(isinstance(shard.tree, dict), f"{name!r} is not a map of tensors")
-        if twice := sorted(map(str, tensors.keys() & shard.tree.keys())):
-            raise FormatViolation(f"more than one shard holds {some(twice)}")
-        tensors.update(shard.tree)
-        metadata.update(shard.metadata)
-        shards.append(shard)
-    if missing := sorted(places.keys() - tensors.keys()):
-        raise FormatViolation(f"its shards lack {some(missing)}")
-
-    checks = [shard.check for shard in shards if shard.check is not None]
-
-    def check() -> None:
-        for check_shard in checks:
-            check_shard()
-
-    return Document("huggingface", tensors, metadata, check if len(checks) == len(shards) else None)
-
-
-def _write_directory(document: Document, target: Target) -> None:
-    store, directory = target.store, target.path
-    present = store.names(directory)
-    metadata = dict(document.metadata)
-    settings = {n: metadata.pop(n) for n in SETTINGS if isinstance(metadata.get(n), str)}
-    known = settings or present
-    is_adapter = _ADAPTER_SETTINGS in known and SETTINGS[0] not in known
-    old = sorted(n for n in present if (n == _ADAPTER if is_adapter else _WEIGHTS.fullmatch(n)))
-    if old and not target.overwrite:
-        raise FileExistsError(
-            errno.EEXIST, "File exists", str(store.public(store.join(directory, old[0])))
-        )
-    weights = prepare(document.tree, metadata)
-    # PEFT knows one name for an adapter's weights, and no shards.
-    files = (
-        {_ADAPTER: writing(*weights)} if is_adapter else _weight_files(*weights, target.shard_bytes)
-    )
-    small = {name: text.encode() for name, text in settings.items()} | dict(document.small_files)
-    for name, content in small.items():
-        if name in present and not target.overwrite:
-            notify(f"the directory's own {name} is kept, in place of the source's")
-        else:
-            files[name] = pieces([content])
-    if not is_adapter and SETTINGS[0] not in (*files, *present):
-        notify(
-            "the source has no config.json, which Transformers needs. Write it with "
-            "model.config.save_pretrained(directory)"
-        )
-    store.make_directory(directory)
-    target.write_files({store.join(directory, name): writing for name, writing in files.items()})
-    # Transformers would take an old single file before a new index.
-    for name in set(old) - files.keys():
-        store.remove(store.join(directory, name))
-
-
-def _weight_files(
-    tensors: dict[str, LazyTensor], metadata: dict[str, str], shard_bytes: int
-) -> dict[str, Writing]:
-    shards: list[dict[str, LazyTensor]] = [{}]
-    size = 0
-    for name, tensor in tensors.items():
-        if shards[-1] and size + tensor.nbytes > shard_bytes:
-            shards.append({})
-            size = 0
-        shards[-1][name] = tensor
-        size += tensor.nbytes
-    if len(shards) == 1:
-        return {_SINGLE: writing(tensors, metadata)}
-    named = {
-        f"model-{number:05d}-of-{len(shards):05d}.safetensors": shard
-        for number, shard in enumerate(shards, 1)
-    }
-    index = {
-        "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-        "weight_map": {name: file for file, shard in named.items() for name in shard},
-    }
-    files = {file: writing(shard, metadata) for file, shard in named.items()}
-    return {_INDEX: pieces([json.dumps(index, indent=2).encode()]), **files}
-
-
-DIRECTORY = Converter(_read_index, _write_directory, lacks)

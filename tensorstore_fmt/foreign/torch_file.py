@@ -8,7 +8,7 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from math import prod
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..format.descriptors import CHUNK_BYTES, ScalarType
 from ..format.encoding import warn_of_attributes
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor, TensorOptions, blocks, dimension_order
-from ..format.tree import Object, Unreadable, map_leaves, show, total_bytes, walk
+from ..format.tree import Object, Unreadable, map_leaves, show, tensors, total_bytes, walk
 from ..restore import load_tree
 from ..runtime.threads import check_cancelled
 from ..storage import OutputStream
@@ -63,6 +63,8 @@ class _Storage:
         self.deflated_in: zipfile.ZipFile | None = None
         """An archive holds a buffer, so it is kept only where the entry cannot be read without."""
         self.is_big_endian = False
+        self.spans: dict[Hashable, tuple[int, int]] = {}
+        """By a view's identity, its first byte and its end."""
         self._source, self._checked, self._lock = source, False, threading.Lock()
 
     def view(
@@ -96,6 +98,8 @@ class _Storage:
         else:
             fill = Spool(row_major, prod(dims) * itemsize).read
         identity = (self, first, dims, strides, data_type, flags) if length else None
+        if length:
+            self.spans[identity] = first, first + length
         options = TensorOptions(order=dimension_order(dims, strides))
         return LazyTensor(dims, data_type, fill, options, identity)
 
@@ -185,7 +189,20 @@ def read(source: Input, spare: int = SPARE_VALUES) -> Document:
         for found in storages.values():
             found.check()
 
-    return Document("torch", tree, check=check if read_layout is _read_archive else None)
+    checks = check if read_layout is _read_archive else None
+    return Document("torch", tree, check=checks, losses=_shared_views(tree, storages.values()))
+
+
+def _shared_views(tree: Any, storages: Iterable[_Storage]) -> list[str]:
+    """A note on the tensors that overlap without being one and the same."""
+    shared: set[Hashable] = set()
+    for storage in storages:
+        reach, farthest = 0, None
+        for identity, (first, end) in sorted(storage.spans.items(), key=lambda item: item[1]):
+            shared.update((identity, farthest) if first < reach else ())
+            reach, farthest = (end, identity) if end > reach else (reach, farthest)
+    names = [show(path) for path, one in tensors(tree) if one.identity in shared] if shared else []
+    return [f"views that share memory become separate tensors: {some(names)}"] if names else []
 
 
 def _read_archive(source: Input, storage: Any, storages: dict[str, _Storage]) -> Any:

@@ -12,6 +12,9 @@ from ..errors import UnsupportedValue
 if TYPE_CHECKING:
     import numpy as np
 
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+"""The floating-point types whose values need no scale."""
+
 
 class ScalarType(IntEnum):
     """The type of a tensor's elements. Each member has its torch dtype's name and number."""

@@ -34,7 +34,11 @@ from .descriptors import (
 
 COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
 FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER = "exponents", "grids", "differences", "folder"
-_FEATURES = (COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER)
+BASE_TENSORS = "base_tensors"
+_FEATURES = {COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER}
+_FEATURES |= {BASE_TENSORS}
+PACKED_FILES = "tensorstore_fmt.files"
+"""The key in the metadata under which a model's small files lie."""
 FEATURES_OF_CODEC = {
     RAW: (),
     ZEROS: (COMPRESSION,),

@@ -132,6 +132,13 @@ def without_wrappers(name: str, wrappers: Collection[str] = WRAPPERS) -> str:
     return ".".join([*(part for part in path if part not in wrappers), last])
 
 
+def unwrapped_model(model: Any) -> Any:
+    """The module inside torch.compile, DDP and their like."""
+    while len(inner := getattr(model, "_modules", ())) == 1 and set(inner) <= POSSIBLE_WRAPPERS:
+        (model,) = model._modules.values()
+    return model
+
+
 def pair_names(
     wanted: Collection[Any], stored: Collection[Any]
 ) -> tuple[dict[Any, Any], list[Any], list[Any]]:

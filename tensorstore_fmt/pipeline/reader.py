@@ -31,6 +31,11 @@ _Piece = tuple[int, int, Sink | None, int]
 """The same, with the address counted from the start of a chunk."""
 
 
+class BaseData(Protocol):
+    def gather(self, ranges: BaseRanges, length: int, verify: bool, scratch: Scratch) -> memoryview:
+        """These ranges of a base's data with zeros between them, read on this thread."""
+
+
 class ChunkCache(threading.local):
     """Each thread's last chunk. Small tensors share chunks, and a stream reads them one by one."""
 
@@ -50,7 +55,7 @@ class ChunkReader:
     """One open `.tsf` file whose header, footer and tables have been checked."""
 
     def __init__(
-        self, reader: Reader, location: str = "", base: "Callable[[], ChunkReader] | None" = None
+        self, reader: Reader, location: str = "", base: Callable[[], BaseData] | None = None
     ) -> None:
         """`base` gives the file's base, open and checked. Only reading differences needs it."""
         self.reader, self._location, self._base = reader, location, base
@@ -73,6 +78,9 @@ class ChunkReader:
         self._addresses = list(accumulate((chunk.length for chunk in chunks), initial=first))
         self._offsets = list(accumulate((chunk.stored_length for chunk in chunks), initial=first))
         self.end = self._addresses[-1]
+
+    def close(self) -> None:
+        self.reader.close()
 
     def everything(self) -> list[Extent]:
         """All the data, to be checked. The header is checked now."""

@@ -18,7 +18,7 @@ from ..format.descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDesc
 from ..format.folders import decode_folder
 from ..format.grids import Grid
 from ..format.header import HEADER_BYTES
-from ..format.manifest import REFERENCES, FormatViolation, Manifest, check_inflation
+from ..format.manifest import PACKED_FILES, REFERENCES, FormatViolation, Manifest, check_inflation
 from ..format.tensors import Contiguous, LazyTensor, LiveTensor, TensorOptions, as_block
 from ..format.tree import KeyPath, show, tensors
 from ..runtime import gc_pause
@@ -48,12 +48,11 @@ class FileSet:
         self,
         reader: Reader,
         open_beside: Callable[[str], Reader],
-        open_base: Callable[[], Reader] | None = None,
+        open_base: bases.BaseOpener | None = None,
     ) -> None:
-        """`open_base` is for a base that the user has named."""
         self.root = ChunkReader(reader, base=partial(FileSet._get_base, weakref.proxy(self)))
         self._open_base = open_base
-        self._base: ChunkReader | None = None
+        self._base: bases.OpenBase | None = None
         self.name = reader.name
         self._open_beside = open_beside
         self._files = self.root.manifest.files()
@@ -76,6 +75,7 @@ class FileSet:
         try:
             check_inflation(referred, sizes, self.name)
             self.tree, self.metadata = self._decode({})
+            self.packed_files = self.metadata.pop(PACKED_FILES, None)
         except BaseException:
             self.close()
             raise
@@ -174,14 +174,14 @@ class FileSet:
     def close(self) -> None:
         self._closed = True
         for file in filter(None, (self.root, self._base, *self._open.values())):
-            file.reader.close()
+            file.close()
         self._open.clear()
         if self.folder is not None:
             self.folder.close()
         # Its tensors refer back to this object, and no cycle may wait for the collector.
         self._cache, self.tree = ChunkCache(), None
 
-    def _get_base(self) -> ChunkReader:
+    def _get_base(self) -> bases.OpenBase:
         with self._lock:
             if self._base is None:
                 self._base = bases.open_for_reading(self.root, self._open_beside, self._open_base)

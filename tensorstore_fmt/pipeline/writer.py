@@ -32,7 +32,8 @@ from ..runtime.threads import OrderedPool, check_cancelled, cores, shielded
 from ..storage import OutputStream, Store, WriteOptions
 from ..storage.retries import repeat_if_lost
 from . import bases
-from .bases import Base
+from .base_tensors import BaseTensors
+from .bases import Base, BaseAt
 
 _PADDING = bytes(ALIGNMENT)
 # Long writes keep a disk busy, and fill the page cache with huge pages, which are quicker to map.
@@ -66,7 +67,7 @@ def write_file(
     exclusive: bool = False,
     clock: tuple[float, float] | None = None,
     before_commit: Callable[[], object] = lambda: None,
-    base: tuple[Store, str] | None = None,
+    base: BaseAt | None = None,
 ) -> Written:
     """Commit a `.tsf` file. Every save, pack, conversion and shard is written by this function."""
     size = sum(source.nbytes for source in encoded.sources if type(source) is not Reference)
@@ -90,9 +91,9 @@ def write_file(
 
 
 def opened_base(
-    encoded: EncodedTree, base: tuple[Store, str] | None, target: str | None = None
+    encoded: EncodedTree, base: BaseAt | None, target: str | None = None
 ) -> AbstractContextManager[Base | None]:
-    return nullcontext() if base is None else bases.open_for_writing(encoded, *base, target)
+    return nullcontext() if base is None else bases.open_for_writing(encoded, target, *base)
 
 
 def write_stream(
@@ -108,9 +109,9 @@ def write_stream(
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
     compress, plans = checked_compress(compress) or base is not None, _plan_chunks(own)
     is_new = compress is True or base or encoded.features - {manifest.SHARDS} or encoded.replicas
-    head = header.encode_header(
-        minor=2 if encoded.folder or encoded.has_places else 1 if is_new else 0
-    )
+    by_tensors = base is not None and isinstance(base.file, BaseTensors)
+    is_newest = encoded.folder or encoded.has_places or by_tensors
+    head = header.encode_header(minor=2 if is_newest else 1 if is_new else 0)
     if compress:
         chunks = _write_compressed(head, plans, output, compress, base)
     elif image := _image_of(own):
@@ -122,6 +123,7 @@ def write_stream(
     if any(tensors.location for tensors in lists):
         features.append(manifest.REFERENCES)
     features += sorted(encoded.features) + [manifest.FOLDER] * bool(encoded.folder)
+    features += [manifest.BASE_TENSORS] * (by_tensors and DIFFERENCES in codecs)
     # Tensors in other files come after the file's own.
     tree = encoded.tree if len(own) == len(numbers) else renumbered(encoded.tree, numbers)
     if (replicas := encoded.replicas) is not None:

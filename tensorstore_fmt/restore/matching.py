@@ -16,7 +16,8 @@ from ..format.descriptors import ScalarType
 from ..format.encoding import has_state_dict
 from ..format.tensors import LazyTensor
 from ..format.tree import MAPPINGS, Dense, KeyPath, Object, children, show, unwrapped, walk
-from ..frameworks import classes, objects, pair_names
+from ..frameworks import classes, objects
+from .adapting import Adaptation, LoadReport
 from .plan import (
     Growable,
     Later,
@@ -47,7 +48,8 @@ def restore(
     rank: tuple[int, int] | None = None,
     verify_first: bool = False,
     device: Any = None,
-) -> None:
+    adaptation: Adaptation | None = None,
+) -> LoadReport:
     """Fill `target` from a lazy tree, which lies at `path` in the file `name`.
 
     rank: this rank and the number of ranks, for a `PerRank`. By default, those of the whole job.
@@ -61,9 +63,10 @@ def restore(
         )
     offered = classes.offered_by(_marked_values(target)) if any(unknown_objects(stored)) else {}
     accelerator = cache(lambda: device_for(target, device))
-    plan = RestorePlan(name, strict, verify, rank or rank_in_job(), offered, accelerator)
+    rank, adaptation = rank or rank_in_job(), adaptation or Adaptation()
+    plan = RestorePlan(name, strict, verify, rank, offered, accelerator, adaptation, path)
     try:
-        if _match_live(plan, target, stored, path) is not None:
+        if _match_live(plan, target, plan.cast(stored, target, path), path) is not None:
             raise TypeError(
                 f"A {type(target).__name__}'s plain values cannot be replaced. Put it in a dict."
             )
@@ -80,6 +83,9 @@ def restore(
             f"their plain parts: {some([show([kind]) for kind in plan.classless])}. Name such a "
             "class with tsf.register."
         )
+    if unused := adaptation.unused():
+        warn(f"No name in {name} or in the target matches {some(unused)}.")
+    return plan.report
 
 
 def _marked_values(target: Any) -> Iterator[Any]:
@@ -116,6 +122,7 @@ def _check(plan: RestorePlan, verify_first: bool) -> None:
                 trial.run()
         if plan.problems:
             listed = "".join(f"\n  {problem}" for problem in plan.problems)
+            listed += "".join(f"\n{text}" for text in plan.advice)
             raise Mismatch(f"{plan.name} does not fit the target, which is unchanged:{listed}")
     except Exception:
         for trial in reversed(plan.trials):
@@ -238,13 +245,18 @@ def _match_live(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> L
         plan.mismatch(path, stored, f"a {type(target).__name__}")
         return None
     keys = list(target) if isinstance(target, dict) else list(range(len(target)))
-    items = _items(plan, stored)
-    pairs, missing, unexpected = pair_names(keys, items)
+    items = plan.renamed(path, as_stored := _items(plan, stored))
+    pairs, missing, unexpected = plan.pair(path, keys, items)
     plan.unmatched(path, missing, unexpected)
+    if (missing or unexpected) and plan.adaptation.advises and isinstance(target, dict):
+        plan.advise(target, as_stored)
     replaced = {}
     for key, stored_key in pairs.items():
-        if (value := _match(plan, target[key], items[stored_key], (*path, key))) is not None:
+        found, before = plan.cast(items[stored_key], target[key], (*path, key)), plan.reported
+        if (value := _match(plan, target[key], found, (*path, key))) is not None:
             replaced[key] = value
+        if plan.reported == before:
+            plan.note_loaded(path, [key])
     if isinstance(target, tuple) and replaced:
         return lambda: tuple(replaced[n]() if n in replaced else v for n, v in enumerate(target))
     plan.actions.append(lambda: [target.__setitem__(key, new()) for key, new in replaced.items()])

@@ -7,7 +7,6 @@ Then the whole module is loaded that way before anything else, and put back if i
 """
 
 import inspect
-import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,11 +19,13 @@ from torch.nn.parameter import is_lazy
 from ..errors import warn
 from ..format.tensors import LazyTensor
 from ..format.tree import KeyPath, Object, show, unwrapped
-from ..frameworks import CHECKPOINTED, POSSIBLE_WRAPPERS, is_dtensor, pair_names, without_wrappers
+from ..frameworks import CHECKPOINTED, POSSIBLE_WRAPPERS, is_dtensor, without_wrappers
 from ..frameworks.torch import DTYPES, is_plain
 from . import tensors
+from .adapting import flattened
 from .loading import ReadPlan
 from .plan import Later, PartialModule, RestorePlan
+from .transformers import as_transformers_reads
 
 # The loading code in these parts of torch changes no value. Code that is not listed takes the
 # slower way, which is right for any code.
@@ -47,11 +48,16 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     keeps_vars = _accepts(module.state_dict, "keep_vars")
     state = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
     own = {id(tensor) for tensor in _tensors_in(module)}
-    stored = _as_transformers_reads(module, state, stored)
-    pairs, missing, unexpected = pair_names(state, stored)
+    as_stored, problems = stored, len(plan.problems)
+    if plan.adaptation.rename:
+        stored = plan.renamed(path, flattened(stored, state))
+    stored = as_transformers_reads(module, state, stored)
+    pairs, missing, unexpected = plan.pair(path, state, stored)
     # A file that came from safetensors has only one name for each tied weight.
     covered = {id(state[name]) for name in pairs} & own | set(map(id, left_out))
+    tied = {name for name in missing if id(state[name]) in covered}
     missing = [name for name in missing if id(state[name]) not in covered]
+    plan.note_loaded(path, [name for name in state if name in pairs or name in tied])
 
     code = _LoadingCode(module)
     renamed = {name: key for name in unexpected if (key := code.key_for(name)) is not None}
@@ -72,7 +78,7 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     on_trial = bool(doubts or renamed or reshaped)
     reads = plan.new_reads() if on_trial else plan.reads
     for name, stored_name in pairs.items():
-        live, found = state[name], stored[stored_name]
+        live, found = state[name], plan.cast(stored[stored_name], state[name], (*path, name))
         if id(live) in own and not on_trial and code.only_copies_into(live, found):
             tensors.match(plan, live, found, (*path, name))
             continue
@@ -81,32 +87,17 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
             load.add(reads, name, found, live)
     for name, key in renamed.items():
         load.add(reads, key, stored[name], None)
+    if len(plan.problems) > problems and plan.adaptation.advises:
+        wanted = {name: value for name, value in state.items() if name not in tied}
+        plan.advise(
+            wanted, flattened(stored if pairs and not plan.adaptation.rename else as_stored, state)
+        )
 
     if on_trial:
         plan.trials.append(_Trial(load, reads, can_refuse=plan.strict or bool(reshaped)))
     elif load.values or code.has_hooks:
         plan.actions.append(load.run)
     plan.actions.append(lambda: _report_empty(module))
-
-
-def _as_transformers_reads(module: nn.Module, state: dict[str, Any], stored: Any) -> Any:
-    """A published model's file may lack the base model's prefix, or have entries that are obsolete.
-
-    A Transformers model declares both, and `from_pretrained` goes by that.
-    """
-    if not isinstance(prefix := getattr(module, "base_model_prefix", None), str):
-        return stored
-    if state.keys().isdisjoint(stored) and any(f"{prefix}.{name}" in state for name in stored):
-        stored = {f"{prefix}.{name}": value for name, value in stored.items()}
-    patterns = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    unsaved = dict(module.named_buffers()).keys() - state.keys()
-    pairs, _, unexpected = pair_names(state, stored)
-    obsolete = {
-        n for n in unexpected if n in unsaved or any(re.search(p, str(n)) for p in patterns)
-    }
-    if not (pairs and obsolete):
-        return stored
-    return {name: value for name, value in stored.items() if name not in obsolete}
 
 
 class _LoadingCode:

@@ -5,10 +5,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from ..format.descriptors import ScalarType
+from ..format.descriptors import FLOATS, ScalarType
+from ..format.loop_record import cast
 from ..format.tensors import LazyTensor, same_bytes
-from ..format.tree import MAPPINGS, SEQUENCES, SETS, KeyPath, Object, Sparse, Unreadable, show
-from ..frameworks import classes
+from ..format.tree import (
+    MAPPINGS,
+    SEQUENCES,
+    SETS,
+    KeyPath,
+    Object,
+    Sparse,
+    Unreadable,
+    name_of,
+    show,
+)
+from ..frameworks import classes, pair_names
+from .adapting import Adaptation, LoadReport, advice
 from .loading import Accelerator, ReadPlan
 
 Value = TypeVar("Value")
@@ -90,7 +102,11 @@ class RestorePlan:
         rank: tuple[int, int],
         offered: Mapping[str, type],
         accelerator: Accelerator,
+        adaptation: Adaptation,
+        root: KeyPath,
     ) -> None:
+        self.adaptation, self.report, self._root = adaptation, LoadReport(), root
+        self.advice: dict[str, None] = {}
         self.name, self.strict, self.verify = name, strict, verify
         self.rank, self.world_size = rank
         self.offered, self._accelerator = offered, accelerator
@@ -113,8 +129,63 @@ class RestorePlan:
     def problem(self, path: KeyPath, text: str) -> None:
         self.problems.append(f"{show(path)}: {text}")
 
-    def unmatched(self, path: KeyPath, missing: Iterable[Any], unexpected: Iterable[Any]) -> None:
+    def _name(self, path: KeyPath, key: Any) -> str:
+        return name_of((*path[len(self._root) :], key), ".")
+
+    def renamed(self, path: KeyPath, stored: dict[Any, Any]) -> dict[Any, Any]:
+        return self.adaptation.renamed(self._name(path, ""), stored)
+
+    def pair(
+        self, path: KeyPath, wanted: Collection[Any], stored: Collection[Any]
+    ) -> tuple[dict[Any, Any], list[Any], list[Any]]:
+        """What `pair_names` gives, without the names that the caller skips."""
+        pairs, missing, unexpected = pair_names(wanted, stored)
+        if not self.adaptation.skip:
+            return pairs, missing, unexpected
+        place, names = self._name(path, ""), (*wanted, *unexpected)
+        left = {name: None for name in names if self.adaptation.skips(place, name_of((name,)))}
+        self.report.skipped.extend(self._name(path, name) for name in left)
+        return (
+            {name: other for name, other in pairs.items() if name not in left},
+            [name for name in missing if name not in left],
+            [name for name in unexpected if name not in left],
+        )
+
+    @property
+    def reported(self) -> int:
+        return sum(map(len, vars(self.report).values()))
+
+    def note_loaded(self, path: KeyPath, keys: Iterable[Any]) -> None:
+        place = self._name(path, "")
+        self.report.loaded.extend(place + (k if type(k) is str else show([k])) for k in keys)
+
+    def cast(self, stored: Any, live: Any, path: KeyPath) -> Any:
+        """A stored float tensor in the live one's dtype, if the caller has asked for that."""
+        if not isinstance(stored, LazyTensor) or stored.data_type.name not in FLOATS:
+            return stored
+        if self.adaptation.cast or self.adaptation.advises:
+            wanted = str(getattr(live, "dtype", "")).removeprefix("torch.")
+            if wanted in FLOATS and wanted != stored.data_type.name:
+                if self.adaptation.cast:
+                    result = cast(stored, ScalarType[wanted], show(path))
+                    result.identity = stored.identity, wanted  # Tied tensors stay tied.
+                    return result
+                self.advice["With cast=True, floats take the target's dtypes."] = None
+        return stored
+
+    def advise(self, wanted: Mapping[Any, Any], stored: Mapping[Any, Any]) -> None:
+        ours, theirs = (
+            {str(name): _shape_of(value) for name, value in one.items()} for one in (wanted, stored)
+        )
+        if text := advice(ours, theirs):
+            self.advice[text] = None
+
+    def unmatched(
+        self, path: KeyPath, missing: Collection[Any], unexpected: Collection[Any]
+    ) -> None:
         """Names on one side only: problems if strict, and otherwise left alone."""
+        self.report.missing.extend(self._name(path, key) for key in missing)
+        self.report.unexpected.extend(self._name(path, key) for key in unexpected)
         found = self.problems if self.strict else self.skipped
         found += (f"{show((*path, key))}: not in the checkpoint" for key in missing)
         found += (f"{show((*path, key))}: not in the target" for key in unexpected)
@@ -159,6 +230,13 @@ class RestorePlan:
     def is_claimed(self, memory: Hashable, stored: LazyTensor) -> bool:
         """Whether the target's memory is to be filled from another tensor already."""
         return memory in self._claimed and self._claimed[memory][0].identity != stored.identity
+
+
+def _shape_of(value: Any) -> tuple[int, ...] | None:
+    try:
+        return value.dims if isinstance(value, LazyTensor) else tuple(value.shape)
+    except (AttributeError, RuntimeError):  # It is no tensor, or one of a lazy module.
+        return None
 
 
 def unknown_objects(stored: Any) -> Iterator[Object]:

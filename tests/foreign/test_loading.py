@@ -138,7 +138,8 @@ def harmless():
 def test_harmless_types_are_read_from_a_pickle_of_any_protocol(protocol, zipped):
     torch.save(harmless(), "a.pt", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
     assert_equal(tsf.load("a.pt"), harmless())
-    convert("a.pt", "a.tsf")
+    with pytest.warns(match="views that share memory"):
+        convert("a.pt", "a.tsf")
     assert_equal(tsf.load("a.tsf"), harmless())
 
 

@@ -97,7 +97,6 @@ def test_a_sharded_model_goes_in_and_out_and_loads_in_transformers_with_its_ties
 def test_a_subtree_with_both_tied_names_loads_in_transformers():
     model = tiny_gpt2()
     tsf.save({"model": model, "step": 3}, "a.tsf")
-    model.config.save_pretrained("out")
     with pytest.warns(ConversionWarning, match="lm_head.weight = transformer.wte.weight"):
         convert("a.tsf", "out", "model")
     loaded = type(model).from_pretrained("out")

@@ -89,10 +89,8 @@ def test_a_missing_changed_or_damaged_base_is_named(pair):
         tsf.load(path)
 
 
-def test_only_another_whole_file_can_be_a_base(pair, tmp_path):
+def test_a_file_cannot_be_its_own_base(pair, tmp_path):
     base, path, new = pair
-    with pytest.raises(tsf.UnsupportedValue, match="holds differences itself"):
-        tsf.save(new, tmp_path / "third.tsf", base=path)
     with pytest.raises(ValueError, match="its own base"):
         tsf.save(new, base, base=base)
     assert sorted(tmp_path.glob("*.tsf")) == [base, path]
