@@ -18,7 +18,7 @@ from .foreign.runs import default_weights, weights_of
 from .format.descriptors import Compress, checked_compress
 from .format.encoding import EncodedTree, encode_tree
 from .format.tree import subtree
-from .frameworks.pretrained import is_instance, model_settings
+from .frameworks.pretrained import is_instance, with_settings
 from .pipeline.writer import opened_base, rehearse, write_file, write_stream
 from .restore import Adaptation, LoadReport, PerRank
 from .runtime import gc_pause
@@ -91,11 +91,7 @@ def save(
 
 
 def _encode(tree: Any, metadata: Any, base: Location | None) -> EncodedTree:
-    """A model of Transformers, diffusers or PEFT is saved with its settings."""
-    settings = model_settings(tree.get("model") if type(tree) is dict else tree)
-    if settings and isinstance(metadata, Mapping | None):
-        metadata = settings | dict(metadata or {})
-    return formats.encode_model(tree, metadata, {}, base)
+    return formats.encode_model(tree, with_settings(tree, metadata), {}, base)
 
 
 def check(tree: Any, *, compress: Compress = False) -> None:

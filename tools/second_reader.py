@@ -31,6 +31,7 @@ TABLE = """0 uint8 1, 1 int8 1, 2 int16 2, 3 int32 4, 4 int64 8, 5 float16 2, 6 
 NAME = {int(code): name for code, name, _ in map(str.split, TABLE.split(","))}
 WIDTH = {int(code): int(width) for code, _, width in map(str.split, TABLE.split(","))}
 FEATURES = {"compression", "references", "shards", "objects", "exponents", "grids", "differences"}
+FEATURES |= {"base_tensors", "templates", "empty_tokens"}
 NOT_NUMPY = (8, 45)
 NIL = type(None)
 
@@ -172,7 +173,7 @@ def decode_differences(stored, base):
 DECODERS = {2: decode_planes, 3: decode_exponents, 4: decode_differences}
 
 
-def read_vocabulary(record):
+def read_vocabulary(record, features):
     need("V1", map_of(record, rule=str))
     need("V0", record["rule"] in ("longest", "first", "tiktoken", "tokenizers"))
     need("V1", map_of(record, unknown_byte=int, special_tokens=dict, definition=str))
@@ -181,7 +182,9 @@ def read_vocabulary(record):
     need("V1", array_of([*special.values()], int))
     need("V1", type(record.get("unknown_token", "")) in (int, NIL))
     need("V2", len(segments) == len(ids))
-    need("V3", all(1 <= len(item) <= 4096 for item in [*segments, *map(str.encode, special)]))
+    filled = [item for item in segments if item or record["rule"] != "tiktoken"]
+    need("V3", all(1 <= len(item) <= 4096 for item in [*filled, *map(str.encode, special)]))
+    need("M4", filled == segments or "empty_tokens" in features)
     used = [*ids, *special.values()]
     need("V4", all(0 <= item < 2**31 for item in [*used, record["unknown_token"] or 0]))
     need("V5", len(set(used)) == len(used))
@@ -189,6 +192,11 @@ def read_vocabulary(record):
     need("V7", 0 <= record["unknown_byte"] <= 255)
     need("V8", (record["definition"] == "") == (record["rule"] in ("longest", "first")))
     keys = ("rule", "ids", "unknown_token", "unknown_byte", "special_tokens", "definition")
+    template = record.get("template", [[], []])
+    need("V9", row_of(template, list, list) and all(array_of(side, int) for side in template))
+    need("V9", {*template[0], *template[1]} <= set(used))
+    need("M4", not any(template) or "templates" in features)
+    keys += ("template",) * any(template)
     return {key: record[key] for key in keys} | {"segments": [item.hex() for item in segments]}
 
 
@@ -280,13 +288,17 @@ class Container:
         need("D2", [*edges, length] == sorted([*edges, length]))
         found = bytearray(length)
         for start, address, count in ranges:
-            need("D5", 64 <= address <= len(self.base) - count)
+            by_tensors = "base_tensors" in self.features
+            need("D7" if by_tensors else "D5", 64 <= address <= len(self.base) - count)
+            need("D7", not by_tensors or start % 64 == address % 64 == count % 64 == 0)
             found[start : start + count] = self.base[address : address + count]
         return found
 
     @functools.cached_property
     def base(self):
         location, digest, _ = self.manifest["base"]
+        if "base_tensors" in self.features:
+            return data_of_tensors(self.directory / location, digest)
         try:
             other = Container(self.directory / location, referred_to=True)
         except (Refused, OSError) as error:
@@ -333,12 +345,38 @@ class Container:
         return other
 
 
+def data_of_tensors(path, digest):
+    """This reader knows no other format, and takes only whole tensors in dicts and lists."""
+
+    def named(node, keys):
+        match node:
+            case ["tensor", number, *_]:
+                yield ".".join(keys), *base.tensors[number]
+            case ["dict", *items] | ["ordered", _, *items]:
+                for key, item in zip(items[::2], items[1::2], strict=True):
+                    yield from named(item, [*keys, str(key)])
+            case ["list" | "tuple", *items]:
+                for position, item in enumerate(items):
+                    yield from named(item, [*keys, str(position)])
+
+    try:
+        base = Container(path)
+    except (Refused, OSError) as error:
+        raise Refused("D7") from error
+    tensors = sorted(named(base.manifest["tree"], []), key=lambda row: row[0])
+    rows = [[*row[:3], xxhash.xxh3_128_digest(row[3])] for row in tensors]
+    need("D7", digest in (base.digest, xxhash.xxh3_128_digest(msgpack.packb(rows))))
+    return bytes(64) + b"".join(row[3] + bytes(-len(row[3]) % 64) for row in tensors)
+
+
 class Tree:
     """Turns nodes into their JSON form. `plain` is set inside metadata."""
 
     def __init__(self, file):
         self.file, self.ties, self.owners = file, {}, {}
-        self.vocabularies = [read_vocabulary(item) for item in file.manifest["vocabularies"]]
+        self.vocabularies = [
+            read_vocabulary(item, file.features) for item in file.manifest["vocabularies"]
+        ]
 
     def read(self, node, plain=False):
         torch_tags = ("dtype", "device", "size", "tensor", "sharded", "coo", "csr")

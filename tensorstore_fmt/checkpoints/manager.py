@@ -16,6 +16,7 @@ from ..format.descriptors import Compress, checked_compress
 from ..format.folders import Folder
 from ..format.loop_record import Stage, read_loop
 from ..format.tensors import Source
+from ..frameworks.pretrained import with_settings
 from ..storage import Location, Store
 from . import history
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
@@ -136,6 +137,7 @@ class Checkpoints:
             Locked: If another job has taken the directory over, or it has been moved.
             OSError: If this save fails, or the background save before it has failed.
         """
+        metadata = with_settings(tree, metadata)
         plan = self._plan(f"save(background={bool(background)})", step, tag, tree, metadata)
         write = partial(self._write, plan, operator.index(step), tag, self._retention)
         self._saves.save(plan, write, background=background, overlap=overlap)

@@ -25,6 +25,7 @@ from ..foreign import model_files, model_folders
 from ..foreign.document import Document, Target
 from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from ..foreign.runs import open_model
+from ..format.loop_record import read_loop
 from ..format.tensors import PLAIN
 from ..format.tree import map_tensors
 from ..restore import Adaptation, ReadPlan, restore
@@ -118,6 +119,12 @@ def _load(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -
     document = replace(document, tree=weights, metadata={**document.metadata, **settings})
     is_quantized = "quantization_config" in model_files.parsed(settings.get(CONFIG))
     is_adapter = "peft" in library or model_folders.is_adapter(settings, weights)
+    loop = document.file and read_loop(document.file.lazy(), document.path)
+    if loop and loop.left_out and not is_adapter:
+        raise Mismatch(
+            f"{document.path} leaves out the frozen parameters {some(loop.left_out, 3)}. Load the "
+            "model that the run started from, and fill it with load_into(..., strict=False)."
+        )
     is_custom = options.get("trust_remote_code") and "auto_map" in settings.get(CONFIG, "")
     if "transformers" in library and not (is_quantized or is_adapter or is_custom):
         settings.pop(ADAPTER_CONFIG, None)

@@ -15,17 +15,7 @@ from ..format.tree import unwrapped
 from ..frameworks import REPLICATED, without_wrappers
 from ..pipeline.bases import refuse_if_base
 from . import formats, model_files
-from .document import (
-    Converter,
-    Document,
-    Input,
-    Target,
-    Writing,
-    by_dotted_name,
-    is_tensor,
-    notify,
-    pieces,
-)
+from .document import Converter, Document, Input, Target, Writing, by_dotted_name, notify, pieces
 from .model_files import ADAPTER_CONFIG, CONFIG
 from .safetensors import lacks, prepare, writing
 from .streams import read_all
@@ -69,8 +59,9 @@ def _read_index(source: Input) -> Document:
 def state_of(document: Document) -> dict[str, Any]:
     """A state dict without wrappers' names. It may lie under "model" or "state_dict"."""
     tree = unwrapped(document.tree)
-    if isinstance(tree, dict) and not any(map(is_tensor, tree.values())):
-        tree = unwrapped(tree.get("model", tree.get("state_dict", tree)))
+    if isinstance(tree, dict):
+        inner = unwrapped(tree.get("model", tree.get("state_dict")))
+        tree = inner if isinstance(inner, dict) else tree
     if not isinstance(tree, dict) or not tree or not all(type(name) is str for name in tree):
         raise Mismatch(f"{document.path} holds no state dict. Pick one with `tsf pack --key`.")
     return _without_wrappers(tree)
@@ -85,11 +76,9 @@ def _without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def has_peft_base(state: Mapping[str, Any]) -> bool:
     """Whether it is the whole state of a live PEFT model."""
-    return (
-        bool(peft_base(state))
-        and any(".base_layer." in name for name in state)
-        and any(map(_OF_THE_ADAPTER.search, state))
-    )
+    layers = (name for name in peft_base(state) if not name.endswith("bias"))
+    has_layers = any(f"{_PEFT_ROOT}{name}" not in state for name in layers)
+    return has_layers and any(map(_OF_THE_ADAPTER.search, state))
 
 
 def peft_base(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -106,18 +95,23 @@ def is_adapter(settings: Mapping[str, Any] | Sequence[str], state: Mapping[str, 
     return ADAPTER_CONFIG in settings and (CONFIG not in settings or is_pefts)
 
 
-def _as_adapter(state: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+def _as_adapter(state: dict[str, LazyTensor], settings: Mapping[str, str]) -> dict[str, LazyTensor]:
     """A live PEFT model's adapter under the names in PEFT's files. A saved one stays as it is."""
-    live = {name: one for name, one in state.items() if _OF_THE_ADAPTER.search(name)}
+    if not (live := list(filter(_OF_THE_ADAPTER.search, state))):
+        return state
     if unknown := [name for name in live if not re.search(r"\.(lora_|ia3_|modules_to)", name)]:
         raise UnsupportedValue(
             f"Only PEFT knows what to call {some(unknown, 3)} in a file. Build the model, fill it "
             "with load_into, and call its save_pretrained."
         )
-    renamed = {_OF_THE_ADAPTER.sub("", name): one for name, one in live.items()}
+    if has_peft_base(state):
+        trained = str(model_files.parsed(settings.get(ADAPTER_CONFIG)).get("bias"))
+        ending = {"all": "bias", "lora_only": ".base_layer.bias"}.get(trained, ())
+        state = {name: state[name] for name in (*live, *(n for n in state if n.endswith(ending)))}
     return {
-        re.sub(r"(magnitude_vector)\.weight$", r"\1", n): t for n, t in renamed.items()
-    } or state
+        re.sub(r"(?<=magnitude_vector)\.weight$", "", _OF_THE_ADAPTER.sub("", name)): tensor
+        for name, tensor in state.items()
+    }
 
 
 def write_for_loading(document: Document, target: Target, *, as_adapter: bool) -> None:
@@ -132,7 +126,11 @@ def write_for_loading(document: Document, target: Target, *, as_adapter: bool) -
         k: v for k, v in metadata.items() if k not in model_files.SETTINGS
     }
     stem = _PEFT if as_adapter else _stem(settings.get(CONFIG), ())
-    files = {f"{stem}.safetensors": writing(_as_adapter(state) if as_adapter else state, metadata)}
+    files = {
+        f"{stem}.safetensors": writing(
+            _as_adapter(state, settings) if as_adapter else state, metadata
+        )
+    }
     small = {n: data for n, data in document.small_files().items() if model_files.travels(n)}
     small |= {name: text.encode() for name, text in settings.items()}
     _commit(target, files | {name: pieces([data]) for name, data in small.items()}, [])
@@ -153,7 +151,7 @@ def _write_directory(document: Document, target: Target) -> None:
     if is_adapter(settings or present, state):
         if has_peft_base(state):
             notify("a folder for PEFT holds only the adapter, so the base model is left out")
-        stem, state = _PEFT, _as_adapter(state)
+        stem, state = _PEFT, _as_adapter(state, settings)
         settings.pop(CONFIG, None)  # Transformers would look for a whole model beside it.
     else:
         stem = _stem(settings.get(CONFIG) or _own_config(target, present), present)

@@ -54,8 +54,12 @@ def from_tokenizer_json(content: dict[str, Any]) -> ByteSegmentEncoding:
     try:
         _check_byte_level(content)
         model, added = content["model"], content.get("added_tokens") or []
-        special = {token["content"]: token["id"] for token in added if token.get("special")}
         table = {id_: _read(token) for token, id_ in model["vocab"].items()}
+        # An added token such as "é" has the id of the byte that is spelled so, which stays a byte.
+        added = [
+            t for t in added if not (t["content"] in _READING and t["content"] in model["vocab"])
+        ]
+        special = {token["content"]: token["id"] for token in added if token.get("special")}
         table.update((token["id"], token["content"].encode()) for token in added)
         for id_ in special.values():
             table.pop(id_, None)
@@ -66,12 +70,49 @@ def from_tokenizer_json(content: dict[str, Any]) -> ByteSegmentEncoding:
             rule="tokenizers",
             # One spelling, so that files that differ only in layout give equal vocabularies.
             definition=_dump(content).decode(),
+            template=_template(content.get("post_processor")),
         )
         if changes := _text_changes(content):
             notify(f"this tokenizer changes text ({some(changes)}), so decoding may differ from it")
     except (KeyError, TypeError, AttributeError, ValueError, RecursionError) as error:
         raise FormatViolation(f"a field is missing or malformed ({error!r:.200})") from None
     return vocabulary
+
+
+def _template(step: dict[str, Any] | None) -> tuple[list[int], list[int]]:
+    """The ids that a post-processor puts before and after one text."""
+    before: list[int] = []
+    after: list[int] = []
+    if step and step["type"] == "Sequence":
+        for first, last in map(_template, step["processors"]):
+            before, after = first + before, after + last
+    elif step and step["type"] in ("RobertaProcessing", "BertProcessing"):
+        before, after = [step["cls"][1]], [step["sep"][1]]
+    elif step and step["type"] == "TemplateProcessing":
+        side = before
+        for piece in step["single"]:
+            if "Sequence" in piece:
+                side = after
+            else:
+                side += step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+    return before, after
+
+
+def _post_processor(vocabulary: ByteSegmentEncoding, names: dict[int, str]) -> Any:
+    if not any(vocabulary.template):
+        return None
+    sides = dict(zip(("before", "after"), vocabulary.template, strict=True))
+    before, after = ({"SpecialToken": {"id": side, "type_id": 0}} for side in sides)
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [before, first, after],
+        "pair": [before, first, after, before, second, after],
+        "special_tokens": {
+            side: {"id": side, "ids": ids, "tokens": [names[id_] for id_ in ids]}
+            for side, ids in sides.items()
+        },
+    }
 
 
 def _to_tokenizer_json(vocabulary: ByteSegmentEncoding) -> bytes:
@@ -91,9 +132,8 @@ def _to_tokenizer_json(vocabulary: ByteSegmentEncoding) -> bytes:
     if clashes := sorted(special.keys() & tokens.keys()):
         raise UnsupportedValue(f"special tokens are spelled like segments: {some(clashes)}")
     tokens.update(special)
-    unknown = None
+    unknown, names = None, {id_: token for token, id_ in tokens.items()}
     if vocabulary.unknown_token is not None:
-        names = {id_: token for token, id_ in tokens.items()}
         unknown = names.get(vocabulary.unknown_token, "<| unknown |>")
         tokens[unknown] = vocabulary.unknown_token
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -107,7 +147,7 @@ def _to_tokenizer_json(vocabulary: ByteSegmentEncoding) -> bytes:
             ],
             "normalizer": None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "post_processor": None,
+            "post_processor": _post_processor(vocabulary, names),
             "decoder": _BYTE_LEVEL,
             "model": {**model, "ignore_merges": True},
         }
@@ -271,7 +311,8 @@ def _parse(text: str) -> list[tuple[bytes, int]]:
         if line.strip():
             try:
                 segment, rank = line.split()
-                ranks.append((base64.b64decode(segment, validate=True), int(rank)))
+                data = b"" if segment == "=" else base64.b64decode(segment, validate=True)
+                ranks.append((data, int(rank)))
             except ValueError:
                 raise FormatViolation(
                     f"line {number} is not base64 and a rank: {line!r:.60}"
@@ -318,13 +359,15 @@ def _to_ranks(vocabulary: ByteSegmentEncoding) -> bytes:
         notify(f"a tiktoken file does not hold the pattern, which is {pattern}")
     elif same_ids:
         notify("a tiktoken file does not hold the pattern that splits the text")
+    if any(vocabulary.template):
+        notify(f"a tiktoken file does not hold the ids around a text: {vocabulary.template}")
     if special := vocabulary.special_tokens:
         notify(f"a tiktoken file does not hold the special tokens: {dict(special)!r:.400}")
     return _lines(sorted(vocabulary.encoding, key=lambda entry: entry[1]))
 
 
 def _lines(ranks: Iterable[tuple[bytes, int]]) -> bytes:
-    return b"".join(b"%s %d\n" % (base64.b64encode(segment), rank) for segment, rank in ranks)
+    return b"".join(b"%s %d\n" % (base64.b64encode(part) or b"=", rank) for part, rank in ranks)
 
 
 TOKENIZER_JSON = Converter(_read_json, _write_json, lacks)

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from ..errors import CorruptFile, LimitExceeded, UnsupportedVersion
 from ..vocabulary import ByteSegmentEncoding
+from ..vocabulary.encoding import features_of
 from . import boxes, grids, limits
 from .descriptors import MAX_DIMS, ScalarType, numpy_dtype
 from .manifest import (
@@ -79,11 +80,14 @@ class _Decoder:
     def _record(self, record: Any) -> ByteSegmentEncoding:
         require(type(record) is dict, "a vocabulary is not a map")
         try:
-            return ByteSegmentEncoding.from_record(record)
+            vocabulary = ByteSegmentEncoding.from_record(record)
         except CorruptFile as error:
             raise FormatViolation(str(error).rstrip(".")) from None
         except UnsupportedVersion as error:
             raise UnsupportedVersion(f"{self._name}: {error}") from None
+        is_declared = features_of(vocabulary) <= set(self._manifest.features)
+        require(is_declared, "a vocabulary needs a feature that is not declared")
+        return vocabulary
 
     def _node(self, node: Any) -> Any:
         if type(node) is not list:

@@ -10,6 +10,7 @@ import msgpack
 from ..errors import LimitExceeded, UnsupportedValue, some, warn
 from ..runtime import gc_pause
 from ..vocabulary import ByteSegmentEncoding
+from ..vocabulary.encoding import features_of
 from . import boxes, grids, limits
 from .decoding import bare_key
 from .manifest import AS_TENSORS, GRIDS, OBJECTS, SHARDS, FormatViolation, Replicas, decode_dims
@@ -358,6 +359,7 @@ class _Encoder:
         if id(value) not in self._vocabularies:
             self._vocabularies[id(value)] = len(self.vocabularies), value
             self.vocabularies.append(value.to_record())
+            self.features |= features_of(value)
         return ["vocabulary", self._vocabularies[id(value)][0]]
 
     def _require_tree(self) -> None:

@@ -13,6 +13,7 @@ from xxhash import xxh3_128
 
 from ..errors import CorruptFile, LimitExceeded
 from ..runtime import core
+from ..vocabulary.encoding import EMPTY_TOKENS, TEMPLATES
 from . import header, limits
 from .descriptors import (
     ALIGNMENT,
@@ -35,8 +36,9 @@ from .descriptors import (
 COMPRESSION, REFERENCES, SHARDS, OBJECTS = "compression", "references", "shards", "objects"
 FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER = "exponents", "grids", "differences", "folder"
 BASE_TENSORS = "base_tensors"
-_FEATURES = {COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE, FOLDER}
-_FEATURES |= {BASE_TENSORS}
+_FEATURES = {COMPRESSION, REFERENCES, SHARDS, OBJECTS, FAST_CODEC, GRIDS, FROM_A_BASE}
+FEATURES_OF_1_2 = {FOLDER, BASE_TENSORS, TEMPLATES, EMPTY_TOKENS}
+_FEATURES |= FEATURES_OF_1_2
 PACKED_FILES = "tensorstore_fmt.files"
 """The key in the metadata under which a model's small files lie."""
 FEATURES_OF_CODEC = {

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +13,17 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def with_settings(tree: Any, metadata: Any) -> Any:
+    """A save's metadata, with the settings of a model that is its tree or its entry "model"."""
+    settings = model_settings(tree.get("model") if type(tree) is dict else tree)
+    is_valid = isinstance(metadata, Mapping | None)
+    return settings | dict(metadata or {}) if settings and is_valid else metadata
+
+
 def model_settings(model: Any) -> dict[str, str]:
     """The JSON files that its `save_pretrained` would write, by name. Any other value has none."""
     model, found = unwrapped_model(model), {}
-    with suppress(TypeError, ValueError):  # Settings that are no JSON must not stop a save.
+    with suppress(AttributeError, TypeError, ValueError):  # Odd settings must not stop a save.
         if is_instance(model, "peft.peft_model", "PeftModel"):
             if list(model.peft_config) == ["default"]:
                 adapter = model.peft_config["default"].to_dict()

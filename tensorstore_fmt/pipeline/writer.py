@@ -111,6 +111,7 @@ def write_stream(
     is_new = compress is True or base or encoded.features - {manifest.SHARDS} or encoded.replicas
     by_tensors = base is not None and isinstance(base.file, BaseTensors)
     is_newest = encoded.folder or encoded.has_places or by_tensors
+    is_newest = is_newest or encoded.features & manifest.FEATURES_OF_1_2
     head = header.encode_header(minor=2 if is_newest else 1 if is_new else 0)
     if compress:
         chunks = _write_compressed(head, plans, output, compress, base)

@@ -30,7 +30,10 @@ def as_transformers_reads(module: nn.Module, state: dict[str, Any], stored: Any)
     model, library = unwrapped_model(module), sys.modules.get("transformers.modeling_utils")
     if library is None or not isinstance(model, library.PreTrainedModel):
         return stored
-    if not pair_names(state, stored)[2] or not all(type(name) is str for name in stored):
+    pairs, _, unexpected = pair_names(state, stored)
+    shapes = ((state[name], getattr(stored[other], "dims", None)) for name, other in pairs.items())
+    fits = not unexpected and all(dims is None or dims == _shape(one) for one, dims in shapes)
+    if fits or not all(type(name) is str for name in stored):
         return stored
     own = {without_wrappers(name): value for name, value in model.state_dict().items()}
     stored = _converted(model, own, stored)
@@ -46,6 +49,10 @@ def as_transformers_reads(module: nn.Module, state: dict[str, Any], stored: Any)
         or any(re.search(pattern, name) for pattern in patterns)
     }
     return {name: value for name, value in stored.items() if not (pairs and name in obsolete)}
+
+
+def _shape(value: Any) -> Any:
+    return None if nn.parameter.is_lazy(value) else getattr(value, "shape", None)
 
 
 def names_in_model(model: Any, own: Any, names: Collection[str]) -> dict[str, tuple[str, Any, Any]]:

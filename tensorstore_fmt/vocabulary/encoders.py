@@ -91,7 +91,9 @@ _TextEncoder = Callable[[str, bool], list[int]]
 # How much text on each side of a cut is encoded, whole and in two, to see that the cut is harmless.
 _WINDOW = 512
 _CUTS_TRIED = 32
-_END_OF_WORD = re.compile(rb"\s(?=\S)")  # searched for in reversed text
+# Where a word may end: before white space, after a line, or before the punctuation of a script that
+# has no spaces. Each pattern has the byte after the cut first, for a search in reversed text.
+_CUTS = (rb"\s(?=\S)", rb"\S(?=\n)", rb"(?<=[\x81\x82]\x80)\xe3|(?<=[\x81\x8c\x9f]\xbc)\xef")
 
 
 class LibraryEncoder:
@@ -130,7 +132,9 @@ class LibraryEncoder:
     def _last_cut(self, data: bytes, special: bool) -> int:
         """The end of a late word at which the text can be cut without changing its ids, or 0."""
         limit = max(len(data) - _WINDOW, 0)
-        for match in itertools.islice(_END_OF_WORD.finditer(data[limit::-1]), _CUTS_TRIED):
+        backwards = data[limit::-1]
+        each = (itertools.islice(re.finditer(one, backwards), _CUTS_TRIED) for one in _CUTS)
+        for match in itertools.chain.from_iterable(each):
             cut = limit - match.start()
             before, after = data[max(cut - _WINDOW, 0) : cut], data[cut : cut + _WINDOW]
             apart = self._ids(before, special) + self._ids(after, special)

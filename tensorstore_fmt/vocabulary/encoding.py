@@ -26,6 +26,7 @@ UNCOVERED = -1
 
 LIBRARY_RULES = ("tiktoken", "tokenizers")
 RULES = ("longest", "first", *LIBRARY_RULES)
+TEMPLATES, EMPTY_TOKENS = "templates", "empty_tokens"
 MAX_ID = 2**31 - 1
 MAX_SEGMENT_BYTES = 4096
 
@@ -63,6 +64,7 @@ class ByteSegmentEncoding:
             as in lamp. "tiktoken" and "tokenizers" leave it to that library.
         definition: For "tiktoken", the pattern that splits the text. For "tokenizers", the text of
             a tokenizer.json.
+        template: The ids that go before and after each text, such as a model's BOS token.
 
     Raises:
         ValueError: If the table or the rule is not valid.
@@ -73,6 +75,7 @@ class ByteSegmentEncoding:
     unknown_byte: int
     rule: str
     definition: str
+    template: tuple[tuple[int, ...], ...]
     _special: tuple[tuple[str, int], ...]
 
     def __init__(
@@ -84,6 +87,7 @@ class ByteSegmentEncoding:
         special_tokens: Mapping[str, int] | None = None,
         rule: str = "longest",
         definition: str = "",
+        template: Sequence[Sequence[int]] = ((), ()),
     ) -> None:
         if isinstance(unknown_byte, bytes):
             if len(unknown_byte) != 1:
@@ -96,6 +100,7 @@ class ByteSegmentEncoding:
             unknown_byte=operator.index(unknown_byte),
             rule=rule,
             definition=definition,
+            template=tuple(tuple(map(operator.index, ids)) for ids in template),
             _special=tuple(sorted(special, key=operator.itemgetter(1))),
         )
         _check_vocabulary(self)
@@ -162,12 +167,13 @@ class ByteSegmentEncoding:
         # Spawned loader workers get a pickle, and a compiled matcher has none.
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def encode(self, data: Text, *, special: bool = True) -> Ids:
+    def encode(self, data: Text, *, special: bool = True, template: bool = True) -> Ids:
         """Turn text into token ids.
 
         Args:
             data: Bytes, or a string, which stands for its UTF-8.
             special: With False, a special token's name is ordinary text, as a stranger's should be.
+            template: With False, the ids that go before and after a text are left out.
 
         Returns:
             A numpy array of int64.
@@ -175,25 +181,29 @@ class ByteSegmentEncoding:
         Raises:
             ValueError: If no segment covers a byte, and there is no unknown token.
         """
-        return self._encode(as_bytes(data), special, final=True)[0]
+        ids = self._encode(as_bytes(data), special, final=True)[0]
+        return _between(ids, *self.template) if template else ids
 
-    def encode_stream(self, corpus: Corpus, *, special: bool = True) -> Iterator[Ids]:
+    def encode_stream(
+        self, corpus: Corpus, *, special: bool = True, template: bool = True
+    ) -> Iterator[Ids]:
         """Encode a corpus of any size.
 
         Args:
             corpus: As for `train`.
-            special: As for `encode`.
+            special, template: As for `encode`.
 
         Yields:
             The ids that `encode` gives for the whole corpus, a block at a time.
         """
-        pending = b""
+        pending, (before, after) = b"", self.template if template else ((), ())
         for block in blocks_of(corpus, 1 << 18):
             pending += block
             ids, used = self._encode(pending, special, final=False)
             pending = pending[used:]
-            yield ids
-        yield self._encode(pending, special, final=True)[0]
+            yield _between(ids, before, ())
+            before = ()
+        yield _between(self._encode(pending, special, final=True)[0], before, after)
 
     def decode(self, ids: ArrayLike | Iterable[int]) -> bytes:
         """Turn token ids into text.
@@ -229,6 +239,7 @@ class ByteSegmentEncoding:
             "unknown_byte": self.unknown_byte,
             "special_tokens": dict(self._special),
             "definition": self.definition,
+            **({"template": list(map(list, self.template))} if any(self.template) else {}),
         }
 
     @classmethod
@@ -260,6 +271,7 @@ class ByteSegmentEncoding:
                 special_tokens=checked["special_tokens"],
                 rule=checked["rule"],
                 definition=checked["definition"],
+                template=checked.get("template", ((), ())),
             )
         except ValueError as error:
             raise CorruptFile(f"a vocabulary is invalid: {error}") from None
@@ -296,6 +308,20 @@ class ByteSegmentEncoding:
         return TableEncoder(self, self._byte_ids())
 
 
+def _between(ids: Ids, before: Sequence[int], after: Sequence[int]) -> Ids:
+    if not before and not after:
+        return ids
+    import numpy as np
+
+    return np.concatenate([np.array(before, np.int64), ids, np.array(after, np.int64)])
+
+
+def features_of(vocabulary: ByteSegmentEncoding) -> set[str]:
+    """The format's features that a file with this vocabulary lists."""
+    has_empty = vocabulary.rule == "tiktoken" and not all(part for part, _ in vocabulary.encoding)
+    return {*[TEMPLATES] * any(vocabulary.template), *[EMPTY_TOKENS] * has_empty}
+
+
 def _check_record(record: object) -> dict[str, Any]:
     """Raise ValueError unless a stored record has every field, each of its exact type."""
     if not isinstance(record, dict):
@@ -309,6 +335,10 @@ def _check_record(record: object) -> dict[str, Any]:
         raise ValueError("a segment is not a byte string")
     if not set(map(type, [*record["ids"], *record["special_tokens"].values()])) <= {int}:
         raise ValueError("an id is not an integer")
+    template = record.get("template", [])
+    is_nested = type(template) is list and all(type(ids) is list for ids in template)
+    if not is_nested or any(type(id_) is not int for ids in template for id_ in ids):
+        raise ValueError("its template is not a pair of lists of ids")
     return record
 
 
@@ -326,7 +356,9 @@ def _check_vocabulary(vocabulary: ByteSegmentEncoding) -> None:
         raise ValueError("a special token is not a string")
 
     segments = [segment for segment, _ in vocabulary.encoding]
-    for length in map(len, [*segments, *map(str.encode, special)]):
+    # Whisper's ranks end in a token without bytes, which no text gives.
+    checked = filter(None, segments) if rule == "tiktoken" else segments
+    for length in map(len, [*checked, *map(str.encode, special)]):
         if not 1 <= length <= MAX_SEGMENT_BYTES:
             raise ValueError(f"a token has {length} bytes, and must have 1 to {MAX_SEGMENT_BYTES}")
     ids = [*(id_ for _, id_ in vocabulary.encoding), *special.values()]
@@ -334,6 +366,9 @@ def _check_vocabulary(vocabulary: ByteSegmentEncoding) -> None:
         if not 0 <= id_ <= MAX_ID:
             raise ValueError(f"the id {id_} is not in 0..{MAX_ID}")
     _check_distinct("id", ids)
+    added = {id_ for part in vocabulary.template for id_ in part}
+    if len(vocabulary.template) != 2 or (added and not added <= set(ids)):
+        raise ValueError("its template is not a pair of lists of its own ids")
     # A tokenizer.json may add a token whose bytes its model also has; the library tells them apart.
     if rule != "tokenizers":
         _check_distinct("segment", segments)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiktoken.load import load_tiktoken_bpe
 from tiktoken_ext import openai_public
-from tokenizers import Tokenizer, models, normalizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt.convert import (
@@ -199,3 +199,81 @@ def test_token_files_hold_the_ids_in_the_narrowest_type(highest, dtype):
         assert write_tokens(vocabulary, ["ab", b"a"], name) == 3
         assert read(name).tolist() == [1, highest, 1]
     assert np.load("t.npy").dtype == dtype
+
+
+def as_imported(tokenizer):
+    tokenizer.save("tokenizer.json")
+    convert("tokenizer.json", "a.tsf")
+    return read_vocabulary("a.tsf")
+
+
+def of_bytes():
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({one: number for number, one in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "processor",
+    [
+        processors.RobertaProcessing(("</s>", 257), ("<s>", 256)),
+        processors.Sequence(
+            [
+                processors.ByteLevel(),
+                processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)]),
+            ]
+        ),
+    ],
+)
+def test_an_imported_tokenizer_puts_its_own_tokens_around_a_text(processor):
+    (tokenizer := of_bytes()).add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processor
+    vocabulary = as_imported(tokenizer)
+    for text in ("", "hi there"):
+        expected = tokenizer.encode(text).ids
+        assert vocabulary.encode(text).tolist() == expected
+        assert np.concatenate(list(vocabulary.encode_stream(text))).tolist() == expected
+    bare = tokenizer.encode("hi", add_special_tokens=False).ids
+    assert vocabulary.encode("hi", template=False).tolist() == bare
+
+
+def test_an_exported_template_gives_the_same_ids_in_tokenizers():
+    table = [(b"a", 0), (b"b", 1)]
+    vocabulary = tsf.ByteSegmentEncoding(table, special_tokens={"<s>": 2}, template=([2], []))
+    write_vocabulary(vocabulary, "tokenizer.json")
+    assert Tokenizer.from_file("tokenizer.json").encode("ab").ids == [2, 0, 1]
+
+
+@pytest.mark.parametrize("add", ["add_tokens", "add_special_tokens"])
+def test_an_added_token_that_is_spelled_like_a_byte_leaves_that_byte(add):
+    getattr(tokenizer := of_bytes(), add)(["é", "!"])
+    vocabulary, text = as_imported(tokenizer), "间隔!"  # Their first byte is spelled "é".
+    assert vocabulary.encode(text).tolist() == tokenizer.encode(text).ids
+    assert vocabulary.decode(tokenizer.encode(text).ids) == text.encode()
+
+
+def test_a_tiktoken_file_may_end_in_an_empty_token():
+    ranks = {bytes([n]): n for n in range(256)} | {b"ab": 256, b"": 257}
+    lines = (f"{base64.b64encode(token).decode() or '='} {n}\n" for token, n in ranks.items())
+    Path("a.tiktoken").write_text("".join(lines))
+    oracle = tiktoken.Encoding("a", pat_str=r"\w+|.", mergeable_ranks=ranks, special_tokens={})
+    convert("a.tiktoken", "a.tsf", pattern=r"\w+|.")
+    vocabulary = read_vocabulary("a.tsf")
+    assert vocabulary.encode("a cab").tolist() == oracle.encode("a cab")
+    assert (vocabulary.size, vocabulary.decode([257])) == (oracle.n_vocab, b"")
+    with pytest.warns(ConversionWarning, match="the pattern"):
+        convert("a.tsf", "b.tiktoken")
+    assert Path("b.tiktoken").read_bytes() == Path("a.tiktoken").read_bytes()
+
+
+@pytest.mark.parametrize("end", ["\u3002\n", "\uff0c"])
+def test_text_without_spaces_is_streamed(end):
+    split = pre_tokenizers.Split(Regex(tokenizers.PATTERNS["o200k"]), "isolated")
+    (tokenizer := of_bytes()).pre_tokenizer = pre_tokenizers.Sequence(
+        [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+    )
+    text = f"今天的天气很好{end}" * 13_000
+    blocks = list(as_imported(tokenizer).encode_stream(text))
+    assert len(blocks[-1]) < 1000
+    assert np.concatenate(blocks).tolist() == tokenizer.encode(text).ids

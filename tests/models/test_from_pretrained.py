@@ -153,11 +153,31 @@ def test_a_trainers_run_gives_its_model_and_its_tokenizer(cli, with_lora):
         assert tsf.from_pretrained(hf.AutoTokenizer, source)("a cab") == words("a cab")
 
 
-@pytest.mark.parametrize("use_dora", [False, True])
-def test_a_live_peft_model_comes_back_whole_and_exports_its_adapter(use_dora):
+def test_a_run_without_its_frozen_parameters_is_an_adapter_or_is_refused():
+    llama().save_pretrained("base")
+    adapted = lora(LM.from_pretrained("base"))
+    (frozen := llama()).model.layers[0].requires_grad_(False)
+    for run, model in {"adapter": adapted, "frozen": frozen}.items():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        options = {"plan": loops.Simple(1), "snapshots": loops.Snapshots(run, skip_frozen=True)}
+        loops.fit(model, optimizer, [IDS], loss=loops.causal_lm(), listeners=[], **options)
+    assert torch.equal(tsf.from_pretrained(LM, "adapter")(IDS)[0], adapted.eval()(IDS)[0])
+    with pytest.raises(tsf.Mismatch, match="leaves out the frozen parameters"):
+        tsf.from_pretrained(LM, "frozen")
+
+
+def test_a_directory_of_checkpoints_gives_its_newest_model():
+    with tsf.Checkpoints("steps", incremental=True) as steps:
+        for step in (1, 2):
+            steps.save(step, {"model": (model := llama()), "step": step, "rng": torch.ones(2)})
+    assert_same_state(tsf.from_pretrained(LM, "steps"), model)
+
+
+@pytest.mark.parametrize("changes", [{}, {"use_dora": True}, {"bias": "all"}])
+def test_a_live_peft_model_comes_back_whole_and_exports_its_adapter(changes):
     bert().save_pretrained("base")
     loader = hf.AutoModelForSequenceClassification
-    model = lora(loader.from_pretrained("base"), task_type="SEQ_CLS", use_dora=use_dora).eval()
+    model = lora(loader.from_pretrained("base"), task_type="SEQ_CLS", **changes).eval()
     tsf.save(model, "a.tsf", base="base")
     assert_same_state(tsf.from_pretrained(loader, "a.tsf"), model)
     convert("a.tsf", "out/")

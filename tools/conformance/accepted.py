@@ -5,6 +5,7 @@ import math
 import struct
 
 import msgpack
+from xxhash import xxh3_128_digest
 
 from . import forge
 from .forge import BFLOAT16, FLOAT32, INT16, INT32, UINT8, floats, integers
@@ -246,6 +247,23 @@ def differences_in_levels():
     return case(file, dense(([64], UINT8, b"\2\xff" + bytes(62)), 0))
 
 
+NAMED = forge.with_tensors(
+    ["dict", "b", ["tensor", 0], "a", ["list", ["tensor", 1]]], PAIR, ([3], UINT8, b"\7\6\5")
+)
+
+
+def base_tensors():
+    """No difference from the base's first tensor by name, with the base known by its content."""
+    rows = [["a.0", [3], UINT8, b"\7\6\5"], ["b", *PAIR]]
+    digest = xxh3_128_digest(msgpack.packb([[*row[:3], xxh3_128_digest(row[3])] for row in rows]))
+    features = ["compression", "differences", "base_tensors"]
+    file = forge.differences(b"\1\0", NAMED, "", features=features)
+    manifest, stored = forge.unseal(file)
+    fields = msgpack.unpackb(manifest) | {"base": ["data/named.tsf", digest, "named.tsf"]}
+    content = dense(([64], UINT8, b"\7\6\5" + bytes(61)), 0)
+    return case(forge.seal(msgpack.packb(fields), stored), content)
+
+
 def references():
     """Two lists on the same bytes of another file: equal tensors that are not tied."""
     row = [[2], FLOAT32, 0, 8]
@@ -301,6 +319,15 @@ def vocabulary():
     return case(forge.vocabulary(origin="?"), {"vocabulary": record | {"definition": ""}})
 
 
+def vocabulary_with_a_template():
+    """A token that goes before each text, and one without bytes."""
+    record = {"rule": "tiktoken", "definition": ".", "template": [[6], []]}
+    features, segments = ["templates", "empty_tokens"], [b"a", b"", b"c"]
+    file = forge.vocabulary(features, segments=segments, **record)
+    record |= {"segments": ["61", "", "63"], "ids": [0, 5, 2], "unknown_token": 7}
+    return case(file, {"vocabulary": record | {"unknown_byte": 63, "special_tokens": {"<end>": 6}}})
+
+
 def objects():
     """A known class, an unknown one that holds a tensor, and objects as a key and in metadata."""
 
@@ -336,5 +363,6 @@ CASES = (
     ties_and_options, unusual_layout, newer_minor_version, zeros, planes_of_1, planes_of_2,
     planes_of_4, planes_of_8, exponents_of_1, exponents_of_2, exponents_of_4, references, shards,
     differences, differences_in_levels, grid, sparse, vocabulary, objects, replicas,
+    base_tensors, vocabulary_with_a_template,
 )  # fmt: skip
-BESIDE = {"data/pair.tsf": TARGET, "data/base.tsf": BASE, **RANKS}
+BESIDE = {"data/pair.tsf": TARGET, "data/base.tsf": BASE, "data/named.tsf": NAMED, **RANKS}

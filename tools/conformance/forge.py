@@ -142,7 +142,7 @@ def compressed(stored, length=128, tensor=None, codec=2, features=("compression"
     return file(["tensor", 0], stored, features=features, chunks=chunks, lists=lists)
 
 
-def vocabulary(**changes):
+def vocabulary(features=(), **changes):
     record = {
         "rule": "longest",
         "segments": [b"a", b"ab", b"\xff"],
@@ -152,7 +152,7 @@ def vocabulary(**changes):
         "special_tokens": {"<end>": 6},
         "definition": "",
     }
-    return file(["vocabulary", 0], vocabularies=[changed(record, **changes)])
+    return file(["vocabulary", 0], features=features, vocabularies=[changed(record, **changes)])
 
 
 def nested(depth, tag="list"):

@@ -4,12 +4,14 @@ import hashlib
 import json
 from collections import Counter, OrderedDict
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import torch
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
+from tensorstore_fmt.foreign.formats import opener_of
 from tensorstore_fmt.format.tree import Object
 from tensorstore_fmt.pipeline.stored import FileSet
 from tensorstore_fmt.restore import ReadPlan
@@ -18,7 +20,9 @@ from tensorstore_fmt.restore import ReadPlan
 def of_file(path, rank=None):
     """What the library reads from a file, after it has verified it. Objects stay as their parts."""
     tsf.verify(path)
-    with closing(FileSet.open(*storage.locate(path))) as files:
+    folder = Path(path).parent
+    reader, beside = storage.open_reader(path), lambda name: storage.open_reader(folder / name)
+    with closing(FileSet(reader, beside, opener_of(None))) as files:
         whole = {"tree": files.tree_of_rank(*rank or (0, 0)), "metadata": files.metadata}
         reads = _Unbuilt(files.name)
         reads.want(whole)

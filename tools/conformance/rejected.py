@@ -41,6 +41,7 @@ RELAY = file(
     features=["references"],
     lists=[tensor_list(location="pair.tsf", digest=forge.digest(TARGET))],
 )
+BY_TENSORS = ["compression", "differences", "base_tensors"]
 NEEDS_A_NEWER_READER = ("H3", "M3", "V0")
 
 
@@ -164,6 +165,8 @@ CASES = {
     "D5-past-the-base": differences(ranges=[[0, 65, 64]]),
     "D6-base-with-a-base": differences(base=CHANGES, location="data/changes.tsf"),
     "D6-base-with-references": differences(base=RELAY, location="data/relay.tsf"),
+    "D7-another-base": differences(base=CHANGES, features=BY_TENSORS),
+    "D7-unaligned": differences(ranges=[[0, 66, 8]], features=BY_TENSORS),
     "R4-reference-to-differences": reference("data/changes.tsf", CHANGES),
     "L1-no-tensors": with_lists(tensor_list(tensors=ABSENT)),
     "L1-unaligned": with_lists(tensor_list(byte_offset=65)),
@@ -289,5 +292,7 @@ CASES = {
     "V7-not-a-byte": vocabulary(unknown_byte=256),
     "V8-needless-definition": vocabulary(definition="."),
     "V8-no-definition": vocabulary(rule="tiktoken"),
+    "V9-unknown-id": vocabulary(["templates"], template=[[9], []]),
+    "M4-templates": vocabulary(template=[[6], []]),
 }
 BESIDE = RANKS | {"data/changes.tsf": CHANGES, "data/pair.tsf": TARGET, "data/relay.tsf": RELAY}
