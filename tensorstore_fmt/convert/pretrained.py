@@ -100,7 +100,13 @@ def _load(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -
                 "base that has one. Load it from where it was saved."
             )
         _write_small(folder, settings, files)
-        return cls.from_pretrained(str(folder), **options)
+        try:
+            return cls.from_pretrained(str(folder), **options)
+        except OSError as error:
+            held = some([*settings, *files], 12) or "none"
+            raise Mismatch(
+                f"{document.path} lacks a file that {cls.__name__} needs. It has: {held}."
+            ) from error
 
     if (given := options.get("config")) is not None and "peft" not in library:
         is_path = isinstance(given, str | os.PathLike)
