@@ -299,6 +299,7 @@ def pack(
     def write() -> None:
         with ExitStack() as opened:
             document = opened.enter_context(formats.open_document(source, base=base, holds=True))
+            document = opened.enter_context(weights_of(document, None, as_exported=False))
             note_lost_replicas(document)
             tree = subtree(document.tree, keys, document.path)
             encoded = formats.encode_model(tree, document.metadata, document.small_files(), base)

@@ -19,6 +19,7 @@ from ..format.tree import map_tensors
 from ..storage import Location, locate
 from .adapters import require_averageable
 from .conversion import pick
+from .rounding import is_quantized
 
 _AVERAGED = (*FLOATS, "complex64", "complex128")
 _ELEMENTS_AT_A_TIME = 1 << 17
@@ -73,7 +74,7 @@ def open_average(
                     f"{name} is {last.data_type.name}, whose values mean nothing without their "
                     "scales. Average the weights before they are quantized."
                 )
-            elif _is_quantized(name, last) and not all(
+            elif is_quantized(name, last) and not all(
                 same_bytes(n[name], last) for n in named[:-1]
             ):
                 raise Mismatch(
@@ -86,12 +87,6 @@ def open_average(
             raise Mismatch(f"{documents[-1].path} has no floating-point tensor to average.")
         tree = map_tensors(trees[-1], lambda tensor: means.get(tensor.identity, tensor))
         yield replace(documents[-1], tree=tree, check=None, base=needed)
-
-
-def _is_quantized(name: str, tensor: LazyTensor) -> bool:
-    """Whether integers are weights, and not a counter or a generator's state."""
-    is_matrix = tensor.data_type.name in ("int8", "uint8") and len(tensor.dims) > 1
-    return "int" in tensor.data_type.name and (is_matrix or "weight" in name.rpartition(".")[2])
 
 
 def _require_alike(

@@ -26,7 +26,7 @@ def rounded(tree: Any, dtype: str, metadata: Mapping[Any, Any]) -> Any:
     if ScalarType[dtype].itemsize == 2:
         config = model_files.parsed(model_files.settings_in(metadata).get(model_files.CONFIG))
         kept = _kept_in_float32(config, dtype, [name for _, name, _ in floats])
-        layers = {name.rpartition(".")[0] for _, name, one in found if _is_quantized(name, one)}
+        layers = {name.rpartition(".")[0] for _, name, one in found if is_quantized(name, one)}
         for path, name, tensor in (one for one in floats if _SCALE.search(one[1])):
             if layers & {name.rsplit(".", 2)[0], name.rpartition(".")[0]}:
                 kept.add(name)
@@ -42,9 +42,13 @@ def rounded(tree: Any, dtype: str, metadata: Mapping[Any, Any]) -> Any:
     return map_tensors(tree, lambda tensor: done.get(tensor.identity, tensor))
 
 
-def _is_quantized(name: str, tensor: LazyTensor) -> bool:
-    is_narrow = tensor.data_type.itemsize == 1 and tensor.data_type is not ScalarType.bool
-    return is_narrow or ("int" in tensor.data_type.name and "weight" in name.rpartition(".")[2])
+def is_quantized(name: str, tensor: LazyTensor) -> bool:
+    """Whether it holds weights that need a scale, and is no counter or generator's state."""
+    kind = tensor.data_type.name
+    if "int" not in kind:
+        return kind.startswith(("float8", "float4"))
+    is_matrix = tensor.data_type.itemsize == 1 and len(tensor.dims) > 1
+    return is_matrix or "weight" in name.rpartition(".")[2]
 
 
 def _require_nonzero(tensor: LazyTensor, data_type: ScalarType, name: str) -> None:

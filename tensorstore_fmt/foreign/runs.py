@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import Any
 
 from ..errors import warn
 from ..file import folder_files
-from ..format.loop_record import Stage, has_only_weights, is_snapshot, read_loop, trainer_of
+from ..format.loop_record import Stage, has_only_weights, is_snapshot, read_loop
+from ..pipeline.folder_files import FolderFiles
 from ..storage import Location
 from .document import Document, Input, pick_weights
 from .formats import open_document, read_whole
@@ -43,42 +43,48 @@ def _holder(document: Document, which: str) -> str | None:
 
 @contextmanager
 def weights_of(document: Document, which: str | None, *, as_exported: bool) -> Iterator[Document]:
-    """A document of one of a snapshot's models. With None, the document as it is.
+    """A document of one of a snapshot's models, or with None of its whole tree.
 
     Args:
-        as_exported: Take a trainer's own files, which have its library's names.
+        as_exported: Take a trainer's own weight files, which have its library's names.
     """
-    if which is None:
-        yield document
-        return
     with ExitStack() as opened:
-        if is_snapshot(document.tree) and (holder := _holder(document, which)):
+        if (
+            which is not None
+            and is_snapshot(document.tree)
+            and (holder := _holder(document, which))
+        ):
             document, which = opened.enter_context(open_document(holder, holds=True)), "last"
-        files = folder_files(document.file) if trainer_of(document.tree) else None
-        names = files.record.files if files else ()
-        main = next((name for name in _WEIGHTS if name in names), None)
-        if files is None or not any(name in names for name in SETTINGS):
-            yield replace(document, tree=pick_weights(document.tree, which, document.path))
-            return
-
-        def read(name: str) -> bytes:
-            with closing(files.open(name)) as reader:
-                return reader.read(0, reader.size)
-
-        small = [name for name in names if not _NOT_OF_THE_MODEL.fullmatch(name)]
-        settings = {name: read(name).decode() for name in small if name in SETTINGS}
-        is_exported = as_exported and which in ("last", "final")
-        tree: Any = pick_weights(document.tree, which, document.path, quietly=is_exported)
-        if is_exported and main is not None:
-            reader = opened.enter_context(closing(files.open(main)))
+        files, exported = _models_folder(document), None
+        if files is not None and as_exported and which in ("last", "final"):
+            exported = next((name for name in _WEIGHTS if name in files.record.files), None)
+        if which is not None:
+            tree = pick_weights(document.tree, which, document.path, quietly=exported is not None)
+            document = replace(document, tree=tree)
+        if files is not None and exported is not None:
+            reader = opened.enter_context(closing(files.open(exported)))
             document = read_whole(Input(reader, files.open, opened))
-            tree = document.tree
-        yield replace(
-            document,
-            tree=tree,
-            metadata={**document.metadata, **settings},
-            small_files=lambda: {name: read(name) for name in small if name not in SETTINGS},
-        )
+        yield document if files is None else _with_small_files(document, files)
+
+
+def _models_folder(document: Document) -> FolderFiles | None:
+    """The files that a trainer wrote for a snapshot, if a library can load them as a model."""
+    files = folder_files(document.file)
+    return files if files and any(name in files.record.files for name in SETTINGS) else None
+
+
+def _with_small_files(document: Document, files: FolderFiles) -> Document:
+    def read(name: str) -> bytes:
+        with closing(files.open(name)) as reader:
+            return reader.read(0, reader.size)
+
+    small = [name for name in files.record.files if not _NOT_OF_THE_MODEL.fullmatch(name)]
+    settings = {name: read(name).decode() for name in small if name in SETTINGS}
+    return replace(
+        document,
+        metadata={**document.metadata, **settings},
+        small_files=lambda: {name: read(name) for name in small if name not in SETTINGS},
+    )
 
 
 @contextmanager

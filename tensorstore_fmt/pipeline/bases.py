@@ -1,4 +1,4 @@
-"""The base of a file of differences: matching tensors with it, keeping it, and finding it again."""
+"""The base of a file of differences: opening it, keeping it, and finding it again."""
 
 import errno
 import os
@@ -38,6 +38,7 @@ _KEPT_DIFFERENCES = re.compile(r"[0-9]{8,}-step-[0-9]+-from-[0-9]+\.tsf")
 _NEEDED_BY_A_RUN = re.compile(
     r"(.*[/\\])?(weights|data)[/\\][0-9]{8,}-step-[0-9]+(-rank-[0-9]+)?(-stable)?\.tsf"
 )
+_ROTATED = re.compile(r"[/\\]checkpoint[-_][0-9]+[/\\][^/\\]*$")
 _NOT_PORTABLE = re.compile(r"[:\\\x01-\x1f]")
 
 
@@ -106,6 +107,11 @@ def open_for_writing(
             raise UnsupportedValue(
                 f"{file.reader.name} cannot be a base, because it {problem}. Make a standalone "
                 "file of it with `tsf pack`."
+            )
+        if file_digest is None and _ROTATED.search(path):
+            warn(
+                f"The base {file.reader.name} lies in a trainer's checkpoint, which its rotation "
+                "may delete. Convert it to a .tsf file, and keep that as the base."
             )
         addresses = counterparts(encoded, _candidates(file), partial(_sample, file, Scratch()))
         if encoded.sources and not addresses:

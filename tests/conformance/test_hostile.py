@@ -29,7 +29,21 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps use /p
 
 MIB = 1 << 20
 SECONDS = 5
-SEEN_ONLY_IN_THE_DATA = ("C5", "P1", "P2", "F", "D3", "D4", "D5", "D6", "R2", "R3", "R4", "X2")
+SEEN_ONLY_IN_THE_DATA = (
+    "C5",
+    "P1",
+    "P2",
+    "F",
+    "D3",
+    "D4",
+    "D5",
+    "D6",
+    "D7",
+    "R2",
+    "R3",
+    "R4",
+    "X2",
+)
 
 
 def under_caps(function, *args):

@@ -98,7 +98,7 @@ def test_a_subtree_with_both_tied_names_loads_in_transformers():
     model = tiny_gpt2()
     tsf.save({"model": model, "step": 3}, "a.tsf")
     with pytest.warns(ConversionWarning, match="lm_head.weight = transformer.wte.weight"):
-        convert("a.tsf", "out", "model")
+        convert("a.tsf", "out/", "model")
     loaded = type(model).from_pretrained("out")
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert_same_bits(loaded.state_dict(), model.state_dict())

@@ -107,3 +107,9 @@ def test_a_replaced_base_of_differences_is_set_aside_and_found():
     with pytest.warns(match="its old content is kept"):
         tsf.save({}, "b.tsf")
     assert_same(tsf.load("c.tsf"), weights)
+
+
+def test_a_base_that_a_trainer_may_delete_gets_a_warning():
+    (model := bert()).save_pretrained("run/checkpoint-5")
+    with pytest.warns(match="its rotation may delete"):
+        tsf.save(model, "a.tsf", base="run/checkpoint-5")

@@ -148,7 +148,8 @@ def test_a_trainers_run_gives_its_model_and_its_tokenizer(cli, with_lora):
     collate, words = hf.default_data_collator, tokenizer()
     Trainer(model, arguments, collate, data, processing_class=words).train()
     assert cli("pack", "run", "a.tsf", "--weights", "final").status == 0
-    for source in ("run", "a.tsf"):
+    tsf.pack("run", "whole.tsf")
+    for source in ("run", "a.tsf", "whole.tsf"):
         assert torch.equal(tsf.from_pretrained(LM, source)(IDS)[0], model.eval()(IDS)[0])
         assert tsf.from_pretrained(hf.AutoTokenizer, source)("a cab") == words("a cab")
 
