@@ -119,6 +119,8 @@ def _load(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -
             f"{document.path} holds no config.json, so the model's architecture is unknown. Give "
             "it as config=, or build the model and use load_into."
         )
+    if "peft" in library and ADAPTER_CONFIG not in settings and "config" not in options:
+        raise Mismatch(f"{document.path} holds no adapter_config.json, which {cls.__name__} needs.")
     weights = model_folders.state_of(document)
     if "peft" not in library and CONFIG in settings and model_folders.has_peft_base(weights):
         return _with_adapter(cls, replace(document, tree=weights), settings, folder, options)
@@ -171,7 +173,7 @@ class _Arriving(Mapping[str, Any]):
             (reads := ReadPlan(document.path, framework="torch", mmap=mmap)).want(self._tree)
         except UnsupportedValue:  # Only a plain file can be mapped.
             (reads := ReadPlan(document.path, framework="torch")).want(self._tree)
-        self._reads, self._done = reads, pool.submit(reads.run)
+        self._reads, self._done = reads, pool.submit(reads.run, in_mappings=True)
 
     @cached_property
     def arrived(self) -> dict[str, Any]:

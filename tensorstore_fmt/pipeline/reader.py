@@ -87,11 +87,13 @@ class ChunkReader:
         _version(self.reader)
         return [(header.HEADER_BYTES, self.end - header.HEADER_BYTES, None, 0)]
 
-    def windows(self, extents: Iterable[Extent]) -> list["Window"]:
+    def windows(
+        self, extents: Iterable[Extent], mapped: memoryview | None = None
+    ) -> list["Window"]:
         """The reads that hold these extents, with each chunk in one of them."""
         pieces = self._cut(extents)
         neighbours = self._neighbours(sorted(pieces), self.reader.window)
-        return [Window(self, chunks, pieces) for chunks in neighbours]
+        return [Window(self, chunks, pieces, mapped) for chunks in neighbours]
 
     def stream(self, extents: Iterable[Extent], cache: ChunkCache) -> None:
         """Read on the calling thread alone, which keeps the last chunk."""
@@ -116,7 +118,8 @@ class ChunkReader:
         size = CHUNK_BYTES if self.reader.requests == 1 else self.reader.window
         for chunks in self._neighbours(window.chunks, size):
             base = self._offsets[chunks.start]
-            with self.reader.view(base, self.stored_length(chunks), scratch) as data:
+            reader = self.reader if window.mapped is None else BufferReader(window.mapped)
+            with reader.view(base, self.stored_length(chunks), scratch) as data:
                 for chunk in chunks:
                     stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
                     self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
@@ -221,6 +224,8 @@ class Window(NamedTuple):
     file: ChunkReader
     chunks: range
     pieces: dict[int, list[_Piece]]
+    mapped: memoryview | None = None
+    """The whole file, if the caller has mapped it."""
 
 
 def read_windows(windows: list[Window], verify: bool = True) -> None:

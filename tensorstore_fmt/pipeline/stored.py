@@ -147,12 +147,21 @@ class FileSet:
         if unchecked := [one for one in locations if one not in self._checked]:
             map_on_threads(lambda one: bool(self.get(one)), unchecked, self.root.reader.requests)
 
-    def read(self, extents: Mapping[str, list[Extent] | None], verify: bool = True) -> None:
-        """None stands for all of a file's data, which is only checked."""
+    def read(
+        self,
+        extents: Mapping[str, list[Extent] | None],
+        verify: bool = True,
+        mapped: Mapping[str, memoryview] | None = None,
+    ) -> None:
+        """None stands for all of a file's data, which is only checked.
+
+        The files in `mapped` are read from there.
+        """
 
         def windows_of(location: str) -> list[Window]:
             file, wanted = self.get(location), extents[location]
-            return file.windows(file.everything() if wanted is None else wanted)
+            wanted = file.everything() if wanted is None else wanted
+            return file.windows(wanted, mapped.get(location) if mapped else None)
 
         locations = list(extents)
         for first in range(0, len(locations), self._most_open):

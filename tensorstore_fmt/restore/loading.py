@@ -152,10 +152,15 @@ class ReadPlan:
         for tensor, start, count, _, _ in self._blocks:
             tensor.read(start, scratch.get("block", count))
 
-    def run(self) -> None:
+    def run(self, *, in_mappings: bool = False) -> None:
+        """`in_mappings` checks mapped tensors where they lie, which spares a copy.
+
+        A file that is cut short meanwhile then ends the process, as it would on their use.
+        """
+        mapped = {at: data for (at, _), data in self._mappings.items()} if in_mappings else None
         try:
             for files, extents in self._extents.items():
-                files.read(extents, self._verify)
+                files.read(extents, self._verify, mapped)
             OrderedPool(len(self._blocks), min(cores(), 8)).run(self._read_block)
         finally:
             for device in self._devices:
