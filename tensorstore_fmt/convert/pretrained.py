@@ -10,25 +10,24 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .. import storage
 from ..checkpoints.overtaken import again_if_overtaken
-from ..errors import Mismatch, UnsupportedValue, some
+from ..errors import CorruptFile, Mismatch, UnsupportedValue, some
 from ..foreign import model_files, model_folders
-from ..foreign.document import Document, Target
+from ..foreign.document import Document, Target, is_tensor
 from ..foreign.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from ..foreign.runs import open_model
 from ..format.loop_record import read_loop
 from ..format.tensors import PLAIN
 from ..format.tree import map_tensors
-from ..restore import Adaptation, ReadPlan, restore
+from ..restore import Adaptation, ReadPlan, load_tree, restore
 from ..storage import Location
 
 _OF_A_TOKENIZER = re.compile(r"token|tekken|vocab|\.model")
@@ -163,31 +162,42 @@ def _write_small(folder: Path, settings: Mapping[str, str], files: Mapping[str, 
 
 
 class _Arriving(Mapping[str, Any]):
-    """A state dict that is read and checked while the library builds its model."""
+    """A state dict whose values can be had once `wait` has returned."""
 
-    def __init__(self, document: Document, pool: ThreadPoolExecutor, mmap: bool) -> None:
-        self._tree: dict[str, Any] = map_tensors(
-            document.tree, lambda tensor: tensor.with_options(PLAIN)
-        )
-        try:
-            (reads := ReadPlan(document.path, framework="torch", mmap=mmap)).want(self._tree)
-        except UnsupportedValue:  # Only a plain file can be mapped.
-            (reads := ReadPlan(document.path, framework="torch")).want(self._tree)
-        self._reads, self._done = reads, pool.submit(reads.run, in_mappings=True)
-
-    @cached_property
-    def arrived(self) -> dict[str, Any]:
-        self._done.result()
-        return self._reads.build(self._tree)  # type: ignore[no-any-return]
+    def __init__(self, values: dict[str, Any], wait: Callable[[], object]) -> None:
+        self._values, self._wait = values, wait
 
     def __getitem__(self, name: str) -> Any:
-        return self.arrived[name]
+        self._wait()
+        return self._values[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tree)
+        return iter(self._values)
 
     def __len__(self) -> int:
-        return len(self._tree)
+        return len(self._values)
+
+
+@contextmanager
+def _reading(document: Document, *, mmap: bool) -> Iterator[Mapping[str, Any]]:
+    """A state dict that is read and checked while the block runs. Damage is raised by its end."""
+    tree = map_tensors(document.tree, lambda tensor: tensor.with_options(PLAIN))
+    if not all(map(is_tensor, tree.values())):  # Such values are made of what has been read.
+        yield load_tree(tree, document.path, framework="torch")
+        return
+    try:
+        (reads := ReadPlan(document.path, framework="torch", mmap=mmap)).want(tree)
+    except UnsupportedValue:  # Only a plain file can be mapped.
+        (reads := ReadPlan(document.path, framework="torch", mmap=(mmap := False))).want(tree)
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(reads.run, in_mappings=True)
+        try:
+            yield reads.build(tree) if mmap else _Arriving(reads.build(tree), done.result)
+        finally:
+            if mmap and isinstance(done.exception(), CorruptFile):
+                reads.verify()  # The file decides, since the library may have changed a tensor.
+            else:
+                done.result()
 
 
 def _of_transformers(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -> Any:
@@ -195,8 +205,7 @@ def _of_transformers(cls: Any, document: Document, folder: Path, options: dict[s
 
     library: Any = transformers
     wants_info = options.pop("output_loading_info", False)
-    with ThreadPoolExecutor(1) as pool:
-        state = _Arriving(document, pool, mmap=not options.get("disable_mmap"))
+    with _reading(document, mmap=not options.get("disable_mmap")) as state:
         if (config := options.pop("config", None)) is None:
             # As the Auto classes do: the config takes its own options, and leaves the rest.
             kept = {name: options.pop(name) for name in _MODEL_ONLY if name in options}
@@ -247,8 +256,8 @@ def _of_diffusers(cls: Any, document: Document, folder: Path, options: dict[str,
 
     members = {"_fix_state_dict_keys_on_load": add_tensors, "__module__": cls.__module__}
     loader: Any = type(cls.__name__, (cls,), members)
-    with ThreadPoolExecutor(1) as pool:
-        arriving = [_Arriving(document, pool, mmap=True)]
+    with _reading(document, mmap=True) as state:
+        arriving = [state]  # The class outlives this call, and must not keep the tensors.
         model, info = loader.from_pretrained(str(folder), output_loading_info=True, **options)
     _require_some(model, info["missing_keys"], document)
     _separate(model)

@@ -208,11 +208,16 @@ def test_what_would_give_a_wrong_model_is_refused():
     tsf.save(torch.nn.ModuleDict({"net": model}), "nested.tsf")
     with pytest.raises(tsf.Mismatch, match="no weight of a LlamaForCausalLM"):
         tsf.from_pretrained(LM, "nested.tsf", config=model.config)
-    tsf.save(model, "a.tsf")
+
+
+@pytest.mark.parametrize("name", ["llama", "unet"])
+@pytest.mark.parametrize("compress", [False, True])
+def test_damage_is_found(name, compress):
+    tsf.save(model := ARCHITECTURES[name].made(), "a.tsf", compress=compress)
     (data := bytearray(Path("a.tsf").read_bytes()))[100] ^= 1
     Path("a.tsf").write_bytes(data)
     with pytest.raises(tsf.CorruptFile, match="checksum"):
-        tsf.from_pretrained(LM, "a.tsf")
+        tsf.from_pretrained(type(model), "a.tsf")
 
 
 def test_code_that_a_config_names_is_not_loaded():
