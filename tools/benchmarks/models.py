@@ -1,8 +1,9 @@
-"""Time `tsf.from_pretrained` against Transformers' own, and weigh differences under wrappers.
+"""Time `tsf.from_pretrained` against the classes' own, and weigh differences under wrappers.
 
     python -m tools.benchmarks.models [--rounds 9] [--directory DIRECTORY] [--only speed|sizes]
 
-It downloads MiniLM and SmolLM2. A time runs from the call to the model's first output.
+It downloads MiniLM and SmolLM2, and makes a UNet of 270 MB if diffusers is installed. A time runs
+from the call to the model's first output.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import huggingface_hub
@@ -28,6 +30,7 @@ MODELS = {
     "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", transformers.AutoModel),
     "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM),
 }
+INPUTS = {"UNet2DModel": (torch.ones(1, 3, 16, 16), 1)}
 IDS = torch.arange(100, 108)[None]
 
 
@@ -36,6 +39,13 @@ def fetch(name, folder):
     patterns = {"allow_patterns": ["*.json", "*.txt", "model.safetensors"]}
     source = huggingface_hub.snapshot_download(name, ignore_patterns=["onnx/*"], **patterns)
     return Path(shutil.copytree(source, folder))
+
+
+def time_unet(folder, rounds):
+    import diffusers
+
+    diffusers.UNet2DModel(block_out_channels=(128, 256, 384, 384)).save_pretrained(folder)
+    time_loads("UNet", diffusers.UNet2DModel, folder, rounds)
 
 
 def evict(path):
@@ -50,13 +60,16 @@ def seconds(load, evicted):
         evict(evicted)
     start = time.perf_counter()
     with torch.no_grad():
-        load()(IDS)
+        (model := load())(*INPUTS.get(type(model).__name__, [IDS]))
     return time.perf_counter() - start
 
 
 def compare(label, cls, folder, file, rounds, *, cold, goal):
     sides = [
-        (partial(cls.from_pretrained, folder), folder / "model.safetensors" if cold else None),
+        (
+            partial(cls.from_pretrained, folder),
+            next(folder.glob("*.safetensors")) if cold else None,
+        ),
         (partial(tsf.from_pretrained, cls, file), file if cold else None),
     ]
     pairs = [[seconds(*side) for side in sides] for _ in range(rounds + 1)][1:]
@@ -111,6 +124,8 @@ def main():
             print(f"{'To the first output':44} {'stock':>9} {'ours':>9} {'ratio':>6}")
             for name, (_, cls) in MODELS.items():
                 time_loads(name, cls, folders[name], options.rounds)
+            if find_spec("diffusers"):
+                time_unet(Path(root, "UNet"), options.rounds)
         if options.only != "speed":
             print(f"{'Differences from the folder':44} {'bare':>9} {'wrapped':>9} {'ratio':>6}")
             for name, (_, cls) in MODELS.items():
