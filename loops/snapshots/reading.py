@@ -74,7 +74,11 @@ def read_history(path: Location, *, by_step: bool = False) -> list[dict[str, Any
     Raises:
         Mismatch: If the file is not a snapshot.
     """
-    record = _read(path, lambda file, *_: require_loop(file.lazy(), file.path, with_curves=True))
+
+    def read(file: tsf.File, record: LoopRecord, found: Any) -> LoopRecord:
+        return require_loop(found.ended(file.lazy()), file.path, with_curves=True)
+
+    record = _read(path, read)
     return _with_all_keys(_windows(record) if by_step else _points(record))
 
 
@@ -111,8 +115,8 @@ def read_weights(
         path, framework: As for `read_state`. A step may also be one whose weights were kept.
         which: "final" is what a finished run left in the model, "last" the training weights, "best"
             the best model, "ema" the moving average, and "average" SWA's, or else the moving one.
-            An average comes with the training weights' buffers. The default is "final", or "last"
-            for `RUN@STEP`.
+            An average comes with the training weights' buffers, unless the run has ended with it.
+            The default is "final", or "last" for `RUN@STEP`.
 
     Returns:
         A state dict of plain tensors, without frozen parameters that the snapshots leave out.
@@ -139,9 +143,13 @@ def read_runs(folder: Location) -> list[dict[str, Any]]:
         folder: A run's directory, or a folder or URL with runs up to four levels below it.
 
     Returns:
-        A flat dict for each run, with the keys of `tsf status --json`. A metric has the key
+        A flat dict for each run, with the keys `run`, `trainer`, `state`, `cause`, `step`,
+            `total_steps`, `snapshot_step`, `snapshot_age`, `restarts`, `verdict`, `weights`,
+            `weights_step`, `validation_loss`, `last_validation_loss`, `training_loss`,
+            `skipped_steps` and `size`. A metric has the key
             `validation_NAME`, a value of the config `config.NAME`, and a setting in which the runs
             differ `settings.NAME`. All have the same keys, and what a row lacks is None.
+            `validation_loss` and the metrics are the score of `read_weights(run, weights)`.
 
     Raises:
         FileNotFoundError: If there is no run.
