@@ -51,7 +51,7 @@ def save(
         durable: Whether to wait until the file would survive a power cut.
         base: Anything that `load` reads, such as a model's folder, to store only the differences
             from. This implies compression. Readers need the base, and find it if it lies in this
-            file's directory or below.
+            file's directory or below, under the relative name that it had.
 
     Raises:
         UnsupportedValue: If a value cannot be stored. Nothing has been written then.
@@ -61,6 +61,7 @@ def save(
     if isinstance(tree, str | PathLike) and not isinstance(path, str | PathLike):
         raise TypeError("The tree comes first, and the path second: save(tree, path).")
     if isinstance(path, str | PathLike):
+        formats.refuse_directory(path)
         store, at = storage.locate(path)
         name, promised = str(store.public(at)), formats.promised_by(store, at)
     else:
@@ -249,7 +250,7 @@ def load_into(
         with file:
             if not is_module or (which := default_weights(document)) is None:
                 return fill(file, target, (), strict, adaptation)
-            with weights_of(document, which, as_exported=False) as model:
+            with weights_of(document, which) as model:
                 assert model.file is not None
                 show_only(model.file, model.tree)
                 return fill(model.file, target, (), strict, adaptation)
@@ -293,13 +294,14 @@ def pack(
         *keys: The path to a subtree to take in place of the whole, such as "model".
         compress, base: As for `save`. The target then needs that base.
     """
+    formats.refuse_directory(target)
     store, path = storage.locate(target)
     formats.require_suffix(str(store.public(path)), formats.promised_by(store, path), "tsf")
 
     def write() -> None:
         with ExitStack() as opened:
             document = opened.enter_context(formats.open_document(source, base=base, holds=True))
-            document = opened.enter_context(weights_of(document, None, as_exported=False))
+            document = opened.enter_context(weights_of(document, None, as_copy=not keys))
             note_lost_replicas(document)
             tree = subtree(document.tree, keys, document.path)
             encoded = formats.encode_model(tree, document.metadata, document.small_files(), base)

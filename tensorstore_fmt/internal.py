@@ -44,6 +44,7 @@ from .frameworks import (
 from .frameworks.objects import items_of
 from .frameworks.pretrained import model_settings
 from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
+from .runtime.secrets import MASK, is_secret, masked_text, words_of
 from .storage import create
 
 

@@ -85,10 +85,20 @@ class Resolved(NamedTuple):
         """`RUN@STEP`, if the weights that this snapshot calls `which` are that step's last."""
         if (step := step_with(tree := self.ended(tree), which, self.path)) is None:
             return None
-        run = self.store.public(os.path.dirname(self.path) or ".")
+        run, loop = (
+            self.store.public(os.path.dirname(self.path) or "."),
+            require_loop(tree, self.path),
+        )
+        is_average = loop.current_phase.best_is_ema and which == "best"
+        if history.parse(os.path.basename(self.path)) is None:  # Its neighbours are not its run.
+            if step == loop.progress.step and not is_average:
+                return str(self.store.public(self.path))
+            raise Mismatch(
+                f"The {which} weights of {self.store.public(self.path)} are those of step {step}, "
+                "which it does not hold. Give its run's directory, or `tsf pack` that."
+            )
         _file_with(Directory(run), step, which)
-        is_average = require_loop(tree, self.path).current_phase.best_is_ema
-        return f"{run}@{'best' if is_average and which == 'best' else step}"
+        return f"{run}@{'best' if is_average else step}"
 
 
 def resolve(
@@ -108,6 +118,13 @@ def resolve(
     except IsADirectoryError:
         if not store.is_directory(path):
             raise
+    except FileNotFoundError as error:
+        if main_files and error.errno == errno.ENOENT and _could_be_on_the_hub(location):
+            error.strerror = (
+                f"{error.strerror}. For a model on Hugging Face's Hub, give the folder that "
+                "huggingface_hub.snapshot_download returns for its name"
+            )
+        raise
     names = store.names(path)
 
     def attempt_at(name: str) -> Result:
@@ -127,6 +144,11 @@ def resolve(
         "Holds no checkpoint and no model" if main_files else "Holds no snapshot or checkpoint"
     )
     raise FileNotFoundError(errno.ENOENT, problem, str(store.public(path)))
+
+
+def _could_be_on_the_hub(location: Location) -> bool:
+    name = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+", os.fspath(location))
+    return bool(name and not os.path.exists(name[1]) and not re.search(r"\.[a-z]+$", name[0]))
 
 
 def _warn_of_later_folders(names: Sequence[str], run: str) -> None:

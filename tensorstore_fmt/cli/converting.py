@@ -95,7 +95,7 @@ def pack(
         opened = formats.open_document(source, base=base, holds=True)
         with (
             opened as found,
-            weights_of(found, weights and str(weights), as_exported=False) as picked,
+            weights_of(found, weights and str(weights), as_copy=not key) as picked,
             terminal.progress("Writing") as show,
         ):
             tree = conversion.pick(picked, tuple(key or ()), None)

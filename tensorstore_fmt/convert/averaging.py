@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 from ..checkpoints.directory import Directory
 from ..checkpoints.resolve import steps_with_weights
 from ..errors import Mismatch, some
+from ..foreign import model_files
 from ..foreign.document import Document, by_dotted_name
 from ..foreign.formats import open_document
 from ..foreign.runs import default_weights, weights_of
@@ -59,11 +60,12 @@ def open_average(
             # Keys lead into the whole snapshot, unless one of its models is asked for.
             which = weights or (None if keys else default_weights(document))
             which = which if is_snapshot(document.tree) else None if any_run else weights
-            documents[number] = opened.enter_context(weights_of(document, which, as_exported=False))
+            documents[number] = opened.enter_context(weights_of(document, which))
         trees = [pick(document, keys, None) for document in documents]
         named = list(map(by_dotted_name, trees))
         for document, tensors in zip(documents, named, strict=True):
             _require_alike(tensors, named[-1], document.path, documents[-1].path)
+        _require_same_meaning(documents)
         factors = [decay**age for age in reversed(range(len(sources)))]
         means: dict[Hashable, LazyTensor] = {}
         for name, last in named[-1].items():
@@ -98,6 +100,40 @@ def _require_alike(
     forms = ((name, form(tensors.get(name)), form(others.get(name))) for name in tensors | others)
     if differing := [f"{name} is {one} and {other}" for name, one, other in forms if one != other]:
         raise Mismatch(f"{path} and {other_path} cannot be averaged: {some(differing, 4, '; ')}.")
+
+
+def _require_same_meaning(documents: Sequence[Document]) -> None:
+    """Tensors of one shape cannot be averaged if their rows stand for different things."""
+    known: dict[str, tuple[str, Any]] = {}
+    for document in documents:
+        for what, value in _meanings(document).items():
+            path, first = known.setdefault(what, (document.path, value))
+            if value != first:
+                raise Mismatch(f"{path} and {document.path} cannot be averaged: {what}.")
+
+
+def _meanings(document: Document) -> dict[str, Any]:
+    """What must be the same, by the words for a difference."""
+    from ..foreign.model_folders import merged_layers
+
+    files = document.small_files()
+    found: dict[str, Any] = {
+        f"their {name} differs, and only the main weights are averaged": data
+        for name, data in files.items()
+        if name.endswith(".safetensors")
+    }
+    found["an adapter is merged in one and not in the other"] = merged_layers(document)
+    labels = model_files.config_in(document.metadata).get("id2label")
+    if isinstance(labels, dict) and any(label != f"LABEL_{n}" for n, label in labels.items()):
+        found["their id2label gives the classes other numbers or names"] = labels
+    tokenizer = model_files.parsed(files.get("tokenizer.json"))
+    with suppress(KeyError, TypeError):  # It has no tokenizer, or one of an unknown form.
+        vocabulary = tokenizer["model"]["vocab"]
+        if not isinstance(vocabulary, dict):
+            vocabulary = {piece[0]: number for number, piece in enumerate(vocabulary)}
+        vocabulary |= {one["content"]: one["id"] for one in tokenizer["added_tokens"]}
+        found["their tokenizers give the tokens other ids"] = vocabulary
+    return found
 
 
 def _mean(tensors: list[LazyTensor], factors: list[float]) -> LazyTensor:

@@ -23,7 +23,7 @@ from ..foreign.document import (
     reporting,
 )
 from ..foreign.formats import open_document
-from ..foreign.model_files import with_dtype
+from ..foreign.model_files import storable, with_dtype
 from ..foreign.runs import default_weights, weights_of
 from ..format import limits
 from ..format.descriptors import FLOATS, Compress
@@ -124,7 +124,10 @@ def convert(
             own = with_base(output, to, base, is_needed=document.base is not None)
             as_model = to == "huggingface" and not keys
             which = weights or (default_weights(document) if as_model else None)
-            document = opened.enter_context(weights_of(document, which, as_exported=as_model))
+            picked = weights_of(
+                document, which, as_exported=as_model, as_copy=to == "tsf" and not keys
+            )
+            document = opened.enter_context(picked)
             tree = pick(document, keys, None)
             if to == "torch" and os.fspath(target).endswith(".ckpt"):
                 tree = with_unstored_marked(as_checkpoint(tree))
@@ -146,7 +149,10 @@ def write(
     untie: bool = False,
 ) -> Conversion:
     """Fit a document to a format, say what that loses, and write it."""
-    tree = document.tree
+    tree, files = document.tree, document.small_files
+    document = replace(
+        document, metadata=storable(document.metadata), small_files=lambda: storable(files())
+    )
     if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
         tree = only_vocabulary(tree, document.path)
         notify(f"only the vocabulary of {document.path} is converted")
@@ -159,11 +165,10 @@ def write(
     _notify_losses(document, tree, to)
     if document.check is not None:
         document.check()
-    done = Conversion(document.format, to, len(distinct_tensors(tree)), total_bytes(tree))
     if progress is not None:
         tree = reporting(tree, progress)
-    formats.converter(to).write(replace(document, tree=tree), output)
-    return done
+    tree = formats.converter(to).write(replace(document, tree=tree), output) or tree
+    return Conversion(document.format, to, len(distinct_tensors(tree)), total_bytes(tree))
 
 
 def read_vocabulary(source: Location, *keys: Any, pattern: str = "") -> ByteSegmentEncoding:
@@ -242,6 +247,7 @@ def target_at(
     if is_directory and to != "huggingface":
         raise ValueError(f"{store.public(path)} is a directory. Name a file in it.")
     if to != "huggingface":
+        formats.refuse_directory(location)
         formats.require_suffix(str(store.public(path)), formats.promised_by(store, path), to)
     if compress and not formats.FORMATS[to].compresses:
         raise ValueError(f"The format {to} has no compression; tsf and npz have.")

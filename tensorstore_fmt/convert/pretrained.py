@@ -27,10 +27,10 @@ from ..foreign.runs import open_model
 from ..format.loop_record import read_loop
 from ..format.tensors import PLAIN
 from ..format.tree import map_tensors
+from ..frameworks.pretrained import adapter_layers
 from ..restore import Adaptation, ReadPlan, load_tree, restore
 from ..storage import Location
 
-_OF_A_TOKENIZER = re.compile(r"token|tekken|vocab|\.model")
 _MODEL_ONLY = ("dtype", "torch_dtype", "quantization_config")
 
 
@@ -44,7 +44,7 @@ def from_pretrained(
         source: Anything that `load` reads. A finished run stands for its final weights.
         base: As for `load`.
         **options: For the class's `from_pretrained`, such as `dtype` or `device_map`. `config` is a
-            config or a folder with one, for a source that has none. `peft.PeftModel` takes the
+            config, or a folder or a checkpoint with one. `peft.PeftModel` takes the
             base model as `model`.
 
     Returns:
@@ -54,7 +54,12 @@ def from_pretrained(
         Mismatch: If the source lacks the files that the class needs, or has none of its weights.
         CorruptFile: If the source is damaged.
     """
-    if not isinstance(cls, type) or not hasattr(cls, "from_pretrained"):
+    if isinstance(cls, type) and not hasattr(cls, "from_pretrained"):
+        raise TypeError(
+            f"{cls.__name__} has no from_pretrained. If it loads a folder, write one with "
+            "`tsf convert SOURCE folder/`. Or build the model, and fill it with load_into."
+        )
+    if not isinstance(cls, type):
         raise TypeError(
             "The class comes first, as in from_pretrained(transformers.AutoModel, source). To fill "
             "a model that you have built, use load_into."
@@ -93,10 +98,11 @@ def _load(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -
     is_auto_model = re.match("Auto.*(Model|Backbone)", cls.__name__)
     if not (issubclass(cls, torch.nn.Module) or is_auto_model):
         files = document.small_files()
-        if "Tokenizer" in cls.__name__ and not any(map(_OF_A_TOKENIZER.search, files)):
+        if "Tokenizer" in cls.__name__ and not model_files.has_tokenizer(files):
             raise Mismatch(
                 f"{document.path} holds no tokenizer. One comes from a model's folder, or from a "
-                "base that has one. Load it from where it was saved."
+                "base whose vocabulary is still the model's. To store your own, save the model and "
+                "the tokenizer to one folder with save_pretrained, and `tsf pack` that folder."
             )
         _write_small(folder, settings, files)
         try:
@@ -120,9 +126,10 @@ def _load(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -
         )
     if "peft" in library and ADAPTER_CONFIG not in settings and "config" not in options:
         raise Mismatch(f"{document.path} holds no adapter_config.json, which {cls.__name__} needs.")
-    weights = model_folders.state_of(document)
+    stored = model_folders.state_of(document)
+    weights = model_folders.as_peft_model(stored, document)
     if "peft" not in library and CONFIG in settings and model_folders.has_peft_base(weights):
-        return _with_adapter(cls, replace(document, tree=weights), settings, folder, options)
+        return _with_adapter(cls, replace(document, tree=stored), settings, folder, options)
     document = replace(document, tree=weights, metadata={**document.metadata, **settings})
     is_quantized = "quantization_config" in model_files.parsed(settings.get(CONFIG))
     is_adapter = "peft" in library or model_folders.is_adapter(settings, weights)
@@ -151,7 +158,13 @@ def _load(cls: Any, document: Document, folder: Path, options: dict[str, Any]) -
 def _text_of_config(config: Any) -> str:
     if not isinstance(config, str | os.PathLike):
         return json.dumps(dict(config))
-    return (Path(config, CONFIG) if os.path.isdir(config) else Path(config)).read_text("utf-8")
+    if (path := Path(config, CONFIG) if os.path.isdir(config) else Path(config)).suffix == ".json":
+        with suppress(FileNotFoundError):
+            return path.read_text("utf-8")
+    with open_model(config) as document:
+        if (text := model_files.settings_in(document.metadata).get(CONFIG)) is None:
+            raise Mismatch(f"config= names {document.path}, which holds no config.json.")
+        return text
 
 
 def _write_small(folder: Path, settings: Mapping[str, str], files: Mapping[str, bytes]) -> None:
@@ -267,7 +280,7 @@ def _of_diffusers(cls: Any, document: Document, folder: Path, options: dict[str,
 def _with_adapter(
     cls: Any, document: Document, settings: dict[str, str], folder: Path, options: dict[str, Any]
 ) -> Any:
-    """The whole state of a PEFT model comes back as a PEFT model."""
+    """A whole model with its adapter comes back as it was: wrapped by PEFT, or with its layers."""
     if ADAPTER_CONFIG not in settings:
         raise Mismatch(
             f"{document.path} holds a PEFT model without the adapter's settings. Build the model "
@@ -279,19 +292,36 @@ def _with_adapter(
     adapter = peft.PeftConfig.from_pretrained(str(folder))
     adapter.inference_mode = not options.pop("is_trainable", False)
     (folder / ADAPTER_CONFIG).unlink()
-    plain = replace(document, tree=model_folders.peft_base(document.tree), metadata={})
+    wrapped = model_folders.as_peft_model(document.tree, document)
+    plain = replace(document, tree=model_folders.peft_base(wrapped))
     plain = replace(plain, metadata={n: t for n, t in settings.items() if n != ADAPTER_CONFIG})
     model = _load(
         cls, plain, folder, options | {"disable_mmap": True, "output_loading_info": False}
     )
     model.name_or_path = adapter.base_model_name_or_path
-    model = peft.get_peft_model(model, adapter)
+    inner, is_frozen = model, adapter.inference_mode
+    if wrapped.keys() == document.tree.keys():
+        model = peft.get_peft_model(model, adapter)
+    else:
+        model.add_adapter(adapter)
+        if is_frozen:
+            model.requires_grad_(False)
     restore(model, document.tree, document.path, adaptation=Adaptation(cast=True))
+    merged = set(model_folders.merged_layers(document))
+    for name, layer in adapter_layers(inner).items():
+        if name in merged:
+            layer.merged_adapters[:] = ["default"]
     return model.eval()
 
 
 def _require_some(model: Any, missing: Any, document: Document) -> None:
     """A library only logs it if no weight fits, and gives a model of random numbers."""
+    hidden = (name for name in document.tree if ".base_layer." in name)
+    if name := next((n for n in hidden if n.replace(".base_layer.", ".") in missing), None):
+        raise Mismatch(
+            f"{document.path} holds a model with an adapter's layers, such as {name}, without the "
+            "adapter's settings. Build the model with its adapter, and use load_into."
+        )
     if (names := dict(model.named_parameters())) and names.keys() <= set(missing):
         raise Mismatch(
             f"{document.path} has no weight of a {type(model).__name__}. It has "

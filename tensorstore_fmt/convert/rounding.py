@@ -24,7 +24,7 @@ def rounded(tree: Any, dtype: str, metadata: Mapping[Any, Any]) -> Any:
         notify(f"there is no floating-point tensor to make {dtype}")
     kept: set[str] = set()
     if ScalarType[dtype].itemsize == 2:
-        config = model_files.parsed(model_files.settings_in(metadata).get(model_files.CONFIG))
+        config = model_files.config_in(metadata)
         kept = _kept_in_float32(config, dtype, [name for _, name, _ in floats])
         layers = {name.rpartition(".")[0] for _, name, one in found if is_quantized(name, one)}
         for path, name, tensor in (one for one in floats if _SCALE.search(one[1])):

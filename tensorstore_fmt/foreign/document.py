@@ -149,7 +149,8 @@ class Converter:
     """Reads and writes one format."""
 
     read: Callable[[Input], Document]
-    write: Callable[[Document, Target], None]
+    write: Callable[[Document, Target], Mapping[str, LazyTensor] | None]
+    """Gives the tensors that it has written, if they may be fewer than the document's."""
     lacks: Callable[[Any], str | None] = lambda leaf: None
     """Says why a file of the format cannot hold a value, if it cannot."""
     takes_whole: Callable[[Any], bool] = lambda tree: False

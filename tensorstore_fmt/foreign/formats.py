@@ -4,10 +4,12 @@ To add a format, write a module with a `Converter`, add its line to `FORMATS`, a
 know its content.
 """
 
+import errno
+import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +22,6 @@ from ..checkpoints.resolve import Resolved, file_at, resolve
 from ..errors import CorruptFile, LimitExceeded, UnsupportedValue
 from ..file import File, digest_of, needed_files
 from ..format import header
-from ..format.descriptors import FLOATS
 from ..format.encoding import EncodedTree, encode_tree
 from ..format.manifest import FormatViolation
 from ..pipeline.base_tensors import BaseTensors
@@ -28,10 +29,11 @@ from ..pipeline.bases import IN_USE, BaseAt, BaseOpener
 from ..pipeline.folder_files import FolderFiles, Open
 from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
-from ..storage import Location, Reader, Store
+from ..storage import Location, Reader, Store, locate
 from . import model_files
 from .document import Converter, Document, Input, Target
-from .model_files import SETTINGS
+from .inheriting import inherited
+from .model_files import SETTINGS, storable
 from .streams import Section, open_archive, parse_json, read_all
 
 
@@ -115,6 +117,14 @@ def promised_by(store: Store, path: str) -> str | None:
     return min(filter(None, found), key=lambda name: name == "tsf", default=None)
 
 
+def refuse_directory(location: Location) -> None:
+    """Refuse to write one file under a name that ends as a directory's does."""
+    if os.fspath(location).endswith(("/", os.sep)):
+        problem = "Is a directory. Name a file in it, or write a model's folder with `tsf convert`"
+        store, path = locate(location)
+        raise IsADirectoryError(errno.EISDIR, problem, str(store.public(path)))
+
+
 def require_suffix(name: str, promised: str | None, to: str) -> None:
     """Refuse to write the format `to` where readers expect another, and may have had a good one."""
     if promised not in (None, to) and (promised, to) != ("tokenizers", "lamp"):  # Both are JSON.
@@ -171,15 +181,13 @@ def encode_model(
 ) -> EncodedTree:
     """`encode_tree` with a model's small files, and with those that only its base has."""
     encoded = encode_tree(tree, metadata, frameworks.adapt)
-    metadata, own = dict(metadata or {}), len(metadata or ())
+    given = metadata = metadata or {}
     if base is not None:
         with open_document(base) as document:
-            small_files = document.small_files() | dict(small_files)
-            floats = [one.data_type.name for one in encoded.sources if one.data_type.name in FLOATS]
-            settings = model_files.with_dtype(model_files.settings_in(document.metadata), floats)
-        # A model's settings belong together, and an adapter has no use for its base's.
-        metadata |= {} if model_files.settings_in(metadata) else settings
-    if len(whole := model_files.with_files(metadata, small_files)) == own:
+            settings, files = inherited(encoded, metadata, small_files, document)
+        metadata, small_files = {**metadata, **settings}, files | dict(small_files)
+    whole = model_files.with_files(storable(metadata), storable(small_files))
+    if len(whole) == len(given) and all(whole[key] is one for key, one in given.items()):
         return encoded
     return replace(encoded, metadata=encode_tree(None, whole, frameworks.adapt).metadata)
 
@@ -218,17 +226,28 @@ def _with_small_files(document: Document, source: Input, found: Resolved) -> Doc
         except FormatViolation as broken:
             raise CorruptFile(f"{name}, beside {document.path}, is not valid: {broken}.") from None
         settings[name] = json.dumps(content, indent=2) + "\n"
-    for folder in list(filter(model_files.SUBFOLDER.fullmatch, names)):
-        if store.is_directory(inner := store.join(directory, folder)):
-            names.remove(folder)
-            names += (f"{folder}/{name}" for name in store.names(inner))
+    names = with_subfolders(store, directory, names)
+    # A module of sentence-transformers may have its weights in a pickle, and those do not travel.
+    pickles = {
+        safe: name
+        for name in names
+        if (safe := name.replace("/pytorch_model.bin", "/model.safetensors")) not in names
+    }
 
     def read_small(name: str) -> bytes:
-        with closing(source.open_beside(name)) as reader:
-            return read_all(reader)
+        with closing(source.open_beside(pickles.get(name, name))) as reader, ExitStack() as opened:
+            if name not in pickles:
+                return read_all(reader)
+            from .safetensors import prepare, writing
 
-    small = list(filter(model_files.travels, names))
+            tree = read(Input(reader, source.open_beside, opened), allowed=("torch",)).tree
+            output: Any = io.BytesIO()
+            writing(*prepare(tree, {}))(output)
+            return bytes(output.getvalue())
+
+    small = list(filter(model_files.travels, [*names, *pickles]))
     used = {os.path.basename(reader.name) for reader in (source.reader, *source.opened)}
+    used.update(pickles.values())
     others = (name for name in names if name not in used and name not in small)
     return replace(
         document,
@@ -236,6 +255,16 @@ def _with_small_files(document: Document, source: Input, found: Resolved) -> Doc
         ignored=sorted(name for name in others if name[0] != "." and not name.endswith(IN_USE)),
         small_files=lambda: {name: read_small(name) for name in small},
     )
+
+
+def with_subfolders(store: Store, directory: str, names: Sequence[str]) -> list[str]:
+    """A directory's listing, with their files in place of the subfolders that a model has."""
+    found: list[str] = []
+    for name in names:
+        inner = store.join(directory, name)
+        is_folder = model_files.SUBFOLDER.fullmatch(name) and store.is_directory(inner)
+        found += [f"{name}/{one}" for one in store.names(inner)] if is_folder else [name]
+    return found
 
 
 def read_whole(source: Input) -> Document:

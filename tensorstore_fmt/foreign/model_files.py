@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import CorruptFile
 from ..format import limits
 from ..format.manifest import PACKED_FILES
+from ..runtime.secrets import without_secrets
 
 CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG = SETTINGS = (
     "config.json",
@@ -27,9 +28,12 @@ _TRAVELS = re.compile(
     r"|config_sentence_transformers|(\w+_)?vocab(-\w+)?)\.json"
     r"|(vocab|merges|dict)\.txt|bpe\.codes|chat_template\.jinja|\w+\.(spm|tiktoken)"
     r"|(tokenizer|spiece|spm(_char)?|sentencepiece(\.bpe)?|tiktoken)\.model"
-    r"|[0-9]+_[A-Za-z]+/config\.json|additional_chat_templates/\w+\.jinja",
+    r"|[0-9]+_[A-Za-z]+/(config\.json|model\.safetensors)|additional_chat_templates/\w+\.jinja",
     re.ASCII,
 )
+_HAS_A_VOCABULARY = re.compile(r"^(tokenizer|tekken)|vocab|\.(model|spm|tiktoken)$")
+_BESIDE_A_VOCABULARY = re.compile(r"_tokens|merges|^dict|^bpe|^normalizer|chat_template")
+_IS_A_CONFIG = re.compile(r"(.*[_/])?config(_sentence_transformers)?\.json")
 _NAMES_A_KERNEL = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _DTYPE_SETTING = re.compile(r'("(?:torch_)?dtype":\s*)"(b?float\d\d)"')
 
@@ -38,8 +42,34 @@ def travels(name: object) -> bool:
     return isinstance(name, str) and _TRAVELS.fullmatch(name) is not None
 
 
+def has_tokenizer(names: Iterable[str]) -> bool:
+    return any(map(_HAS_A_VOCABULARY.search, names))
+
+
+def is_of_a_tokenizer(name: str) -> bool:
+    return has_tokenizer([name]) or _BESIDE_A_VOCABULARY.search(name) is not None
+
+
+def storable(files: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Metadata or small files, without the credentials in the configs among them."""
+
+    def clean(name: object, content: Any) -> Any:
+        if not isinstance(name, str) or not _IS_A_CONFIG.fullmatch(name):
+            return content
+        if isinstance(content, bytes):
+            text = without_secrets(content.decode(errors="surrogateescape"))
+            return text.encode(errors="surrogateescape")
+        return without_secrets(content) if isinstance(content, str) else content
+
+    return {name: clean(name, content) for name, content in files.items()}
+
+
 def settings_in(metadata: Mapping[Any, Any]) -> dict[str, str]:
     return {name: metadata[name] for name in SETTINGS if isinstance(metadata.get(name), str)}
+
+
+def config_in(metadata: Mapping[Any, Any]) -> dict[str, Any]:
+    return parsed(settings_in(metadata).get(CONFIG))
 
 
 def parsed(text: str | bytes | None) -> dict[str, Any]:

@@ -4,26 +4,27 @@ import errno
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
-from ..errors import Mismatch, UnsupportedValue, some
+from ..errors import Error, Mismatch, UnsupportedValue, some
 from ..format.manifest import FormatViolation, require
 from ..format.tensors import LazyTensor
 from ..format.tree import unwrapped
 from ..frameworks import REPLICATED, without_wrappers
+from ..frameworks.pretrained import ADAPTERS, PEFT_ROOT, name_in_file
 from ..pipeline.bases import refuse_if_base
+from ..storage import Reader
 from . import formats, model_files
 from .document import Converter, Document, Input, Target, Writing, by_dotted_name, notify, pieces
-from .model_files import ADAPTER_CONFIG, CONFIG
+from .model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from .safetensors import lacks, prepare, writing
 from .streams import read_all
 
 _TRANSFORMERS, _DIFFUSERS, _PEFT = "model", "diffusion_pytorch_model", "adapter_model"
 _SHARD = r"-\d{5}-of-\d{5}"
 # How PEFT names a live model's tensors. In an adapter's file, the adapter's own name is left out.
-_PEFT_ROOT = "base_model.model."
 _OF_THE_BASE = re.compile(r"\.(base_layer|original_module)(?=\.)")
 _OF_THE_ADAPTER = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 
@@ -74,24 +75,49 @@ def _without_wrappers(state: Mapping[str, Any]) -> dict[str, Any]:
     return bare if len(bare) == len(state) else dict(state)
 
 
+def as_peft_model(state: Mapping[str, Any], document: Document) -> dict[str, Any]:
+    """A state with a library's own `add_adapter` under the names that a `PeftModel` gives it."""
+    if (names := _adapters_in(document, "names")) not in ([], ["default"]):
+        raise UnsupportedValue(
+            f"{document.path} holds a model with the adapters {some(list(map(repr, names)))}, and "
+            "only a single one named 'default' can be loaded or exported. Build the model with its "
+            "adapters, fill it with load_into, and call its save_pretrained."
+        )
+    is_injected = ADAPTER_CONFIG in document.metadata and any(map(_OF_THE_ADAPTER.search, state))
+    if not is_injected or any(name.startswith((PEFT_ROOT, "prompt_e")) for name in state):
+        return dict(state)
+    return {PEFT_ROOT + name: value for name, value in state.items()}
+
+
+def merged_layers(document: Document) -> list[str]:
+    """The layers whose own weights have the adapter's change in them already."""
+    return _adapters_in(document, "merged")
+
+
+def _adapters_in(document: Document, key: str) -> list[str]:
+    text = document.metadata.get(ADAPTERS)
+    found = model_files.parsed(text).get(key) if isinstance(text, str) else None
+    return list(map(str, found)) if isinstance(found, list) else []
+
+
 def has_peft_base(state: Mapping[str, Any]) -> bool:
     """Whether it is the whole state of a live PEFT model."""
     layers = (name for name in peft_base(state) if not name.endswith("bias"))
-    has_layers = any(f"{_PEFT_ROOT}{name}" not in state for name in layers)
+    has_layers = any(f"{PEFT_ROOT}{name}" not in state for name in layers)
     return has_layers and any(map(_OF_THE_ADAPTER.search, state))
 
 
 def peft_base(state: Mapping[str, Any]) -> dict[str, Any]:
     """The base model's part of a live PEFT model's state, under the base model's names."""
     return {
-        _OF_THE_BASE.sub("", name.removeprefix(_PEFT_ROOT)): value
+        _OF_THE_BASE.sub("", name.removeprefix(PEFT_ROOT)): value
         for name, value in state.items()
-        if name.startswith(_PEFT_ROOT) and not _OF_THE_ADAPTER.search(name)
+        if name.startswith(PEFT_ROOT) and not _OF_THE_ADAPTER.search(name)
     }
 
 
 def is_adapter(settings: Mapping[str, Any] | Sequence[str], state: Mapping[str, Any]) -> bool:
-    is_pefts = any(name.startswith((_PEFT_ROOT, "prompt_e")) for name in state)
+    is_pefts = any(name.startswith((PEFT_ROOT, "prompt_e")) for name in state)
     return ADAPTER_CONFIG in settings and (CONFIG not in settings or is_pefts)
 
 
@@ -108,10 +134,7 @@ def _as_adapter(state: dict[str, LazyTensor], settings: Mapping[str, str]) -> di
         trained = str(model_files.parsed(settings.get(ADAPTER_CONFIG)).get("bias"))
         ending = {"all": "bias", "lora_only": ".base_layer.bias"}.get(trained, ())
         state = {name: state[name] for name in (*live, *(n for n in state if n.endswith(ending)))}
-    return {
-        re.sub(r"(?<=magnitude_vector)\.weight$", "", _OF_THE_ADAPTER.sub("", name)): tensor
-        for name, tensor in state.items()
-    }
+    return {name_in_file(name): tensor for name, tensor in state.items()}
 
 
 def write_for_loading(document: Document, target: Target, *, as_adapter: bool) -> None:
@@ -142,12 +165,18 @@ def _stem(config: str | bytes | None, present: Sequence[str]) -> str:
     return _DIFFUSERS if "_class_name" in model_files.parsed(config) else _TRANSFORMERS
 
 
-def _write_directory(document: Document, target: Target) -> None:
+def _write_directory(document: Document, target: Target) -> dict[str, LazyTensor]:
     store, directory = target.store, target.path
-    present = store.names(directory)
+    present = formats.with_subfolders(store, directory, store.names(directory))
     settings = model_files.settings_in(document.metadata)
     metadata = {key: value for key, value in document.metadata.items() if key not in settings}
-    state = _without_wrappers(by_dotted_name(document.tree))
+    state = as_peft_model(_without_wrappers(by_dotted_name(document.tree)), document)
+    others = document.small_files()
+    if "modules.json" in others and all(re.match(r"[0-9]+\.", name) for name in state):
+        raise UnsupportedValue(
+            f"{document.path} holds the state of a whole SentenceTransformer, which only that class "
+            "can divide among its folders. Build it, fill it with load_into, and call its save."
+        )
     if is_adapter(settings or present, state):
         if has_peft_base(state):
             notify("a folder for PEFT holds only the adapter, so the base model is left out")
@@ -161,17 +190,17 @@ def _write_directory(document: Document, target: Target) -> None:
         raise FileExistsError(
             errno.EEXIST, "File exists", str(store.public(store.join(directory, old[0])))
         )
+    if stem != _PEFT and CONFIG in present and CONFIG not in settings:
+        _require_same_model(document, state, target, old)
     if stem == _TRANSFORMERS:
         state, texts = prepare(state, metadata)
     else:  # The others tie nothing again.
         texts = prepare({}, metadata)[1]
     # PEFT knows no shards.
     files = _weight_files(state, texts, 1 << 62 if stem == _PEFT else target.shard_bytes, stem)
-    small = {name: text.encode() for name, text in settings.items()} | document.small_files()
+    small = {name: text.encode() for name, text in settings.items()} | others
     for name, content in small.items():
-        folder, _, own = name.rpartition("/")
-        is_there = own in (store.names(store.join(directory, folder)) if folder else present)
-        if is_there and not target.overwrite:
+        if name in present and not target.overwrite:
             notify(f"the directory's own {name} is kept, in place of the source's")
         else:
             files[name] = pieces([content])
@@ -182,7 +211,46 @@ def _write_directory(document: Document, target: Target) -> None:
         )
     if stem == _TRANSFORMERS and ADAPTER_CONFIG in present and ADAPTER_CONFIG not in files:
         notify("the directory also holds an adapter, which Transformers puts on these weights")
-    _commit(target, files, old)
+    stale = [name for name in present if name not in small and _is_superseded(name, small)]
+    if stale := stale if target.overwrite else []:
+        notify(f"the earlier model's other files are removed: {some(sorted(stale))}")
+    _commit(target, files, old, stale)
+    return state
+
+
+def _is_superseded(name: str, small: Mapping[str, bytes]) -> bool:
+    """Whether a library would use this file of a folder together with the new ones."""
+    if name == GENERATION_CONFIG:
+        return CONFIG in small
+    if not model_files.travels(name):
+        return False
+    if model_files.is_of_a_tokenizer(name):
+        return model_files.has_tokenizer(small)
+    return CONFIG in small and any(map(model_files.travels, small))
+
+
+def _require_same_model(
+    document: Document, state: Mapping[str, Any], target: Target, old: Sequence[str]
+) -> None:
+    """With the folder's own config, a library would load weights of other names as random ones."""
+
+    def open_beside(name: str) -> Reader:
+        return target.store.open_reader(target.store.join(target.path, name))
+
+    def names(of: Mapping[str, Any]) -> set[str]:  # With and without a base model's prefix.
+        return {*of, *(name.partition(".")[2] for name in of)}
+
+    before: dict[str, Any] = {}
+    for name in (name for name in old if not re.search(_SHARD, name)):
+        with suppress(Error), ExitStack() as opened:  # Damaged weights may be replaced.
+            reader = opened.enter_context(closing(open_beside(name)))
+            before |= by_dotted_name(formats.read(Input(reader, open_beside, opened)).tree)
+    if before and not (names(state) & before.keys() or names(before) & state.keys()):
+        raise Mismatch(
+            f"{document.path} has no config.json, and the directory's is for other weights. The "
+            f"source has {some(list(state), 3)}, and the directory {some(list(before), 3)}. Pick "
+            "the model with --key, or write to another directory."
+        )
 
 
 def _own_config(target: Target, present: Sequence[str]) -> bytes | None:
@@ -192,7 +260,9 @@ def _own_config(target: Target, present: Sequence[str]) -> bytes | None:
         return read_all(reader)
 
 
-def _commit(target: Target, files: dict[str, Writing], old: Sequence[str]) -> None:
+def _commit(
+    target: Target, files: dict[str, Writing], old: Sequence[str], stale: Sequence[str] = ()
+) -> None:
     """The folder has the old model, the new one or none that loads, wherever this is stopped.
 
     So the files by which a library finds the old weights go first, and the new one comes last.
@@ -209,6 +279,8 @@ def _commit(target: Target, files: dict[str, Writing], old: Sequence[str]) -> No
     def hide_the_old() -> None:
         for name in entries:
             store.rename(at(name), at(f".{name}.replaced"))
+        for name in stale:
+            store.remove(at(name))
         if entries:
             store.sync(target.path)
 

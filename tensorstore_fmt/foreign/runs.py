@@ -4,15 +4,23 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from typing import Any
 
-from ..errors import warn
+from ..errors import Mismatch, warn
 from ..file import folder_files
-from ..format.loop_record import Stage, has_only_weights, is_snapshot, read_loop
+from ..format.loop_record import (
+    Stage,
+    has_only_weights,
+    is_snapshot,
+    read_loop,
+    select_weights,
+    trainer_of,
+)
 from ..pipeline.folder_files import FolderFiles
 from ..storage import Location
 from .document import Document, Input, pick_weights
 from .formats import open_document, read_whole
-from .model_files import SETTINGS
+from .model_files import SETTINGS, travels
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _NOT_OF_THE_MODEL = re.compile(
@@ -42,13 +50,18 @@ def _holder(document: Document, which: str) -> str | None:
 
 
 @contextmanager
-def weights_of(document: Document, which: str | None, *, as_exported: bool) -> Iterator[Document]:
+def weights_of(
+    document: Document, which: str | None, *, as_exported: bool = False, as_copy: bool = False
+) -> Iterator[Document]:
     """A document of one of a snapshot's models, or with None of its whole tree.
 
     Args:
         as_exported: Take a trainer's own weight files, which have its library's names.
+        as_copy: A whole tree is going into a file that must stand alone.
     """
     with ExitStack() as opened:
+        if which is None and as_copy:
+            document = opened.enter_context(_standing_alone(document))
         if (
             which is not None
             and is_snapshot(document.tree)
@@ -67,6 +80,29 @@ def weights_of(document: Document, which: str | None, *, as_exported: bool) -> I
         yield document if files is None else _with_small_files(document, files)
 
 
+@contextmanager
+def _standing_alone(document: Document) -> Iterator[Document]:
+    """A snapshot with its run's end, and with the best and final weights that other steps hold."""
+    if document.found is None or not trainer_of(document.tree) or not is_snapshot(document.tree):
+        yield document
+        return
+    tree = dict(document.found.ended(document.tree))
+    with ExitStack() as opened:
+        overlays: dict[str, Any] = {}
+        for which in ("best", "final"):
+            try:
+                holder = _holder(document, which)
+            except Mismatch:  # The run has lost that step, and a reader of the copy will say so.
+                continue
+            if holder is not None and holder not in overlays:
+                other = opened.enter_context(open_document(holder, holds=True))
+                is_own = other.path == document.path and not holder.endswith("@best")
+                overlays[holder] = {} if is_own else select_weights(other.tree, "last", holder)[0]
+            if holder is not None:
+                tree[which] = overlays[holder]
+        yield replace(document, tree=tree)
+
+
 def _models_folder(document: Document) -> FolderFiles | None:
     """The files that a trainer wrote for a snapshot, if a library can load them as a model."""
     files = folder_files(document.file)
@@ -78,7 +114,7 @@ def _with_small_files(document: Document, files: FolderFiles) -> Document:
         with closing(files.open(name)) as reader:
             return reader.read(0, reader.size)
 
-    small = [name for name in files.record.files if not _NOT_OF_THE_MODEL.fullmatch(name)]
+    small = [n for n in files.record.files if travels(n) or not _NOT_OF_THE_MODEL.fullmatch(n)]
     settings = {name: read(name).decode() for name in small if name in SETTINGS}
     return replace(
         document,

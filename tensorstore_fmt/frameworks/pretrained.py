@@ -1,12 +1,18 @@
 """The settings of a live model of Transformers, PEFT or diffusers, without importing those."""
 
 import json
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from . import unwrapped_model
+from ..runtime.secrets import without_secrets
+from . import unwrapped_model, without_wrappers
+
+ADAPTERS = "tensorstore_fmt.adapters"
+"""The key in the metadata for what a state dict does not say of a live model's adapters."""
+PEFT_ROOT = "base_model.model."
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -25,10 +31,10 @@ def model_settings(model: Any) -> dict[str, str]:
     model, found = unwrapped_model(model), {}
     with suppress(AttributeError, TypeError, ValueError):  # Odd settings must not stop a save.
         if is_instance(model, "peft.peft_model", "PeftModel"):
-            if list(model.peft_config) == ["default"]:
-                adapter = model.peft_config["default"].to_dict()
-                found["adapter_config.json"] = json.dumps(adapter, indent=2, default=sorted) + "\n"
-            model = unwrapped_model(model.get_base_model())
+            configs, model = model.peft_config, unwrapped_model(model.get_base_model())
+            found |= _adapter_settings(configs, model)
+        elif has_adapters(model):
+            found |= _adapter_settings(model.peft_config, model)
         if is_instance(model, "diffusers.models.modeling_utils", "ModelMixin"):
             found["config.json"] = model.to_json_string()
         elif is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
@@ -39,4 +45,35 @@ def model_settings(model: Any) -> dict[str, str]:
             found["config.json"] = json.dumps(config, indent=2, sort_keys=True) + "\n"
             if model.can_generate() and (generation := getattr(model, "generation_config", None)):
                 found["generation_config.json"] = generation.to_json_string()
+    return {name: without_secrets(text) for name, text in found.items()}
+
+
+def has_adapters(model: Any) -> bool:
+    """Whether PEFT has put layers into it. Merging and unloading can leave their config behind."""
+    is_module = is_instance(model, "torch.nn", "Module")
+    return is_module and hasattr(model, "peft_config") and bool(adapter_layers(model))
+
+
+def adapter_layers(model: Any) -> dict[str, Any]:
+    return {
+        without_wrappers(f"{name}.").removesuffix("."): layer
+        for name, layer in model.named_modules()
+        if is_instance(layer, "peft.tuners.tuners_utils", "BaseTunerLayer")
+    }
+
+
+def _adapter_settings(configs: Mapping[str, Any], model: Any) -> dict[str, str]:
+    found = {}
+    merged = [name for name, layer in adapter_layers(model).items() if layer.merged]
+    if list(configs) == ["default"]:
+        adapter = configs["default"].to_dict()
+        found["adapter_config.json"] = json.dumps(adapter, indent=2, default=sorted) + "\n"
+    if merged or not found:
+        found[ADAPTERS] = json.dumps({"names": list(configs), "merged": merged})
     return found
+
+
+def name_in_file(name: str, adapter: str = "default") -> str:
+    """What PEFT's files call a live model's tensor. They leave out the adapter's own name."""
+    name = re.sub(rf"(.*?)(\.modules_to_save)?\.{re.escape(adapter)}(?=(\.\w+)?$)", r"\1", name)
+    return re.sub(r"(?<=magnitude_vector)\.weight$", "", name)

@@ -39,6 +39,7 @@ _NEEDED_BY_A_RUN = re.compile(
     r"(.*[/\\])?(weights|data)[/\\][0-9]{8,}-step-[0-9]+(-rank-[0-9]+)?(-stable)?\.tsf"
 )
 _ROTATED = re.compile(r"[/\\]checkpoint[-_][0-9]+[/\\][^/\\]*$")
+_IN_THE_HUBS_CACHE = re.compile(r"models--[^/]+/snapshots/.*")
 _NOT_PORTABLE = re.compile(r"[:\\\x01-\x1f]")
 
 
@@ -138,6 +139,8 @@ def _open_any(reader: Reader, open_beside: Open, read: ReadBase | None) -> OpenB
 def _names_of(store: Store, path: str, target: str | None, with_folder: bool) -> tuple[str, str]:
     """The base's location beside the target, if it has one, and its name for messages."""
     name, location = "/".join(path.replace(os.sep, "/").split("/")[-1 - with_folder :]), ""
+    if cached := _IN_THE_HUBS_CACHE.search(path.replace(os.sep, "/")):
+        name = cached[0]
     if target is not None and path.startswith(folder := os.path.join(os.path.dirname(target), "")):
         name = path.removeprefix(folder).replace(os.sep, "/").encode(errors="replace").decode()
         location = name if manifest.is_location(name) and store.join(folder, name) == path else ""
@@ -314,7 +317,8 @@ def open_for_reading(file: ChunkReader, open_beside: Open, opener: BaseOpener | 
         except CorruptFile as error:
             raise type(error)(f"{start}, which cannot be read. {error}") from None
         path = os.path.realpath(reader.name) if os.path.islink(reader.name) else reader.name
-        changed = f"{start}, and {reader.name} has other content. {advice}"
+        changed = f"{start}, and {reader.name} has other content. "
+        changed += "Give the base as it was then, or a copy of it, as base= or --base."
         base = found or _set_aside(
             lambda end: if_it_is_the_base(open_reader(path + end)), digest, changed
         )

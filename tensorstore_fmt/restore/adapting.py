@@ -135,8 +135,11 @@ def flattened(stored: dict[Any, Any], own: Collection[Any]) -> dict[Any, Any]:
     return flat  # type: ignore[no-any-return]
 
 
-def advice(wanted: Shapes, stored: Shapes) -> str | None:
-    """The `rename` and the `skip` with which these names would fit."""
+def advice(
+    wanted: Shapes, stored: Shapes, floats: Mapping[str, str], stored_floats: Mapping[str, str]
+) -> str | None:
+    """The options with which these names would fit. The last two have the floats' dtypes."""
+    ours, theirs = ({_bare(n): kind for n, kind in one.items()} for one in (floats, stored_floats))
     wanted, stored = ({_bare(n): dims for n, dims in one.items()} for one in (wanted, stored))
     rename = _best_rename(wanted, stored)
     old_names = {_apply(rename, name)[0]: name for name in stored}
@@ -151,6 +154,8 @@ def advice(wanted: Shapes, stored: Shapes) -> str | None:
     options = [f"rename={rename!r}"] * bool(rename)
     if skip:
         options.append(f"skip={skip!r}" if len(skip) <= _MOST_RULES else "strict=False")
+    if options and any(theirs.get(old_names[n], ours[n]) != ours[n] for n in fitting & ours.keys()):
+        options.append("cast=True")
     count = f"{len(fitting):,} of the target's {len(wanted):,} entries"
     return f"With {', '.join(options)}, {count} would be loaded." if options else None
 

@@ -22,6 +22,7 @@ from ..format.tree import KeyPath, Object, show, unwrapped
 from ..frameworks import CHECKPOINTED, POSSIBLE_WRAPPERS, is_dtensor, without_wrappers
 from ..frameworks.torch import DTYPES, is_plain
 from . import tensors
+from .adapters import as_peft_reads
 from .adapting import flattened
 from .loading import ReadPlan
 from .plan import Later, PartialModule, RestorePlan
@@ -51,8 +52,10 @@ def match(plan: RestorePlan, target: nn.Module | PartialModule, stored: Any, pat
     as_stored, problems = stored, len(plan.problems)
     if plan.adaptation.rename:
         stored = plan.renamed(path, flattened(stored, state))
+    stored, of_the_base = as_peft_reads(module, state, stored)
     stored = as_transformers_reads(module, state, stored)
     pairs, missing, unexpected = plan.pair(path, state, stored)
+    missing = [name for name in missing if name not in of_the_base]
     # A file that came from safetensors has only one name for each tied weight.
     covered = {id(state[name]) for name in pairs} & own | set(map(id, left_out))
     tied = {name for name in missing if id(state[name]) in covered}

@@ -164,7 +164,7 @@ class RestorePlan:
         if not isinstance(stored, LazyTensor) or stored.data_type.name not in FLOATS:
             return stored
         if self.adaptation.cast or self.adaptation.advises:
-            wanted = str(getattr(live, "dtype", "")).removeprefix("torch.")
+            wanted = _dtype_of(live)
             if wanted in FLOATS and wanted != stored.data_type.name:
                 if self.adaptation.cast:
                     result = cast(stored, ScalarType[wanted], show(path))
@@ -177,7 +177,11 @@ class RestorePlan:
         ours, theirs = (
             {str(name): _shape_of(value) for name, value in one.items()} for one in (wanted, stored)
         )
-        if text := advice(ours, theirs):
+        floats = [
+            {str(name): kind for name, value in one.items() if (kind := _dtype_of(value)) in FLOATS}
+            for one in (wanted, stored)
+        ]
+        if text := advice(ours, theirs, *(({}, {}) if self.adaptation.cast else floats)):
             self.advice[text] = None
 
     def unmatched(
@@ -230,6 +234,12 @@ class RestorePlan:
     def is_claimed(self, memory: Hashable, stored: LazyTensor) -> bool:
         """Whether the target's memory is to be filled from another tensor already."""
         return memory in self._claimed and self._claimed[memory][0].identity != stored.identity
+
+
+def _dtype_of(value: Any) -> str:
+    if isinstance(value, LazyTensor):
+        return value.data_type.name
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")
 
 
 def _shape_of(value: Any) -> tuple[int, ...] | None:

@@ -109,3 +109,13 @@ def test_a_folder_stands_for_the_weights_that_its_library_would_take():
     torch.save(bert().state_dict(), "folder/pytorch_model.bin")
     tsf.load_into(model := bert(), "folder")
     assert_same_state(model, hf.BertModel.from_pretrained("folder"))
+
+
+def test_the_suggestion_for_another_name_and_dtype_works_at_once():
+    (model := bert()).save_pretrained("published")
+    wrapper = nn.ModuleDict({"backbone": bert(), "head": nn.Linear(16, 2)}).bfloat16()
+    with pytest.raises(tsf.Mismatch) as caught:
+        tsf.load_into(wrapper, "published")
+    options = re.search(r"With (.*), \d+ of the target's", str(caught.value))[1]
+    tsf.load_into(wrapper, "published", **eval(f"dict({options})"))
+    assert_same_state(wrapper.backbone, model.bfloat16())

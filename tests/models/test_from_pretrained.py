@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -152,6 +153,52 @@ def test_a_trainers_run_gives_its_model_and_its_tokenizer(cli, with_lora):
     for source in ("run", "a.tsf", "whole.tsf"):
         assert torch.equal(tsf.from_pretrained(LM, source)(IDS)[0], model.eval()(IDS)[0])
         assert tsf.from_pretrained(hf.AutoTokenizer, source)("a cab") == words("a cab")
+
+
+@pytest.mark.parametrize("best", [1, 3])
+def test_a_copy_of_a_trainers_run_stands_alone(cli, best):
+    from loops.integrations.transformers import Trainer
+
+    def train(run):
+        torch.manual_seed(len(run))
+        arguments = hf.TrainingArguments(
+            run,
+            max_steps=3,
+            eval_strategy="steps",
+            eval_steps=1,
+            save_steps=1,
+            load_best_model_at_end=True,
+            greater_is_better=best == 1,
+            learning_rate=0.01,
+            use_cpu=True,
+            report_to=[],
+        )
+        data = [{"input_ids": IDS[0], "labels": IDS[0]}]
+        (trainer := Trainer(llama(), arguments, train_dataset=data, eval_dataset=data)).train()
+        assert trainer.state.best_global_step == best
+        return trainer.model
+
+    model, _ = train("run"), train("other")
+    llama().save_pretrained("other/base")
+    last = LM.from_pretrained("run/checkpoint-3")
+    tsf.pack("run", "other/0.tsf")
+    convert("run", "other/1.tsf")
+    assert cli("pack", "run", "other/2.tsf").status == 0
+    assert cli("pack", "run@best", "other/3.tsf", "--base", "other/base").status == 0
+    tsf.pack("other/0.tsf", "other/4.tsf")
+    shutil.rmtree("run")
+    for number in range(5):
+        assert_same_state(tsf.from_pretrained(LM, source := f"other/{number}.tsf"), model)
+        tsf.load_into(filled := llama(), source)
+        assert_same_state(filled, model)
+        convert(source, f"out{number}/")
+        assert_same_state(LM.from_pretrained(f"out{number}"), model)
+        torch.testing.assert_close(loops.read_weights(source, "best"), dict(model.state_dict()))
+    torch.testing.assert_close(loops.read_weights("other/0.tsf", "last"), dict(last.state_dict()))
+    if best == 1:
+        tsf.save(tsf.load("other/0.tsf") | {"best": None, "final": None}, "other/bare.tsf")
+        with pytest.raises(tsf.Mismatch, match="step 1, which it does not hold"):
+            tsf.load_into(llama(), "other/bare.tsf")
 
 
 def test_a_run_without_its_frozen_parameters_is_an_adapter_or_is_refused():

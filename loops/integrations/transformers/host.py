@@ -32,6 +32,7 @@ from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Total, by_class
 from loops.state.replicas import Buckets
+from tensorstore_fmt.internal import model_settings
 
 _NAME = "Transformers"
 # These entries of `TrainerState` follow from this start's arguments and processes.
@@ -155,8 +156,8 @@ class TransformersHost(transformers.TrainerCallback):
             environment(model, device_at(args.device), ranks)
         )
         self._stack.callback(lambda: note_end(self._settings, self._objects(), ranks))
-        is_whole = isinstance(trainer.model, transformers.PreTrainedModel) and not base
-        self._metadata = {"config.json": trainer.model.config.to_json_string()} if is_whole else {}
+        can_be_loaded = not base or hasattr(trainer.model, "peft_config")
+        self._metadata = model_settings(trainer.model) if can_be_loaded else {}
         trainer.callback_handler.callbacks.insert(0, self)
         self._stack.callback(trainer.callback_handler.remove_callback, self)
 
