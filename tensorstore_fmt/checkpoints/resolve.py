@@ -85,10 +85,7 @@ class Resolved(NamedTuple):
         """`RUN@STEP`, if the weights that this snapshot calls `which` are that step's last."""
         if (step := step_with(tree := self.ended(tree), which, self.path)) is None:
             return None
-        run, loop = (
-            self.store.public(os.path.dirname(self.path) or "."),
-            require_loop(tree, self.path),
-        )
+        loop = require_loop(tree, self.path)
         is_average = loop.current_phase.best_is_ema and which == "best"
         if history.parse(os.path.basename(self.path)) is None:  # Its neighbours are not its run.
             if step == loop.progress.step and not is_average:
@@ -97,6 +94,7 @@ class Resolved(NamedTuple):
                 f"The {which} weights of {self.store.public(self.path)} are those of step {step}, "
                 "which it does not hold. Give its run's directory, or `tsf pack` that."
             )
+        run = self.store.public(os.path.dirname(self.path) or ".")
         _file_with(Directory(run), step, which)
         return f"{run}@{'best' if is_average else step}"
 

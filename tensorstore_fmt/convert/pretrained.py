@@ -303,7 +303,10 @@ def _with_adapter(
     if wrapped.keys() == document.tree.keys():
         model = peft.get_peft_model(model, adapter)
     else:
-        model.add_adapter(adapter)
+        if hasattr(model, "add_adapter"):
+            model.add_adapter(adapter)
+        else:
+            peft.inject_adapter_in_model(adapter, model)
         if is_frozen:
             model.requires_grad_(False)
     restore(model, document.tree, document.path, adaptation=Adaptation(cast=True))

@@ -174,8 +174,8 @@ def _write_directory(document: Document, target: Target) -> dict[str, LazyTensor
     others = document.small_files()
     if "modules.json" in others and all(re.match(r"[0-9]+\.", name) for name in state):
         raise UnsupportedValue(
-            f"{document.path} holds the state of a whole SentenceTransformer, which only that class "
-            "can divide among its folders. Build it, fill it with load_into, and call its save."
+            f"{document.path} holds the state of a whole SentenceTransformer, which only that "
+            "class can divide among its folders. Build it, fill it with load_into, and save it."
         )
     if is_adapter(settings or present, state):
         if has_peft_base(state):

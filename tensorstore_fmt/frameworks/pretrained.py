@@ -28,7 +28,7 @@ def with_settings(tree: Any, metadata: Any) -> Any:
 
 def model_settings(model: Any) -> dict[str, str]:
     """The JSON files that its `save_pretrained` would write, by name. Any other value has none."""
-    model, found = unwrapped_model(model), {}
+    model, found = unwrapped_model(model), dict[str, str]()
     with suppress(AttributeError, TypeError, ValueError):  # Odd settings must not stop a save.
         if is_instance(model, "peft.peft_model", "PeftModel"):
             configs, model = model.peft_config, unwrapped_model(model.get_base_model())

@@ -40,7 +40,8 @@ def test_an_adapter_is_applied_once(adapt, state):
     done = convert("a.tsf", "out/")
     torch.testing.assert_close(tsf.load("out"), tsf.load("stock"), rtol=0, atol=0)
     assert done.tensors == len(tsf.load("stock"))
-    assert type(found := tsf.from_pretrained(LM, "a.tsf")) is type(model)
+    found = tsf.from_pretrained(LM, "a.tsf")
+    assert type(found) is type(model)
     assert_same_state(found, model)
     for one in (found, LM.from_pretrained("out"), LM.from_pretrained("stock")):
         torch.testing.assert_close(one(IDS)[0], expected)
@@ -60,7 +61,8 @@ def test_an_adapter_that_was_loaded_is_saved_and_loaded_again():
 
 
 def test_a_model_of_diffusers_keeps_its_adapter():
-    tsf.save(model := injected(unet(), target_modules=["to_q"]).eval(), "a.tsf")
+    config = peft.LoraConfig(target_modules=["to_q"], init_lora_weights=False)
+    tsf.save(model := peft.inject_adapter_in_model(config, unet()).eval(), "a.tsf")
     found, sample = tsf.from_pretrained(type(model), "a.tsf"), noise(1, 3, 4, 4)
     assert torch.equal(found(sample, 3)[0], model(sample, 3)[0])
 
@@ -80,7 +82,7 @@ def test_other_adapters_than_the_default_are_refused_by_name(names, is_wrapped):
         model.add_adapter(name, peft.LoraConfig()) if is_wrapped else injected(model, name)
     tsf.save(model, "a.tsf", base="base")
     for attempt in (lambda: convert("a.tsf", "out/"), lambda: tsf.from_pretrained(LM, "a.tsf")):
-        with pytest.raises(tsf.UnsupportedValue, match="the adapters .*'other'"):
+        with pytest.raises(tsf.UnsupportedValue, match=r"the adapters .*'other'"):
             attempt()
     assert not os.path.exists("out")
 
