@@ -31,7 +31,6 @@ from .format.loop_record import (
 from .frameworks import (
     CHECKPOINTED,
     COMPILED,
-    REPLICATED,
     folding,
     generator_state,
     is_dtensor,
@@ -44,7 +43,7 @@ from .frameworks import (
 from .frameworks.objects import items_of
 from .frameworks.pretrained import model_settings
 from .restore import Growable, NamedOptimizer, PartialModule, ShapedLike, load_tree
-from .runtime.secrets import MASK, is_secret, masked_text, words_of
+from .runtime import secrets
 from .storage import create
 
 

@@ -5,15 +5,15 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from tensorstore_fmt.internal import MASK, is_secret, items_of, masked_text, words_of
+from tensorstore_fmt.internal import items_of, secrets
 
-__all__ = ["is_secret", "masked", "masked_text", "words_of"]
+is_secret, masked_text, words_of = secrets.is_secret, secrets.masked_text, secrets.words_of
 
 
 def masked(value: Any, name: object = "") -> Any:
     """Text, or plain containers, with each secret replaced. What has none stays the same object."""
     if is_secret(name, value):
-        return MASK
+        return secrets.MASK
     if isinstance(value, str):
         return value if (text := masked_text(value)) == value else text
     if isinstance(value, Mapping):

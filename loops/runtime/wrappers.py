@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tensorstore_fmt.internal import CHECKPOINTED, COMPILED, REPLICATED
+from tensorstore_fmt.internal import CHECKPOINTED, COMPILED
 
 
 def _inner(module: nn.Module) -> str | None:
     if not (inner := module._modules):
         return None
-    if REPLICATED in inner and isinstance(module, (DistributedDataParallel, nn.DataParallel)):
-        return REPLICATED
+    if "module" in inner and isinstance(module, (DistributedDataParallel, nn.DataParallel)):
+        return "module"
     return COMPILED if COMPILED in inner else CHECKPOINTED if CHECKPOINTED in inner else None
 
 
@@ -34,7 +34,7 @@ def bare_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mo
 
 def bare_name(model: nn.Module, name: str) -> str:
     """A state dict's key, as it would be without the wrappers."""
-    if not (REPLICATED in name or COMPILED in name or CHECKPOINTED in name):
+    if not ("module" in name or COMPILED in name or CHECKPOINTED in name):
         return name
     kept = []
     module: Any = model

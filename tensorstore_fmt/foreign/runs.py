@@ -30,12 +30,12 @@ _NOT_OF_THE_MODEL = re.compile(
 
 def default_weights(document: Document) -> str | None:
     """A finished run stands for its final weights, and a step or any other run for the last."""
-    if (loop := read_loop(document.tree, document.path)) is None:
+    if (loop := read_loop(tree := _ended(document), document.path)) is None:
         return None
     if has_only_weights(document.tree) or (document.found and document.found.is_step):
         return "last"
     if loop.progress.stage is Stage.FINISHED:
-        is_known = document.tree.get("final") is not None or _holder(document, "final")
+        is_known = tree.get("final") is not None or _holder(document, "final")
         return "final" if is_known else "last"
     if document.steps:
         step = loop.progress.step
@@ -43,6 +43,11 @@ def default_weights(document: Document) -> str | None:
             f"The run has not finished, so this takes the weights of step {step}, {document.path}."
         )
     return "last"
+
+
+def _ended(document: Document) -> Any:
+    found, tree = document.found, document.tree
+    return found.ended(tree) if found and is_snapshot(tree) else tree
 
 
 def _holder(document: Document, which: str) -> str | None:
@@ -83,10 +88,10 @@ def weights_of(
 @contextmanager
 def _standing_alone(document: Document) -> Iterator[Document]:
     """A snapshot with its run's end, and with the best and final weights that other steps hold."""
-    if document.found is None or not trainer_of(document.tree) or not is_snapshot(document.tree):
+    if not (is_snapshot(document.tree) and trainer_of(document.tree)):
         yield document
         return
-    tree = dict(document.found.ended(document.tree))
+    tree = dict(_ended(document))
     with ExitStack() as opened:
         overlays: dict[str, Any] = {}
         for which in ("best", "final"):

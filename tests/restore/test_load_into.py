@@ -96,7 +96,8 @@ def test_every_mismatch_is_listed_and_nothing_changes(path):
         "  extra: not in the target",
         "  shape: the checkpoint has float32[2], the target float32[3]",
         "  dtype: the checkpoint has float32[2], the target float16[2]",
-        "With skip=['shape', 'absent', 'extra'], 3 of the target's 5 entries would be loaded.",
+        "With skip=['shape', 'absent', 'extra'], cast=True, 3 of the target's 5 entries would be "
+        "loaded.",
         "With cast=True, floats take the target's dtypes.",
     ]
     assert_same(target, before)
