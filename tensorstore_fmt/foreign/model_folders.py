@@ -121,7 +121,7 @@ def is_adapter(settings: Mapping[str, Any] | Sequence[str], state: Mapping[str, 
     return ADAPTER_CONFIG in settings and (CONFIG not in settings or is_pefts)
 
 
-def _as_adapter(state: dict[str, LazyTensor], settings: Mapping[str, str]) -> dict[str, LazyTensor]:
+def _as_adapter(state: dict[str, LazyTensor], document: Document) -> dict[str, LazyTensor]:
     """A live PEFT model's adapter under the names in PEFT's files. A saved one stays as it is."""
     if not (live := list(filter(_OF_THE_ADAPTER.search, state))):
         return state
@@ -131,9 +131,11 @@ def _as_adapter(state: dict[str, LazyTensor], settings: Mapping[str, str]) -> di
             "with load_into, and call its save_pretrained."
         )
     if has_peft_base(state):
-        trained = str(model_files.parsed(settings.get(ADAPTER_CONFIG)).get("bias"))
+        trained = str(model_files.parsed(document.metadata.get(ADAPTER_CONFIG)).get("bias"))
         ending = {"all": "bias", "lora_only": ".base_layer.bias"}.get(trained, ())
-        state = {name: state[name] for name in (*live, *(n for n in state if n.endswith(ending)))}
+        resized = tuple(f"{PEFT_ROOT}{layer}." for layer in _adapters_in(document, "resized"))
+        others = (name for name in state if name.endswith(ending) or name.startswith(resized))
+        state = {name: state[name] for name in (*live, *others) if ".original_module." not in name}
     return {name_in_file(name): tensor for name, tensor in state.items()}
 
 
@@ -151,7 +153,7 @@ def write_for_loading(document: Document, target: Target, *, as_adapter: bool) -
     stem = _PEFT if as_adapter else _stem(settings.get(CONFIG), ())
     files = {
         f"{stem}.safetensors": writing(
-            _as_adapter(state, settings) if as_adapter else state, metadata
+            _as_adapter(state, document) if as_adapter else state, metadata
         )
     }
     small = {n: data for n, data in document.small_files().items() if model_files.travels(n)}
@@ -180,7 +182,7 @@ def _write_directory(document: Document, target: Target) -> dict[str, LazyTensor
     if is_adapter(settings or present, state):
         if has_peft_base(state):
             notify("a folder for PEFT holds only the adapter, so the base model is left out")
-        stem, state = _PEFT, _as_adapter(state, settings)
+        stem, state = _PEFT, _as_adapter(state, document)
         settings.pop(CONFIG, None)  # Transformers would look for a whole model beside it.
     else:
         stem = _stem(settings.get(CONFIG) or _own_config(target, present), present)

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ..runtime.secrets import without_secrets
@@ -56,7 +57,7 @@ def has_adapters(model: Any) -> bool:
 
 def adapter_layers(model: Any) -> dict[str, Any]:
     return {
-        without_wrappers(f"{name}.").removesuffix("."): layer
+        _bare(name): layer
         for name, layer in model.named_modules()
         if is_instance(layer, "peft.tuners.tuners_utils", "BaseTunerLayer")
     }
@@ -68,9 +69,27 @@ def _adapter_settings(configs: Mapping[str, Any], model: Any) -> dict[str, str]:
     if list(configs) == ["default"]:
         adapter = configs["default"].to_dict()
         found["adapter_config.json"] = json.dumps(adapter, indent=2, default=sorted) + "\n"
-    if merged or not found:
-        found[ADAPTERS] = json.dumps({"names": list(configs), "merged": merged})
+    if (resized := _resized_layers(model)) or merged or not found:
+        found[ADAPTERS] = json.dumps({"names": list(configs), "merged": merged, "resized": resized})
     return found
+
+
+def _resized_layers(model: Any) -> list[str]:
+    """The embeddings, if the config on disk that the model came from has another vocabulary."""
+    with suppress(AttributeError, KeyError, OSError, TypeError, ValueError, NotImplementedError):
+        path: Any = Path(name := model.name_or_path, "config.json")
+        if not path.is_file():
+            path = sys.modules["huggingface_hub"].try_to_load_from_cache(name, "config.json")
+        before = json.loads(Path(path).read_bytes()) if name else {}
+        size = model.config.get_text_config().vocab_size
+        if before.get("text_config", before)["vocab_size"] != size:
+            layers = model.get_input_embeddings(), model.get_output_embeddings()
+            return [_bare(name) for name, layer in model.named_modules() if layer in layers]
+    return []
+
+
+def _bare(path: str) -> str:
+    return without_wrappers(f"{path}.").removesuffix(".")
 
 
 def name_in_file(name: str, adapter: str = "default") -> str:

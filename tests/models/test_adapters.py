@@ -47,6 +47,16 @@ def test_an_adapter_is_applied_once(adapt, state):
         torch.testing.assert_close(one(IDS)[0], expected)
 
 
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("adapt", [lora, injected])
+def test_an_exported_adapter_has_the_embeddings_that_were_resized(adapt):
+    (model := base()).resize_token_embeddings(41, mean_resizing=False)
+    (model := adapt(model)).save_pretrained("stock")
+    tsf.save(model, "a.tsf")
+    convert("a.tsf", "out/")
+    torch.testing.assert_close(tsf.load("out"), tsf.load("stock"), rtol=0, atol=0)
+
+
 def test_an_adapter_that_was_loaded_is_saved_and_loaded_again():
     lora(base()).save_pretrained("adapter")
     tsf.save(model := tsf.from_pretrained(LM, "adapter"), "a.tsf")
