@@ -134,8 +134,9 @@ def _as_adapter(state: dict[str, LazyTensor], document: Document) -> dict[str, L
         trained = str(model_files.parsed(document.metadata.get(ADAPTER_CONFIG)).get("bias"))
         ending = {"all": "bias", "lora_only": ".base_layer.bias"}.get(trained, ())
         resized = tuple(f"{PEFT_ROOT}{layer}." for layer in _adapters_in(document, "resized"))
-        others = (name for name in state if name.endswith(ending) or name.startswith(resized))
-        state = {name: state[name] for name in (*live, *others) if ".original_module." not in name}
+        biases = (name for name in state if name.endswith(ending))
+        tables = (n for n in state if n.startswith(resized) and ".original_module." not in n)
+        state = {name: state[name] for name in (*live, *biases, *tables)}
     return {name_in_file(name): tensor for name, tensor in state.items()}
 
 

@@ -26,7 +26,7 @@ def bert(kind=hf.BertModel, **changes):
 
 
 def llama(**changes):
-    return hf.LlamaForCausalLM(hf.LlamaConfig(tie_word_embeddings=True, **TEXT | changes))
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT | {"tie_word_embeddings": True} | changes))
 
 
 def t5():

@@ -50,6 +50,7 @@ def test_an_adapter_is_applied_once(adapt, state):
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
 @pytest.mark.parametrize("adapt", [lora, injected])
 def test_an_exported_adapter_has_the_embeddings_that_were_resized(adapt):
+    llama(tie_word_embeddings=False).save_pretrained("base")
     (model := base()).resize_token_embeddings(41, mean_resizing=False)
     (model := adapt(model)).save_pretrained("stock")
     tsf.save(model, "a.tsf")
