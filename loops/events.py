@@ -25,6 +25,7 @@ __all__ = [
     "EpochStarted",
     "Event",
     "Listener",
+    "Logged",
     "PhaseEnded",
     "PhaseStarted",
     "ResumeChecked",
@@ -182,10 +183,15 @@ class StepEnded(Event):
     _read_logs: Callable[[], dict[str, float]] = field(default=dict, repr=False, compare=False)
     _gradient_norm: Any = field(default=None, repr=False, compare=False)
     skipped_steps: int = 0
+    _has_loss: bool = field(default=True, repr=False, compare=False)
+    _total_steps: int | None = field(default=None, repr=False, compare=False)
 
     @property
     def loss(self) -> float:
-        """This step's loss over all ranks. On a GPU, reading it waits for the device."""
+        """This step's loss over all ranks. On a GPU, reading it waits for the device.
+
+        Under `Job` it is what this rank has logged as `loss`, or else NaN.
+        """
         return self._read_loss()
 
     @property
@@ -202,6 +208,18 @@ class StepEnded(Event):
     def logs(self) -> dict[str, float]:
         """The values that this rank logged in this step. On a GPU, reading them waits."""
         return self._read_logs()
+
+
+@dataclass(frozen=True)
+class Logged(Event):
+    """A `Job` has been given values after an epoch's last step, such as a validation's."""
+
+    _read_values: Callable[[], dict[str, float]] = field(repr=False, compare=False)
+
+    @property
+    def values(self) -> dict[str, float]:
+        """The values by name. On a GPU, reading them waits."""
+        return self._read_values()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -45,9 +46,11 @@ class LogLines(LogFile):
     def __call__(self, event: events.Event) -> None:
         if self._has_file:
             super().__call__(event)
-            return
-        for line in self._lines(event):
-            show(line)
+        elif type(event) is events.StepEnded and self._first and event.step % self._every_steps:
+            self._formatter.skipped_steps = event.skipped_steps  # Most events are such steps.
+        else:
+            for line in self._lines(event):
+                show(line)
 
     def _lines(self, event: events.Event) -> list[str]:
         lines = self._formatter.lines(event)
@@ -58,9 +61,11 @@ class LogLines(LogFile):
         first = self._first = self._first or (event.step, time.monotonic())
         if event.step % self._every_steps:
             return lines
-        total = self._total_steps and max(self._total_steps, event.step)
+        total = event._total_steps or self._total_steps  # A job learns it from its loader.
+        total = total and max(total, event.step)
         parts = [f"step {event.step}" + (f"/{total}" if total else "")]
-        parts += [*scores("", event.loss, event.metrics), f"lr {event.learning_rate:.3g}"]
+        parts += scores_of_a_step(event)
+        parts += [f"lr {event.learning_rate:.3g}"] * (not math.isnan(event.learning_rate))
         if (norm := event.gradient_norm) is not None:
             parts.append(f"grad norm {number(norm)}")
         parts += skipped(event.skipped_steps)
@@ -150,18 +155,18 @@ class LineFormatter:
     def __init__(self) -> None:
         self._total_epochs: int | None = None
         self._validations: list[events.ValidationEnded] = []
-        self._skipped_steps = 0
+        self.skipped_steps = 0
 
     def lines(self, event: events.Event) -> list[str]:
         if isinstance(event, events.StepEnded):
-            self._skipped_steps = event.skipped_steps
+            self.skipped_steps = event.skipped_steps
             return []
         if isinstance(event, events.StepStarted) and not self._validations:
             return []
         lines = []
         if isinstance(event, events.RunStarted):
             self._total_epochs, self._validations = event.total_epochs, []
-            self._skipped_steps = event.skipped_steps
+            self.skipped_steps = event.skipped_steps
         elif isinstance(event, events.ValidationEnded):
             self._validations.append(event)
         elif isinstance(event, events.EpochEnded) or getattr(event, "finished", False):
@@ -173,12 +178,18 @@ class LineFormatter:
                     "ema " if done.weights == "ema" else "val ", done.loss, done.metrics
                 )
             lines, self._validations = ["  ".join(parts)], []
-        line = line_for(event, self._total_epochs, self._skipped_steps)
+        line = line_for(event, self._total_epochs, self.skipped_steps)
         return lines if line is None else [*lines, line]
 
 
 def scores(prefix: str, loss: float, metrics: Mapping[str, float]) -> list[str]:
     return [f"{prefix}{name} {number(value)}" for name, value in {"loss": loss, **metrics}.items()]
+
+
+def scores_of_a_step(event: events.StepEnded) -> list[str]:
+    """A hand-written loop may log no loss."""
+    values = ({"loss": event.loss} if event._has_loss else {}) | event.metrics
+    return [f"{name} {number(value)}" for name, value in values.items()]
 
 
 def speed(steps_a_second: float) -> str:

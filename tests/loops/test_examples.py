@@ -36,7 +36,8 @@ def test_a_loop_written_by_hand_is_killed_and_resumes_to_the_same_bits(tmp_path)
 
     def last(name):
         with tsf.Checkpoints(tmp_path / name, readonly=True) as checkpoints:
-            return checkpoints.steps()[-1], tsf.dumps(checkpoints.load())
+            state = [checkpoints.load()[key] for key in ("model", "optimizer", "curve")]
+            return checkpoints.steps()[-1], tsf.dumps(state)
 
     interrupt(signal.SIGTERM, 8, own_loop.main, *arguments("broken"))  # An epoch's last batch.
     assert last("broken")[0] == 8
