@@ -4,10 +4,12 @@ To add a format, write a module with a `Converter`, add its line to `FORMATS`, a
 know its content.
 """
 
+import errno
+import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,16 +19,21 @@ from typing import Any
 from .. import frameworks
 from ..checkpoints import history
 from ..checkpoints.resolve import Resolved, file_at, resolve
-from ..errors import CorruptFile, UnsupportedValue
-from ..file import File, needed_files
+from ..errors import CorruptFile, LimitExceeded, UnsupportedValue
+from ..file import File, digest_of, needed_files
 from ..format import header
-from ..format.encoding import encode_tree
+from ..format.encoding import EncodedTree, encode_tree
 from ..format.manifest import FormatViolation
+from ..pipeline.base_tensors import BaseTensors
+from ..pipeline.bases import IN_USE, BaseAt, BaseOpener
 from ..pipeline.folder_files import FolderFiles, Open
 from ..pipeline.stored import FileSet
 from ..pipeline.writer import write_file
-from ..storage import Location, Reader, Store
+from ..storage import Location, Reader, Store, locate
+from . import model_files
 from .document import Converter, Document, Input, Target
+from .inheriting import inherited
+from .model_files import SETTINGS, storable
 from .streams import Section, open_archive, parse_json, read_all
 
 
@@ -47,7 +54,7 @@ class Format:
 FORMATS = {
     "tsf": Format("formats.TSF", (".tsf",), nests=True, has_metadata=True, compresses=True),
     "safetensors": Format("safetensors.FILE", (".safetensors",), has_metadata=True),
-    "huggingface": Format("safetensors.DIRECTORY", ("/", "\\"), has_metadata=True),
+    "huggingface": Format("model_folders.DIRECTORY", ("/", "\\"), has_metadata=True),
     "torch": Format("torch_file.TORCH", (".pt", ".pth", ".pth.tar", ".ckpt", ".bin"), nests=True),
     "dcp": Format("dcp.DCP", nests=True, is_target=False),
     "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
@@ -71,19 +78,25 @@ _JSON_FORMATS = {
     **dict.fromkeys(("location", "type", "unknownToken", "activeFactor"), "lamp"),
 }
 DCP_METADATA = ".metadata"
-# What stands for a directory that holds no run, in order of preference.
+# What stands for a directory that holds no run, in the order in which its library would look.
 MAIN_FILES = (
     r"model\.safetensors",
-    r".*\.safetensors\.index\.json",
-    r".*\.safetensors",
-    r"pytorch_model\.bin(\.index\.json)?",
+    r"model\.safetensors\.index\.json",
+    r"pytorch_model\.bin",
+    r"pytorch_model\.bin\.index\.json",
+    r"diffusion_pytorch_model\.safetensors\.index\.json",
+    r"diffusion_pytorch_model\.safetensors",
+    r"diffusion_pytorch_model\.bin",
+    r"adapter_model\.safetensors",
+    r"adapter_model\.bin",
+    r".*\.safetensors\.index(\.\w+)?\.json",
+    r"(?!.*-\d{5}-of-\d{5}).*\.safetensors",  # A shard without its index is no model.
     r".*\.tsf",
     re.escape(DCP_METADATA),
     r"__[0-9]+\.metadata",
     r"__0_0\.distcp",  # Only for the error that says what its folder lacks.
 )
-# These travel in the metadata under their own names, so that an export can write them again.
-SETTINGS = ("config.json", "generation_config.json", "adapter_config.json")
+_MOST_BASES = 32
 
 
 def converter(name: str) -> Converter:
@@ -102,6 +115,14 @@ def promised_by(store: Store, path: str) -> str | None:
     """The format that a reader expects of a file by its suffix, or by that of a link's target."""
     found = (for_target(name.rstrip("/\\")) for name in (store.absolute(path), path))
     return min(filter(None, found), key=lambda name: name == "tsf", default=None)
+
+
+def refuse_directory(location: Location) -> None:
+    """Refuse to write one file under a name that ends as a directory's does."""
+    if os.fspath(location).endswith(("/", os.sep)):
+        problem = "Is a directory. Name a file in it, or write a model's folder with `tsf convert`"
+        store, path = locate(location)
+        raise IsADirectoryError(errno.EISDIR, problem, str(store.public(path)))
 
 
 def require_suffix(name: str, promised: str | None, to: str) -> None:
@@ -128,13 +149,47 @@ def open_document(
         yield resolve(source, read, MAIN_FILES)
 
 
-def base_at(location: Location | None) -> tuple[Store, str] | None:
+def base_at(location: Location | None) -> BaseAt | None:
     """The file that a user's `base` stands for."""
-    return None if location is None else file_at(location)[:2]
+    return None if location is None else (*file_at(location, MAIN_FILES)[:2], _read_base)
 
 
-def opener_of(base: Location | None) -> Callable[[], Reader] | None:
-    return None if base is None else lambda: resolve(base, lambda at: at.store.open_reader(at.path))
+def opener_of(base: Location | None, depth: int = 0) -> BaseOpener:
+    def given(at: Resolved) -> tuple[Reader, Open]:
+        store, path = at[:2]
+        return store.open_reader(path), lambda name: store.open_reader(store.beside(path, name))
+
+    opens = None if base is None else partial(resolve, base, given, MAIN_FILES)
+    return BaseOpener(partial(_read_base, depth=depth), opens)
+
+
+def _read_base(reader: Reader, open_beside: Open, depth: int = 0) -> BaseTensors:
+    with ExitStack() as opened:
+        opened.enter_context(closing(reader))
+        if depth >= _MOST_BASES:
+            raise LimitExceeded(f"{reader.name} ends a chain of more than {_MOST_BASES} bases.")
+        document = read(Input(reader, open_beside, opened, open_base=opener_of(None, depth + 1)))
+        digest = None if document.file is None else digest_of(document.file)
+        return BaseTensors(document.tree, reader, digest, opened)
+
+
+def encode_model(
+    tree: Any,
+    metadata: Mapping[Any, Any] | None,
+    small_files: Mapping[str, bytes],
+    base: Location | None,
+) -> EncodedTree:
+    """`encode_tree` with a model's small files, and with those that only its base has."""
+    encoded = encode_tree(tree, metadata, frameworks.adapt)
+    given = metadata = metadata or {}
+    if base is not None:
+        with open_document(base) as document:
+            settings, files = inherited(encoded, metadata, small_files, document)
+        metadata, small_files = {**metadata, **settings}, files | dict(small_files)
+    whole = model_files.with_files(storable(metadata), storable(small_files))
+    if len(whole) == len(given) and all(whole[key] is one for key, one in given.items()):
+        return encoded
+    return replace(encoded, metadata=encode_tree(None, whole, frameworks.adapt).metadata)
 
 
 def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: Any) -> Document:
@@ -149,7 +204,7 @@ def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: 
         return store.open_reader(store.beside(path, name))
 
     file = Input(reader, open_beside, opened, has_fallback=names is not None, **options)
-    document = read_whole(file)
+    document = replace(read_whole(file), found=found)
     if document.file is not None:
         for name in needed_files(document.file) if holds and store.requests == 1 else ():
             with suppress(OSError, CorruptFile):  # It is raised if the file is read.
@@ -158,10 +213,12 @@ def read_at(opened: ExitStack, found: Resolved, holds: bool = False, **options: 
             return replace(document, tree=found.narrowed(document.file).lazy(), replicas=None)
         line = history.lineage(history.entries_in(names or ()))
         return replace(document, steps=history.steps_of(line))
-    return document if names is None else _with_settings(document, file, names)
+    return document if names is None else _with_small_files(document, file, found)
 
 
-def _with_settings(document: Document, source: Input, names: Sequence[str]) -> Document:
+def _with_small_files(document: Document, source: Input, found: Resolved) -> Document:
+    """A model's directory is its weights, its settings and the files that travel with them."""
+    store, directory, names = found.store, os.path.dirname(found.path), list(found.names or ())
     settings = {}
     for name in (name for name in SETTINGS if name in names):
         try:
@@ -169,9 +226,45 @@ def _with_settings(document: Document, source: Input, names: Sequence[str]) -> D
         except FormatViolation as broken:
             raise CorruptFile(f"{name}, beside {document.path}, is not valid: {broken}.") from None
         settings[name] = json.dumps(content, indent=2) + "\n"
+    names = with_subfolders(store, directory, names)
+    # A module of sentence-transformers may have its weights in a pickle, and those do not travel.
+    pickles = {
+        safe: name
+        for name in names
+        if (safe := name.replace("/pytorch_model.bin", "/model.safetensors")) not in names
+    }
+
+    def read_small(name: str) -> bytes:
+        with closing(source.open_beside(pickles.get(name, name))) as reader, ExitStack() as opened:
+            if name not in pickles:
+                return read_all(reader)
+            from .safetensors import prepare, writing
+
+            tree = read(Input(reader, source.open_beside, opened), allowed=("torch",)).tree
+            output: Any = io.BytesIO()
+            writing(*prepare(tree, {}))(output)
+            return bytes(output.getvalue())
+
+    small = list(filter(model_files.travels, [*names, *pickles]))
     used = {os.path.basename(reader.name) for reader in (source.reader, *source.opened)}
-    ignored = sorted(name for name in names if name not in used and not name.startswith("."))
-    return replace(document, metadata={**document.metadata, **settings}, ignored=ignored)
+    used.update(pickles.values())
+    others = (name for name in names if name not in used and name not in small)
+    return replace(
+        document,
+        metadata={**document.metadata, **settings},
+        ignored=sorted(name for name in others if name[0] != "." and not name.endswith(IN_USE)),
+        small_files=lambda: {name: read_small(name) for name in small},
+    )
+
+
+def with_subfolders(store: Store, directory: str, names: Sequence[str]) -> list[str]:
+    """A directory's listing, with their files in place of the subfolders that a model has."""
+    found: list[str] = []
+    for name in names:
+        inner = store.join(directory, name)
+        is_folder = model_files.SUBFOLDER.fullmatch(name) and store.is_directory(inner)
+        found += [f"{name}/{one}" for one in store.names(inner)] if is_folder else [name]
+    return found
 
 
 def read_whole(source: Input) -> Document:
@@ -229,13 +322,15 @@ def _read_tsf(source: Input) -> Document:
     file = source.closing.enter_context(File(files, source.verify, None, source.has_fallback))
     replicas, base = files.root.manifest.replicas, files.root.manifest.base
     name = None if base is None else base.location or base.name
-    return Document("tsf", files.tree, files.metadata, file=file, replicas=replicas, base=name)
+    small = partial(model_files.unpacked, files.packed_files, files.name)
+    about: Any = {"file": file, "replicas": replicas, "base": name, "small_files": small}
+    return Document("tsf", files.tree, files.metadata, **about)
 
 
 def _write_tsf(document: Document, target: Target) -> None:
-    encoded = encode_tree(document.tree, document.metadata, frameworks.adapt)
+    encoded = encode_model(document.tree, document.metadata, document.small_files(), target.base)
     options: Any = {"compress": target.compress, "exclusive": not target.overwrite}
-    write_file(encoded, target.store, target.path, base=target.base, **options)
+    write_file(encoded, target.store, target.path, base=base_at(target.base), **options)
 
 
 def _read_of_folder(reader: Reader, open_beside: Open, opened: ExitStack) -> Any:

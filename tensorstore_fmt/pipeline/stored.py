@@ -18,7 +18,7 @@ from ..format.descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDesc
 from ..format.folders import decode_folder
 from ..format.grids import Grid
 from ..format.header import HEADER_BYTES
-from ..format.manifest import REFERENCES, FormatViolation, Manifest, check_inflation
+from ..format.manifest import PACKED_FILES, REFERENCES, FormatViolation, Manifest, check_inflation
 from ..format.tensors import Contiguous, LazyTensor, LiveTensor, TensorOptions, as_block
 from ..format.tree import KeyPath, show, tensors
 from ..runtime import gc_pause
@@ -48,12 +48,11 @@ class FileSet:
         self,
         reader: Reader,
         open_beside: Callable[[str], Reader],
-        open_base: Callable[[], Reader] | None = None,
+        open_base: bases.BaseOpener | None = None,
     ) -> None:
-        """`open_base` is for a base that the user has named."""
         self.root = ChunkReader(reader, base=partial(FileSet._get_base, weakref.proxy(self)))
         self._open_base = open_base
-        self._base: ChunkReader | None = None
+        self._base: bases.OpenBase | None = None
         self.name = reader.name
         self._open_beside = open_beside
         self._files = self.root.manifest.files()
@@ -77,6 +76,7 @@ class FileSet:
         try:
             check_inflation(referred, sizes, self.name)
             self.tree, self.metadata = self._decode({})
+            self.packed_files = self.metadata.pop(PACKED_FILES, None)
         except BaseException:
             self.close()
             raise
@@ -148,12 +148,21 @@ class FileSet:
         if unchecked := [one for one in locations if one not in self._checked]:
             map_on_threads(lambda one: bool(self.get(one)), unchecked, self.root.reader.requests)
 
-    def read(self, extents: Mapping[str, list[Extent] | None], verify: bool = True) -> None:
-        """None stands for all of a file's data, which is only checked."""
+    def read(
+        self,
+        extents: Mapping[str, list[Extent] | None],
+        verify: bool = True,
+        mapped: Mapping[str, memoryview] | None = None,
+    ) -> None:
+        """None stands for all of a file's data, which is only checked.
+
+        The files in `mapped` are read from there.
+        """
 
         def windows_of(location: str) -> list[Window]:
             file, wanted = self.get(location), extents[location]
-            return file.windows(file.everything() if wanted is None else wanted)
+            wanted = file.everything() if wanted is None else wanted
+            return file.windows(wanted, mapped.get(location) if mapped else None)
 
         locations = list(extents)
         for first in range(0, len(locations), self._most_open):
@@ -175,14 +184,14 @@ class FileSet:
     def close(self) -> None:
         self._closed = True
         for file in filter(None, (self.root, self._base, *self._open.values())):
-            file.reader.close()
+            file.close()
         self._open.clear()
         if self.folder is not None:
             self.folder.close()
         # Its tensors refer back to this object, and no cycle may wait for the collector.
         self._cache, self.tree = ChunkCache(), None
 
-    def _get_base(self) -> ChunkReader:
+    def _get_base(self) -> bases.OpenBase:
         with self._lock:
             if self._base is None:
                 self._base = bases.open_for_reading(self.root, self._open_beside, self._open_base)
