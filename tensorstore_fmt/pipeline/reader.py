@@ -35,6 +35,11 @@ _Piece = tuple[int, int, Sink | None, int]
 """The same, with the address counted from the start of a chunk."""
 
 
+class BaseData(Protocol):
+    def gather(self, ranges: BaseRanges, length: int, verify: bool, scratch: Scratch) -> memoryview:
+        """These ranges of a base's data with zeros between them, read on this thread."""
+
+
 class ChunkCache(threading.local):
     """Each thread's last chunk. Small tensors share chunks, and a stream reads them one by one."""
 
@@ -54,7 +59,7 @@ class ChunkReader:
     """One open `.tsf` file whose header, footer and tables have been checked."""
 
     def __init__(
-        self, reader: Reader, location: str = "", base: "Callable[[], ChunkReader] | None" = None
+        self, reader: Reader, location: str = "", base: Callable[[], BaseData] | None = None
     ) -> None:
         """`base` gives the file's base, open and checked. Only reading differences needs it."""
         self.reader, self._location, self._base = reader, location, base
@@ -81,16 +86,21 @@ class ChunkReader:
         """By chunk, the checksums of its blocks, taken from bytes that had passed its own."""
         self._was_read = False
 
+    def close(self) -> None:
+        self.reader.close()
+
     def everything(self) -> list[Extent]:
         """All the data, to be checked. The header is checked now."""
         _version(self.reader)
         return [(header.HEADER_BYTES, self.end - header.HEADER_BYTES, None, 0)]
 
-    def windows(self, extents: Iterable[Extent]) -> list["Window"]:
+    def windows(
+        self, extents: Iterable[Extent], mapped: memoryview | None = None
+    ) -> list["Window"]:
         """The reads that hold these extents, with each chunk in one of them."""
         pieces = self._cut(extents)
         neighbours = self._neighbours(sorted(pieces), self.reader.window)
-        return [Window(self, chunks, pieces) for chunks in neighbours]
+        return [Window(self, chunks, pieces, mapped) for chunks in neighbours]
 
     def stream(self, extents: Iterable[Extent], cache: ChunkCache) -> None:
         """Read on the calling thread alone, which keeps the last chunk."""
@@ -117,7 +127,8 @@ class ChunkReader:
             if len(chunks) == 1 and self._read_blocks(chunks.start, window.pieces[chunks.start]):
                 continue
             base = self._offsets[chunks.start]
-            with self.reader.view(base, self.stored_length(chunks), scratch) as data:
+            reader = self.reader if window.mapped is None else BufferReader(window.mapped)
+            with reader.view(base, self.stored_length(chunks), scratch) as data:
                 for chunk in chunks:
                     stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
                     self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
@@ -240,6 +251,8 @@ class Window(NamedTuple):
     file: ChunkReader
     chunks: range
     pieces: dict[int, list[_Piece]]
+    mapped: memoryview | None = None
+    """The whole file, if the caller has mapped it."""
 
 
 def read_windows(windows: list[Window], verify: bool = True) -> None:
