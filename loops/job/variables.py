@@ -241,7 +241,9 @@ def _is_a_function(value: object) -> bool:
     return type(value) is types.FunctionType and is_scripts(value)
 
 
-def _has_a_position(value: object) -> bool:
+def _has_a_position(value: object, *, looks_inside: bool = True) -> bool:
+    if looks_inside and type(value) in (list, tuple, dict):
+        return any(_has_a_position(one, looks_inside=False) for _, one in children(value, 16))
     if type(value) is types.GeneratorType:
         return keeps_a_place(value.gi_code)
     return issubclass(type(value), Iterator) and not hasattr(value, "write")

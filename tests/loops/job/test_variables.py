@@ -141,17 +141,21 @@ def test_an_iterator_of_the_scripts_own_fails_the_verdict_if_it_has_a_position(t
     def script(begin):
         model, optimizer = network()
         batches = make(torch.randn(3, 4, 3)) if make else noise()
+        splits = {"train": iter(range(4))} if make is itertools.cycle else {}
         with begin(model=model, optimizer=optimizer) as job:
             for _ in job.steps(4):
-                update(model, optimizer, next(batches))
+                update(model, optimizer, next(batches) + sum(map(next, splits.values())))
         return weights(model)
 
     terminate(script, tmp_path, 2)
     if make is None:
         assert start(script, tmp_path) == plain(script)
     else:
-        with pytest.warns(loops.Notice, match="not exact: the iterator batches .* job.batches"):
+        with pytest.warns(
+            loops.Notice, match="not exact: the iterator batches .* job.batches"
+        ) as told:
             start(script, tmp_path)
+        assert ("splits" in str(told[0].message)) == (make is itertools.cycle)
 
 
 def test_an_edited_loop_gets_a_notice_and_a_finished_run_refuses_it(tmp_path):
