@@ -52,7 +52,7 @@ def broken_off(rank, directory, is_sharded):
     crash(script, directory, 4)
     with pytest.raises(loops.Interrupted):
         start(script, directory, lambda n: (n, rank) == (5, 1) and signal.raise_signal(15))
-    crash(script, directory, 8, every_steps=3)
+    crash(script, directory, 8, every_steps=7)
     assert start(script, directory, jobs=jobs) == plain(script)
     return jobs[0].resume_verified, plain(script)[0]
 
