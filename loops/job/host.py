@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,7 +39,15 @@ from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects, by_kind, has_state
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
-from tensorstore_fmt.internal import Growable, Row, check, is_dtensor, require_loop, some
+from tensorstore_fmt.internal import (
+    Growable,
+    Row,
+    check,
+    is_dtensor,
+    model_settings,
+    require_loop,
+    some,
+)
 
 
 @dataclass
@@ -139,6 +147,7 @@ class JobHost:
             ],
             device=lambda: None if self.device.type == "cpu" else self.device,
             curve=self.curve,
+            metadata=cache(lambda: model_settings(self.model)),
         )
 
     # The objects
@@ -340,6 +349,10 @@ class JobHost:
                         "objects": {k: _in_place(v) for k, v in rest.items() if k not in shared},
                         "values": InPlace(self._values, self._load_values),
                         "variables": Part(self._around.state_dict, self._around.load_state_dict),
+                        "results": InPlace(
+                            self._around.results,
+                            lambda stored: self._around.load_results(stored.load()),
+                        ),
                         "epoch_start": InPlace(self._epoch_start, self._load_epoch_start),
                         "pass": InPlace(self._pass, self._load_pass),
                         "started": Part(self._with_started_workers, self._start_workers),

@@ -205,6 +205,7 @@ class Loop:
         if self.check is not None:
             self._variables.begin()
             if self._is_resumed and not self.place.in_epoch:
+                self._variables.set_results()
                 self.check.note_lost(self._variables.lost())
                 if not self._goes_on():
                     self._variables.report_no_round()
@@ -261,6 +262,7 @@ class Loop:
         resumed_at = None
         if place.in_epoch and stored is not None and self.check is not None:
             own.go_on(stored, self._restore_again)
+            self._variables.set_results()
             self.check.note_lost(self._variables.lost(is_after_a_pass=own.is_over))
             resumed_at = own.index
         else:

@@ -2,6 +2,9 @@
 
 A snapshot records a digest of each that the loop changes and reads again in a later step. A resume
 that finds another value there is not exact, whatever its first steps give.
+
+It holds the values themselves where setting them again is sure to be right: a pass's running
+totals, and the results that only the code after a loop reads, such as the last loss.
 """
 
 import inspect
@@ -17,12 +20,14 @@ from loops.data import ResumableLoader
 from loops.data.memory import is_unchanged
 from loops.errors import notify, say
 from loops.job.attributes import Attributes
+from loops.job.frames import assign_in, is_number, small_copy, values_in
 from loops.job.statement import Effects, Statement, effects_of, keeps_a_place, statement_at
 from loops.runtime.clocks import clock_of
 from loops.runtime.digests import digest, request_for
 from loops.runtime.libraries import is_scripts
 from loops.runtime.reachable import children
 from loops.runtime.readback import Request
+from loops.runtime.secrets import masked
 from loops.runtime.watch import CONTAINERS, SCALARS, Contents, is_array
 from loops.state.search import OF_THE_SCRIPT
 from loops.verdict.restored import remedy_for
@@ -39,7 +44,7 @@ class Variables:
     """Those of the frame that has the job's loop, and of the one that has its latest pass."""
 
     def __init__(self, frame: types.FrameType, attributes: Attributes) -> None:
-        self._frame, self._attributes, now = frame, attributes, _values_in(frame)
+        self._frame, self._attributes, now = frame, attributes, values_in(frame)
         self.statement = loop = _statement_in(frame, now)
         code = frame.f_code
         named = {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
@@ -62,6 +67,8 @@ class Variables:
         self._first: dict[str, int] | None = None
         """The digests at the loop's start."""
         self._recorded: Mapping[str, int] = {}
+        self._results: dict[str, Any] = {}
+        """Those of the snapshot, and then those of them that have been set."""
         self._lost: list[str] = []
         self._told: set[str] = set()
 
@@ -72,11 +79,11 @@ class Variables:
     def begin_pass(self, frame: types.FrameType, data: Collection[object]) -> None:
         """`data` has the objects whose state the pass holds."""
         if (key := (frame.f_code, frame.f_lasti)) not in self._passes:
-            self._passes[key] = _statement_in(frame, _values_in(frame))
+            self._passes[key] = _statement_in(frame, values_in(frame))
         inner = self._passes[key]
         self._pass, self._data = (frame, inner), data
         own = inner.carried & (inner.assigned | inner.assigned_before)
-        now = _values_in(frame, inner.assigned) if own else {}
+        now = values_in(frame, inner.assigned) if own else {}
         self._at_pass = {name: _outline_of(now[name]) for name in own & now.keys()}
 
     def end_epoch(self) -> None:
@@ -97,7 +104,7 @@ class Variables:
         # The script's iterators go on from the position of such a loader.
         has_place = any(isinstance(v, ResumableLoader) for v in self._attributes.loaded.values())
         for frame, live, assigned, where in scopes:
-            now = _values_in(frame, assigned) if live else {}
+            now = values_in(frame, assigned) if live else {}
             for name in sorted(live & now.keys()):
                 if self._is_no_loss(name, value := now[name]):
                     continue
@@ -110,9 +117,12 @@ class Variables:
                     # Found state watches its arrays, and knows which of them are saved.
                     yield name, Contents(_contents_of(value).containers), False
 
+    def _is_left_out(self, name: str) -> bool:
+        return any(map(self._attributes.is_left_out, (name, OF_THE_SCRIPT + name)))
+
     def _is_no_loss(self, name: str, value: object) -> bool:
         attributes = self._attributes
-        if attributes.is_left_out(name) or attributes.is_left_out(OF_THE_SCRIPT + name):
+        if self._is_left_out(name):
             return True
         if type(value) in SCALARS:
             return clock_of(name.rstrip("0123456789"), value) is not None
@@ -140,6 +150,44 @@ class Variables:
     def load_state_dict(self, recorded: Mapping[str, int]) -> None:
         self._recorded = recorded
 
+    def results(self) -> dict[str, Any]:
+        """The small values that the innermost loop has assigned, and that are read again."""
+        if self._first is None:
+            return self._results
+        frame, loop = self._pass or (self._frame, self.statement)
+        names = loop.assigned & (loop.read_after | (loop.carried if self._pass else set()))
+        now = values_in(frame, loop.assigned) if names else {}
+        found = {
+            name: small_copy(now[name])
+            for name in sorted(names & now.keys())
+            if name.isidentifier() and not self._is_left_out(name)
+            # Anything larger may have other names, which a copy would not serve.
+            if name not in loop.carried or is_number(now[name])
+            if type(now[name]) is not str or masked(now[name], name) is now[name]
+        }
+        return {name: one for name, one in found.items() if one is not NotImplemented}
+
+    def load_results(self, results: dict[str, Any]) -> None:
+        self._results = results
+
+    def set_results(self) -> None:
+        """The script is at the snapshot's loop again."""
+        frame, loop = self._pass or (self._frame, self.statement)
+        now = values_in(frame, loop.assigned)
+        self._results = {
+            name: value
+            for name, value in self._results.items()
+            if name in loop.assigned
+            if name not in now
+            or not (self._outlasts_a_round(name) or self._is_no_loss(name, now[name]))
+        }
+        assign_in(frame, self._results)
+
+    def _outlasts_a_round(self, name: str) -> bool:
+        """An epoch's first lines may have used its first value already, so it is not set."""
+        is_of_the_loop = self._pass is None or self._pass[0] is self._frame
+        return is_of_the_loop and name in self.statement.carried
+
     def lost(self, *, is_after_a_pass: bool = False) -> list[tuple[str, str]]:
         """The kinds and names of those that are not as the snapshot recorded them.
 
@@ -163,10 +211,11 @@ class Variables:
         """Name each variable that the loop keeps state in, once, before a resume loses it."""
         self._report_stale_state()
         first, (frame, inner) = self._first or {}, self._pass or (None, Statement())
-        now, names = _values_in(frame, inner.assigned) if frame and self._at_pass else {}, []
+        now, names = values_in(frame, inner.assigned) if frame and self._at_pass else {}, []
+        saved = {name for name in self.results() if not self._outlasts_a_round(name)}
         for name, held, _ in self._watched() if self._first is not None else ():
             bare = name.partition(" ")[0]
-            if held is None or name in self._told or bare in self._attributes.values:
+            if held is None or name in self._told or bare in (*self._attributes.values, *saved):
                 continue
             if name in first and name in self.statement.carried:
                 names += [name] * (first[name] != _digest_of(held))
@@ -184,7 +233,7 @@ class Variables:
 
     def _report_stale_state(self) -> None:
         """Name each variable that was given to the job, and is assigned in the job's stead."""
-        now = _values_in(self._frame, self.statement.assigned) if self._given else {}
+        now = values_in(self._frame, self.statement.assigned) if self._given else {}
         for name, first in list(self._given.items()):
             own, variable = self._attributes.values.get(name), now.get(name, first)
             if not is_unchanged(own, first):
@@ -199,8 +248,9 @@ class Variables:
     def report_no_round(self) -> None:
         """The resume has come to the end of the pass, or else of the loop, without a round."""
         frame, loop = self._pass or (self._frame, self.statement)
-        now = _values_in(frame, loop.assigned)
+        now = values_in(frame, loop.assigned)
         names = sorted(loop.read_after & {*loop.assigned, *(() if self._pass else self._lost)})
+        names = [one for one in names if one not in self._results]
         names = [one for one in names if one not in now or not self._is_no_loss(one, now[one])]
         if names:
             tell: Callable[[str], None] = notify if loop.used_after & now.keys() & {*names} else say
@@ -270,13 +320,3 @@ def _digest_of(held: Contents | None) -> int:
     if held is None:
         return _AN_ITERATOR
     return digest([held.digest(), *map(len, held.containers)]) >> 1
-
-
-def _values_in(frame: types.FrameType, passing: Collection[str] = ()) -> dict[str, Any]:
-    """Before Python 3.13, a function's frame would keep the `passing` values alive in a dict."""
-    own, code = frame.f_locals, frame.f_code
-    hidden = {*code.co_varnames, *code.co_cellvars} if code.co_flags & inspect.CO_OPTIMIZED else ()
-    found = {name: one for name, one in frame.f_globals.items() if name not in hidden} | dict(own)
-    for name in passing if hidden and type(own) is dict else ():
-        own.pop(name, None)
-    return found

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import textwrap
 import time
 from functools import partial
 from types import SimpleNamespace
@@ -52,7 +53,8 @@ def test_state_in_a_plain_variable_is_named_and_fails_the_verdict(tmp_path, what
     assert f"not exact: the variable {name} differs" in str(notices[0].message)
 
 
-def test_a_total_is_followed_into_the_function_that_has_the_pass(tmp_path):
+@pytest.mark.parametrize("at", [2, 4, 6, 8])
+def test_a_passs_total_is_restored_also_in_the_function_that_has_the_pass(tmp_path, at):
     def one_epoch(job):
         total = 0
         for _, number in job.batches([1, 2, 3, 4]):
@@ -63,12 +65,39 @@ def test_a_total_is_followed_into_the_function_that_has_the_pass(tmp_path):
         with begin(totals=[]) as job:
             for _ in job.epochs(2):
                 job.totals.append(one_epoch(job))
+        return job.totals
 
-    with pytest.warns(loops.Notice, match="holds: total in one_epoch.*assign job.total"):
-        terminate(script, tmp_path, 2)
-    with pytest.warns(loops.Notice) as notices:
-        start(script, tmp_path)
-    assert "not exact: the variable total in one_epoch differs" in str(notices[0].message)
+    terminate(script, tmp_path, at)
+    assert start(script, tmp_path) == [10, 10]
+
+
+WITH_RESULTS = """
+model, optimizer = network()
+with begin(model=model, optimizer=optimizer, lines=[]) as job:
+    for epoch in job.epochs(2):
+        total = torch.zeros(())
+        for index, batch in job.batches(torch.randn(3, 4, 3)):
+            loss = update(model, optimizer, batch)
+            total += loss.detach()
+        job.lines.append((loss.item(), total.item() / (index + 1), batch.tolist()))
+        scores = {"last": loss.item(), "epoch": epoch}
+result = job.lines, scores, loss.item()
+"""
+
+
+@pytest.mark.parametrize("in_a_function", [False, True])
+@pytest.mark.parametrize("stop", [crash, terminate])
+@pytest.mark.parametrize("at", [2, 3, 4, 6])
+def test_the_code_after_a_loop_finds_its_variables(tmp_path, at, stop, in_a_function):
+    def script(begin):
+        names = {"torch": torch, "network": network, "update": update, "begin": begin}
+        body = textwrap.indent(f"{WITH_RESULTS}return result", "    ")
+        exec(f"def main():{body}\nresult = main()" if in_a_function else WITH_RESULTS, names)
+        return names["result"]
+
+    stop(script, tmp_path, at, every_steps=1)
+    for _ in ("to its end", "once it has finished"):
+        assert start(script, tmp_path) == plain(script)
 
 
 def test_a_count_in_an_object_of_the_scripts_is_never_verified(tmp_path):
@@ -118,7 +147,7 @@ def test_a_finished_run_names_what_the_code_after_its_loop_lacks(tmp_path):
         last = None
         with begin() as job:
             for step in job.steps(2):
-                last = step
+                last = SimpleNamespace(step=step)
         return last
 
     start(script, tmp_path)
