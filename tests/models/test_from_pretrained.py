@@ -108,6 +108,16 @@ def test_small_files_travel_and_others_do_not(cli, monkeypatch):
     assert os.listdir(tempfile.tempdir) == []
 
 
+def test_a_jobs_run_gives_its_model():
+    model = llama()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with loops.Job("run", model=model, optimizer=optimizer, listeners=[]) as job:
+        for _ in job.steps(1):
+            model(IDS, labels=IDS).loss.backward()
+            optimizer.step()
+    assert torch.equal(tsf.from_pretrained(LM, "run")(IDS).logits, model.eval()(IDS).logits)
+
+
 def test_a_run_gives_its_final_model_and_its_best_and_its_steps():
     model, states = llama(), {}
 
