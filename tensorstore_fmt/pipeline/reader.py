@@ -126,12 +126,26 @@ class ChunkReader:
         for chunks in self._neighbours(window.chunks, size):
             if len(chunks) == 1 and self._read_blocks(chunks.start, window.pieces[chunks.start]):
                 continue
+            if len(chunks) == 1 and self._read_in_place(chunks.start, window, verify):
+                continue
             base = self._offsets[chunks.start]
             reader = self.reader if window.mapped is None else BufferReader(window.mapped)
             with reader.view(base, self.stored_length(chunks), scratch) as data:
                 for chunk in chunks:
                     stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
                     self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
+
+    def _read_in_place(self, chunk: int, window: "Window", verify: bool) -> bool:
+        """Read a raw chunk of a local file straight into its tensor, which spares a copy."""
+        length, _, codec, checksum, _ = self.manifest.chunks[chunk]
+        whole = _memory_for(window.pieces[chunk], length)
+        if codec != RAW or whole is None or type(self.reader) is not LocalReader:
+            return False
+        self.reader.fill(self._offsets[chunk], whole)
+        if verify and core.checksum(whole) != checksum:
+            whole[:] = bytes(length)  # No damaged byte may stay in a tensor.
+            raise self._damaged(chunk, "fails its checksum")
+        return True
 
     def _read_blocks(self, chunk: int, pieces: list[_Piece]) -> bool:
         """Read only the blocks that hold the pieces, if those have checksums and pass them."""
@@ -193,10 +207,7 @@ class ChunkReader:
         scratch: Scratch,
     ) -> None:
         length, _, codec, checksum, ranges = self.manifest.chunks[chunk]
-        _, count, sink, at = pieces[0]
-        whole = None
-        if len(pieces) == 1 and count == length >= core.SHORTEST and type(sink) is Contiguous:
-            whole = sink.memory[at : at + length]
+        whole = _memory_for(pieces, length)
         if codec == RAW and whole and type(self.reader) is BufferReader:
             # Nothing falls back from bytes in memory, so one pass may both copy and check them.
             if core.checksum_of(core.copy(whole, stored, streaming)) != checksum and verify:
@@ -209,7 +220,7 @@ class ChunkReader:
                 core.copy(whole, stored, streaming)
                 return
             _scatter(stored, pieces)
-            if verify and len(pieces) == 1 and count < length // 4:
+            if verify and len(pieces) == 1 and pieces[0][1] < length // 4:
                 if self._was_read:  # A file that is opened for one read would not gain.
                     self._blocks[chunk] = _checksums_of_blocks(stored)
                 self._was_read = True
@@ -274,6 +285,14 @@ def read_windows(windows: list[Window], verify: bool = True) -> None:
         len(windows),
         min(max(cores(), 2, reader.requests), 4) if windows[0].file.manifest.base else threads,
     ).run(read)
+
+
+def _memory_for(pieces: list[_Piece], length: int) -> memoryview | None:
+    """The part of a tensor that takes a whole chunk of this length, if one does."""
+    _, count, sink, at = pieces[0]
+    if len(pieces) == 1 and count == length >= core.SHORTEST and type(sink) is Contiguous:
+        return sink.memory[at : at + length]
+    return None
 
 
 def _scatter(data: memoryview, pieces: list[_Piece], skipped: int = 0) -> None:

@@ -43,6 +43,7 @@ class LocalReader:
         self.size, self._stamp = status.st_size, _stamp(status)
         self._is_open, self._lock = True, threading.Lock()
         self._read_ahead: set[int] = set()
+        self._is_on_disk = False
         if _is_among_the_last(self._file.fileno()):
             self._file.close()
         # More threads than cores keep a disk's queue full. Their windows stay within 32 MiB.
@@ -62,11 +63,13 @@ class LocalReader:
 
         self._use(read)
 
+    def fill(self, offset: int, out: memoryview) -> None:
+        """For bytes that have a checksum, which a `touch` of the file must not make unreadable."""
+        self._use(lambda file: self._fill(file, offset, out))
+
     @contextmanager
     def view(self, offset: int, length: int, scratch: memory.Scratch) -> Iterator[memoryview]:
-        """For bytes that have a checksum, which a `touch` of the file must not make unreadable."""
-        out = memory.recycled(length)
-        self._use(lambda file: self._fill(file, offset, out))
+        self.fill(offset, out := memory.recycled(length))
         yield out
 
     def map(self) -> memoryview:
@@ -111,11 +114,20 @@ class LocalReader:
             raise OSError(errno.ESTALE, "It was changed while it was being read. Open it again")
 
     def _fill(self, file: io.FileIO, offset: int, out: memoryview) -> None:
-        if len(out) >= _SMALL and sys.platform == "linux":
-            for start in range(offset - offset % _READ_AHEAD, offset + len(out), _READ_AHEAD):
-                if start not in self._read_ahead:
-                    _read_ahead(file, start, min(_READ_AHEAD, self.size - start))
-                    self._read_ahead.add(start)
+        if len(out) < _SMALL or sys.platform != "linux":
+            self._read(file, offset, out)
+            return
+        # For a file that is cached, reading ahead would take a quarter of the time.
+        blocks, reads_ahead = _blocks_from_disk(), self._is_on_disk or not self._read_ahead
+        for start in range(offset - offset % _READ_AHEAD, offset + len(out), _READ_AHEAD):
+            if reads_ahead and start not in self._read_ahead:
+                _read_ahead(file, start, min(_READ_AHEAD, self.size - start))
+                self._read_ahead.add(start)
+        self._read(file, offset, out)
+        if _blocks_from_disk() != blocks:
+            self._is_on_disk = True
+
+    def _read(self, file: io.FileIO, offset: int, out: memoryview) -> None:
         while out:
             if hasattr(os, "preadv"):
                 count = os.preadv(file.fileno(), [out], offset)
@@ -163,6 +175,13 @@ def _is_among_the_last(descriptor: int) -> bool:
     """A new descriptor gets the lowest free number, so that tells how few are left."""
     limit = 8192 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX")
     return limit > 0 and descriptor >= limit - max(limit // 4, _SPARE_DESCRIPTORS)
+
+
+def _blocks_from_disk() -> int:
+    """How many this thread has made Linux read."""
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
 
 
 def _read_ahead(file: io.FileIO, start: int, length: int) -> None:

@@ -19,13 +19,13 @@ MIB = 1 << 20
 
 @pytest.fixture
 def bytes_read(monkeypatch):
-    counts, view = [], LocalReader.view
+    counts, fill = [], LocalReader.fill
 
-    def counting(self, offset, length, scratch):
-        counts.append(length)
-        return view(self, offset, length, scratch)
+    def counting(self, offset, out):
+        counts.append(len(out))
+        fill(self, offset, out)
 
-    monkeypatch.setattr(LocalReader, "view", counting)
+    monkeypatch.setattr(LocalReader, "fill", counting)
     return counts
 
 
@@ -175,3 +175,13 @@ def test_later_rows_of_a_chunk_read_little_of_it_and_are_still_checked(path, byt
         raw.write(b"damage")
         with pytest.raises(tsf.CorruptFile, match="fails its checksum"):
             rows[500]
+
+
+def test_a_damaged_chunk_leaves_none_of_its_bytes_in_the_target(path):
+    tsf.save(torch.ones(MIB), path)
+    with path.open("r+b") as raw:
+        raw.seek(64 + MIB + 8)
+        raw.write(b"\x7f" * 4)
+    with pytest.raises(tsf.CorruptFile, match="partly filled"):
+        tsf.load_into(target := torch.zeros(MIB), path)
+    assert set(target.unique().tolist()) <= {0, 1}
