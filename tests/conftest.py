@@ -1,6 +1,8 @@
 import gc
 import os
+import random
 import signal
+from collections import defaultdict
 
 import hypothesis
 import pytest
@@ -17,6 +19,18 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.compare")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test's cases, a seeded third stays in the default run. The rest are slow."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0], bool(item.get_closest_marker("gpu"))].append(item)
+    for (name, _), own in cases.items():
+        for item in random.Random(name).sample(own, len(own) * 2 // 3):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

@@ -193,6 +193,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_small_file_that_would_take_much_is_refused_when_opened(name, tmp_path, target):
     (path := tmp_path / "bomb.tsf").write_bytes(BOMBS[name]())

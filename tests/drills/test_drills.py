@@ -55,6 +55,7 @@ def _rank_changes(root):
     assert rank_changes.drill(root, rounds=7, seed=1)["kills"] == 7
 
 
+@pytest.mark.slow
 def test_sigkill_and_another_number_of_ranks_change_no_bit(tmp_path):
     in_a_fresh_process(_rank_changes, tmp_path)
 
@@ -93,6 +94,7 @@ def test_the_kill_drill_notices_a_lost_and_a_torn_checkpoint(tmp_path):
         SAVES.check(tmp_path, *receipts.read())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("number", "every"), [(0, 3), (2, 41), (9, 47)])
 def test_failing_calls_and_power_cuts_lose_nothing_that_was_committed(number, every, tmp_path):
     counts = storage.drill(tmp_path, seed=1, every=every, only=number)
@@ -103,6 +105,7 @@ def _failures(root, number, every, wanted):
     assert storage.drill(root, seed=1, every=every, only=number)[wanted]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("number", "every", "wanted"),
     [
@@ -124,6 +127,7 @@ def _resumes(root, only, count):
     assert resumes.drill(root, kills=1, seed=1, only=only)["set-ups"] == count
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("only", "count"),
     [
@@ -164,6 +168,7 @@ def _careless_interrupts(root):
         interrupts.each_line(interrupts.Job("careless", one_file=True), root / "run", 0, 3)
 
 
+@pytest.mark.slow
 def test_the_interrupt_drill_catches_a_worker_that_is_left_running(tmp_path):
     in_a_fresh_process(_careless_interrupts, tmp_path)
 
@@ -228,6 +233,7 @@ def test_the_failure_drill_catches_a_failed_fsync_that_is_ignored(tmp_path, monk
         storage.failures(Overwrite(False), tmp_path, among=lambda _, fault: fault == "failed fsync")
 
 
+@pytest.mark.slow
 def test_the_power_cut_drill_catches_data_freed_before_its_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr("tensorstore_fmt.storage.local.LocalStore.sync", lambda store, path: None)
     with pytest.raises(Broken, match="MissingFile"):

@@ -50,9 +50,14 @@ def found_in(cases):
     return on_ranks(1, disagreements, cases, method=processes.context.get_start_method())[0]
 
 
-@pytest.mark.parametrize("part", range(2))
-def test_generated_scripts_agree_with_the_plain_loop_unbroken_and_killed(part):
-    numbers = SAMPLE[part::2]
+FINDERS = sorted({number for number, _ in FOUND_BY.values()})
+OTHERS = [number for number in SAMPLE if number not in FINDERS]
+
+
+@pytest.mark.parametrize(
+    "numbers", [FINDERS, *(pytest.param(OTHERS[at::2], marks=pytest.mark.slow) for at in (0, 1))]
+)
+def test_generated_scripts_agree_with_the_plain_loop_unbroken_and_killed(numbers):
     found = zip(numbers, found_in([(number, None) for number in numbers]), strict=True)
     assert {described(generate(number)): one for number, one in found if one} == {}
 
@@ -70,11 +75,12 @@ def hidden_disagreements(rank, set_ups, is_blind):
         return [found for one in set_ups if (found := disagreement(hidden.compare, one))]
 
 
-def test_scripts_with_hidden_state_get_true_verdicts_unless_the_first_stage_is_blind():
+@pytest.mark.parametrize("count", [8, pytest.param(24, marks=pytest.mark.slow)])
+def test_scripts_with_hidden_state_get_true_verdicts_unless_the_first_stage_is_blind(count):
     def found(*arguments):
         method = processes.context.get_start_method()
         return on_ranks(1, hidden_disagreements, *arguments, method=method)[0]
 
-    assert found(list(map(hidden.generate, range(24))), False) == []
+    assert found(list(map(hidden.generate, range(count))), False) == []
     (blind,) = found([hidden.SetUp(hidden="average", place="closure", save_every=4)], True)
     assert blind.startswith("the verdict")

@@ -40,14 +40,14 @@ def disabled(*arguments):
     return None
 
 
-def disagreements(rank):
+def disagreements(rank, count):
     """In a process of its own, since one with threads must not fork."""
     oracles = {name: importlib.import_module(f"tools.oracle.{name}") for name in SAMPLES}
     for oracle in oracles.values():
         oracle.import_libraries()
     found = {name: {} for name in SAMPLES}
     for name, oracle in oracles.items():
-        for set_up in map(oracle.generate, SAMPLES[name]):
+        for set_up in map(oracle.generate, SAMPLES[name][:count]):
             found[name][described(set_up)] = disagreement(oracle.compare, set_up)
     for fault, (name, number, function, _) in FAULTS.items():
         put_back = partial(mock.patch, function, disabled)
@@ -55,12 +55,13 @@ def disagreements(rank):
     return found
 
 
-def test_generated_scripts_agree_with_the_stock_classes_and_each_fault_is_found():
+@pytest.mark.parametrize("count", [3, pytest.param(None, marks=pytest.mark.slow)])
+def test_generated_scripts_agree_with_the_stock_classes_and_each_fault_is_found(count):
     """One test, because importing the libraries takes a quarter of its time."""
-    (found,) = on_ranks(1, disagreements, method=processes.context.get_start_method())
+    (found,) = on_ranks(1, disagreements, count, method=processes.context.get_start_method())
     assert {one: what for name in SAMPLES for one, what in found[name].items() if what} == {}
     for fault, (name, number, _, what) in FAULTS.items():
-        assert number in SAMPLES[name] and str(found[fault]).startswith(what), fault
+        assert number in SAMPLES[name][:count] and str(found[fault]).startswith(what), fault
 
 
 def with_hidden_state(rank, names, kills):

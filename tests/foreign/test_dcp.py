@@ -101,6 +101,7 @@ def folder(saved):
     return shutil.copytree(saved(2)[0], Path("f"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_a_folder_loads_and_converts_to_the_state_that_was_saved(saved, size):
     folder, state = saved(size)

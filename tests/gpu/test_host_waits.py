@@ -114,6 +114,7 @@ def fit_deep(directory, steps, listeners, **options):
     loops.fit(model, optimizer, batches, loss=loss, **options)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("observer", [False, True])
 @pytest.mark.parametrize("options", [{}, {"background": False}, {"skip_frozen": True}], ids=str)
 def test_a_snapshot_after_every_step_waits_four_times_at_most(tmp_path, observer, options):

@@ -103,6 +103,7 @@ def small_job(directory, ranks, **options):
     return usual | options | {"directory": str(directory)}
 
 
+@pytest.mark.sampled
 @each_case_of(HOSTS)
 def test_a_killed_run_ends_on_the_unbroken_bits(host, ranks, options, tmp_path):
     unbroken = outcomes(host, small_job(tmp_path / "unbroken", ranks, **options), ranks)

@@ -155,6 +155,7 @@ def test_the_seeds_of_numpy_and_python_count_where_they_do_for_a_plain_loader(wo
     assert equalities(ResumableLoader) == equalities(lambda loader: loader)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "start",
     [

@@ -153,6 +153,7 @@ def test_going_back_in_the_same_process_undoes_it(kind):
         assert until(loader, 2)[0] == batches[done:]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("stay", [False, True])
 @pytest.mark.parametrize("kind", ["unseeded generator", "counter and file"])
 def test_what_reading_changes_in_workers_resumes(kind, stay):

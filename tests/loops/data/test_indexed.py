@@ -96,6 +96,7 @@ def test_going_back_in_the_same_process_gives_the_same_batches(kind):
         assert until(loader, 3)[0] == batches[done:]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 2), (1, 2)])
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_restart_with_another_worker_count_gives_the_same_batches(before, after, persistent):

@@ -87,6 +87,7 @@ def resumed(make, batches):
     return before, len(read), [first, *islice(rest, 19)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", [generated, tables])
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_a_shuffled_stream_keeps_its_order_and_reads_a_few_buffers_to_resume(source, pipeline):

@@ -87,6 +87,7 @@ class StateInIterator(IterableDataset):
         return Cursor()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dataset", [Plain, Rewinds, StartsWhereLoaded, StateInIterator])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stream_resumes_at_any_batch(dataset, workers):
@@ -171,6 +172,7 @@ def test_a_loader_with_its_own_iter_keeps_it():
     assert sorted(indices(batches[:3])) == [0, 2, 4, 6, 8, 10]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("shuffled", "workers"), [(False, 0), (True, 0), (False, 2), (True, 2)])
 def test_a_hugging_face_stream_resumes_exactly_even_with_a_shuffle_buffer(shuffled, workers):
     import datasets

@@ -29,6 +29,7 @@ def of_each_plan(rank):
     return [outcome(job(plan)) for plan in PLANS]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("size", [1, 2, 3, 5])
 def test_every_plan_gives_the_bits_of_one_plain_process(size, ranks):
     expected = of_each_plan(0)
@@ -75,6 +76,7 @@ def varied(rank, variant):
     return tsf.dumps([model.state_dict(), [vars(row) for row in result.history]])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "variant",
     [
@@ -141,6 +143,7 @@ def go_on(rank, directory, events_heard):
         return outcome(job(snapshots=snapshots, listeners=[stop]))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_from_any_stage_on_other_ranks_and_its_snapshots_hold_no_rank(
     ranks, tmp_path
 ):

@@ -50,6 +50,7 @@ def stop_and_go(rank, kind, plan, options, directory):
             return found == outcome(parallel(kind, plan, **options)), starts
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(kind, plan, ranks, tmp_path):
@@ -84,6 +85,7 @@ def from_every_state(rank, kind, directory):
     return len(stages)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_resume_exactly_from_every_state(kind, ranks, tmp_path):
     assert ranks(2, from_every_state, kind, tmp_path) == [10, 10]
@@ -288,6 +290,7 @@ def second_part(rank, kind, directory):
     return log, restored, " ".join(str(notice.message) for notice in notices), accuracy
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("kind", "size"), [("fsdp", 1), ("fsdp", 3), ("ddp", 1), ("ddp", 3)])
 def test_another_number_of_ranks_gets_exact_weights_and_each_remaining_sample_once(
     kind, size, ranks, tmp_path

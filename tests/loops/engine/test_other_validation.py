@@ -177,6 +177,7 @@ def on_ranks(rank, kind, directory):
     return bits(resumed.model) == bits(unbroken.model), resumed.min_validation_loss, expected
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_all_ranks_get_the_new_score_and_keep_their_bits(kind, ranks, tmp_path):
     for same, found, expected in ranks(2, on_ranks, kind, tmp_path):

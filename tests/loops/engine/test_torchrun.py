@@ -19,6 +19,7 @@ def torchrun(kind, directory):
     run.main([*options, parallel_job.__file__, kind, str(directory)])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["unwrapped", "fsdp"])
 def test_torchrun_restarts_a_job_whose_rank_is_killed_also_in_mid_save_to_the_same_bits(
     kind, tmp_path

@@ -126,6 +126,7 @@ def test_a_prepared_loader_is_still_a_loader():
     assert copy.deepcopy(Accelerator(cpu=True)).resume_verified is None
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "option", ["use_seedable_sampler", "use_stateful_dataloader", "dispatch_batches"]
 )

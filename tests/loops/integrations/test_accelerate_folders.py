@@ -130,6 +130,7 @@ def save_until_killed(folder, number):
     script.accelerator.save_state(folder)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("before", ["ours", "stock", "nothing"])
 def test_a_kill_at_any_point_leaves_the_old_checkpoint_or_the_new(tmp_path, before):
     old = with_hooks(Script(accelerate.Accelerator if before == "stock" else Accelerator, False))

@@ -58,6 +58,7 @@ def from_step(step, job, action):
 # Resuming
 
 
+@pytest.mark.sampled
 @each
 @pytest.mark.parametrize("stream", [False, True], ids=["indexed", "stream"])
 def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
@@ -71,6 +72,7 @@ def test_a_crash_after_any_step_ends_on_the_unbroken_bits(script, job, stream):
     assert same(script(replace(broken, after_step=steps.append)), unbroken) and not steps
 
 
+@pytest.mark.sampled
 @each
 def test_a_collection_of_metrics_in_the_model_is_saved_with_its_totals(script, job):
     from torchmetrics import Accuracy, F1Score, MetricCollection
@@ -148,6 +150,7 @@ def test_a_resume_says_that_it_is_verified(script, job, capsys):
     assert "is verified" in capsys.readouterr().err
 
 
+@pytest.mark.sampled
 @each
 def test_a_counter_in_a_module_is_found_and_saved(script, job, monkeypatch, capsys):
     def forward(self, x, labels):
@@ -171,6 +174,7 @@ def test_a_buffer_that_alone_differs_is_not_blamed_on_rounding(script, job):
         script(replace(broken, in_forward=lambda model: model.ballast.add_(1000)))
 
 
+@pytest.mark.sampled
 @each_with_a_checkpointer
 def test_a_damaged_newest_snapshot_falls_back(script, job):
     unbroken = script(job())
@@ -272,6 +276,7 @@ def test_early_stopping_counts_on_across_a_crash_and_stays_stopped(name, job):
 # Signals
 
 
+@pytest.mark.sampled
 @each
 def test_sigterm_after_any_step_ends_on_the_unbroken_bits(script, job):
     unbroken, broken = script(job(samples=26, epochs=2)), job(samples=26, epochs=2)
@@ -347,6 +352,7 @@ def hang_in_an_evaluation(script, job, stops, rank):
     return script(from_step(1, job, hang)) | {"verified": None}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("script", [with_transformers, with_lightning, HOSTS["job"]])
 def test_the_snapshot_is_written_even_if_a_rank_hangs_in_an_evaluation(script, job):
     def start(job, stops):
@@ -402,6 +408,7 @@ def signal_the_group(script, job, in_evaluation, rank):
     return script(from_step(8, job, send)) | {"verified": None}
 
 
+@pytest.mark.sampled
 @each
 def test_a_signal_to_the_whole_group_saves_though_it_ends_the_workers(script, job):
     options = {"every": 100, "evaluation_workers": 1}
@@ -421,6 +428,7 @@ def with_few_snapshots(script, job):
     return replace(job, every=1, ballast=3, options=options)
 
 
+@pytest.mark.sampled
 @each
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_the_last_finite_snapshot_is_never_pruned_and_the_run_names_it(script, job, value):
@@ -438,6 +446,7 @@ def test_the_last_finite_snapshot_is_never_pruned_and_the_run_names_it(script, j
     assert all(one.isfinite().all() for one in loops.read_weights(f"{bad.directory}@4").values())
 
 
+@pytest.mark.sampled
 @each
 def test_the_last_finite_snapshot_outlasts_a_restart_and_a_rewind_to_it_ends_well(script, job):
     def after_step(step):
@@ -462,6 +471,7 @@ def test_the_last_finite_snapshot_outlasts_a_restart_and_a_rewind_to_it_ends_wel
     assert same(script(bad), script(with_few_snapshots(script, job())))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["transformers", "lightning", "accelerate", "job"])
 def test_a_diverged_run_keeps_its_last_finite_weights(name, job):
     def poison(model):
@@ -473,6 +483,7 @@ def test_a_diverged_run_keeps_its_last_finite_weights(name, job):
     assert all(one.isfinite().all() for one in loops.read_weights(f"{bad.directory}@4").values())
 
 
+@pytest.mark.sampled
 @each
 def test_a_mask_that_was_infinite_from_the_start_is_no_alarm(script, job, monkeypatch):
     monkeypatch.setattr(torch, "ones", partial(ones_or_a_mask, torch.ones))
@@ -520,6 +531,7 @@ def under_a_memory_limit(rank, script, job):
     return script(replace(job, after_step=limit))["steps"]
 
 
+@pytest.mark.sampled
 @each
 def test_a_state_that_does_not_fit_in_memory_twice_is_saved_all_the_same(script, job, capfd):
     large = job(ballast=100_000_000, samples=16, epochs=1, every=2)
@@ -560,6 +572,7 @@ def drift_apart(rank, script, job):
     return [str(one.message) for one in said if one.category is loops.Notice]
 
 
+@pytest.mark.sampled
 @each
 def test_replicas_that_differ_are_reported_once(script, job):
     (notice,), others = on_ranks(2, drift_apart, script, job(epochs=1), as_torchrun=True)

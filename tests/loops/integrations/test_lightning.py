@@ -196,6 +196,7 @@ SET_UPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("script", SET_UPS.values(), ids=SET_UPS)
 def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script, monkeypatch):
     # torch waits this long for each persistent validation worker that the collector finds.

@@ -50,6 +50,7 @@ SET_UPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("set_up", SET_UPS.values(), ids=SET_UPS)
 def test_it_is_stock_and_ends_the_same_after_a_crash_at_every_batch(set_up, tmp_path):
     def start(name, crash_at=None, **options):

@@ -91,6 +91,7 @@ def weights(net):
 # Checkpoints
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("writer", "reader"), [("a", None), (None, "b"), ("a", "b")])
 @pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 def test_a_checkpoint_in_mid_epoch_goes_on_as_stocks_does(make, tmp_path, writer, reader, kind):

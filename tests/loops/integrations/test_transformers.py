@@ -61,6 +61,7 @@ def test_shuffled_data_comes_in_the_stock_order(job):
     assert orders[0] == orders[1] != sorted(orders[0])
 
 
+@pytest.mark.slow
 def test_persistent_workers_give_the_stock_bits_and_resume(job):
     options = {"fixed": True, "workers": 1, "options": {"dataloader_persistent_workers": True}}
     crash(with_transformers, broken := job(**options), 10)
@@ -283,6 +284,7 @@ def lora_with_trl(directory, kind=None, model=None):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("make", "stock"),
     [

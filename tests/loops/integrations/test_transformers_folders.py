@@ -90,6 +90,7 @@ def test_the_stock_class_goes_on_from_ours_and_ours_from_it(job):
     assert steps_in(mixed) == [18, 21]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
 @pytest.mark.parametrize("harm", [flip, os.remove], ids=["flipped", "missing"])
 def test_damage_in_any_file_is_named_and_the_run_falls_back(job, name, harm):
@@ -217,6 +218,7 @@ class WithAverage(transformers.Trainer):
         self.count = int(Path(folder, "count").read_text())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("first", [True, False], ids=["mixin first", "subclass of ours"])
 @pytest.mark.parametrize("stop", [crashing, signalled])
 def test_a_subclass_saves_and_loads_its_own_things(job, first, stop):
@@ -275,6 +277,7 @@ def test_save_only_model_keeps_one_snapshot_to_resume_from(job):
     assert not list(Path(broken.directory).rglob("optimizer.pt"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("place", ["run", "elsewhere", "memory://bucket/run"])
 def test_snapshots_come_by_their_own_options_beside_the_folders(tmp_path, place, capsys):
     place = f"{place}-{time.time_ns()}" if "//" in place else tmp_path / place

@@ -72,6 +72,7 @@ def test_a_finished_run_trains_afresh_under_a_trainer_and_gives_its_result_under
         assert tsf.load(f"{run.directory}/earlier-runs/1")["loop"]["step"] == 7
 
 
+@pytest.mark.sampled
 @trainers
 @pytest.mark.parametrize("ends", [True, False])
 def test_a_finished_run_gives_its_result_only_if_its_script_was_cut_short(script, job, ends):
@@ -107,6 +108,7 @@ def test_an_unfinished_run_that_differs_only_in_its_data_is_refused(script, job)
     assert steps_taken(script, run)[1] == [4, 5, 6, 7]
 
 
+@pytest.mark.sampled
 @trainers
 @pytest.mark.parametrize("what", ["data", "setting", "seed", "weights", "attribute", "frozen"])
 def test_another_run_trains_as_stock_does_and_the_earlier_one_can_go_on(script, job, what):
@@ -156,6 +158,7 @@ def test_a_finished_run_of_fit_with_other_code_is_refused_unless_that_is_allowed
     assert not steps_taken(with_fit, replace(run, options=options))[1]
 
 
+@pytest.mark.sampled
 @each
 def test_fifty_requeues_with_harmless_changes_all_resume(script, job, monkeypatch):
     def requeued(number):

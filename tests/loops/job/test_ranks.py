@@ -57,6 +57,7 @@ def broken_off(rank, directory, is_sharded):
     return jobs[0].resume_verified, plain(script)[0]
 
 
+@pytest.mark.sampled
 # From three ranks up, the order of DDP's buckets decides the bits.
 @pytest.mark.parametrize(("ranks", "is_sharded"), [(3, False), (2, True)], ids=["DDP", "FSDP2"])
 def test_ranks_resume_to_the_plain_bits_also_inside_an_accumulation(tmp_path, ranks, is_sharded):

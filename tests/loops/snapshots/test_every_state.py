@@ -43,6 +43,7 @@ def assert_exact_from_every_state(make, directory):
     return stages
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_restart_in_any_state_gives_the_same_bits_and_curve(plan, tmp_path):
     stages = assert_exact_from_every_state(lambda **more: job(plan, samples=10, **more), tmp_path)
@@ -51,6 +52,7 @@ def test_a_restart_in_any_state_gives_the_same_bits_and_curve(plan, tmp_path):
     assert ("handing_over" in stages) == (plan == "simple_then_swa")
 
 
+@pytest.mark.slow
 def test_all_features_together_resume_exactly_from_every_state(tmp_path):
     import torchmetrics  # It takes seconds, which only this test should pay.
 

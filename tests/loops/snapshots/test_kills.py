@@ -62,12 +62,14 @@ def run_until_done(name, directory, number, delays):
     return [status for (status,) in restarts(start, [by_itself] * 4, unbroken)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*PLANS, "fused", "everything"])
 def test_sigkill_at_random_moments_changes_no_bit(name, tmp_path):
     statuses = run_until_done(name, tmp_path, signal.SIGKILL, [0.0001, 0.001, 0.003])
     assert set(statuses) == {-signal.SIGKILL}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*PLANS, "fused"])
 def test_sigterm_to_the_whole_process_group_saves_at_a_boundary_and_changes_no_bit(name, tmp_path):
     statuses = run_until_done(name, tmp_path, signal.SIGTERM, [0])
