@@ -48,6 +48,14 @@ def copy(target: memoryview, source: memoryview) -> None:
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
 
 
+def move_down(buffer: memoryview, start: int, end: int, distance: int) -> memoryview:
+    """Move a range of the buffer toward its start, and give it in its new place."""
+    if distance:
+        address = address_of(buffer) + start
+        ctypes.memmove(address - distance, address, end - start)
+    return buffer[start - distance : end - distance]
+
+
 @cache
 def linux_call(name: str, *argument_types: type) -> Callable[..., int] | None:
     """A function of Linux's C library, which runs without the GIL. None on other systems."""
@@ -127,6 +135,10 @@ class Scratch:
     def part(self, number: int) -> "Scratch":
         """Further buffers, for one of several results that must last side by side."""
         return self._parts[number]
+
+    def lend(self, purpose: str, buffer: memoryview) -> None:
+        """Have `get` give the start of this buffer, if it is long enough."""
+        self._buffers[purpose] = buffer
 
     def get(self, purpose: str, length: int) -> memoryview:
         buffer = self._buffers.get(purpose)

@@ -249,7 +249,7 @@ class OrderedPool:
         self._turn = 0
         self._errors: list[BaseException] = []
 
-    def run(self, task: Callable[[int, Scratch], None]) -> None:
+    def run(self, task: Callable[[int, Scratch], object]) -> None:
         if self._threads > 1:
             self._changed = threading.Condition()
             shielded(lambda: self._run_on_threads(task))
@@ -259,20 +259,21 @@ class OrderedPool:
             check_cancelled()
             task(number, scratch)
 
-    def in_turn(self, number: int, action: Callable[[], None]) -> None:
+    def in_turn(self, number: int, action: Callable[[], Result]) -> Result | None:
         """Run `action` after those of all earlier tasks, or not at all after an error."""
         if self._threads == 1:
-            action()
-            return
+            return action()
         with self._changed:
             self._changed.wait_for(lambda: self._turn == number or self._errors)
-        if not self._errors:
-            action()
-            with self._changed:
-                self._turn += 1
-                self._changed.notify_all()
+        if self._errors:
+            return None
+        result = action()
+        with self._changed:
+            self._turn += 1
+            self._changed.notify_all()
+        return result
 
-    def _run_on_threads(self, task: Callable[[int, Scratch], None]) -> None:
+    def _run_on_threads(self, task: Callable[[int, Scratch], object]) -> None:
         helpers = [Worker(lambda: self._work(task), "tsf-chunks") for _ in range(self._threads - 1)]
         try:
             for helper in helpers:
@@ -294,7 +295,7 @@ class OrderedPool:
             finally:
                 self._errors.clear()  # No cycle keeps the error's frames and buffers alive.
 
-    def _work(self, task: Callable[[int, Scratch], None]) -> None:
+    def _work(self, task: Callable[[int, Scratch], object]) -> None:
         scratch = Scratch()
         try:
             while not self._errors:

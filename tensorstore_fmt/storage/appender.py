@@ -3,17 +3,16 @@
 import ctypes
 import errno
 import os
+from collections.abc import Callable
 from functools import partial
 
 from ..runtime import memory
-from ..runtime.memory import PAGE
 from ..runtime.threads import Worker
 from .protocols import WriteOptions
 
 _WRITE_BACK_BYTES = 4 << 20
 _SYNC_BYTES = 16 << 20
-_BLOCK_BYTES = 8 << 20
-_LONG = 1 << 20
+_ALLOCATE_BYTES = 256 << 20
 _LARGE = 16 << 20
 _START_WRITING = 2
 # By their types in statfs. A network or FUSE mount needs the cache to keep many requests in flight,
@@ -32,87 +31,79 @@ _ON_LOCAL_DISKS = {
 class Appender:
     """The `OutputStream` of a local file.
 
-    A large file on a local disk is written by direct I/O, which takes a fraction of the processor
-    time that filling the page cache does. Long runs of whole pages go straight to the disk. Other
-    bytes are gathered into blocks, which a thread writes.
+    A large file on a local disk `is_direct`: until the first `write`, threads may `claim` its next
+    pages and write them side by side. That direct I/O takes a fraction of the processor time that
+    filling the page cache does.
     """
 
     def __init__(self, descriptor: int, options: WriteOptions) -> None:
-        self._descriptor = descriptor
-        self._written = self._started = self._synced = self._filled = 0
-        self._writing: Worker[None] | None = None
+        self._descriptor, self._size = descriptor, options.size
+        self._written = self._started = self._synced = self._allocated = 0
         self._syncing: Worker[None] | None = None
-        self._direct = False
-        self._blocks: list[memoryview] = []
+        self.is_direct = False
         is_large = options.durable and not 0 < options.size < _WRITE_BACK_BYTES
         self._syncs_early = is_large and file_system_type(descriptor) in _ON_LOCAL_DISKS
         # Without a device number, it spreads over several disks or lies on another file system.
         on_one_disk = self._syncs_early and os.major(os.fstat(descriptor).st_dev)
-        if on_one_disk and options.size >= _LARGE and self._set_direct(True):
-            self._blocks = [memory.allocate(_BLOCK_BYTES) for _ in range(2)]
-            # Direct writes keep the disk busy already, unless it has to wait for them.
-            self._syncs_early = options.slow
+        if on_one_disk and options.size >= _LARGE:
+            self._set_direct(True)
+
+    def claim(self, length: int) -> Callable[[memoryview], None]:
+        """Take the next whole pages. Any thread may call the result, with page-aligned memory."""
+        offset, self._written, self._syncs_early = self._written, self._written + length, False
+        if self._written > (start := self._allocated):
+            # Writes that make a file longer wait for each other. If this fails, they just do.
+            self._allocated = max(min(start + _ALLOCATE_BYTES, self._size), self._written)
+            types = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+            if allocate := memory.linux_call("fallocate", *types):
+                allocate(self._descriptor, 0, start, self._allocated - start)
+        return partial(self._write_all, offset=offset)
 
     def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        if not self._blocks or (not self._filled and _is_long_and_aligned(rest)):
-            self._finish_writing()
-            self._append(rest)
-            return
-        while rest:
-            count = min(len(rest), _BLOCK_BYTES - self._filled)
-            memory.copy(self._blocks[0][self._filled : self._filled + count], rest[:count])
-            rest, self._filled = rest[count:], (self._filled + count) % _BLOCK_BYTES
-            if not self._filled:
-                self._finish_writing()
-                self._writing = Worker(partial(self._append, self._blocks[0]))
-                self._writing.start()
-                self._blocks.reverse()
+        """All that was claimed must have been written."""
+        if self.is_direct:
+            self._set_direct(False)
+        data = memoryview(data).cast("B") if len(data) else memoryview(b"")
+        self._write_all(data, self._written if self._allocated else None)
+        self._written += len(data)
+        if self._syncs_early:
+            self._start_write_back()
+            self._start_sync()
 
     def finish(self) -> None:
-        """Write what is left, and raise any error of the threads. The caller's fsync follows."""
-        self._finish_writing()
-        if self._blocks:
-            self._set_direct(False)
-            self._append(self._blocks[0][: self._filled])
+        """Raise any error of an early sync. The caller's fsync follows."""
+        if self._allocated:
+            os.ftruncate(self._descriptor, self._written)
         # The kernel reports a failed write-back once, so the final fsync would not repeat it.
         self._finish_syncing()
 
     def abandon(self) -> None:
-        """Wait for the threads whatever happens: the descriptor's number is about to be reused."""
-        # In this order, because a write can start a sync.
-        if self._writing is not None:
-            self._writing.cancel()
+        """Wait for the thread whatever happens: the descriptor's number is about to be reused."""
         if self._syncing is not None:
             self._syncing.cancel()
-
-    def _finish_writing(self) -> None:
-        if self._writing is not None:
-            self._writing.result()
-            self._writing = None
 
     def _finish_syncing(self) -> None:
         if self._syncing is not None:
             self._syncing.result()
             self._syncing = None
 
-    def _append(self, rest: memoryview) -> None:
+    def _write_all(self, rest: memoryview, offset: int | None) -> None:
+        """A pipe takes no offset."""
         while rest:
+            was_direct = self.is_direct
             try:
-                count = os.write(self._descriptor, rest)
+                if offset is None:
+                    count = os.write(self._descriptor, rest)
+                else:
+                    offset += (count := os.pwrite(self._descriptor, rest, offset))
             except OSError as error:
                 # Some mounts take the flag but not the write, and a short one ends the alignment.
-                if error.errno == errno.EINVAL and self._direct and self._set_direct(False):
+                if error.errno == errno.EINVAL and was_direct and self._set_direct(False):
                     continue
                 raise
             if not count:
                 raise OSError(errno.EIO, "The file system accepts no more bytes")
-            self._written += count
             rest = rest[count:]
-        if self._syncs_early:
-            if not self._direct:
-                self._start_write_back()
-            self._start_sync()
 
     def _start_write_back(self) -> None:
         # Left alone, the disk would idle until fsync. This is only a hint: a sync reports errors.
@@ -141,12 +132,8 @@ class Appender:
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags | (os.O_DIRECT if direct else 0))
         except OSError:
             return False
-        self._direct = direct
+        self.is_direct = direct
         return True
-
-
-def _is_long_and_aligned(data: memoryview) -> bool:
-    return len(data) >= _LONG and not len(data) % PAGE and not memory.address_of(data) % PAGE
 
 
 def file_system_type(descriptor: int) -> int | None:

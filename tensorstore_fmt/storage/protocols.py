@@ -20,8 +20,6 @@ class WriteOptions:
     """A file that exists is a FileExistsError, where the store can tell."""
     size: int = 0
     """About how many bytes will come; 0 if that is unknown."""
-    slow: bool = False
-    """The bytes may come more slowly than a disk takes them, as compressed ones do."""
 
 
 class OutputStream(Protocol):

@@ -40,6 +40,7 @@ def test_such_a_mount_gets_one_sync_and_no_direct_write(path, monkeypatch, kind)
     monkeypatch.setattr(appender, "file_system_type", lambda descriptor: kind)
     monkeypatch.setattr(os, "fdatasync", failing(errno.EIO))
     monkeypatch.setattr(os, "write", noting)
+    monkeypatch.setattr(os, "pwrite", failing(errno.EIO))
     tsf.save(np.ones(5 << 20), path)
     assert direct and not any(direct)
 

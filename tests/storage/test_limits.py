@@ -124,7 +124,7 @@ threads._START_SECONDS, os.fsync = 0.1, lambda descriptor: None
 os.chdir(sys.argv[1])
 tree, run = {"w": np.ones(2_200_000)}, tsf.Checkpoints("run", keep_last=1)
 run.save(0, tree, background=True)
-run.load()
+run.restore(tree)
 for step, room in enumerate(map(int, sys.argv[2:]), 1):
     signal.alarm(60)
     time.sleep(0.01)

@@ -17,7 +17,7 @@ SECTOR = 512
 MOST_SECTORS = 256
 """A larger file has larger ones, to keep the drill quick."""
 BY_PATH = ("open", "mkdir", "replace", "rename", "unlink", "remove", "listdir", "stat", "lstat")
-BY_DESCRIPTOR = ("write", "fsync", "fdatasync", "ftruncate", "preadv", "flock")
+BY_DESCRIPTOR = ("write", "pwrite", "fsync", "fdatasync", "ftruncate", "preadv", "flock")
 FAULTS = ("no space", "I/O error", "short write", "failed fsync")
 
 
@@ -91,7 +91,7 @@ class Disk:
                 node, ours = None, str(target).startswith(self._root)
             if not ours:
                 return real(target, *args, **options)
-            name = "fsync" if name == "fdatasync" else name
+            name = {"fdatasync": "fsync", "pwrite": "write"}.get(name, name)
             if name == "write":
                 self.direct_writes += bool(fcntl.fcntl(target, fcntl.F_GETFL) & os.O_DIRECT)
             if self._before_call is not None:
@@ -101,7 +101,7 @@ class Disk:
             if fault == "failed fsync" and type(node) is File:
                 node.lost = range(node.synced, len(node.data))
             if fault == "short write":
-                args = (args[0][: (len(args[0]) + 1) // 2],)
+                args = (args[0][: (len(args[0]) + 1) // 2], *args[1:])
             elif fault is not None:
                 code = errno.ENOSPC if fault == "no space" else errno.EIO
                 raise OSError(code, os.strerror(code))
@@ -129,7 +129,9 @@ class Disk:
 
     def _record(self, name, target, node, args, result):
         if name == "write":
-            node.data += bytes(args[0][:result])
+            at = args[1] if args[1:] else len(node.data)
+            before, after = node.data[:at].ljust(at, b"\0"), node.data[at + result :]
+            node.data, node.synced = before + bytes(args[0][:result]) + after, min(node.synced, at)
         elif name == "ftruncate":
             node.data, node.synced = node.data[: args[0]], min(node.synced, args[0])
         elif name == "fsync" and type(node) is File:

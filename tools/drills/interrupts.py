@@ -22,6 +22,7 @@ import warnings
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import torch
@@ -209,14 +210,14 @@ def _resources():
 @contextmanager
 def _slow_writes():
     """Each write starts late, so that one which outlives its call is seen."""
-    write, writes = os.write, []
+    writes = []
 
-    def late(descriptor, data):
+    def late(write, descriptor, data, *offset):
         time.sleep(0.0005)
         writes.append(len(data))
-        return write(descriptor, data)
+        return write(descriptor, data, *offset)
 
-    with mock.patch.object(os, "write", late):
+    with mock.patch.multiple(os, write=partial(late, os.write), pwrite=partial(late, os.pwrite)):
         yield writes
 
 
