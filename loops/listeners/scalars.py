@@ -6,8 +6,9 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import chain, islice
 from pathlib import Path
 
 from loops import events
@@ -16,6 +17,7 @@ from tensorstore_fmt.internal import create
 
 _Cells = dict[str, str]
 _FIRST_COLUMNS = ("step", "epoch", "loss", "learning_rate")
+_ROWS_AT_A_TIME = 4096
 # A spreadsheet would take such a cell for a formula.
 _NEEDS_A_QUOTE = re.compile(r"[=+\-@' ]")
 _WHOLE_NUMBER = re.compile(r"(\d+)(?:\.0*)?")
@@ -114,73 +116,123 @@ class CSV(LogFile):
             rows = _merged([*before, *new])
             # One write, so that a kill cannot take away what the row had.
             append(path, self._lines(rows), in_place_of=self._lines(before))
+            self._last = rows[-1]
         else:
-            self._size, (header, rows) = None, _read(path)
-            rows = _merged([*(row for row in rows if int(row["step"]) <= self._step), *new])
-            self._columns = list(dict.fromkeys(chain(header, _FIRST_COLUMNS, *new)))
-            _replace(path, self._lines([{name: name for name in self._columns}, *rows]))
-        self._unwritten, self._last, self._size = [], rows[-1] if rows else {}, path.stat().st_size
+            self._size = None
+            try:
+                self._rewrite(path, _merged_in_order)
+            except _OutOfOrder:  # A spreadsheet has sorted it.
+                self._rewrite(path, _merged)
+        self._unwritten, self._size = [], path.stat().st_size
         self._step = int(self._last.get("step", 0))
 
+    def _rewrite(self, path: Path, merge: Callable[[Iterable[_Cells]], Iterable[_Cells]]) -> None:
+        def blocks() -> Iterator[bytes]:
+            yield self._lines([{name: name for name in self._columns}])
+            while block := list(islice(rows, _ROWS_AT_A_TIME)):
+                self._last = block[-1]
+                yield self._lines(block)
+
+        with closing(_read(path)) as old:
+            self._columns = list(dict.fromkeys(chain(next(old), _FIRST_COLUMNS, *self._unwritten)))
+            kept = (row for row in old if int(row["step"]) <= self._step)
+            self._last, rows = {}, iter(merge(chain(kept, _merged(self._unwritten))))
+            _replace(path, blocks())
+
     def _last_step(self, path: Path) -> int | None:
-        return max((int(row["step"]) for row in _read(path)[1]), default=None)
+        return max((int(row["step"]) for row in islice(_read(path), 1, None)), default=None)
 
     def _lines(self, rows: Iterable[_Cells]) -> bytes:
         text = io.StringIO()
-        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
+        lines = (map(row.get, self._columns) for row in rows)
+        csv.writer(text, lineterminator="\n").writerows(lines)
         return text.getvalue().encode()
 
 
+class _OutOfOrder(Exception):
+    pass
+
+
 def _merged(rows: Iterable[_Cells]) -> list[_Cells]:
-    """One row for each step, in order. A step keeps the epoch in which it was taken."""
-    by_step: dict[int, _Cells] = {}
+    return list(_merged_in_order(sorted(rows, key=lambda row: int(row["step"]))))
+
+
+def _merged_in_order(rows: Iterable[_Cells]) -> Iterator[_Cells]:
+    """One row for each step. A step keeps the epoch in which it was taken."""
+    held: _Cells = {}
+    last = -1
     for row in rows:
-        before = by_step.get(step := int(row["step"]), {})
-        by_step[step] = before | {k: v for k, v in row.items() if k != "epoch" or k not in before}
-    return [by_step[step] for step in sorted(by_step)]
+        if (step := int(row["step"])) < last:
+            raise _OutOfOrder
+        if step == last:
+            held = held | {k: v for k, v in row.items() if k != "epoch" or k not in held}
+            continue
+        if held:
+            yield held
+        held, last = row, step
+    if held:
+        yield held
 
 
-def _replace(path: Path, data: bytes) -> None:
+def _replace(path: Path, blocks: Iterator[bytes]) -> None:
     """Taking rows off the end needs no room on the disk."""
-    old = path.read_bytes() if path.is_file() else b""
-    if not old.startswith(data):
+    with path.open("rb") if path.is_file() else io.BytesIO() as old:
+        same = 0
+        for block in blocks:
+            if old.read(len(block)) != block:
+                break
+            same += len(block)
+        else:
+            if old.read(1):
+                os.truncate(path, same)
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         with create(path) as file:
-            file.write(data)
-    elif old != data:
-        os.truncate(path, len(data))
+            old.seek(0)
+            while same and (part := old.read(min(same, 1 << 20))):
+                file.write(part)
+                same -= len(part)
+            old.close()  # Windows cannot replace a file that is open.
+            for part in chain([block], blocks):
+                file.write(part)
 
 
-def _read(path: Path) -> tuple[list[str], list[_Cells]]:
-    """A log's columns and rows, as the listener or a spreadsheet has saved them."""
+def _read(path: Path) -> Generator[_Cells, None, None]:
+    """A log's columns as a row's keys, and then its rows, also as a spreadsheet has saved them."""
+    exists = path.is_file() or path.is_dir()
     try:
-        text = path.read_text("utf-8-sig") if path.is_file() or path.is_dir() else ""
-        separator = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        lines = [(reader.line_num, [cell.strip() for cell in line]) for line in reader]
+        with path.open(encoding="utf-8-sig") if exists else io.StringIO() as file:
+            separator = max(",;\t", key=next(filter(str.strip, file), "").count)
+            file.seek(0)
+            yield from _rows(path, file, separator)
     except UnicodeDecodeError:
         raise _not_a_log(path, "it is not UTF-8") from None
     except csv.Error as error:
         raise _not_a_log(path, str(error)) from None
-    (at, names), *lines = [line for line in lines if any(line[1])] or [(1, ["step"])]
+
+
+def _rows(path: Path, file: Iterable[str], separator: str) -> Iterator[_Cells]:
+    text = ""
+    reader = csv.reader(((text := one) for one in file), delimiter=separator, skipinitialspace=True)
+    lines = filter(any, (list(map(str.strip, line)) for line in reader))
+    names = next(lines, ["step"])
     header = [own if (own := n.lower().replace(" ", "_")) in _FIRST_COLUMNS else n for n in names]
     if "step" not in header:
-        found = f"{separator.join(names)!r:.60}"
-        raise _not_a_log(path, f"line {at} is {found}, and not a header with a column 'step'")
-    # A power cut can leave the last line unfinished.
-    if lines and not text.endswith("\n") and len(lines[-1][1]) < len(header):
-        del lines[-1]
-    rows = []
-    for at, line in lines:
-        row = dict(zip(header, line, strict=False))
-        if sum(map(bool, row.values())) < sum(map(bool, line)):
+        found = f"line {reader.line_num} is {separator.join(names)!r:.60}"
+        raise _not_a_log(path, f"{found}, and not a header with a column 'step'")
+    yield dict.fromkeys(header, "")
+    for line in lines:
+        if len(line) < len(header) and not text.endswith("\n"):
+            return  # A power cut can leave the last line unfinished.
+        row, at = dict(zip(header, line, strict=False)), reader.line_num
+        if len(row) < len(line) and sum(map(bool, row.values())) < sum(map(bool, line)):
             raise _not_a_log(path, f"line {at} has a cell without a column name of its own")
         if not (step := _WHOLE_NUMBER.fullmatch(row.get("step", ""))):
             raise _not_a_log(path, f"line {at} has the step {row.get('step', '')!r:.60}")
-        if odd := next(filter(_WITH_A_COMMA.fullmatch, line), None):
+        if "," in "".join(line) and (odd := next(filter(_WITH_A_COMMA.fullmatch, line), None)):
             raise _not_a_log(path, f"line {at} has the number {odd!r:.60}, with a comma")
-        rows.append(row | {"step": step[1]})
-    return header, rows
+        row["step"] = step[1]
+        yield row
 
 
 def _not_a_log(path: Path, problem: str) -> NotALog:

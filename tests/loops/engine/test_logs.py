@@ -3,6 +3,7 @@
 import csv
 import random
 import re
+import tracemalloc
 
 import pytest
 import torch
@@ -89,8 +90,14 @@ def as_a_spreadsheet_saves_it(data):
     return b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")
 
 
+def sorted_backwards(data):
+    header, *rows = data.splitlines(keepends=True)
+    return b"".join([header, *reversed(rows)])
+
+
 CHANGES = [
     bytes,
+    sorted_backwards,
     as_a_spreadsheet_saves_it,
     lambda data: data[:-30],
     lambda data: data.replace(b",", b";"),
@@ -116,6 +123,20 @@ def test_the_csv_file_has_each_step_once_after_restarts(tmp_path, change):
     run("broken")
     assert path.read_bytes() == (tmp_path / "unbroken.csv").read_bytes()
     assert [row["step"] for row in rows_of(path)] == [str(step) for step in range(1, 13)]
+
+
+@pytest.mark.parametrize("last_row", ["", " 20001,0,1.5,0.1\n"])
+def test_a_long_csv_file_is_continued_in_little_memory(tmp_path, monkeypatch, last_row):
+    monkeypatch.setattr("loops.listeners.scalars._ROWS_AT_A_TIME", 100)
+    kept = "step,epoch,loss,learning_rate\n" + "".join(f"{n},0,0.5,0.1\n" for n in range(20_001))
+    (path := tmp_path / "log.csv").write_text(kept + last_row + "20002,0,9.0,0.1\n")
+    log = CSV(path)
+    log._path, log._number, log._step = path, 1, 20_001
+    tracemalloc.start()
+    log._write()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert path.read_text() == kept + last_row.lstrip() and peak < 2 << 20
 
 
 @pytest.mark.parametrize(
