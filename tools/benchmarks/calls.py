@@ -8,6 +8,7 @@ have they been read, and no longer depend on the file.
 """
 
 import argparse
+import itertools
 import os
 import random
 import re
@@ -22,7 +23,7 @@ import torch
 import tensorstore_fmt as tsf
 
 from .checkpoints.peers import synced
-from .checkpoints.timing import Samples, interleaved, remove
+from .checkpoints.timing import Samples, interleaved, remove, warm
 
 ROWS = 500
 
@@ -47,6 +48,14 @@ def saves(state, folder):
     yield "Durable save, compressed", partial(tsf.save, state, ours, compress=True), durable
     unsynced = partial(peer.save_file, state, theirs)
     yield "`save(durable=False)`", partial(tsf.save, state, ours, durable=False), unsynced
+    with tsf.Checkpoints(folder / "run", keep_last=1) as run:
+        steps = itertools.count(1)
+
+        def replace():
+            durable()
+            os.replace(theirs, folder / "last.safetensors")
+
+        yield "`Checkpoints.save`", lambda: run.save(next(steps), state), replace
     yield "`dumps`", partial(tsf.dumps, state), partial(peer.save, state)
 
 
@@ -56,6 +65,7 @@ def reads(state, folder):
     peer.save_file(state, theirs)
     torch.save(state, pickled)
     os.sync()
+    warm(ours)
     target = {name: torch.zeros_like(one) for name, one in state.items()}
     largest = max(state, key=lambda name: state[name].nbytes)
     rows = random.Random(0).choices(range(len(state[largest])), k=ROWS)
@@ -90,6 +100,10 @@ def reads(state, folder):
 
     yield "`load`", partial(tsf.load, ours), load
     yield "`load_into`", partial(tsf.load_into, target, ours), load_into
+    with tsf.Checkpoints(folder / "restored") as run:
+        run.save(1, state)
+        warm(folder / "restored")
+        yield "`Checkpoints.restore`", partial(run.restore, target), load_into
     yield "`loads`", partial(tsf.loads, tsf.dumps(state)), partial(peer.load, peer.save(state))
     yield "`open`, and one tensor", *in_turn([list(state)[len(state) // 2]])
     yield "`open`, and every tensor in turn", *in_turn(list(state))
@@ -114,10 +128,11 @@ def measure(state, folder, options):
             yield name, f"{ratio:.2f} ({samples.medians()[name]['ours']:.3g} ms)"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+def compare(measure, about, rounds):
+    """Print a table of what `measure` gives for each state."""
+    parser = argparse.ArgumentParser(description=about.partition("\n")[0])
     parser.add_argument("--only", default="", help="a pattern for the calls' names")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--directory", type=Path, default=".", help="on the disk to measure")
     options, columns = parser.parse_args(), {}
     for state in states():
@@ -130,4 +145,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    compare(measure, __doc__, rounds=9)

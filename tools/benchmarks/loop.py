@@ -1,6 +1,6 @@
 """What `fit` costs a step beside a plain loop and Lightning, and how soon a late resume gets going.
 
-python -m tools.benchmarks.loop [steps] [tiny] [checks] [resume] [--rounds N]
+python -m tools.benchmarks.loop [steps] [tiny] [checks] [resume] [loaders] [log] [--rounds N]
 """
 
 import argparse
@@ -12,15 +12,18 @@ import tempfile
 import time
 import warnings
 from collections import deque
-from itertools import islice
+from itertools import islice, product
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import loops
 from loops import events
+
+from .checkpoints.timing import extra_memory, milliseconds
 
 BATCH_SIZE = 32
 FEATURES = 64
@@ -209,6 +212,36 @@ def resume_late(samples=1_000_000):
     print(f"  from building the run to the first step {statistics.median(in_all):6.3f} s")
 
 
+def loaders(rounds):
+    """Batches from a `ResumableLoader` beside the plain loader's, with nothing else to do."""
+    print("ResumableLoader's speed over a plain loader's, and what it adds to a batch")
+    samples = Samples(8192)
+    tensors = TensorDataset(samples.inputs.repeat(8, 1), samples.labels.repeat(8))
+    for dataset, size in product((samples, tensors), (4, 128)):
+        plain = DataLoader(dataset, size, shuffle=True)
+        pair = plain, loops.ResumableLoader(DataLoader(dataset, size, shuffle=True))
+        times = [[milliseconds(deque, one, 0) for one in pair] for _ in range(rounds)]
+        speed = statistics.median(base / one for base, one in times)
+        extra = 1e3 * statistics.median(one - base for base, one in times) / len(plain)
+        print(f"  {type(dataset).__name__:14} batches of {size:<4}{speed:5.2f} {extra:+5.0f} µs")
+
+
+def resume_log():
+    """A start finds a CSV log that is longer than its snapshot, and takes the last rows out."""
+    print("Resuming beside a CSV log")
+    for rows in (100_000, 1_000_000):
+        with tempfile.TemporaryDirectory() as directory:
+            path = Path(directory, "log.csv")
+            with path.open("w") as file:
+                file.write("step,epoch,loss,learning_rate\n")
+                file.writelines(f"{n},0,{1 / n!r},0.001\n" for n in range(1, rows + 1))
+            log = loops.listeners.CSV(path)
+            log._path, log._number, log._step = path, 1, rows - 100
+            began = time.perf_counter()
+            memory = extra_memory(log._write)
+            print(f"  {rows:9,} rows {time.perf_counter() - began:5.1f} s {memory:5.0f} MiB")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parts = {
@@ -216,6 +249,8 @@ def main():
         "tiny": lambda: compare(16, options.rounds),
         "checks": self_check,
         "resume": resume_late,
+        "loaders": lambda: loaders(options.rounds),
+        "log": resume_log,
     }
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; default: all"
