@@ -38,7 +38,7 @@ class Slice:
         reads.reserve(prod(boxes.shape(selection)) * self.data_type.itemsize)
         result = reads.new(self._tensor, selection)
         reads.run()
-        return result.reshape(kept)
+        return result.reshape(kept) if len(kept) < len(selection) else result
 
 
 def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, list[int]]:

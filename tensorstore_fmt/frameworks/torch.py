@@ -25,6 +25,7 @@ from ..runtime import memory
 from . import devices, is_dtensor, torch_objects
 
 DTYPES: dict[ScalarType, torch.dtype] = {kind: getattr(torch, kind.name) for kind in ScalarType}
+_CPU = torch.device("cpu")
 _SCALAR_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 
 
@@ -150,6 +151,11 @@ def _as_numpy(indices: torch.Tensor) -> Any:
 def allocate(
     dims: tuple[int, ...], data_type: ScalarType, order: tuple[int, ...] | None, device: Any
 ) -> LiveTensor:
+    if device is None and order is None:  # The usual case, which needs none of as_live's checks.
+        tensor = torch.empty(dims, dtype=DTYPES[data_type], device=_CPU)
+        if type(tensor) is torch.Tensor:
+            memory.prefer_huge_pages(address := tensor.data_ptr(), size := tensor.nbytes)
+            return Contiguous(dims, data_type, memory.at(address, size), tensor)
     options: dict[str, Any] = {
         "dtype": DTYPES[data_type],
         "device": "cpu" if device in (None, "pinned") else device,

@@ -30,7 +30,7 @@ from ..storage.appender import Appender
 from .bases import Base
 
 _PADDING = bytes(ALIGNMENT)
-# Long writes keep a disk busy, and fill the page cache with huge pages, which are quicker to map.
+# Long writes keep a disk busy. The page cache does better with half of that.
 _CHUNKS_IN_A_WRITE = 4
 # Writes that end inside one of its own blocks slow a virtual disk down by a tenth.
 _WRITE_UNIT = 128 << 10
@@ -107,7 +107,8 @@ def _write_batches(
     table: list[Chunk] = []
     most = _WRITES_UNDER_WAY if base or not compress else _MAX_THREADS
     threads = min(max(cores(), 2) + 1 if direct else max(cores(), 1 if compress else 2), most)
-    step = max(min(_MAX_CHUNKS_UNDER_WAY // threads, len(plans) // 8, _CHUNKS_IN_A_WRITE), 1)
+    longest = _CHUNKS_IN_A_WRITE if direct or compress else _CHUNKS_IN_A_WRITE // 2
+    step = max(min(_MAX_CHUNKS_UNDER_WAY // threads, len(plans) // 8, longest), 1)
     if step == 1 and not (compress or direct):
         threads = 1  # For a small file, threads would cost more than the copy.
     pool, carried = OrderedPool(-(-len(plans) // step), threads), head

@@ -14,13 +14,13 @@ from ..format import header, manifest
 from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType
 from ..format.tensors import Contiguous
 from ..runtime import core
-from ..runtime.memory import Scratch
+from ..runtime.memory import Scratch, recycled
 from ..runtime.threads import OrderedPool, cores
 from ..storage import Reader
 from ..storage.readers import BufferReader, LocalReader
 
-# A chunk of which little is asked for is next read by blocks of this size.
-_BLOCK_BYTES = 16 << 10
+# Where short reads jump about, a chunk that they have met is next read by blocks of this size.
+_BLOCK_BYTES = 32 << 10
 
 
 class Sink(Protocol):
@@ -84,9 +84,11 @@ class ChunkReader:
         self.end = self._addresses[-1]
         self._blocks: dict[int, array[int]] = {}
         """By chunk, the checksums of its blocks, taken from bytes that had passed its own."""
-        self._was_read = False
+        self._last: tuple[int, memoryview] | None = None
+        """The verified bytes of the last chunk of which a call wanted only a part."""
 
     def close(self) -> None:
+        self._last = None
         self.reader.close()
 
     def everything(self) -> list[Extent]:
@@ -124,8 +126,6 @@ class ChunkReader:
         # From a disk, little enough at a time to stay in the processor's cache for its checksum.
         size = CHUNK_BYTES if self.reader.requests == 1 else self.reader.window
         for chunks in self._neighbours(window.chunks, size):
-            if len(chunks) == 1 and self._read_blocks(chunks.start, window.pieces[chunks.start]):
-                continue
             if len(chunks) == 1 and self._read_in_place(chunks.start, window, verify):
                 continue
             base = self._offsets[chunks.start]
@@ -147,19 +147,44 @@ class ChunkReader:
             raise self._damaged(chunk, "fails its checksum")
         return True
 
-    def _read_blocks(self, chunk: int, pieces: list[_Piece]) -> bool:
-        """Read only the blocks that hold the pieces, if those have checksums and pass them."""
-        if (checksums := self._blocks.get(chunk)) is None:
+    def read_part(self, address: int, count: int, sink: Sink, at: int) -> bool:
+        """Serve a lone, short read, which is likely one of many. False if it is not short."""
+        chunk = bisect_right(self._addresses, address) - 1
+        start, length = address - self._addresses[chunk], self.manifest.chunks[chunk].length
+        if start + count > length or count == length or count > CHUNK_BYTES // 2:
             return False
-        first = min(piece[0] for piece in pieces) // _BLOCK_BYTES
-        last = max(start + count - 1 for start, count, _, _ in pieces) // _BLOCK_BYTES
-        start = first * _BLOCK_BYTES
-        end = min((last + 1) * _BLOCK_BYTES, self.manifest.chunks[chunk].length)
-        with self.reader.view(self._offsets[chunk] + start, end - start, Scratch()) as data:
-            if _checksums_of_blocks(data) != checksums[first : last + 1]:
-                return False
-            _scatter(data, pieces, start)
+        if (last := self._last) is not None and last[0] == chunk:
+            data = last[1]
+        elif found := self._checked_blocks(chunk, start, count):
+            data, start = found, start % _BLOCK_BYTES
+        else:
+            data = self._verified(chunk)
+            self._last = chunk, data
+            if last and last[0] != chunk - 1 and self.manifest.chunks[chunk].codec == RAW:
+                self._blocks[chunk] = _checksums_of_blocks(data)
+        sink.write(at, data[start : start + count])
         return True
+
+    def _checked_blocks(self, chunk: int, start: int, count: int) -> memoryview | None:
+        """Only the blocks that hold a range, if those have checksums and pass them."""
+        if (checksums := self._blocks.get(chunk)) is None:
+            return None
+        first, stop = start // _BLOCK_BYTES, -(-(start + count) // _BLOCK_BYTES)
+        start = first * _BLOCK_BYTES
+        data = recycled(min(stop * _BLOCK_BYTES, self.manifest.chunks[chunk].length) - start)
+        self._fill(self._offsets[chunk] + start, data)
+        return data if _checksums_of_blocks(data) == checksums[first:stop] else None
+
+    def _verified(self, chunk: int) -> memoryview:
+        length = self.manifest.chunks[chunk].length
+        sink = Contiguous((length,), ScalarType.uint8, recycled(length))
+        window = Window(self, range(chunk, chunk + 1), {chunk: [(0, length, sink, 0)]})
+        self.read(window, True, False, Scratch())
+        return sink.memory
+
+    def _fill(self, offset: int, out: memoryview) -> None:
+        reader = self.reader
+        (reader.fill if type(reader) is LocalReader else reader.read_into)(offset, out)
 
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
         entry = self.manifest.chunks[chunk]
@@ -218,12 +243,8 @@ class ChunkReader:
         if codec == RAW:
             if whole:
                 core.copy(whole, stored, streaming)
-                return
-            _scatter(stored, pieces)
-            if verify and len(pieces) == 1 and pieces[0][1] < length // 4:
-                if self._was_read:  # A file that is opened for one read would not gain.
-                    self._blocks[chunk] = _checksums_of_blocks(stored)
-                self._was_read = True
+            else:
+                _scatter(stored, pieces)
             return
         from ..format import codecs
 
@@ -295,11 +316,10 @@ def _memory_for(pieces: list[_Piece], length: int) -> memoryview | None:
     return None
 
 
-def _scatter(data: memoryview, pieces: list[_Piece], skipped: int = 0) -> None:
-    """`data` is a chunk without its first `skipped` bytes."""
+def _scatter(data: memoryview, pieces: list[_Piece]) -> None:
     for start, count, sink, at in pieces:
         if sink is not None:
-            sink.write(at, data[start - skipped : start - skipped + count])
+            sink.write(at, data[start : start + count])
 
 
 def _checksums_of_blocks(data: memoryview) -> "array[int]":

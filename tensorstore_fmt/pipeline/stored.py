@@ -164,14 +164,17 @@ class FileSet:
             wanted = file.everything() if wanted is None else wanted
             return file.windows(wanted, mapped.get(location) if mapped else None)
 
-        locations = list(extents)
-        for first in range(0, len(locations), self._most_open):
-            batch = locations[first : first + self._most_open]
-            windows = list(chain(*map_on_threads(windows_of, batch, self.root.reader.requests)))
-            try:
-                read_windows(windows, verify)
-            except DamagedChunk as error:
-                raise self._with_names(error) from None
+        locations, requests = list(extents), self.root.reader.requests
+        try:
+            if verify and len(locations) == 1 and len(only := extents[locations[0]] or ()) == 1:
+                address, count, sink, at = only[0]
+                if sink is not None and self.get(locations[0]).read_part(address, count, sink, at):
+                    return
+            for first in range(0, len(locations), self._most_open):
+                batch = locations[first : first + self._most_open]
+                read_windows(list(chain(*map_on_threads(windows_of, batch, requests))), verify)
+        except DamagedChunk as error:
+            raise self._with_names(error) from None
 
     def stream(self, extents: Mapping[str, list[Extent]]) -> None:
         """For many small reads in a row, which keep their last chunk."""
@@ -323,6 +326,10 @@ def extents_at(
         return []
     if cell is None and selection is None:
         return [(place.start, target.nbytes, target, 0)]
+    if cell is None and selection is not None:
+        span, itemsize = boxes.span(place.descriptor.dims, selection), target.data_type.itemsize
+        if len(span) * itemsize == target.nbytes:
+            return [(place.start + span.start * itemsize, target.nbytes, target, 0)]
     held = boxes.whole(place.descriptor.dims) if cell is None else cell
     shared = boxes.meet(held, boxes.whole(target.dims) if selection is None else selection)
     return [] if shared is None else _extents(place, *shared, target)

@@ -9,6 +9,7 @@ from typing import Any
 from .. import frameworks
 from ..errors import LimitExceeded, UnsupportedValue
 from ..format import boxes, limits
+from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import COMPRESSION, FormatViolation
 from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions
 from ..format.tree import Object, Sparse, TorchValue, Unreadable, map_leaves, show, walk
@@ -32,14 +33,35 @@ def load_tree(tree: Any, name: str, accelerator: Accelerator | None = None, **op
 
 def _require_first_files(tensors: Iterable[LazyTensor], selection: boxes.Box | None) -> None:
     """Nothing is allocated on the word of a manifest alone."""
-    locations: defaultdict[FileSet, list[str]] = defaultdict(list)
+    locations: dict[FileSet, list[str]] = {}
     for tensor in tensors:
         if isinstance(tensor, StoredTensor) and tensor.files.needs_others:
             for _, place in tensor.shards_in(selection):
-                locations[tensor.files].append(place.location)
+                locations.setdefault(tensor.files, []).append(place.location)
                 break
     for files, needed in locations.items():
         files.require(needed)
+
+
+def _read_blocks(blocks: list[Block]) -> None:
+    """A thread takes about a chunk's worth at a time, so that a small file needs none."""
+    tasks, filled = list[list[Block]](), CHUNK_BYTES
+    for block in blocks:
+        if filled + block[2] > CHUNK_BYTES:
+            tasks.append([])
+            filled = 0
+        tasks[-1].append(block)
+        filled += block[2]
+
+    def read(number: int, scratch: Scratch) -> None:
+        for block in tasks[number]:
+            read_block(block, scratch)
+
+    OrderedPool(len(tasks), min(cores(), 8)).run(read)
+
+
+def _no_extents() -> Extents:
+    return defaultdict(list)
 
 
 class ReadPlan:
@@ -67,7 +89,7 @@ class ReadPlan:
         self._framework = framework
         self._mmap = mmap
         self._offered = offered or {}
-        self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
+        self._extents: defaultdict[FileSet, Extents] = defaultdict(_no_extents)
         self._blocks: list[Block] = []
         """What tensors from other sources give."""
         self._devices: set[DeviceCopies] = set()
@@ -85,7 +107,7 @@ class ReadPlan:
     def want(self, tree: Any, accelerator: Accelerator | None = None) -> None:
         """Allocate a lazy tree's tensors for `build`: with `accelerator`, where each one was."""
         new: dict[Hashable, LazyTensor] = {}
-        for path, leaf in walk(tree):
+        for path, leaf in [((), tree)] if type(tree) is StoredTensor else walk(tree):
             if type(leaf) is Unreadable:
                 where = f" at {show(path)}" if path else ""
                 raise UnsupportedValue(
@@ -166,13 +188,10 @@ class ReadPlan:
             for files, extents in self._extents.items():
                 files.read(extents, self._verify, mapped)
             if self._blocks:
-                OrderedPool(len(self._blocks), min(cores(), 8)).run(self._read_block)
+                _read_blocks(self._blocks)
         finally:
             for device in self._devices:
                 device.finish()
-
-    def _read_block(self, number: int, scratch: Scratch) -> None:
-        read_block(self._blocks[number], scratch)
 
     def build(self, tree: Any) -> Any:
         """The values of a lazy tree that was wanted before the run."""

@@ -40,7 +40,7 @@ def address_of(view: memoryview) -> int:
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    if len(source) < 1 << 16:
+    if len(source) < 1 << 18:  # Handing the GIL over and back would take longer than the copy.
         target[:] = source
     else:
         import numpy as np
@@ -125,6 +125,12 @@ def recycled(length: int) -> memoryview:
     return np.empty(length, np.uint8).data
 
 
+def _paged(length: int) -> memoryview:
+    """`recycled` memory that starts on a page."""
+    buffer = recycled(length + PAGE)
+    return buffer[-address_of(buffer) % PAGE :]
+
+
 class Scratch:
     """One thread's reusable buffers, by purpose."""
 
@@ -143,5 +149,6 @@ class Scratch:
     def get(self, purpose: str, length: int) -> memoryview:
         buffer = self._buffers.get(purpose)
         if buffer is None or len(buffer) < length:
-            buffer = self._buffers[purpose] = allocate(length)
+            buffer = allocate(length) if length >= HUGE_PAGE else _paged(length)
+            self._buffers[purpose] = buffer
         return buffer[:length]

@@ -12,7 +12,7 @@ from .protocols import WriteOptions
 
 _WRITE_BACK_BYTES = 4 << 20
 _SYNC_BYTES = 16 << 20
-_ALLOCATE_BYTES = 256 << 20
+_ALLOCATE_BYTES = 64 << 20
 _LARGE = 16 << 20
 _START_WRITING = 2
 # By their types in statfs. A network or FUSE mount needs the cache to keep many requests in flight,
@@ -37,12 +37,14 @@ class Appender:
     """
 
     def __init__(self, descriptor: int, options: WriteOptions) -> None:
-        self._descriptor, self._size = descriptor, options.size
+        self._descriptor = descriptor
         self._written = self._started = self._synced = self._allocated = 0
         self._syncing: Worker[None] | None = None
-        self.is_direct = False
-        is_large = options.durable and not 0 < options.size < _WRITE_BACK_BYTES
-        self._syncs_early = is_large and file_system_type(descriptor) in _ON_LOCAL_DISKS
+        self.is_direct = self._has_claims = False
+        is_large = not 0 < options.size < _WRITE_BACK_BYTES
+        is_local = is_large and file_system_type(descriptor) in _ON_LOCAL_DISKS
+        self._size = options.size if is_local else 0
+        self._syncs_early = is_local and options.durable
         # Without a device number, it spreads over several disks or lies on another file system.
         on_one_disk = self._syncs_early and os.major(os.fstat(descriptor).st_dev)
         if on_one_disk and options.size >= _LARGE:
@@ -50,29 +52,23 @@ class Appender:
 
     def claim(self, length: int) -> Callable[[memoryview], None]:
         """Take the next whole pages. Any thread may call the result, with page-aligned memory."""
-        offset, self._written, self._syncs_early = self._written, self._written + length, False
-        if self._written > (start := self._allocated):
-            # Writes that make a file longer wait for each other. If this fails, they just do.
-            self._allocated = max(min(start + _ALLOCATE_BYTES, self._size), self._written)
-            types = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
-            if allocate := memory.linux_call("fallocate", *types):
-                allocate(self._descriptor, 0, start, self._allocated - start)
-        return partial(self._write_all, offset=offset)
+        self._has_claims, self._syncs_early = True, False
+        return partial(self._write_all, offset=self._extend(length))
 
     def write(self, data: bytes | memoryview) -> None:
         """All that was claimed must have been written."""
         if self.is_direct:
             self._set_direct(False)
         data = memoryview(data).cast("B") if len(data) else memoryview(b"")
-        self._write_all(data, self._written if self._allocated else None)
-        self._written += len(data)
+        offset = self._extend(len(data))
+        self._write_all(data, offset if self._has_claims else None)
         if self._syncs_early:
             self._start_write_back()
             self._start_sync()
 
     def finish(self) -> None:
         """Raise any error of an early sync. The caller's fsync follows."""
-        if self._allocated:
+        if self._allocated > self._written:
             os.ftruncate(self._descriptor, self._written)
         # The kernel reports a failed write-back once, so the final fsync would not repeat it.
         self._finish_syncing()
@@ -86,6 +82,21 @@ class Appender:
         if self._syncing is not None:
             self._syncing.result()
             self._syncing = None
+
+    def _extend(self, length: int) -> int:
+        """Give the offset of the next bytes, and have the disk's blocks allocated ahead of them.
+
+        Direct writes that make a file longer wait for each other, and ordinary ones take a third
+        longer. If the allocation fails, they just do.
+        """
+        offset, start = self._written, self._allocated
+        self._written += length
+        if start < min(self._written, self._size):
+            self._allocated = min(self._written + _ALLOCATE_BYTES, self._size)
+            types = (ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64)
+            if allocate := memory.linux_call("fallocate", *types):
+                allocate(self._descriptor, 0, start, self._allocated - start)
+        return offset
 
     def _write_all(self, rest: memoryview, offset: int | None) -> None:
         """A pipe takes no offset."""

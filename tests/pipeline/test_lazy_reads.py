@@ -163,18 +163,29 @@ assert "torch" not in sys.modules
 
 
 def test_later_rows_of_a_chunk_read_little_of_it_and_are_still_checked(path, bytes_read):
-    matrix = torch.randn(1000, 250)
+    matrix = torch.randn(3000, 250)
     tsf.save(matrix, path)
     with tsf.open(path) as file, path.open("r+b", buffering=0) as raw:
         rows = file.slice()
-        for row in range(0, 1000, 7):
+        for row in (1500, 0, 2500, 1500):
             assert_same(rows[row], matrix[row])
-        assert_same(rows[999], matrix[999])
-        assert max(bytes_read[2:]) <= 32 << 10
+        bytes_read.clear()
+        for row in (*range(0, 1000, 7), *range(2100, 3000, 7), 2999):
+            assert_same(rows[row], matrix[row])
+        assert max(bytes_read) <= 64 << 10
         raw.seek(64 + 500 * 1000)
         raw.write(b"damage")
         with pytest.raises(tsf.CorruptFile, match="fails its checksum"):
             rows[500]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_small_tensors_that_are_loaded_in_turn_read_their_chunk_once(path, bytes_read, compress):
+    tree = [torch.randn(10_000) for _ in range(60)]
+    tsf.save(tree, path, compress=compress)
+    with tsf.open(path) as file:
+        assert_same([file.load(n) for n in range(60)], tree)
+    assert sum(bytes_read) <= path.stat().st_size
 
 
 def test_a_damaged_chunk_leaves_none_of_its_bytes_in_the_target(path):
