@@ -40,12 +40,20 @@ def address_of(view: memoryview) -> int:
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    if len(source) < 1 << 16:
+    if len(source) < 1 << 18:  # Handing the GIL over and back would take longer than the copy.
         target[:] = source
     else:
         import numpy as np
 
         np.copyto(np.frombuffer(target, np.uint8), np.frombuffer(source, np.uint8))
+
+
+def move_down(buffer: memoryview, start: int, end: int, distance: int) -> memoryview:
+    """Move a range of the buffer toward its start, and give it in its new place."""
+    if distance:
+        address = address_of(buffer) + start
+        ctypes.memmove(address - distance, address, end - start)
+    return buffer[start - distance : end - distance]
 
 
 @cache
@@ -117,6 +125,12 @@ def recycled(length: int) -> memoryview:
     return np.empty(length, np.uint8).data
 
 
+def _paged(length: int) -> memoryview:
+    """`recycled` memory that starts on a page."""
+    buffer = recycled(length + PAGE)
+    return buffer[-address_of(buffer) % PAGE :]
+
+
 class Scratch:
     """One thread's reusable buffers, by purpose."""
 
@@ -128,8 +142,13 @@ class Scratch:
         """Further buffers, for one of several results that must last side by side."""
         return self._parts[number]
 
+    def lend(self, purpose: str, buffer: memoryview) -> None:
+        """Have `get` give the start of this buffer, if it is long enough."""
+        self._buffers[purpose] = buffer
+
     def get(self, purpose: str, length: int) -> memoryview:
         buffer = self._buffers.get(purpose)
         if buffer is None or len(buffer) < length:
-            buffer = self._buffers[purpose] = allocate(length)
+            buffer = allocate(length) if length >= HUGE_PAGE else _paged(length)
+            self._buffers[purpose] = buffer
         return buffer[:length]
