@@ -166,7 +166,7 @@ class FileSet:
 
         locations, requests = list(extents), self.root.reader.requests
         try:
-            if verify and len(locations) == 1 and len(only := extents[locations[0]] or ()) == 1:
+            if verify and len(locations) == 1 and len(only := extents[locations[0]] or []) == 1:
                 address, count, sink, at = only[0]
                 if sink is not None and self.get(locations[0]).read_part(address, count, sink, at):
                     return
