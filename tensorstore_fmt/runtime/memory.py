@@ -128,7 +128,7 @@ def recycled(length: int) -> memoryview:
 def _paged(length: int) -> memoryview:
     """`recycled` memory that starts on a page."""
     buffer = recycled(length + PAGE)
-    return buffer[-address_of(buffer) % PAGE :]
+    return buffer[-ctypes.addressof(ctypes.c_char.from_buffer(buffer)) % PAGE :]
 
 
 class Scratch:
