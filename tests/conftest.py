@@ -23,13 +23,13 @@ pytest.register_assert_rewrite("tests.compare")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a `sampled` test's cases, a seeded third stays in the default run. The rest are slow."""
+    """Of a `sampled` test's cases, a seeded third, and at most six, stay in the default run."""
     cases = defaultdict(list)
     for item in items:
         if item.get_closest_marker("sampled") and not item.get_closest_marker("slow"):
             cases[item.nodeid.partition("[")[0], bool(item.get_closest_marker("gpu"))].append(item)
     for (name, _), own in cases.items():
-        for item in random.Random(name).sample(own, len(own) * 2 // 3):
+        for item in random.Random(name).sample(own, max(len(own) * 2 // 3, len(own) - 6)):
             item.add_marker(pytest.mark.slow)
 
 

@@ -152,6 +152,7 @@ def test_a_tagged_checkpoint_without_its_data_does_not_push_out_the_one_before(t
         assert checkpoints.steps() == [1, 3]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("restarts", [False, True])
 def test_incremental_files_hold_at_most_twice_the_state_beside_a_growing_buffer(tmp_path, restarts):
     chance, blocks, written = np.random.default_rng(0), [], {}

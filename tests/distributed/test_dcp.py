@@ -53,6 +53,7 @@ def load_both_ways(rank, ours, theirs):
     return found
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("background", [False, True])
 def test_saved_by_dcp_on_two_ranks_loads_with_equal_bits_on_one_and_three(on, tmp_path, background):
     places = tmp_path / "ours", tmp_path / "theirs"

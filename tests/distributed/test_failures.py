@@ -66,6 +66,7 @@ def restore_and_go_on(rank, directory):
     return step, values(tree), left
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("victim", "moment", "background"), [(1, "shard", True), (0, "manifest", False)]
 )

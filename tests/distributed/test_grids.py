@@ -43,6 +43,7 @@ def test_every_layout_loads_into_every_other_and_the_second_reader_agrees(on, tm
         assert named == set(tmp_path.glob(f"data/{path.stem}-*"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"compress": True, "incremental": True, "keep_last": 1}])
 def test_a_job_resumes_from_grids_on_other_ranks_and_keeps_its_ties(on, tmp_path, options):
     for _ in range(2):

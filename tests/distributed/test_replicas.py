@@ -47,6 +47,7 @@ def restore_on_fewer(rank, directory):
     return listed(tree)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "mode",
     [

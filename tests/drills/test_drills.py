@@ -105,13 +105,12 @@ def _failures(root, number, every, wanted):
     assert storage.drill(root, seed=1, every=every, only=number)[wanted]
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("number", "every", "wanted"),
     [
         (11, 31, "direct writes"),
-        (13, 53, "failures on one of two ranks"),
-        (15, 29, "failures on S3: refusal"),
+        pytest.param(13, 53, "failures on one of two ranks", marks=pytest.mark.slow),
+        pytest.param(15, 29, "failures on S3: refusal", marks=pytest.mark.slow),
     ],
 )
 def test_the_failures_reach_direct_writes_two_ranks_and_s3(number, every, wanted, tmp_path):
@@ -173,6 +172,7 @@ def test_the_interrupt_drill_catches_a_worker_that_is_left_running(tmp_path):
     in_a_fresh_process(_careless_interrupts, tmp_path)
 
 
+@pytest.mark.slow
 def test_no_late_request_of_an_earlier_owner_costs_an_acknowledged_save(tmp_path):
     counts = takeovers.drill(tmp_path, seed=3, every=131)
     assert counts["requests that came late"] > 5 and counts["requests that came twice"]

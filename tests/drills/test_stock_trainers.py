@@ -83,7 +83,7 @@ HIDDEN = (
 @pytest.mark.parametrize(
     ("names", "kills"),
     [
-        (HIDDEN, [3]),
+        (HIDDEN[1::2], [3]),
         pytest.param([*HIDDEN, "layerwise GaLore"], range(1, 7), marks=pytest.mark.slow),
     ],
 )
@@ -99,6 +99,7 @@ def experiments(rank, root):
     return drill(root, rounds=1, seed=0, only="folds|alpha|twice|stages")
 
 
+@pytest.mark.slow
 def test_killed_scripts_with_several_trainings_end_with_the_stock_models(tmp_path):
     (counts,) = on_ranks(1, experiments, tmp_path, method=processes.context.get_start_method())
     assert counts["scripts"] == 6

@@ -196,6 +196,7 @@ def test_a_shard_costs_little_memory_even_while_the_metadata_is_read():
     assert peak(32) - peak(16) < 16 * 64 * 300
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("protocol", [2, 5])
 def test_many_shards_are_read_as_torch_reads_them(protocol):
     save_as_many_ranks(Path("f"), 1, 1001)  # A pickle has them in batches of 1,000.

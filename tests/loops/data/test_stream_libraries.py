@@ -137,6 +137,7 @@ def test_a_stream_whose_state_only_its_own_loader_can_take_is_read_again():
     ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("sets_epoch", [False, True])
 def test_workers_that_stay_resume_around_an_epochs_end_though_they_share_the_epoch(sets_epoch):
     def make():

@@ -193,6 +193,7 @@ def test_a_hugging_face_stream_resumes_exactly_even_with_a_shuffle_buffer(shuffl
     assert (seen[:16] != seen[16:]) == shuffled
 
 
+@pytest.mark.sampled
 @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 @pytest.mark.parametrize("stream", [False, True])
 def test_torchdatas_stateful_loader_resumes_exactly_with_workers(stream):

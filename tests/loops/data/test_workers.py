@@ -42,6 +42,7 @@ def signal_the_group_throughout(method, pipe):
         pipe.send((stop.requested, got == until(make(), 1)[0]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_outlive_signals_to_the_whole_process_group(method):
     receiver, sender = processes.context.Pipe(duplex=False)

@@ -180,6 +180,7 @@ def crash_or_resume(rank, directory, crashes, hidden_state):
         return loops.fit(**arguments).resume_verified, [str(one.message) for one in caught]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("hidden_state", [False, True])
 def test_the_self_check_compares_steps_that_other_ranks_took(hidden_state, ranks, tmp_path):
     ranks(3, crash_or_resume, tmp_path, True, hidden_state)

@@ -108,6 +108,7 @@ CHANGES = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_csv_file_has_each_step_once_after_restarts(tmp_path, change):
     def run(name, *listeners):

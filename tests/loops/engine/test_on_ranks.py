@@ -85,12 +85,13 @@ def from_every_state(rank, kind, directory):
     return len(stages)
 
 
-@pytest.mark.sampled
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_resume_exactly_from_every_state(kind, ranks, tmp_path):
     assert ranks(2, from_every_state, kind, tmp_path) == [10, 10]
 
 
+@pytest.mark.slow
 def test_ddp_on_three_ranks_adds_gradients_in_the_same_order_after_a_restart(ranks, tmp_path):
     assert all(
         same for same, _ in ranks(3, stop_and_go, "ddp", "simple", {"samples": 25}, tmp_path)
@@ -156,6 +157,7 @@ def comparable_on_gpus(rank, kind, batch_size):
     return comparable(rank, kind, batch_size, loss, "cuda")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "work", [comparable, pytest.param(comparable_on_gpus, marks=pytest.mark.gpu(devices=2))]
@@ -191,6 +193,7 @@ def with_more_options(rank, kind, directory):
     return found == outcome(parallel(kind, plan, **options))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_custom_step_in_float16_with_frozen_parameters_left_out_resumes(kind, ranks, tmp_path):
     assert ranks(2, with_more_options, kind, tmp_path) == [True, True]
@@ -340,6 +343,7 @@ def keep_and_branch(rank, kind, directory):
     ) == expected
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", KINDS)
 def test_ranks_keep_whole_weights_and_branch_exactly(kind, ranks, tmp_path):
     (seen, same), (_, also) = ranks(2, keep_and_branch, kind, tmp_path)

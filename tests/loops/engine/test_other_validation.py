@@ -95,6 +95,7 @@ def torch_plateau(optimizer, total):
     return ReduceLROnPlateau(optimizer, factor=0.5, patience=2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "schedule", [schedules.reduce_on_plateau(0.5, 3), schedules.by_epoch(torch_plateau)]
 )

@@ -55,6 +55,7 @@ def compare_summed_with_whole_metrics(rank):
     assert totals.compute("validation", sum_over_ranks) == {"ours": expected, "theirs": expected}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "check", [compare_sharded_with_whole_gradients, compare_summed_with_whole_metrics]
 )

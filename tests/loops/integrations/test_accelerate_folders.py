@@ -295,6 +295,7 @@ def save_on_the_main_process(rank, folder, is_late):
     return " ".join(str(one.message) for one in said)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_late", [False, True], ids=["alone", "the other is late"])
 def test_the_main_process_may_save_alone(tmp_path, is_late):
     said, _ = on_ranks(2, save_on_the_main_process, tmp_path, is_late, as_torchrun=True)

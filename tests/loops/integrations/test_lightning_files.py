@@ -232,6 +232,7 @@ class Wrapping(DataLoader):
         yield from super().__iter__()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [DataLoader, Wrapping, StatefulDataLoader])
 @pytest.mark.parametrize("persistent", [True, False])
 def test_no_worker_outlives_fit(make, kind, persistent):

@@ -36,6 +36,7 @@ def with_callback(script, job, callback):
     return replace(job, options={"callbacks": [callback]})
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("script", "kind"), [(with_transformers, Budget), (with_lightning, LightningBudget)]
 )

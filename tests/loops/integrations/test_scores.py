@@ -63,6 +63,7 @@ def train(job, best, snapshots=None, **options):
     return trainer
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("ends_with_best", [False, True])
 def test_the_best_model_is_the_checkpoint_that_transformers_names(job, ends_with_best):
     with pytest.raises(Crash):
@@ -91,6 +92,7 @@ def test_with_keep_best_a_step_that_transformers_does_not_save_can_be_the_best(j
     assert Path(trainer.state.best_model_checkpoint, "model.safetensors").exists()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("best", "options", "expected"),
     [
@@ -153,6 +155,7 @@ def test_weights_that_a_hook_has_changed_after_their_validation_have_no_score(jo
     assert row["validation_loss"] is None and row["last_validation_loss"] > 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("averages", [False, True])
 def test_lightnings_scores_and_metrics_are_those_of_the_weights_it_validates(
     job, averages, monkeypatch

@@ -42,6 +42,7 @@ def folders_in(job):
     return sorted(one.name for one in Path(job.directory).glob("checkpoint-*"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("strategy", ["epoch", "no"])
 def test_sigterm_saves_whatever_the_save_strategy(job, strategy):
     options = {"save_strategy": strategy, "eval_on_start": True}
@@ -131,6 +132,7 @@ def test_a_callback_that_exits_after_a_save_keeps_that_snapshot(job):
     assert steps_in(left) == [3]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("limit", [1, 2, 3])
 def test_the_best_model_and_the_limit_mean_what_they_do_in_the_stock_class(job, limit):
     # The loss falls, so with this the best checkpoint is an early one.

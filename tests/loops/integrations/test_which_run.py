@@ -204,6 +204,7 @@ def steps_on_ranks(rank, script, job):
     return steps
 
 
+@pytest.mark.sampled
 @each
 def test_more_ranks_with_a_batch_size_that_makes_up_for_them_resume(script, job):
     crash(script, run := job(epochs=2), 5)
@@ -216,6 +217,7 @@ def killed_while_moving(run, number, rank):
         killed_at_a_rename(crashing(replace(run, resume=False), 1), number, rank)
 
 
+@pytest.mark.slow
 def test_a_kill_while_an_earlier_run_moves_aside_loses_nothing(job):
     unbroken = with_transformers(job(epochs=1))
     for number in itertools.count(1):

@@ -116,6 +116,7 @@ def reinforcement(begin):
     return weights(model), episodes, world.episode, job.seen is world.state, world.itself is world
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("script", [by_steps, adversarial, reinforcement])
 def test_a_script_ends_as_it_does_without_a_job_whichever_steps_are_broken_off(script, tmp_path):
     assert start(script, tmp_path / "unbroken", every_steps=4) == plain(script)

@@ -98,6 +98,7 @@ def test_a_break_ends_a_pass_as_in_the_plain_loop(name, tmp_path):
     require_plain_result(partial(reading, LOADERS[name], limit=2), tmp_path, [3, 4, 6])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["own generator", "persistent workers", "counts its epochs"])
 def test_a_finished_run_goes_on_with_the_batches_of_a_longer_one(name, tmp_path):
     script = partial(reading, LOADERS[name])

@@ -181,6 +181,7 @@ def test_steps_taken_without_a_listener_that_matters_raise_no_false_alarm(tmp_pa
     assert event.verified is None and "without the listeners" in event.message
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", None])
 def test_a_damaged_or_missing_record_is_not_compared_and_still_resumes(damage, tmp_path):
     crash(saving(tmp_path), 13)
