@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
 
 from ..runtime import core, memory
 from . import boxes
@@ -14,6 +14,8 @@ from .descriptors import CHUNK_BYTES, OtherFiles, ScalarType, TensorDescriptor
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+Item = TypeVar("Item")
 
 
 class TensorOptions(NamedTuple):
@@ -245,17 +247,25 @@ def in_batches(
     sources: Iterable[tuple[int, Source]], size: int
 ) -> list[list[tuple[int, Source, int, int]]]:
     """Tasks of about `size` bytes, each a list of (number, source, first byte, byte count)."""
-    batches: list[list[tuple[int, Source, int, int]]] = []
+    pieces = (
+        (number, source, start, min(size, source.nbytes - start))
+        for number, source in sources
+        for start in range(0, source.nbytes, size)
+    )
+    return grouped(pieces, lambda piece: piece[3], size)
+
+
+def grouped(items: Iterable[Item], size_of: Callable[[Item], int], size: int) -> list[list[Item]]:
+    """The items in order, in groups of at most `size` bytes. A larger item has its own."""
+    groups: list[list[Item]] = []
     filled = size
-    for number, source in sources:
-        for start in range(0, source.nbytes, size):
-            count = min(size, source.nbytes - start)
-            if filled + count > size:
-                batches.append([])
-                filled = 0
-            batches[-1].append((number, source, start, count))
-            filled += count
-    return batches
+    for item in items:
+        if filled + (count := size_of(item)) > size:
+            groups.append([])
+            filled = 0
+        groups[-1].append(item)
+        filled += count
+    return groups
 
 
 def blocks(source: Source, size: int = CHUNK_BYTES) -> Iterator[memoryview]:

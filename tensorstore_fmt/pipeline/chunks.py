@@ -116,10 +116,9 @@ def _write_batches(
     unit = 1 if compress and not direct else _WRITE_UNIT
     room = min(_WRITE_UNIT, offsets[-1])
     size = min(step * CHUNK_BYTES, offsets[-1]) + room + bool(compress) * _SPARE_BYTES
-    only_buffer = memory.recycled(size) if threads == 1 or len(plans) == 1 else None
 
     def fill_and_write(number: int, scratch: Scratch) -> None:
-        buffer, rows = only_buffer or scratch.get("batch", size), []
+        buffer, rows = scratch.get("batch", size), []
         start = end = room if compress else offsets[number * step] % unit
         for plan in plans[number * step : (number + 1) * step]:
             if compress:

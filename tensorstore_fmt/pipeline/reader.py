@@ -153,47 +153,40 @@ class ChunkReader:
         start, length = address - self._addresses[chunk], self.manifest.chunks[chunk].length
         if start + count > length or count == length or count > CHUNK_BYTES // 2:
             return False
-        if (last := self._last) is not None and last[0] == chunk:
-            data = last[1]
-        elif found := self._checked_blocks(chunk, start, count):
-            data, start = found, start % _BLOCK_BYTES
-        else:
-            data = self._verified(chunk)
-            self._last = chunk, data
-            if last and last[0] != chunk - 1 and self.manifest.chunks[chunk].codec == RAW:
+        if (last := self._last) is None or last[0] != chunk:
+            if self._read_blocks(chunk, start, count, sink, at):
+                return True
+            has_jumped = last is not None and last[0] != chunk - 1
+            self._read_whole(chunk, data := recycled(length), Scratch())
+            last = self._last = chunk, data
+            if has_jumped and self.manifest.chunks[chunk].codec == RAW:
                 self._blocks[chunk] = _checksums_of_blocks(data)
-        sink.write(at, data[start : start + count])
+        sink.write(at, last[1][start : start + count])
         return True
 
-    def _checked_blocks(self, chunk: int, start: int, count: int) -> memoryview | None:
-        """Only the blocks that hold a range, if those have checksums and pass them."""
+    def _read_blocks(self, chunk: int, start: int, count: int, sink: Sink, at: int) -> bool:
+        """Read only the blocks that hold a range, if those have checksums and pass them."""
         if (checksums := self._blocks.get(chunk)) is None:
-            return None
+            return False
         first, stop = start // _BLOCK_BYTES, -(-(start + count) // _BLOCK_BYTES)
-        start = first * _BLOCK_BYTES
-        data = recycled(min(stop * _BLOCK_BYTES, self.manifest.chunks[chunk].length) - start)
-        self._fill(self._offsets[chunk] + start, data)
-        return data if _checksums_of_blocks(data) == checksums[first:stop] else None
+        skipped = first * _BLOCK_BYTES
+        end = min(stop * _BLOCK_BYTES, self.manifest.chunks[chunk].length)
+        with self.reader.view(self._offsets[chunk] + skipped, end - skipped, Scratch()) as data:
+            if _checksums_of_blocks(data) != checksums[first:stop]:
+                return False
+            sink.write(at, data[start - skipped : start - skipped + count])
+        return True
 
-    def _verified(self, chunk: int) -> memoryview:
-        length = self.manifest.chunks[chunk].length
-        sink = Contiguous((length,), ScalarType.uint8, recycled(length))
-        window = Window(self, range(chunk, chunk + 1), {chunk: [(0, length, sink, 0)]})
-        self.read(window, True, False, Scratch())
-        return sink.memory
-
-    def _fill(self, offset: int, out: memoryview) -> None:
-        reader = self.reader
-        (reader.fill if type(reader) is LocalReader else reader.read_into)(offset, out)
+    def _read_whole(self, chunk: int, out: memoryview, scratch: Scratch) -> None:
+        """Fill `out` with a chunk's verified bytes."""
+        piece = (0, len(out), Contiguous((len(out),), ScalarType.uint8, out), 0)
+        self.read(Window(self, range(chunk, chunk + 1), {chunk: [piece]}), True, False, scratch)
 
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
-        entry = self.manifest.chunks[chunk]
-        out = cache.scratch.get("chunk", entry.length)
+        out = cache.scratch.get("chunk", self.manifest.chunks[chunk].length)
         if cache.key != (key := (os.getpid(), self.digest, chunk)):
             cache.key = None
-            piece = (0, entry.length, Contiguous((entry.length,), ScalarType.uint8, out), 0)
-            with self.reader.view(self._offsets[chunk], entry.stored_length, cache.scratch) as data:
-                self._deliver(chunk, data, [piece], True, False, cache.scratch)
+            self._read_whole(chunk, out, cache.scratch)
             cache.key = key
         return out
 

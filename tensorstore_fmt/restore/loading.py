@@ -11,7 +11,7 @@ from ..errors import LimitExceeded, UnsupportedValue
 from ..format import boxes, limits
 from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import COMPRESSION, FormatViolation
-from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions
+from ..format.tensors import DeviceCopies, LazyTensor, LiveTensor, TensorOptions, grouped
 from ..format.tree import Object, Sparse, TorchValue, Unreadable, map_leaves, show, walk
 from ..frameworks import classes, enums
 from ..pipeline.assembled import Block, blocks_of, read_block
@@ -33,11 +33,11 @@ def load_tree(tree: Any, name: str, accelerator: Accelerator | None = None, **op
 
 def _require_first_files(tensors: Iterable[LazyTensor], selection: boxes.Box | None) -> None:
     """Nothing is allocated on the word of a manifest alone."""
-    locations: dict[FileSet, list[str]] = {}
+    locations: defaultdict[FileSet, list[str]] = defaultdict(list)
     for tensor in tensors:
         if isinstance(tensor, StoredTensor) and tensor.files.needs_others:
             for _, place in tensor.shards_in(selection):
-                locations.setdefault(tensor.files, []).append(place.location)
+                locations[tensor.files].append(place.location)
                 break
     for files, needed in locations.items():
         files.require(needed)
@@ -45,23 +45,13 @@ def _require_first_files(tensors: Iterable[LazyTensor], selection: boxes.Box | N
 
 def _read_blocks(blocks: list[Block]) -> None:
     """A thread takes about a chunk's worth at a time, so that a small file needs none."""
-    tasks, filled = list[list[Block]](), CHUNK_BYTES
-    for block in blocks:
-        if filled + block[2] > CHUNK_BYTES:
-            tasks.append([])
-            filled = 0
-        tasks[-1].append(block)
-        filled += block[2]
+    tasks = grouped(blocks, lambda block: block[2], CHUNK_BYTES)
 
     def read(number: int, scratch: Scratch) -> None:
         for block in tasks[number]:
             read_block(block, scratch)
 
     OrderedPool(len(tasks), min(cores(), 8)).run(read)
-
-
-def _no_extents() -> Extents:
-    return defaultdict(list)
 
 
 class ReadPlan:
@@ -89,7 +79,7 @@ class ReadPlan:
         self._framework = framework
         self._mmap = mmap
         self._offered = offered or {}
-        self._extents: defaultdict[FileSet, Extents] = defaultdict(_no_extents)
+        self._extents: defaultdict[FileSet, Extents] = defaultdict(lambda: defaultdict(list))
         self._blocks: list[Block] = []
         """What tensors from other sources give."""
         self._devices: set[DeviceCopies] = set()
@@ -107,7 +97,7 @@ class ReadPlan:
     def want(self, tree: Any, accelerator: Accelerator | None = None) -> None:
         """Allocate a lazy tree's tensors for `build`: with `accelerator`, where each one was."""
         new: dict[Hashable, LazyTensor] = {}
-        for path, leaf in [((), tree)] if type(tree) is StoredTensor else walk(tree):
+        for path, leaf in walk(tree):
             if type(leaf) is Unreadable:
                 where = f" at {show(path)}" if path else ""
                 raise UnsupportedValue(

@@ -174,8 +174,10 @@ def disagreements(rank, numbers):
     return {name: one for name, one in found.items() if one}
 
 
-@pytest.mark.parametrize("last", [116, pytest.param(900, marks=pytest.mark.slow)])
-def test_generated_scripts_agree_with_the_plain_loop_unbroken_and_killed(last):
+@pytest.mark.parametrize(
+    ("last", "least"), [(116, 4), pytest.param(900, 10, marks=pytest.mark.slow)]
+)
+def test_generated_scripts_agree_with_the_plain_loop_unbroken_and_killed(last, least):
     numbers = [number for number in range(last) if generate(number).host == "job"]
     method = processes.context.get_start_method()
-    assert len(numbers) >= 4 and on_ranks(1, disagreements, numbers, method=method) == [{}]
+    assert len(numbers) >= least and on_ranks(1, disagreements, numbers, method=method) == [{}]
