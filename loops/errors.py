@@ -64,5 +64,7 @@ def _rank() -> int:
 
 
 def _above_progress_bars() -> AbstractContextManager[Any]:
-    tqdm = sys.modules.get("tqdm")
-    return nullcontext() if tqdm is None else tqdm.tqdm.external_write_mode(file=sys.stderr)
+    bars: Any = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    # Forked processes share tqdm's lock, and one that is killed with it blocks the others for good.
+    is_drawing = getattr(bars, "_instances", None)
+    return bars.external_write_mode(file=sys.stderr) if is_drawing else nullcontext()

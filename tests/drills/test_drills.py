@@ -250,7 +250,7 @@ def test_the_corruption_drill_catches_reads_that_do_not_verify(tmp_path):
 
 
 def _endurance(root):
-    assert endurance.drill(root / "sound", rounds=60, seed=0, timed=False)["snapshots"] >= 60
+    assert endurance.drill(root / "sound", rounds=120, seed=0, timed=False)["snapshots"] >= 120
     leaked = []
 
     def leak(event):

@@ -46,12 +46,13 @@ def drill(root, rounds, seed, timed=True, listeners=()):
     arguments |= {"snapshots": snapshots, "plan": loops.Simple(20), "validation": None}
     loops.fit(**arguments, seed=seed, listeners=[measure, *listeners])
 
-    counts, tenth = {"snapshots": len(samples)}, len(samples) // 10
+    counts, tenth, grown = {"snapshots": len(samples)}, len(samples) // 10, []
     for (name, (factor, gain)), values in zip(ALLOWED.items(), zip(*samples), strict=True):  # noqa: B905
         early, late = map(statistics.median_high, (values[tenth : 2 * tenth], values[-tenth:]))
         counts |= {f"{name}, early": early, f"{name}, late": late}
-        if timed or "time" not in name:
-            expect(late <= early * factor + gain, f"{name} went from {early:,} to {late:,}")
+        if (timed or "time" not in name) and late > early * factor + gain:
+            grown.append(f"{name} went from {early:,} to {late:,}")
+    expect(not grown, ", and ".join(grown))
     return counts
 
 
