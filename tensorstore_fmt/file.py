@@ -46,7 +46,7 @@ def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, l
     given = [item for item in index if item is not ...]
     if len(given) > len(dims) or len(index) > len(given) + 1:
         raise IndexError(f"Too many indices for a tensor of shape {list(dims)}.")
-    gap = next((at for at, item in enumerate(index) if item is ...), len(index))
+    gap = len(given) if len(given) == len(index) else [one is ... for one in index].index(True)
     given[gap:gap] = [slice(None)] * (len(dims) - len(given))
     selection, kept = [], []
     for size, item in zip(dims, given, strict=True):

@@ -34,21 +34,21 @@ _ENTROPY = np.append(0, np.rint(_nats / np.log(256) * coding.BLOCK)).astype(np.i
 _WHOLE = coding.BLOCK
 _REPETITIVE, _WORTHWHILE = int(planes.REPETITIVE * _WHOLE), int(planes.WORTHWHILE * _WHOLE)
 
+WIDTHS = {kind: kind.itemsize // (2 if "complex" in kind.name else 1) for kind in ScalarType}
+"""How many planes each type has."""
+
 Parts = list[bytes | memoryview]
-
-
-def width_of(data_type: ScalarType) -> int:
-    return data_type.itemsize // 2 if "complex" in data_type.name else data_type.itemsize
 
 
 def encode(
     data: memoryview, data_type: ScalarType, compress: Compress, scratch: Scratch
 ) -> tuple[int, Parts]:
     """The best codec for a chunk of mostly this type, and the pieces to store."""
-    words = np.frombuffer(data, np.uint64)
-    if not words[0] and not words[::509].max() and not words.max():
-        return ZEROS, []
-    width, fast = width_of(data_type), None
+    if not any(data[:8]):
+        words = np.frombuffer(data, np.uint64)
+        if not words[::509].max() and not words.max():
+            return ZEROS, []
+    width, fast = WIDTHS[data_type], None
     if compress != "small" and (exponent := _EXPONENT_FIELDS.get(data_type)):
         fast = core.in_use().encode(data, width, exponent, scratch)
     if fast and len(fast[0]) <= _TOLERATED * _least_size_as_planes(data, width, fast[1]):
@@ -75,10 +75,11 @@ def decode(
 def _least_size_as_planes(data: memoryview, width: int, samples: memoryview) -> int:
     """A low estimate, which mostly spares the trial of that codec. It is 0 where there is none."""
     # Of data that repeats, zstd finds out only by comparing the starts of its blocks.
-    repeats = (data[at : at + 16] == data[:16] for at in range(0, len(data), _ZSTD_BLOCK * width))
-    if len(data) < _WORTH_AN_ESTIMATE or sum(repeats) > 1:
+    starts = [data[at : at + 16].tobytes() for at in range(0, len(data), _ZSTD_BLOCK * width)]
+    if len(data) < _WORTH_AN_ESTIMATE or starts.count(starts[0]) > 1:
         return 0
-    sizes = _ENTROPY.take(np.frombuffer(samples, np.uint16)).reshape(-1, 256).sum(1).tolist()
+    counts = np.ndarray((len(samples) // 512, 256), np.uint16, samples)
+    sizes = np.add.reduce(_ENTROPY.take(counts), 1, np.int32).tolist()
     sizes = [0 if size <= _REPETITIVE else size if size < _WORTHWHILE else _WHOLE for size in sizes]
     # The last block can be shorter than the others.
     missing = len(sizes) // width * _WHOLE - len(data) // width

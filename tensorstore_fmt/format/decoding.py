@@ -26,6 +26,7 @@ from .tree import Object, Sparse, TorchValue, is_key, problem_with_keys
 
 DEVICE = re.compile(r"[a-z_]{1,32}(:[0-9]{1,3})?")
 _NOT_PLAIN = ("dtype", "device", "size", "tensor", "sharded", "grid", "coo", "csr")
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _INDEX_TYPES = {"coo": (ScalarType.int64,), "csr": (ScalarType.int32, ScalarType.int64)}
 
 
@@ -103,19 +104,21 @@ class _Decoder:
         return decode(self, node)
 
     def _items(self, nodes: list[Any]) -> list[Any]:
+        """Gives the same list if each of its nodes is its own value."""
         self._depth += 1
         if self._depth > self._limits.depth:
             self._limits.check("depth", self._depth, f"The depth of the tree in {self._name}")
-        items = list(map(self._node, nodes))
+        items = nodes if _SCALARS.issuperset(map(type, nodes)) else list(map(self._node, nodes))
         self._depth -= 1
         return items
 
     def _unique(self, nodes: list[Any], items: list[Any] | None) -> Any:
         found = self._items(nodes)
-        require(all(map(is_key, nodes)), "a key is of a type that keys cannot have")
+        if found is not nodes:
+            require(all(map(is_key, nodes)), "a key is of a type that keys cannot have")
         # Keys must differ in their parts, which is all that is left of an unknown class.
         bare = found
-        if OBJECTS in self._manifest.features:
+        if found is not nodes and OBJECTS in self._manifest.features:
             bare = list(map(bare_key, nodes))
         try:
             if problem := problem_with_keys(bare, set if items is None else dict):

@@ -317,7 +317,9 @@ def _unpack(data: Pieces, name: str) -> Any:
         # msgpack makes a list of the declared length before it reads the items. Skipping through
         # first allocates nothing, and shows that every declared length is real.
         piece_by_piece(msgpack.Unpacker.skip)
-        hooks = {"list_hook": count_array, "object_pairs_hook": count_map, "ext_hook": _no_ext}
+        hooks: dict[str, Any] = {"object_pairs_hook": count_map, "ext_hook": _no_ext}
+        if data.size * _MAP_BYTES > allowed.parsed_bytes:  # No byte costs more than an empty map.
+            hooks["list_hook"] = count_array
         sizes = {"max_ext_len": 0, "max_map_len": data.size}
         return piece_by_piece(msgpack.Unpacker.unpack, **hooks, **sizes)
     except msgpack.StackError:
@@ -421,7 +423,7 @@ def _decode_chunks(rows: list[Any], data_end: int, features: list[str]) -> list[
     for number, row in enumerate(rows):
         if type(row) is not list or len(row) < 4 or not all(map(is_size, row[:3])):
             raise FormatViolation(f"chunk {number} is not a row of four numbers")
-        chunk = Chunk(*row[:4])
+        chunk = Chunk(row[0], row[1], row[2], row[3])
         if type(chunk.checksum) is not int or chunk.checksum < 0:
             raise FormatViolation(f"chunk {number} has no checksum")
         if not 0 < chunk.length <= MAX_CHUNK_BYTES or chunk.length % ALIGNMENT:
@@ -468,8 +470,7 @@ def _decode_list(fields: Any, features: list[str]) -> TensorList:
     if location:
         require(REFERENCES in features, "it refers to a file, and that feature is not declared")
         _check_location(location)
-    tensors = []
-    end = 0
+    tensors, end = [], 0
     for row in _field(fields, "tensors", list):
         if type(row) is not list or len(row) < 4:
             raise FormatViolation("a descriptor is not a row of four fields")

@@ -1,35 +1,25 @@
-"""Cutting tensors into chunks, and checking, compressing and writing those on several threads.
+"""Checking, compressing and writing chunks on several threads.
 
 Another thread may change a tensor at any time. So a checksum is taken of a private copy, and that
 copy is what is written.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
-from ..format.descriptors import (
-    ALIGNMENT,
-    CHUNK_BYTES,
-    DIFFERENCES,
-    EXPONENTS,
-    OWNS_ITS_CHUNKS,
-    RAW,
-    Chunk,
-    Compress,
-    ScalarType,
-    aligned,
-)
+from ..format.descriptors import ALIGNMENT, CHUNK_BYTES, RAW, Chunk, Compress, aligned
 from ..format.header import HEADER_BYTES
-from ..format.tensors import Contiguous, Source, bytes_of, known_digest, read_and_hash
+from ..format.tensors import Contiguous, Source, known_digest, read_and_hash
 from ..runtime import core, memory
+from ..runtime.coding import SPARE
 from ..runtime.memory import PAGE, Scratch
 from ..runtime.threads import OrderedPool, cores
 from ..storage import OutputStream
 from ..storage.appender import Appender
 from .bases import Base
+from .cutting import PADDING, ChunkPlan, plan_chunks
 
-_PADDING = bytes(ALIGNMENT)
 # Long writes keep a disk busy. The page cache does better with half of that.
 _CHUNKS_IN_A_WRITE = 4
 # Writes that end inside one of its own blocks slow a virtual disk down by a tenth.
@@ -37,43 +27,6 @@ _WRITE_UNIT = 128 << 10
 # These keep a save under 64 MiB on any machine. A base's bytes take three times the memory.
 _MAX_THREADS, _MAX_CHUNKS_UNDER_WAY = 12, 16
 _WRITES_UNDER_WAY = 4
-# The fast codec may write so far beyond a chunk's length before it gives up.
-_SPARE_BYTES = 400 << 10
-# Differences take longer to read, so they must be smaller than this share of the chunk alone.
-_WORTH_A_BASE = 0.97
-
-
-@dataclass(slots=True)
-class ChunkPlan:
-    """What one chunk is made of."""
-
-    length: int = 0
-    pieces: list[tuple[Source, int, int]] = field(default_factory=list)
-    """(tensor, first byte, byte count) for each piece, which is then padded to 64 bytes."""
-
-    @property
-    def is_one_piece(self) -> bool:
-        """Whether it is one of a tensor's chunks, whose digest has this chunk's checksum in it."""
-        return self.pieces[0][2] == self.length >= core.SHORTEST
-
-
-def plan_chunks(sources: list[Source]) -> list[ChunkPlan]:
-    plans: list[ChunkPlan] = []
-    shared = None
-    for source in sources:
-        size = source.nbytes
-        if size >= OWNS_ITS_CHUNKS:
-            shared = None
-            for start in range(0, size, CHUNK_BYTES):
-                count = min(CHUNK_BYTES, size - start)
-                plans.append(ChunkPlan(aligned(count), [(source, start, count)]))
-        elif size:
-            if shared is None or shared.length + size > CHUNK_BYTES:
-                shared = ChunkPlan()
-                plans.append(shared)
-            shared.pieces.append((source, 0, size))
-            shared.length += aligned(size)
-    return plans
 
 
 def write_chunks(
@@ -87,9 +40,9 @@ def write_chunks(
 
 
 def stored_lengths(plans: list[ChunkPlan], compress: Compress) -> Iterator[int]:
-    scratch = Scratch()
-    out = scratch.get("batch", CHUNK_BYTES + _SPARE_BYTES)
-    return (_compress(plan, out, compress, scratch, None).stored_length for plan in plans)
+    scratch, fill = Scratch(), _filler(compress, None)
+    out = scratch.get("batch", CHUNK_BYTES + SPARE)
+    return (fill(plan, out, scratch).stored_length for plan in plans)
 
 
 def _write_batches(
@@ -104,7 +57,7 @@ def _write_batches(
 
     What lies beyond a batch's last whole unit is carried over to the front of the next.
     """
-    table: list[Chunk] = []
+    table, fill = list[Chunk](), _filler(compress, base)
     most = _WRITES_UNDER_WAY if base or not compress else _MAX_THREADS
     threads = min(max(cores(), 2) + 1 if direct else max(cores(), 1 if compress else 2), most)
     longest = _CHUNKS_IN_A_WRITE if direct or compress else _CHUNKS_IN_A_WRITE // 2
@@ -115,16 +68,13 @@ def _write_batches(
     offsets = list(accumulate((plan.length for plan in plans), initial=len(head)))
     unit = 1 if compress and not direct else _WRITE_UNIT
     room = min(_WRITE_UNIT, offsets[-1])
-    size = min(step * CHUNK_BYTES, offsets[-1]) + room + bool(compress) * _SPARE_BYTES
+    size = min(step * CHUNK_BYTES, offsets[-1]) + room + bool(compress) * SPARE
 
     def fill_and_write(number: int, scratch: Scratch) -> None:
         buffer, rows = scratch.get("batch", size), []
         start = end = room if compress else offsets[number * step] % unit
         for plan in plans[number * step : (number + 1) * step]:
-            if compress:
-                rows.append(_compress(plan, buffer[end:], compress, scratch, base))
-            else:
-                rows.append(_copy(plan, buffer[end : end + plan.length]))
+            rows.append(fill(plan, buffer[end:], scratch))
             end += rows[-1].stored_length
 
         def take_turn() -> tuple[Callable[[memoryview], None], int, int] | None:
@@ -173,7 +123,7 @@ def _write_image(
     for plan in plans:
         first = end
         for _, _, count in plan.pieces:
-            image[end + count : end + aligned(count)] = _PADDING[: -count % ALIGNMENT]
+            image[end + count : end + aligned(count)] = PADDING[: -count % ALIGNMENT]
             end += aligned(count)
         digest = known_digest(*plan.pieces[0][:2]) if plan.is_one_piece else None
         checksum = core.checksum(image[first:end]) if digest is None else core.checksum_of(digest)
@@ -187,58 +137,18 @@ def _write_image(
     return table
 
 
-def _copy(plan: ChunkPlan, out: memoryview) -> Chunk:
+def _filler(compress: Compress, base: Base | None) -> Callable[..., Chunk]:
+    """What puts a chunk's stored bytes at the start of a buffer."""
+    if not compress:
+        return _copy
+    from .compressing import compress_chunk  # It imports numpy and zstd.
+
+    return partial(compress_chunk, compress, base)
+
+
+def _copy(plan: ChunkPlan, out: memoryview, scratch: Scratch) -> Chunk:
     if plan.is_one_piece:
-        checksum = core.checksum_of(read_and_hash(*plan.pieces[0][:2], out))
+        checksum = core.checksum_of(read_and_hash(*plan.pieces[0][:2], out[: plan.length]))
     else:
-        checksum = core.checksum(_gather(plan, out))
+        checksum = core.checksum(plan.gather(out))
     return Chunk(plan.length, plan.length, RAW, checksum)
-
-
-def _compress(
-    plan: ChunkPlan, out: memoryview, compress: Compress, scratch: Scratch, base: Base | None
-) -> Chunk:
-    """Put the chunk's stored bytes at the start of `out`, where the fast codec writes by itself."""
-    from ..format import codecs, differences
-
-    data_type, (source, start, count) = _most_common_type(plan), plan.pieces[0]
-    # Splitting into planes makes the copy, unless there is only one plane.
-    if count == plan.length and codecs.width_of(data_type) > 1:
-        data = bytes_of(source, start, count, scratch)
-    else:
-        data = _gather(plan, scratch.get("gathered", plan.length))
-    scratch.lend("encoded", out)
-    codec, parts = codecs.encode(data, data_type, compress, scratch)
-    if ranges := base.ranges(plan.pieces) if base and parts else ():
-        assert base is not None
-        before = base.file.gather(ranges, plan.length, True, scratch.part(-1))
-        changes = differences.encode(data, before, codecs.width_of(data_type), scratch.part(-2))
-        if len(changes) < _WORTH_A_BASE * sum(map(len, parts)):
-            codec, parts = DIFFERENCES, [changes]
-    end = 0
-    for part in (memoryview(one) for one in parts):
-        if codec != EXPONENTS or part.obj is not out.obj:
-            memory.copy(out[end : end + len(part)], part)
-        end += len(part)
-    ranges = ranges if codec == DIFFERENCES else ()
-    return Chunk(plan.length, end, codec, core.checksum(out[:end]), ranges)
-
-
-def _gather(plan: ChunkPlan, out: memoryview) -> memoryview:
-    at = 0
-    for source, start, count in plan.pieces:
-        end, padded = at + count, at + aligned(count)
-        if type(source) is Contiguous and count == source.nbytes < 4096:
-            out[at:end] = source.memory
-        else:
-            source.read(start, out[at:end])
-        out[end:padded] = _PADDING[: padded - end]
-        at = padded
-    return out[:at]
-
-
-def _most_common_type(plan: ChunkPlan) -> ScalarType:
-    sizes: dict[ScalarType, int] = {}
-    for source, _, count in plan.pieces:
-        sizes[source.data_type] = sizes.get(source.data_type, 0) + count
-    return max(sizes, key=sizes.__getitem__)

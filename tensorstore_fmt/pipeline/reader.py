@@ -14,7 +14,7 @@ from ..format import header, manifest
 from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType
 from ..format.tensors import Contiguous
 from ..runtime import core
-from ..runtime.memory import Scratch, recycled
+from ..runtime.memory import Scratch
 from ..runtime.threads import OrderedPool, cores
 from ..storage import Reader
 from ..storage.readers import BufferReader, LocalReader
@@ -84,11 +84,8 @@ class ChunkReader:
         self.end = self._addresses[-1]
         self._blocks: dict[int, array[int]] = {}
         """By chunk, the checksums of its blocks, taken from bytes that had passed its own."""
-        self._last: tuple[int, memoryview] | None = None
-        """The verified bytes of the last chunk of which a call wanted only a part."""
 
     def close(self) -> None:
-        self._last = None
         self.reader.close()
 
     def everything(self) -> list[Extent]:
@@ -147,46 +144,44 @@ class ChunkReader:
             raise self._damaged(chunk, "fails its checksum")
         return True
 
-    def read_part(self, address: int, count: int, sink: Sink, at: int) -> bool:
+    def read_part(self, extent: Extent, cache: ChunkCache) -> bool:
         """Serve a lone, short read, which is likely one of many. False if it is not short."""
+        address, count, sink, at = extent
         chunk = bisect_right(self._addresses, address) - 1
         start, length = address - self._addresses[chunk], self.manifest.chunks[chunk].length
-        if start + count > length or count == length or count > CHUNK_BYTES // 2:
+        if sink is None or start + count > length or count == length or count > CHUNK_BYTES // 2:
             return False
-        if (last := self._last) is None or last[0] != chunk:
-            if self._read_blocks(chunk, start, count, sink, at):
-                return True
-            has_jumped = last is not None and last[0] != chunk - 1
-            self._read_whole(chunk, data := recycled(length), Scratch())
-            last = self._last = chunk, data
-            if has_jumped and self.manifest.chunks[chunk].codec == RAW:
-                self._blocks[chunk] = _checksums_of_blocks(data)
-        sink.write(at, last[1][start : start + count])
+        last = cache.key[2] if cache.key and cache.key[1] == self.digest else None
+        if last == chunk or (data := self._from_blocks(chunk, start, count, cache.scratch)) is None:
+            whole = self._cached(chunk, cache)
+            data = whole[start : start + count]
+            if last not in (None, chunk - 1, chunk) and self.manifest.chunks[chunk].codec == RAW:
+                self._blocks[chunk] = _checksums_of_blocks(whole)
+        sink.write(at, data)
         return True
 
-    def _read_blocks(self, chunk: int, start: int, count: int, sink: Sink, at: int) -> bool:
+    def _from_blocks(
+        self, chunk: int, start: int, count: int, scratch: Scratch
+    ) -> memoryview | None:
         """Read only the blocks that hold a range, if those have checksums and pass them."""
         if (checksums := self._blocks.get(chunk)) is None:
-            return False
+            return None
         first, stop = start // _BLOCK_BYTES, -(-(start + count) // _BLOCK_BYTES)
         skipped = first * _BLOCK_BYTES
         end = min(stop * _BLOCK_BYTES, self.manifest.chunks[chunk].length)
-        with self.reader.view(self._offsets[chunk] + skipped, end - skipped, Scratch()) as data:
-            if _checksums_of_blocks(data) != checksums[first:stop]:
-                return False
-            sink.write(at, data[start - skipped : start - skipped + count])
-        return True
-
-    def _read_whole(self, chunk: int, out: memoryview, scratch: Scratch) -> None:
-        """Fill `out` with a chunk's verified bytes."""
-        piece = (0, len(out), Contiguous((len(out),), ScalarType.uint8, out), 0)
-        self.read(Window(self, range(chunk, chunk + 1), {chunk: [piece]}), True, False, scratch)
+        read = self.reader.fill if type(self.reader) is LocalReader else self.reader.read_into
+        read(self._offsets[chunk] + skipped, data := scratch.get("blocks", end - skipped))
+        is_intact = _checksums_of_blocks(data) == checksums[first:stop]
+        return data[start - skipped : start - skipped + count] if is_intact else None
 
     def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
-        out = cache.scratch.get("chunk", self.manifest.chunks[chunk].length)
+        """A chunk's verified bytes, which last until this thread asks for another."""
+        out = cache.scratch.get("chunk", length := self.manifest.chunks[chunk].length)
         if cache.key != (key := (os.getpid(), self.digest, chunk)):
             cache.key = None
-            self._read_whole(chunk, out, cache.scratch)
+            pieces: dict[int, list[_Piece]]
+            pieces = {chunk: [(0, length, Contiguous((length,), ScalarType.uint8, out), 0)]}
+            self.read(Window(self, range(chunk, chunk + 1), pieces), True, False, cache.scratch)
             cache.key = key
         return out
 

@@ -74,7 +74,8 @@ class FileSet:
         )
         sizes = (self.get(location).reader.size for location in self._files)
         try:
-            check_inflation(referred, sizes, self.name)
+            if referred:
+                check_inflation(referred, sizes, self.name)
             self.tree, self.metadata = self._decode({})
             self.packed_files = self.metadata.pop(PACKED_FILES, None)
         except BaseException:
@@ -166,10 +167,9 @@ class FileSet:
 
         locations, requests = list(extents), self.root.reader.requests
         try:
-            if verify and len(locations) == 1 and len(only := extents[locations[0]] or []) == 1:
-                address, count, sink, at = only[0]
-                if sink is not None and self.get(locations[0]).read_part(address, count, sink, at):
-                    return
+            only = extents[locations[0]] or [] if verify and len(locations) == 1 else []
+            if len(only) == 1 and self.get(locations[0]).read_part(only[0], self._cache):
+                return
             for first in range(0, len(locations), self._most_open):
                 batch = locations[first : first + self._most_open]
                 read_windows(list(chain(*map_on_threads(windows_of, batch, requests))), verify)
@@ -264,33 +264,28 @@ _Shard = tuple[boxes.Box | None, Place]
 class StoredTensor(LazyTensor):
     """A tensor in a `.tsf` file. It is valid while the file is open, and can be saved."""
 
-    __slots__ = ("_shards", "files")
+    __slots__ = ("_find", "files", "place")
 
     def __init__(
         self,
         files: FileSet,
-        dims: tuple[int, ...],
-        data_type: ScalarType,
-        shards: list[_Shard] | Callable[[boxes.Box | None], Iterable[_Shard]],
+        descriptor: TensorDescriptor,
+        place: Place | None,
         identity: Hashable,
         options: TensorOptions,
+        find: Callable[[boxes.Box | None], Iterable[_Shard]] | None = None,
     ) -> None:
-        self.dims, self.data_type, self.nbytes = dims, data_type, prod(dims) * data_type.itemsize
-        self.identity, self.options = identity, options
-        self.files = files
-        self._shards = shards
+        """A tensor has a `place`, or else it is sharded, and `find` does what `shards_in` does."""
+        self.dims, self.data_type = descriptor.dims, descriptor.data_type
+        self.nbytes, self.identity, self.options = descriptor.byte_length, identity, options
+        self.files, self.place, self._find = files, place, find
 
     def shards_in(self, selection: boxes.Box | None) -> Iterable[_Shard]:
         """At least those that the selection meets. A tensor that is stored whole has one."""
-        return self._shards(selection) if callable(self._shards) else self._shards
-
-    @property
-    def place(self) -> Place | None:
-        """Where it lies, unless it is sharded."""
-        shards = self._shards
-        return (
-            shards[0][1] if isinstance(shards, list) and shards and shards[0][0] is None else None
-        )
+        if self._find is not None:
+            return self._find(selection)
+        assert self.place is not None
+        return [(None, self.place)]
 
     @property
     def descriptor(self) -> TensorDescriptor:
@@ -313,6 +308,9 @@ class StoredTensor(LazyTensor):
         self, extents: Extents, target: LiveTensor, selection: boxes.Box | None
     ) -> None:
         """Plan to fill `target` with the selection, or with the whole tensor."""
+        if selection is None and (place := self.place) is not None and self.nbytes:
+            extents[place.location].append((place.start, self.nbytes, target, 0))
+            return
         for cell, place in self.shards_in(selection):
             if found := extents_at(place, cell, target, selection):
                 extents[place.location] += found
@@ -324,10 +322,9 @@ def extents_at(
     """What one shard, or with no cell a whole tensor, gives to a target that takes a selection."""
     if not target.nbytes:
         return []
-    if cell is None and selection is None:
-        return [(place.start, target.nbytes, target, 0)]
-    if cell is None and selection is not None:
-        span, itemsize = boxes.span(place.descriptor.dims, selection), target.data_type.itemsize
+    if cell is None:
+        dims, itemsize = place.descriptor.dims, target.data_type.itemsize
+        span = range(prod(dims)) if selection is None else boxes.span(dims, selection)
         if len(span) * itemsize == target.nbytes:
             return [(place.start + span.start * itemsize, target.nbytes, target, 0)]
     held = boxes.whole(place.descriptor.dims) if cell is None else cell
@@ -389,18 +386,15 @@ class _Table:
     """The `TensorTable` of one file."""
 
     def __init__(self, files: FileSet, replaced: Mapping[int, int]) -> None:
-        self._files = files
+        self._files, self._id = files, id(files)
         self._places = _places(files.root.manifest)
         for number, place in [(n, self._places[other]) for n, other in replaced.items()]:
             self._places[number] = place
         self.descriptors = [place.descriptor for place in self._places]
 
     def whole(self, number: int, options: TensorOptions) -> StoredTensor:
-        place, found = self._places[number], self.descriptors[number]
-        identity = id(self._files), number
-        return StoredTensor(
-            self._files, found.dims, found.data_type, [(None, place)], identity, options
-        )
+        place = self._places[number]
+        return StoredTensor(self._files, place.descriptor, place, (self._id, number), options)
 
     def sharded(
         self,
@@ -409,13 +403,11 @@ class _Table:
         shards: list[tuple[boxes.Box, int]] | Grid,
         options: TensorOptions,
     ) -> StoredTensor:
+        whole = TensorDescriptor(dims, data_type, 0, prod(dims) * data_type.itemsize)
         if isinstance(shards, Grid):
-            find = partial(
-                _in_grid, shards, self._places, self._files.root.manifest.copies_by_number
-            )
-            return StoredTensor(
-                self._files, dims, data_type, find, (id(self._files), shards), options
-            )
-        identity = id(self._files), dims, data_type, *shards
+            copies = self._files.root.manifest.copies_by_number
+            find = partial(_in_grid, shards, self._places, copies)
+            return StoredTensor(self._files, whole, None, (self._id, shards), options, find)
+        identity = self._id, dims, data_type, *shards
         placed: list[_Shard] = [(box, self._places[n]) for box, n in shards]
-        return StoredTensor(self._files, dims, data_type, placed, identity, options)
+        return StoredTensor(self._files, whole, None, identity, options, lambda _: placed)

@@ -26,7 +26,8 @@ from ..storage.retries import repeat_if_lost
 from . import bases
 from .base_tensors import BaseTensors
 from .bases import Base, BaseAt
-from .chunks import plan_chunks, stored_lengths, write_chunks
+from .chunks import stored_lengths, write_chunks
+from .cutting import plan_chunks
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
 from ..errors import Error, warn
 from . import memory
-from .coding import BLOCK
+from .coding import BLOCK, SPARE
 from .memory import Scratch
 
 try:
@@ -80,7 +80,7 @@ class _Compiled:
     def encode(
         self, data: memoryview, width: int, exponent: int, scratch: Scratch
     ) -> tuple[memoryview, memoryview] | None:
-        out = scratch.get("encoded", len(data) + _compiled.SPARE)
+        out = scratch.get("encoded", len(data) + SPARE)
         blocks = -(-(len(data) // width // 64 * 64) // BLOCK)
         samples = scratch.get("samples", blocks * width * 512)
         work = scratch.get("core", _compiled.SCRATCH_BYTES)

@@ -46,8 +46,9 @@ class LocalReader:
         self._is_on_disk = False
         if _is_among_the_last(self._file.fileno()):
             self._file.close()
-        # More threads than cores keep a disk's queue full. Their windows stay within 32 MiB.
-        self.threads = min(max(cores(), 4), 8)
+        self.threads = min(cores(), 8)  # Their windows stay within 32 MiB.
+        if self.size > self.window and not self._is_cached():
+            self.threads = max(self.threads, 4)  # More threads than cores keep a disk's queue full.
 
     def read(self, offset: int, length: int) -> bytes:
         out = bytearray(length)
@@ -92,6 +93,14 @@ class LocalReader:
     def __del__(self) -> None:
         if hasattr(self, "_file"):
             self.close()
+
+    def _is_cached(self) -> bool:
+        """A guess, from the byte in the middle."""
+        with suppress(AttributeError, OSError, ValueError):
+            return bool(
+                os.preadv(self._file.fileno(), [bytearray(1)], self.size // 2, os.RWF_NOWAIT)
+            )
+        return False
 
     def _use(self, action: Callable[[io.FileIO], Result]) -> Result:
         if not self._is_open:
