@@ -74,7 +74,7 @@ def restore(
         _fill(plan)
     finally:
         # These refer to the plan and to the target, which must not wait for the cycle collector.
-        del plan.trials[:], plan.tensor_actions[:], plan.actions[:]
+        del plan.trials[:], plan.filled[:], plan.tensor_actions[:], plan.actions[:]
     if plan.skipped:
         warn(f"Not loaded from {name}: {some(plan.skipped, 5, '; ')}.")
     if plan.classless:
@@ -241,6 +241,11 @@ def _match_live(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> L
         except UnsupportedValue as error:
             plan.problem(path, str(error))
         return None
+    return _match_items(plan, target, stored, path)
+
+
+def _match_items(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> Later | None:
+    """Plan for a dict, a list or a tuple, whose keys must be those of the stored one."""
     if not _are_alike(target, stored):
         plan.mismatch(path, stored, f"a {type(target).__name__}")
         return None
@@ -250,13 +255,19 @@ def _match_live(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> L
     plan.unmatched(path, missing, unexpected)
     if (missing or unexpected) and plan.adaptation.advises and isinstance(target, dict):
         plan.advise(target, as_stored)
-    replaced = {}
+    match_if_alike = _tensor_matcher() if "torch" in sys.modules else None
+    replaced, loaded = {}, []
     for key, stored_key in pairs.items():
-        found, before = plan.cast(items[stored_key], target[key], (*path, key)), plan.reported
-        if (value := _match(plan, target[key], found, (*path, key))) is not None:
-            replaced[key] = value
-        if plan.reported == before:
-            plan.note_loaded(path, [key])
+        live, found, where = target[key], items[stored_key], (*path, key)
+        if match_if_alike is None or not match_if_alike(plan, live, found, where):
+            plan.note_loaded(path, loaded)  # The report keeps the target's order.
+            loaded, before = [], plan.reported
+            if (value := _match(plan, live, plan.cast(found, live, where), where)) is not None:
+                replaced[key] = value
+            if plan.reported > before:  # It has reported its own entries.
+                continue
+        loaded.append(key)
+    plan.note_loaded(path, loaded)
     if isinstance(target, tuple) and replaced:
         return lambda: tuple(replaced[n]() if n in replaced else v for n, v in enumerate(target))
     plan.actions.append(lambda: [target.__setitem__(key, new()) for key, new in replaced.items()])
@@ -362,6 +373,13 @@ def _match_object(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) ->
         plan.actions.append(lambda: target.load_state_dict(state()))
     else:
         _match_numpy_array(plan, target, stored, path)
+
+
+@cache
+def _tensor_matcher() -> Callable[[RestorePlan, Any, Any, KeyPath], bool]:
+    from .tensors import match_if_alike
+
+    return match_if_alike
 
 
 @lru_cache(maxsize=64)

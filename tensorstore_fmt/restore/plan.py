@@ -26,6 +26,7 @@ from .loading import Accelerator, ReadPlan
 Value = TypeVar("Value")
 Later = Callable[[], Any]
 """Gives a value once the data has been read."""
+_NESTING = frozenset({Object, *MAPPINGS, *SEQUENCES, *SETS})
 
 
 @dataclass(eq=False)
@@ -117,6 +118,8 @@ class RestorePlan:
         self.problems: list[str] = []
         self.skipped: list[str] = []
         self.trials: list[Trial] = []
+        self.filled: list[Any] = []
+        """The tensors of torch's that the read fills in place."""
         self.tensor_actions: list[Later] = []
         """What finishes the tensors after the read. Objects' own loading code comes after it."""
         self.actions: list[Later] = []
@@ -153,25 +156,28 @@ class RestorePlan:
 
     @property
     def reported(self) -> int:
-        return sum(map(len, vars(self.report).values()))
+        report = self.report
+        return sum(map(len, (report.loaded, report.skipped, report.missing, report.unexpected)))
 
     def note_loaded(self, path: KeyPath, keys: Iterable[Any]) -> None:
         place = self._name(path, "")
-        self.report.loaded.extend(place + (k if type(k) is str else show([k])) for k in keys)
+        self.report.loaded.extend([place + (k if type(k) is str else show([k])) for k in keys])
 
     def cast(self, stored: Any, live: Any, path: KeyPath) -> Any:
         """A stored float tensor in the live one's dtype, if the caller has asked for that."""
-        if not isinstance(stored, LazyTensor) or stored.data_type.name not in FLOATS:
+        if not (self.adaptation.cast or self.adaptation.advises) or not isinstance(
+            stored, LazyTensor
+        ):
             return stored
-        if self.adaptation.cast or self.adaptation.advises:
-            wanted = _dtype_of(live)
-            if wanted in FLOATS and wanted != stored.data_type.name:
-                if self.adaptation.cast:
-                    result = cast(stored, ScalarType[wanted], show(path))
-                    result.identity = stored.identity, wanted  # Tied tensors stay tied.
-                    return result
-                self.advice["With cast=True, floats take the target's dtypes."] = None
-        return stored
+        found, wanted = stored.data_type.name, _dtype_of(live)
+        if found == wanted or found not in FLOATS or wanted not in FLOATS:
+            return stored
+        if not self.adaptation.cast:
+            self.advice["With cast=True, floats take the target's dtypes."] = None
+            return stored
+        result = cast(stored, ScalarType[wanted], show(path))
+        result.identity = stored.identity, wanted  # Tied tensors stay tied.
+        return result
 
     def advise(self, wanted: Mapping[Any, Any], stored: Mapping[Any, Any]) -> None:
         ours, theirs = (
@@ -258,10 +264,10 @@ def unknown_objects(stored: Any) -> Iterator[Object]:
             pending.append(value.parts)
             if not classes.is_known(value.name):
                 yield value
-        elif kind in MAPPINGS:
-            pending += (*value, *value.values())
-        elif kind in SEQUENCES or kind in SETS:
-            pending += value
+        elif kind in _NESTING:
+            items = (*value, *value.values()) if kind in MAPPINGS else value
+            if not _NESTING.isdisjoint(map(type, items)):  # Most hold only names and tensors.
+                pending += items
 
 
 def describe(stored: Any) -> str:

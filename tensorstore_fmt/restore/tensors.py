@@ -1,9 +1,11 @@
 """Filling one live torch tensor: dense or sparse, whole or a DTensor's shard, or without data."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
+from ..errors import UnsupportedValue
 from ..format.tensors import LazyTensor
 from ..format.tree import KeyPath, Object, Sparse, unwrapped
 from ..frameworks import is_dtensor, local_shard
@@ -14,20 +16,20 @@ from ..runtime import memory
 from .loading import ReadPlan
 from .plan import RestorePlan, ShapedLike, describe
 
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+
 
 def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> None:
-    if not fits(plan, target, stored, path):
+    if match_if_alike(plan, target, stored, path) or not fits(plan, target, stored, path):
         return
-    if type(stored) is Object and stored.name == QUANTIZED:
-        value = plan.load(stored, on_host=True)
-        plan.tensor_actions.append(lambda: _copy(target, value()))
-        return
-    if isinstance(stored := unwrapped(stored), dict):
+    is_quantized = type(stored) is Object and stored.name == QUANTIZED
+    if not is_quantized and isinstance(stored := unwrapped(stored), dict):
         _match_flattened(plan, target, stored, path)
         return
-    if target.layout is torch.strided and not plan.claim(memory_of(target), stored, path):
+    is_dense = target.layout is torch.strided and not is_quantized
+    if is_dense and not plan.claim(memory_of(target), stored, path):
         return
-    if target.layout is not torch.strided or torch.nn.parameter.is_lazy(target):
+    if not is_dense or torch.nn.parameter.is_lazy(target):
         value = plan.load(stored, on_host=True)
         plan.tensor_actions.append(lambda: _copy(target, value()))
     elif target.is_meta:
@@ -37,8 +39,40 @@ def match(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -
         plan.problem(path, "the target is an expanded view, whose elements share memory")
     else:
         _fill(plan.reads, stored, target)
-        # Autograd must know, as it would after copy_, that the values have changed.
-        plan.tensor_actions.append(lambda: torch.autograd.graph.increment_version(target))
+        _note_filled(plan, target)
+
+
+def match_if_alike(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> bool:
+    """Plan the usual case, which is a plain contiguous tensor of the stored shape and dtype.
+
+    It does what `match` would, with the few checks that this case needs. Gives False for any other.
+    """
+    is_alike = (
+        type(target) in _PLAIN_CLASSES
+        and isinstance(stored, LazyTensor)
+        and target.dtype is DTYPES[stored.data_type]
+        and target.layout is torch.strided
+        and target.shape == stored.dims
+        and target.is_contiguous()
+        and stored.nbytes > 0
+    )
+    if not is_alike:
+        return False
+    try:
+        live = as_live(target)
+    except UnsupportedValue:  # It has no memory yet, or no more.
+        return False
+    if plan.claim(identity(target), stored, path):
+        plan.reads.fill(stored, live, None)
+        _note_filled(plan, target)
+    return True
+
+
+def _note_filled(plan: RestorePlan, target: torch.Tensor) -> None:
+    """Autograd must know, as it would after `copy_`, that the values have changed."""
+    if not plan.filled:
+        plan.tensor_actions.append(partial(torch.autograd.graph.increment_version, plan.filled))
+    plan.filled.append(target)
 
 
 def _match_flattened(plan: RestorePlan, target: Any, parts: dict[Any, Any], path: KeyPath) -> None:
