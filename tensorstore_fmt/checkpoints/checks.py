@@ -43,7 +43,7 @@ class CheckFiles:
         self._store, root = storage.locate(directory)
         self._root = self._store.absolute(root)
         self._folder = self._store.join(self._root, CHECKS)
-        self.background, self._made = background, False
+        self._background, self._made = background, False
         self._lock = threading.Lock()
         self._waiting: dict[str, Any] = {}
         self._prune_below: int | None = None
@@ -73,7 +73,7 @@ class CheckFiles:
         if starts:
             self._writing = Worker(self._write_all, "tsf-checks", detached=True)
             self._writing.start()
-        if not self.background:
+        if not self._background:
             self.wait()
 
     def wait(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import storage
 from ..errors import Error, warn
+from ..file import File, open_file
 from ..format import manifest
 from ..format.descriptors import Compress
 from ..format.encoding import EncodedTree
@@ -18,8 +19,10 @@ from ..pipeline.bases import IN_USE
 from ..pipeline.reader import ChunkReader
 from ..pipeline.writer import write_file
 from ..runtime.threads import map_on_threads, shielded
+from ..storage.local import LocalStore
 from ..storage.locks import LocalOwner
-from ..storage.protocols import copy
+from ..storage.protocols import copy, file_size
+from ..storage.retries import repeat_if_lost
 from . import history
 from .checks import CHECKS
 from .history import DATA, Clock, Entry, Listing
@@ -33,6 +36,7 @@ class Directory:
     def __init__(self, location: storage.Location) -> None:
         self.store, self.root = storage.locate(location)
         self.root = self.store.absolute(self.root)  # The script may change its directory later.
+        self.is_local = isinstance(self.store, LocalStore)
         self._summaries: dict[Entry, ManifestSummary] = {}
         self._owner: LocalOwner | None = None
         self._above = 0
@@ -48,9 +52,12 @@ class Directory:
     def path(self, name: str) -> str:
         return self.store.join(self.root, name)
 
-    def location(self, name: str) -> Any:
-        """A file's path or URL as users can pass it on."""
-        return self.store.public(self.path(name))
+    def location(self, name: str | None = None) -> Any:
+        """The path or URL of a file, or of the directory itself, as users can pass it on."""
+        return self.store.public(self.root if name is None else self.path(name))
+
+    def open(self, name: str) -> File:
+        return open_file(self.store, self.path(name))
 
     def entry_at(self, location: storage.Location) -> Entry | None:
         """The checkpoint of this directory that a location, or a bare name, is the file of."""
@@ -76,7 +83,7 @@ class Directory:
             self._owner.check()
 
     @contextmanager
-    def committing(self) -> Iterator[None]:
+    def _committing(self) -> Iterator[None]:
         """Check around the writing of a file, which must `check` once more before its commit."""
         self.check()
         try:
@@ -92,6 +99,11 @@ class Directory:
         self.store.sync(self.root)
 
     # Writing
+
+    def write(self, encoded: EncodedTree, name: str, **options: Any) -> None:
+        """Commit a file, unless another job has the directory. The options are `write_file`'s."""
+        with self._committing():
+            write_file(encoded, self.store, self.path(name), before_commit=self.check, **options)
 
     def commit(
         self,
@@ -110,20 +122,10 @@ class Directory:
         locations = frozenset([*(one.location for one in references), *others])
         self._require_visible(locations)
         total = sum(one.nbytes * (1 + len(one.also_in)) for one in references)
-        path = self.path(name)
-        manifest.check_inflation(total, map(self._size, sorted(locations)), path)
+        manifest.check_inflation(total, map(self._size, sorted(locations)), self.path(name))
         if folder is not None:
             encoded, folder = replace(encoded, folder=folder.encoded()), folder._replace(links=())
-        with self.committing():
-            write_file(
-                encoded,
-                self.store,
-                path,
-                compress=compress,
-                exclusive=exclusive,
-                clock=clock,
-                before_commit=self.check,
-            )
+        self.write(encoded, name, compress=compress, exclusive=exclusive, clock=clock)
         if (entry := history.parse(name)) is not None:
             self._summaries[entry] = ManifestSummary(locations, clock, folder)
             self._listing.entries.append(entry)
@@ -139,8 +141,8 @@ class Directory:
                     copy(reader, output)
                     self.check()
 
-        with self.committing():
-            shielded(write)
+        with self._committing():
+            shielded(lambda: repeat_if_lost(write))
 
     def number_above(self, sequence: int) -> None:
         """Give no checkpoint a sequence up to this one, which has a meaning elsewhere."""
@@ -201,6 +203,10 @@ class Directory:
 
     def lineage(self, head: int | None = None) -> list[Entry]:
         return history.lineage(self.entries(), head)
+
+    def newest_sequence(self) -> int:
+        """That of the newest checkpoint, or 0 if there is none."""
+        return max((entry.sequence for entry in self.entries()), default=0)
 
     def listing(self) -> Listing:
         """List the directory and its data files now. No save may be under way beside this."""
@@ -263,8 +269,7 @@ class Directory:
         return list(map(self._summaries.get, entries))
 
     def _size(self, location: str) -> int:
-        with closing(self.store.open_reader(self.path(location))) as reader:
-            return reader.size
+        return file_size(self.store, self.path(location))
 
     def _absent(self, locations: list[str]) -> list[str]:
         def if_absent(location: str) -> str | None:

@@ -23,6 +23,7 @@ from ..pipeline.folder_files import digest_of
 from ..runtime.threads import cores, map_on_threads
 from ..storage import OutputStream, WriteOptions
 from ..storage.local import LocalStore, sync_directory, sync_file
+from . import history
 from .directory import Directory
 from .history import Entry
 
@@ -204,7 +205,7 @@ class Folders:
         """No other save may be under way."""
         self.settle()
         earlier = [one for one in self.in_place().values() if one.location == location]
-        sequence = max((entry.sequence for entry in self._directory.entries()), default=0)
+        sequence = self._directory.newest_sequence()
         return FolderSave(self.root, location, stock_names, next(iter(earlier), None), sequence)
 
     def in_place(self) -> dict[Entry, Folder]:
@@ -220,13 +221,13 @@ class Folders:
 
     def last_finite(self) -> Folder | None:
         """That of the newest snapshot with finite state, if it has one."""
-        finite = [entry for entry in self._directory.lineage() if entry.is_finite]
-        return self._directory.folders().get(finite[-1]) if finite else None
+        entry = history.last_finite(self._directory.lineage())
+        return None if entry is None else self._directory.folders().get(entry)
 
     def settle(self) -> None:
         """End the save that was begun last: undo it, unless a snapshot has committed it."""
         root = self.root
-        if not (root / WRITING).exists():
+        if not is_saving(root):
             return
         with suppress(FileNotFoundError, json.JSONDecodeError):  # Then it had touched nothing.
             mark = json.loads((root / WRITING / _MARK).read_bytes())
@@ -267,6 +268,11 @@ class Folders:
                 shutil.rmtree(path)
             with suppress(OSError):
                 replaced.rmdir()
+
+
+def is_saving(directory: Path) -> bool:
+    """Whether a trainer's save in this directory is under way, or was killed."""
+    return (directory / WRITING).exists()
 
 
 def _written_with(names: set[str], present: Mapping[str, Stamp]) -> set[str]:

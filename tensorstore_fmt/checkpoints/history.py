@@ -163,3 +163,8 @@ def lineage(entries: list[Entry], head: int | None = None, *, by_step: bool = Tr
 
 def steps_of(line: Iterable[Entry]) -> list[int]:
     return list(dict.fromkeys(entry.step for entry in line))
+
+
+def last_finite(line: list[Entry]) -> Entry | None:
+    """The newest of these checkpoints whose state holds no NaN or infinity."""
+    return next((entry for entry in reversed(line) if entry.is_finite), None)

@@ -16,9 +16,9 @@ from ..errors import CorruptFile, warn
 from ..format.encoding import EncodedTree
 from ..format.tensors import Reference
 from ..pipeline.stored import FileSet
-from ..pipeline.writer import write_file
 from ..runtime.threads import map_on_threads
 from ..storage import Store
+from ..storage.protocols import file_size
 from .coordinator import SavePlan, SingleProcess
 from .directory import Directory
 from .history import Entry, Listing, lineage
@@ -122,8 +122,7 @@ def sizes_of(store: Store, root: str, files: list[Kept]) -> list[int]:
 
     def size(one: Kept) -> int:
         try:
-            with closing(store.open_reader(store.join(root, one.location))) as reader:
-                return reader.size
+            return file_size(store, store.join(root, one.location))
         except FileNotFoundError:
             return 0
 
@@ -176,6 +175,7 @@ class KeptWeights:
         self.saves = Saves(SingleProcess())
 
     def number_above(self, sequence: int) -> None:
+        """Give no file a sequence up to this one."""
         self._last_sequence = max(self._last_sequence, sequence)
 
     def save(self, weights: Weights, background: bool) -> None:
@@ -197,8 +197,7 @@ class KeptWeights:
 
     def require_up_to(self, step: int) -> None:
         """Wait for the weights that a snapshot follows, since a resume would not repeat them."""
-        if (writing := self.saves.last_write) is not None:
-            writing.wait()
+        self.saves.join()
         if (failed := self._failed) is not None and failed[0] <= step:
             self.saves.wait()  # So that the error is raised only once.
             raise failed[1]
@@ -209,24 +208,24 @@ class KeptWeights:
         self._failed = self._first_cut = None
         self._directory.check()
         self._store.clean(self._folder)
-        files, listing = self._list(), Listing.of(self._store.names(self._directory.root))
+        files, entries = self._list(), self._directory.entries()
         self._directory.number_above(max((one.at or 0 for one in files), default=0))
-        line = lineage(listing.entries, head)
-        step, goes_back = line[-1].step if line else 0, head not in (None, listing.newest)
+        line, newest = lineage(entries, head), entries[-1].sequence if entries else 0
+        step, goes_back = line[-1].step if line else 0, head not in (None, newest)
         if not files:
-            self._first_cut = listing.newest if line != listing.entries else None
+            self._first_cut = newest if line != entries else None
         elif not line and first is not None and self._repeats(first, by_step(files)):
             self._repeated = first.step  # The same run was stopped before its first snapshot.
         elif (after := _way_back(files, line[-1] if line else None)) is not None:
-            self._cut(step, listing.newest, after)
-        elif goes_back and (files[-1].at, files[-1].step) != (listing.newest, step):
-            self._cut(step, listing.newest)
+            self._cut(step, newest, after)
+        elif goes_back and (files[-1].at, files[-1].step) != (newest, step):
+            self._cut(step, newest)
 
     def cut(self, step: int) -> None:
         """Abandon the steps after this one. Their files stay."""
         self.saves.wait()
         if max(by_step(self._list()), default=step) > step:
-            self._cut(step, Listing.of(self._store.names(self._directory.root)).newest)
+            self._cut(step, self._directory.newest_sequence())
 
     def _repeats(self, weights: Weights, history: dict[int, Kept]) -> bool:
         """Whether these are, bit for bit, the weights that the history begins with."""
@@ -291,17 +290,8 @@ class KeptWeights:
             group.count, group.total = group.count + 1, group.total + group.latest
 
     def _commit(self, encoded: EncodedTree, name: Kept, base: Kept | None) -> None:
-        directory = self._directory
-        with directory.committing():
-            write_file(
-                encoded,
-                self._store,
-                directory.path(name.location),
-                compress=True,
-                exclusive=True,
-                before_commit=directory.check,
-                base=(self._store, directory.path(base.location)) if base else None,
-            )
+        base_at = (self._store, self._directory.path(base.location)) if base else None
+        self._directory.write(encoded, name.location, compress=True, exclusive=True, base=base_at)
         self._last_sequence = name.sequence
 
     def _remove_replaced(self) -> None:

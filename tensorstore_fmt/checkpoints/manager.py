@@ -2,7 +2,6 @@
 
 import operator
 import os
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -10,11 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from ..errors import CorruptFile, Error, Locked, warn
+from ..errors import Error, Locked
 from ..file import File, load_into_if_intact, open_file
 from ..format.descriptors import Compress, checked_compress
 from ..format.folders import Folder
-from ..format.loop_record import Stage, read_loop
 from ..format.tensors import Source
 from ..frameworks.pretrained import with_settings
 from ..storage import Location, Store
@@ -282,38 +280,12 @@ class Checkpoints:
         Yields:
             The step that the target now holds.
         """
-        follower, last = Follower(self._directory, keys[:1] == ("model",)), time.monotonic()
 
-        def look() -> Any:
-            new = follower.look()
-            is_over = timeout is not None and time.monotonic() - last >= timeout
-            return None if is_over and not new else new
+        def fill(file: File) -> None:
+            load_into_if_intact(file, target, *keys, strict=strict)
 
-        def take(is_new: bool, file: File) -> bool:
-            if is_new:
-                load_into_if_intact(file, target, *keys, strict=strict)
-            record = read_loop(file.lazy(), file.path)
-            return record is not None and record.progress.stage is Stage.FINISHED
-
-        self._coordinator.begin("follow")
-        while (new := self._coordinator.lead(look)) is not None:
-            finished = False
-            for step, name in new:
-                is_new = self._coordinator.lead(partial(follower.is_new, step))
-                try:
-                    finished = self._read_file(partial(take, is_new), name)
-                except (CorruptFile, FileNotFoundError) as error:
-                    if self._coordinator.lead(partial(self._directory.has, name)):
-                        warn(f"Step {step} is passed over. {error}")
-                    continue
-                if is_new:
-                    follower.loaded.add(step)
-                    yield step
-                    self._coordinator.begin("follow")
-                last = time.monotonic()
-            if finished:
-                return
-            time.sleep(0 if new else every_seconds)
+        follower = Follower(self._directory, self._coordinator, with_kept=keys[:1] == ("model",))
+        yield from follower.follow(self._read_file, fill, every_seconds, timeout)
 
     def _take_directory(self) -> None:
         store, root = self._directory.store, self._directory.root

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterable
 from contextlib import closing, suppress
 
 from xxhash import xxh3_128
 
 from .. import storage
-from ..errors import Error
-from ..format.loop_record import Origin
+from ..errors import Error, Mismatch
+from ..file import File
+from ..format.loop_record import Origin, has_only_weights, read_origins, require_loop
 from ..storage import Location
 from . import history
-from .resolve import STOCK_FOLDER, file_at
+from .resolve import STOCK_FOLDER, Resolved, file_at
 
 _BYTES_AT_EACH_END = 1 << 16
 _OF_A_STEP = r"@([0-9]+|best)$"
@@ -42,9 +42,31 @@ def origin_at(start: Location, step: int) -> Origin:
     return Origin(last_name(start), step, last_name(start), path, content_of(start))
 
 
-def has_applied(start: Location, origins: Iterable[Origin]) -> bool:
-    """Whether `start` is one of the origins. One that is gone or has moved on is no evidence."""
-    if not (origins := list(origins)):
+def origin_of_snapshot(start: Location, found: Resolved) -> Origin:
+    """That of a run which begins from the snapshot that `start` stands for."""
+    with found.open() as file:
+        step, keys = require_loop(file.lazy(), file.path).progress.step, file.keys()
+    found.refuse_if_only_a_copy()
+    if has_only_weights(keys):
+        raise Mismatch(
+            f"{storage.without_credentials(os.fspath(start))} has only weights, and a run cannot "
+            "go on from those. Give the step of a snapshot, which `tsf inspect` lists, or load "
+            "the weights in init=."
+        )
+    folder, name = os.path.split(path := found.store.absolute(found.path))
+    run = os.path.basename(folder) if history.parse(name) else name
+    return Origin(run, step, last_name(start), path, content_of(start))
+
+
+def has_applied(start: Location, file: File) -> bool:
+    """Whether the run of this snapshot has begun from `start`, or gone back to it.
+
+    A `start` that is gone or has moved on is no evidence against that.
+    """
+    origins = list(read_origins(tree := file.lazy(), file.path))
+    if isinstance(old := tree.get("trainer", {}).get("origin"), str):  # Release 1.1's record.
+        origins.append(Origin("", 0, last_name(old), os.path.realpath(old)))
+    if not origins:
         return False
     content, name = content_of(start), last_name(start)
     store, path = storage.locate(re.sub(_OF_A_STEP, "", os.fspath(start)))

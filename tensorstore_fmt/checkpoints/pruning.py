@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import frameworks
 from ..errors import Locked, Mismatch
-from ..file import File, folder_files, open_file
+from ..file import File, folder_files
 from ..format.encoding import encode_tree
 from ..format.folders import Folder
 from ..format.loop_record import (
@@ -27,7 +27,6 @@ from ..format.loop_record import (
     trainer_of,
 )
 from ..format.tree import total_bytes
-from ..storage.local import LocalStore
 from . import history, kept
 from .directory import Directory
 from .folders import Folders
@@ -73,13 +72,12 @@ def prune(directory: Directory, keep: Collection[str], *, does_it: bool) -> Plan
             if does_it:
                 stack.callback(one.take())
                 Runs(one)  # It finishes a move that a kill has cut off.
-        is_local = isinstance(directory.store, LocalStore)
-        if does_it and is_local:
+        if not does_it:
+            return _plan(directory, keep)
+        if directory.is_local:
             Folders(directory).settle()
-        plan = _plan(directory, keep)
-        if does_it:
-            _carry_out(directory, plan, "best" in keep)
-        if does_it and is_local:
+        _carry_out(directory, plan := _plan(directory, keep), "best" in keep)
+        if directory.is_local:
             Folders(directory).free()
         return plan
 
@@ -97,15 +95,16 @@ def _plan(directory: Directory, keep: Collection[str]) -> Plan:
     listing = directory.listing()
     if not (line := history.lineage(listing.entries)):
         return Plan(frozenset(), None, Removable([], [], []), [], [], 0)
-    with _open(directory, last := line[-1]) as file:
+    last = line[-1]
+    with directory.open(last.name) as file:
         tree = _tree_of(directory, file)
     progress, step = require_loop(tree, file.path).progress, step_with(tree, "final", file.path)
     final = next((entry for entry in reversed(line) if entry.step == step), last)
     has_final = progress.stage is Stage.FINISHED and step in (None, final.step)
     slims = has_final and last.is_finite and "last" not in keep and not pruned_from(tree)
     staying = set() if slims else {last, *[final] * ("final" in keep)}
-    if not last.is_finite:
-        staying.update([entry for entry in line if entry.is_finite][-1:])
+    if not last.is_finite and (finite := history.last_finite(line)):
+        staying.add(finite)
     weights = kept.list_kept(directory.store, directory.root)
     names = set[str]()
     # A trainer that goes on needs its best checkpoint, to end with it or to rotate around it.
@@ -125,7 +124,7 @@ def _plan(directory: Directory, keep: Collection[str]) -> Plan:
     files += [one.location for one in unwanted if one.is_cut and unwanted == weights]
     added, folder = 0, folders.get(last) if pruned_from(tree) else None
     if slims:
-        with _open(directory, last) as file, _open(directory, final) as holder:
+        with directory.open(last.name) as file, directory.open(final.name) as holder:
             shares = final in going.checkpoints
             slim, folder = _slim(directory, file, holder, "best" in keep, shares=shares)
         added = total_bytes(slim)
@@ -141,8 +140,7 @@ def _plan(directory: Directory, keep: Collection[str]) -> Plan:
 
 
 def _tree_of(directory: Directory, newest: File) -> Any:
-    run, name = directory.store.public(directory.root), os.path.basename(newest.path)
-    return with_ending(newest.lazy(), run, name)
+    return with_ending(newest.lazy(), directory.location(), os.path.basename(newest.path))
 
 
 def _best_files(directory: Directory, tree: Any, progress: Progress) -> set[str]:
@@ -157,10 +155,6 @@ def _best_files(directory: Directory, tree: Any, progress: Progress) -> set[str]
 
 def _only(staying: Collection[Entry]) -> Retention:
     return Retention(0, None, spared=frozenset(staying), only_spared=True)
-
-
-def _open(directory: Directory, entry: Entry) -> File:
-    return open_file(directory.store, directory.path(entry.name))
 
 
 def _slim(
@@ -195,19 +189,17 @@ def _carry_out(directory: Directory, plan: Plan, best: bool) -> None:
     staying, store = set(plan.staying), directory.store
     directory.clean()
     for entry in staying:  # An older snapshot may be all that can stand in for a damaged one.
-        with _open(directory, entry) as file:
+        with directory.open(entry.name) as file:
             file.verify()
     if plan.slimmed is not None:
         last = directory.lineage()[-1]
-        with _open(directory, last) as file, _open(directory, plan.slimmed) as holder:
+        with directory.open(last.name) as file, directory.open(plan.slimmed.name) as holder:
             holder.verify()
             shares = plan.slimmed in plan.going.checkpoints
             tree, folder = _slim(directory, file, holder, best, shares=shares)
             staying.add(entry := directory.next_entry(last.step, None, None))
-            encoded, clock = (
-                encode_tree(tree, file.metadata, frameworks.adapt),
-                directory.next_clock(),
-            )
+            encoded = encode_tree(tree, file.metadata, frameworks.adapt)
+            clock = directory.next_clock()
             directory.commit(encoded, entry.name, compress=False, clock=clock, folder=folder)
     for location in plan.folders:
         with suppress(FileNotFoundError):

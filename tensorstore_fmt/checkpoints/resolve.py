@@ -292,8 +292,8 @@ def best_in(directory: Directory) -> Best:
     tagged = [entry for entry in line if (entry.tag or "").startswith("best")]
 
     def look(name: str) -> Best:
-        with open_file(directory.store, directory.path(name)) as file:
-            tree = with_ending(file.lazy(), directory.store.public(directory.root), name)
+        with directory.open(name) as file:
+            tree = with_ending(file.lazy(), directory.location(), name)
         record = read_loop(tree, file.path)
         phase = (record.progress.best_phase or record.current_phase) if record else None
         if phase is None or phase.best_step is None:
@@ -305,7 +305,7 @@ def best_in(directory: Directory) -> Best:
         own = [entry.name for entry in tagged if entry.step == step]
         if tree.get("best") is not None and (phase.best_is_ema or not own):
             return Best(step, name, is_copy=True)
-        if pruned_from(tree) and all(entry.step != step for entry in line):
+        if pruned_from(tree) and step not in history.steps_of(line):
             raise Mismatch(f"{directory.root} has no best model: {why_absent(tree, 'best')}.")
         return Best(step, own[-1] if own else _file_with(directory, step, "best"))
 

@@ -4,48 +4,38 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import astuple, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import frameworks, storage
-from ..errors import Error, Locked, Mismatch
-from ..file import File, folder_files, restoring_to
+from ..errors import Error, Locked
+from ..file import File, restoring_to
 from ..format.descriptors import Compress
 from ..format.folders import Folder
-from ..format.loop_record import (
-    Origin,
-    has_only_weights,
-    read_origins,
-    refuse_if_pruned,
-    require_loop,
-)
-from ..format.tensors import Contiguous, Source
+from ..format.loop_record import Origin, read_origins, refuse_if_pruned
+from ..format.tensors import Source
 from ..format.tree import KeyPath, map_leaves
-from ..runtime.threads import shielded
 from ..storage import Location
-from ..storage.local import LocalStore
-from . import history
-from .checks import CHECKS, START_FILE, CheckFiles
+from . import history, snapshot_files, staging
+from .checks import CheckFiles
 from .coordinator import Coordinator, SavePlan, SingleProcess, Sources
 from .directory import Directory
-from .folders import WRITING, Folders, FolderSave
+from .folders import Folders, FolderSave, is_saving
 from .history import NOT_FINITE
 from .kept import KeptWeights, Weights, list_kept
 from .manager import Checkpoints
-from .origins import content_of, last_name, origin_at
-from .resolve import STOCK_FOLDER, Resolved, checkpoint_of, file_at, resolve, steps_with_weights
+from .origins import has_applied, origin_at, origin_of_snapshot
+from .resolve import Resolved, checkpoint_of, file_at, resolve, steps_with_weights
 from .retention import Retention
-from .runs import Runs
+from .runs import Runs, signs_of_a_run
+from .standby import Standby
 from .start_log import StartLog
-from .status import statuses
+from .status import rows_for
 
 Result = TypeVar("Result")
 NotFinite = Callable[[Mapping[int, Any]], list[str]]
 """Takes torch's tensors as they will be stored, by the live ones' addresses, and names any bad."""
-
-_STANDBY_POLL_SECONDS = 0.2
 
 
 class _State:
@@ -63,27 +53,6 @@ class _WithTensors:
 
         self.sources = (*plan.sources, *map(as_live, tensors))
         self.replicas, self.differing = plan.replicas, plan.differing
-
-
-@dataclass
-class _Standby:
-    """A snapshot that has been copied, and is written only if it is asked for."""
-
-    is_wanted: Callable[[], int]
-    reason: int = 0
-    """What `is_wanted` gave on some rank, once that was not 0."""
-    released: bool = False
-    woken: threading.Event = field(default_factory=threading.Event)
-
-    def wait(self, coordinator: Coordinator) -> bool:
-        """Whether it is wanted. This runs beside the caller, who may be stuck in any work."""
-        while not self.reason:
-            self.woken.wait(_STANDBY_POLL_SECONDS)
-            self.woken.clear()
-            self.reason = coordinator.max(self.is_wanted)
-            if not self.reason and coordinator.max(lambda: self.released):
-                return False
-        return True
 
 
 class RunDirectory(Checkpoints):
@@ -118,7 +87,7 @@ class RunDirectory(Checkpoints):
         self._weights_follow = False
         """The kept weights are those that led to the snapshot which the run continues."""
         self._overwrites, self._preparing = False, threading.Lock()
-        self._standby: _Standby | None = None
+        self._standby: Standby | None = None
         self.folders: Folders | None = None
         """On the leader that owns a local directory: the trainer's own files in it."""
         self.runs: Runs | None = None
@@ -134,16 +103,12 @@ class RunDirectory(Checkpoints):
         retention = Retention(keep_last, keep_every_hours, counts_best)
         self._open(location, retention, compress, incremental, readonly, ranks)
         self.starts = StartLog(location, writes=self._release is not None)
-        if self._release is not None:
-            self._kept = KeptWeights(self._directory)
 
     def _clean(self) -> None:
         self.runs = Runs(self._directory)
         super()._clean()
-
-    def _take_directory(self) -> None:
-        super()._take_directory()
-        if self._release is not None and isinstance(self._directory.store, LocalStore):
+        self._kept = KeptWeights(self._directory)
+        if self._directory.is_local:
             self.folders = Folders(self._directory)
             self.folders.settle()
 
@@ -168,8 +133,8 @@ class RunDirectory(Checkpoints):
 
     def last_finite(self) -> str | None:
         """The newest snapshot of the history whose state is finite. Any one rank may ask."""
-        found = [entry for entry in self._directory.lineage(self._head) if entry.is_finite]
-        return str(self._directory.location(found[-1].name)) if found else None
+        entry = history.last_finite(self._directory.lineage(self._head))
+        return None if entry is None else str(self._directory.location(entry.name))
 
     def has_just_left_a_failure(self) -> bool:
         """Whether the newest snapshot goes back over some that are not finite."""
@@ -245,15 +210,19 @@ class RunDirectory(Checkpoints):
         plan = self._plan("a snapshot", step, None, _State(tree), metadata)
         self._overwrites = False
         folder = folder if folder and folder.path.is_dir() else None  # A callback may move it.
-        spared = self.folders.spared() if self.folders else frozenset()
-        retention = replace(self._retention, pinned=frozenset(best_steps), spared=spared)
+        retention = replace(self._retention_now(), pinned=frozenset(best_steps))
         whole: Any = plan if folder is None else _WithTensors(plan, folder.tensors)
-        addresses = list(map(_address, (*whole.sources, *plan.replicas.values())))
+        addresses = list(map(staging.address_of, (*whole.sources, *plan.replicas.values())))
 
         def write(sources: Sources, replicas: Mapping[int, Source]) -> None:
             if waiting is not None and not waiting.wait(self._coordinator):
                 return
-            copies = _as_tensors(addresses, (*sources, *map(replicas.get, plan.replicas)))
+            stored = zip(addresses, (*sources, *map(replicas.get, plan.replicas)), strict=True)
+            copies = {
+                at: staging.as_tensor(one)
+                for at, one in stored
+                if at and one is not None and one.nbytes
+            }
             tag = self._tag(step, is_best, lambda: not_finite(copies))
             own, of_folder = sources[: len(plan.sources)], sources[len(plan.sources) :]
 
@@ -261,13 +230,13 @@ class RunDirectory(Checkpoints):
                 if self._kept is not None:
                     self._kept.require_up_to(step)
                 self._directory.check()
-                return folder.seal(list(map(_as_tensor, of_folder))) if folder else None
+                return folder.seal(list(map(staging.as_tensor, of_folder))) if folder else None
 
             self._write(plan, step, tag, retention, own, replicas, before_commit)
             if self.folders is not None:
                 self.folders.after_commit(folder)
 
-        waiting = self._standby = None if standby is None else _Standby(standby)
+        waiting = self._standby = None if standby is None else Standby(standby)
         if waiting is None:
             return self._saves.save(whole, write, background=background, overlap=overlap)
         if not (has_room := self._saves.start(plan, write)):
@@ -276,7 +245,7 @@ class RunDirectory(Checkpoints):
 
     def stand_by_last(self, is_wanted: Callable[[], int]) -> None:
         """Let the snapshot that was taken last serve as the one on standby."""
-        waiting = self._standby = _Standby(is_wanted)
+        waiting = self._standby = Standby(is_wanted)
 
         def watch(committed: bool) -> None:
             if committed:
@@ -290,24 +259,20 @@ class RunDirectory(Checkpoints):
 
     def join(self) -> None:
         """Wait for the snapshot in flight, and leave its error for `wait`. Anyone may call it."""
-        if (writing := self._saves.last_write) is not None:
-            writing.wait()
+        self._saves.join()
 
     def release_standby(self) -> None:
         if (standby := self._standby) is not None:
-            # A signal that comes later gets a snapshot of its own.
-            wanted = standby.is_wanted()
-            self._standby, standby.is_wanted, standby.released = None, lambda: wanted, True
-            shielded(standby.woken.set)
+            standby.release()
+            self._standby = None
 
     def standby_outcome(self) -> int:
         """The number for which the snapshot on standby has been written, or else 0.
 
         It waits only if that is wanted, and any one rank may ask.
         """
-        if (standby := self._standby) is None or not (standby.reason or standby.is_wanted()):
+        if (standby := self._standby) is None or not standby.wake_if_wanted():
             return 0
-        shielded(standby.woken.set)
         self.wait_for_copy()
         self._saves.wait()
         return standby.reason
@@ -315,7 +280,7 @@ class RunDirectory(Checkpoints):
     def take_memory_of(self, earlier: "RunDirectory") -> None:
         """Copy snapshots to where an earlier directory did, which spares the page faults."""
         earlier.wait()
-        self._saves.buffer, earlier._saves.buffer = earlier._saves.buffer, self._saves.buffer
+        self._saves.take_buffer_of(earlier._saves)
 
     def keep_weights(self, step: int, tree: Any, metadata: Mapping[str, str] | None) -> None:
         """Store the leader's tree, with sharded tensors whole. No other rank waits for that."""
@@ -342,6 +307,10 @@ class RunDirectory(Checkpoints):
         self._coordinator.gather(not_finite, note)
         return "_".join(["best"] * is_best + [NOT_FINITE] * bool(self.not_finite)) or None
 
+    def _retention_now(self) -> Retention:
+        spared = self.folders.spared() if self.folders else frozenset()
+        return replace(self._retention, spared=spared)
+
     def _head_for(self, step: int) -> int | None:
         if not self._overwrites:
             return super()._head_for(step)
@@ -354,8 +323,7 @@ class RunDirectory(Checkpoints):
     def _before_writing(self, weights: Weights | None = None) -> None:
         with self._preparing:  # Weights may be kept while a snapshot's worker is here.
             if self._restored is not None:
-                spared = self.folders.spared() if self.folders else frozenset()
-                self._make_room(replace(self._retention, spared=spared))
+                self._make_room(self._retention_now())
             self._align_weights(weights)
 
     def _align_weights(self, weights: Weights | None = None) -> None:
@@ -394,14 +362,7 @@ class RunDirectory(Checkpoints):
 
     def signs_of_an_earlier_run(self) -> list[str]:
         """What a directory without snapshots holds that some run has written. Any rank may ask."""
-        store, root = self._directory.store, self._directory.root
-        found = [f"{history.DATA}/"] * bool(self._directory.listing().data)
-        with suppress(NotADirectoryError):
-            checks = store.names(store.join(root, CHECKS))
-            found += [f"{CHECKS}/"] * any(not START_FILE.search(name) for name in checks)
-        suffixes = (".ckpt", ".pt", ".pth", ".safetensors", ".tsf", history.DAMAGED)
-        others = (n for n in store.names(root) if n.endswith(suffixes) or STOCK_FOLDER.fullmatch(n))
-        return found + sorted(others)
+        return signs_of_a_run(self._directory)
 
     def rewind_for_good(self, step: int) -> list[int]:
         """Commit a copy of a step's snapshot as the newest. Gives the steps left behind."""
@@ -419,10 +380,8 @@ class RunDirectory(Checkpoints):
 
     def has_started_from(self, start: Location) -> bool:
         """Whether the run has applied this `start_from`, whatever has become of that since."""
-        recorded = self.read(
-            lambda file: [self._coordinator.lead(partial(Runs.has_applied, start, file))]
-        )
-        return recorded == [True]
+        lead = self._coordinator.lead
+        return bool(self.read(lambda file: lead(partial(has_applied, start, file))))
 
     def holds(self, start: Location) -> bool:
         """Whether a path or `RUN@STEP` stands for one of this run's snapshots. Any rank may ask."""
@@ -438,51 +397,37 @@ class RunDirectory(Checkpoints):
 
     def start_from(self, start: Location, load: Callable[[File], Result]) -> Result:
         """Call `load` on a snapshot of this run or of another, and record it as an origin."""
-        given = last_name(start)
 
-        def describe(found: Resolved) -> list[Any]:
-            with found.open() as file:
-                step, keys = require_loop(file.lazy(), file.path).progress.step, file.keys()
-            found.refuse_if_only_a_copy()
-            if has_only_weights(keys):
-                raise Mismatch(
-                    f"{storage.without_credentials(os.fspath(start))} has only weights, and a run "
-                    "cannot go on from those. Give the step of a snapshot, which `tsf inspect` "
-                    "lists, or load the weights in init=."
-                )
-            folder, name = os.path.split(path := found.store.absolute(found.path))
-            is_own = self._directory.entry_at(str(found.store.public(path))) is not None
+        def look(found: Resolved) -> list[Any]:
+            origin = origin_of_snapshot(start, found)
+            is_own = self._directory.entry_at(str(found.store.public(origin.path))) is not None
             if not is_own and self.steps():
                 raise FileExistsError(
-                    f"{self.name} holds a run that did not start from {given}. Give the branch a "
-                    "directory of its own, or leave start_from out to go on with that run."
+                    f"{self.name} holds a run that did not start from {origin.given}. Give the "
+                    "branch a directory of its own, or leave start_from out to go on with that run."
                 )
-            run = os.path.basename(folder) if history.parse(name) else name
-            return [run, step, path, is_own, content_of(start)]
+            return [is_own, *astuple(origin)]
 
         # A parent that is running may save again while the ranks look.
-        run, step, path, is_own, content = self._coordinator.lead(lambda: resolve(start, describe))
-        result = self._read_at(partial(self._with_origins, load), storage.locate(start)[0], path)
-        self.origins = (*self.origins, Origin(run, step, given, path, content))
+        is_own, *fields = self._coordinator.lead(lambda: resolve(start, look))
+        origin, store = Origin(*fields), storage.locate(start)[0]
+        result = self._read_at(partial(self._with_origins, load), store, origin.path)
+        self.origins = (*self.origins, origin)
         if is_own:
-            self.rewind(os.path.basename(path))
-            self.abandon_after(step)
+            self.rewind(os.path.basename(origin.path))
+            self.abandon_after(origin.step)
         else:
-            self.number_after(path)
+            self._coordinator.lead(partial(self._number_after, origin.path))
         return result
 
-    def number_after(self, snapshot: str) -> None:
+    def _number_after(self, snapshot: str) -> None:
         """Number our files above those beside another run's snapshot. They may be synced there."""
-
-        def look() -> None:
-            if self._kept is not None and history.parse(os.path.basename(snapshot)):
-                with suppress(OSError):  # One may be allowed to read a file, and not to list it.
-                    other = Directory(os.path.dirname(snapshot) or ".")
-                    self._directory.number_above(other.listing().last)
-                    kept = list_kept(other.store, other.root)
-                    self._kept.number_above(kept[-1].sequence if kept else 0)
-
-        self._coordinator.lead(look)
+        if self._kept is not None and history.parse(os.path.basename(snapshot)):
+            with suppress(OSError):  # One may be allowed to read a file, and not to list it.
+                other = Directory(os.path.dirname(snapshot) or ".")
+                self._directory.number_above(other.listing().last)
+                kept = list_kept(other.store, other.root)
+                self._kept.number_above(kept[-1].sequence if kept else 0)
 
     def _with_origins(self, load: Callable[[File], Result], file: File) -> Result:
         result = load(file)
@@ -490,70 +435,11 @@ class RunDirectory(Checkpoints):
         self.origins = self.origins or read_origins(file.lazy(), file.path)
         return result
 
-    @staticmethod
-    def rows_for(*locations: Location) -> list[dict[str, Any]]:
-        """The status of each run in these places, as plain values."""
-        return [asdict(one) for one in statuses(locations)]
-
-    @staticmethod
-    def folder_of(file: File) -> str | None:
-        """Where the trainer's own files of a snapshot are, once they have been checked."""
-        if (files := folder_files(file)) is None:
-            return None
-        files.verify()
-        root = Path(file.path).parent
-        aside = root / files.record.aside
-        return str(aside if aside.exists() else root / files.record.location)
-
-    @staticmethod
-    def changed_files(file: File) -> list[str]:
-        """Those of a snapshot's folder that it does not need. Any other is an error."""
-        if (files := folder_files(file)) is None:
-            return []
-        problems, linked = files.problems(), {link.file for link in files.record.links}
-        for name, error in problems.items():
-            if name in linked or name.endswith(".distcp"):
-                raise error
-        return [os.path.join(files.record.location, name) for name in problems]
-
-    @staticmethod
-    def is_saving(path: Path) -> bool:
-        """Whether a trainer's save in this directory is under way, or was killed."""
-        return (path / WRITING).exists()
-
-    @staticmethod
-    def is_overwritten(file: File) -> bool:
-        """Whether the trainer has since saved to a snapshot's folder without us.
-
-        That writes all of its tensors' files anew, whereas damage is in one and changes no time.
-        """
-        if (files := folder_files(file)) is None:
-            return False
-        path, taken = Path(file.path).parent / files.record.location, os.stat(file.path).st_mtime_ns
-        linked = [path / name for name in {link.file for link in files.record.links}]
-        are_later = all(one.exists() and one.stat().st_mtime_ns > taken for one in linked)
-        return are_later and len(files.problems()) > 1
-
+    # `loops` reaches these through this class.
+    changed_files = staticmethod(snapshot_files.changed_files)
+    folder_of = staticmethod(snapshot_files.folder_of)
+    is_finite = staticmethod(snapshot_files.is_finite)
+    is_overwritten = staticmethod(snapshot_files.is_overwritten)
+    is_saving = staticmethod(is_saving)
     restoring_to = staticmethod(restoring_to)
-
-    @staticmethod
-    def is_finite(file: File) -> bool:
-        """Whether a snapshot's state was found to be finite when it was saved."""
-        entry = history.parse(os.path.basename(file.path))
-        return entry is None or entry.is_finite
-
-
-def _address(source: Any) -> int:
-    address = getattr(getattr(source, "owner", None), "data_ptr", None)
-    return 0 if address is None else int(address())
-
-
-def _as_tensors(addresses: list[int], sources: Iterable[Any]) -> dict[int, Any]:
-    pairs = zip(addresses, sources, strict=True)
-    return {at: _as_tensor(one) for at, one in pairs if at and one is not None and one.nbytes}
-
-
-def _as_tensor(source: Any) -> Any:
-    from ..frameworks.torch import as_flat
-
-    return as_flat(source.memory, source.data_type) if type(source) is Contiguous else source.owner
+    rows_for = staticmethod(rows_for)

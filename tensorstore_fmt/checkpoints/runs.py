@@ -15,13 +15,11 @@ from ..errors import Error
 from ..file import File, open_file
 from ..format.encoding import encode_tree
 from ..format.folders import REPLACED
-from ..format.loop_record import Origin, read_origins
 from ..pipeline.bases import IN_USE, before_replacing
-from ..pipeline.writer import write_file
-from ..storage import Location, Store
+from ..storage import Store
 from ..storage.local import LocalStore
 from . import history, origins
-from .checks import CHECKS
+from .checks import CHECKS, START_FILE
 from .directory import Directory
 from .kept import WEIGHTS
 from .resolve import STOCK_FOLDER
@@ -39,7 +37,7 @@ class Runs:
     def __init__(self, directory: Directory) -> None:
         self._directory, self._store, self.root = directory, directory.store, directory.root
         self._ledger: dict[str, Any] = {}
-        with suppress(FileNotFoundError), open_file(self._store, self._path(LEDGER)) as file:
+        with suppress(FileNotFoundError), directory.open(LEDGER) as file:
             self._ledger = file.load()
         self._finish_moves()
 
@@ -59,7 +57,7 @@ class Runs:
         return f"{EARLIER}/{number}"
 
     def has_snapshots(self) -> bool:
-        return bool(history.entries_in(self._store.names(self.root)))
+        return bool(self._directory.entries())
 
     def snapshots(self, number: int) -> Generator[File, None, None]:
         """Those of a run that can be opened, newest first. Each is open until the next is taken."""
@@ -74,13 +72,7 @@ class Runs:
 
     # What a run began from
 
-    @staticmethod
-    def has_applied(start: Location, file: File) -> bool:
-        """Whether the run of this snapshot has begun from `start`, or gone back to it."""
-        recorded = list(read_origins(tree := file.lazy(), file.path))
-        if isinstance(path := tree.get("trainer", {}).get("origin"), str):  # Release 1.1's record.
-            recorded.append(Origin("", 0, origins.last_name(path), os.path.realpath(path)))
-        return origins.has_applied(start, recorded)
+    has_applied = staticmethod(origins.has_applied)
 
     @staticmethod
     def require(start: str) -> None:
@@ -94,14 +86,14 @@ class Runs:
         """A script starts the newest run. Gives what it calls once it has ended with status 0."""
         if self.has_finished(self.newest):
             self._write(finished=[n for n in self._ledger["finished"] if n != self.newest])
-        self._store.touch(path := self._path(f"{_UNENDED}{self.newest}"))
+        self._store.touch(path := self._directory.path(f"{_UNENDED}{self.newest}"))
         return partial(self._store.remove, path, as_owner=False)
 
     def is_unended(self, number: int) -> bool:
         return f"{_UNENDED}{number}" in self._store.names(self.root)
 
     def forget_script(self) -> None:
-        self._store.remove(self._path(f"{_UNENDED}{self.newest}"))
+        self._store.remove(self._directory.path(f"{_UNENDED}{self.newest}"))
 
     def note_finished(self) -> None:
         """The newest run has finished, and its last snapshot is about to be deleted."""
@@ -165,22 +157,34 @@ class Runs:
         return [*(entry.name for entry in history.entries_in(names)), *own, *stock]
 
     def _parked(self) -> list[int]:
-        return [int(name) for name in self._store.names(self._path(EARLIER)) if name.isdecimal()]
+        return [
+            int(name)
+            for name in self._store.names(self._directory.path(EARLIER))
+            if name.isdecimal()
+        ]
 
     def _folder(self, number: int) -> str:
         return self.root if number == self.newest else self._home(number)
 
     def _home(self, number: int) -> str:
-        return self._path(self.subfolder(number))
-
-    def _path(self, name: str) -> str:
-        return self._store.join(self.root, name)
+        return self._directory.path(self.subfolder(number))
 
     def _write(self, **changes: Any) -> None:
-        self._directory.check()
         ledger = self._ledger | {"newest": self.newest} | changes
-        write_file(encode_tree(ledger, None, frameworks.adapt), self._store, self._path(LEDGER))
+        self._directory.write(encode_tree(ledger, None, frameworks.adapt), LEDGER)
         self._ledger = ledger
+
+
+def signs_of_a_run(directory: Directory) -> list[str]:
+    """The names in a directory without snapshots that some run has written."""
+    store, root = directory.store, directory.root
+    found = [f"{history.DATA}/"] * bool(directory.listing().data)
+    with suppress(NotADirectoryError):
+        checks = store.names(store.join(root, CHECKS))
+        found += [f"{CHECKS}/"] * any(not START_FILE.search(name) for name in checks)
+    suffixes = (".ckpt", ".pt", ".pth", ".safetensors", ".tsf", history.DAMAGED)
+    others = (n for n in store.names(root) if n.endswith(suffixes) or STOCK_FOLDER.fullmatch(n))
+    return found + sorted(others)
 
 
 def _is_ours(store: Store, folder: str, name: str) -> bool:

@@ -37,7 +37,7 @@ class Saves:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self.buffer = staging.StagingBuffer()
+        self._buffer = staging.StagingBuffer()
         self.dropped = False
         """The latest save is known to have failed its proof, so nothing of it is written."""
         self._copying: Worker[None] | None = None
@@ -45,8 +45,7 @@ class Saves:
         """Stays until the caller has been told whether the save was dropped."""
         self._writes: list[Worker[None]] = []
         """Those whose outcome the caller has not had."""
-        self.last_write: Worker[None] | None = None
-        """For another thread to wait for. Its error is left for `wait`."""
+        self._last_write: Worker[None] | None = None
 
     def save(
         self, plan: SavePlan, write: Write, *, background: bool, overlap: Iterable[Any] = ()
@@ -61,7 +60,7 @@ class Saves:
             self.dropped = False
             differing = plan.differing(lambda: staging.checksums(plan.replicas))
             sources = self._coordinator.each(
-                lambda: self.buffer.with_small_ones_copied(plan.sources)
+                lambda: self._buffer.with_small_ones_copied(plan.sources)
             )
             write(sources, {position: plan.replicas[position] for position in differing})
 
@@ -76,12 +75,21 @@ class Saves:
 
     def afterwards(self, work: Callable[[bool], None]) -> None:
         """Call `work` on a worker after the save in flight, with whether that went well."""
-        earlier = self.last_write
+        earlier = self._last_write
 
         def then() -> None:
             work(earlier is None or not (earlier.wait() or self.dropped))
 
         self._alone(lambda: self._launch(then))
+
+    def join(self) -> None:
+        """Wait for the save in flight, and leave its error for `wait`. Any thread may call it."""
+        if (writing := self._last_write) is not None:
+            writing.wait()
+
+    def take_buffer_of(self, other: "Saves") -> None:
+        """Use memory whose pages are there already. Neither may have a save in flight."""
+        self._buffer, other._buffer = other._buffer, self._buffer
 
     def wait_for_copy(self) -> bool:
         """False if the save was dropped. An error is kept for `wait`."""
@@ -120,7 +128,7 @@ class Saves:
         def finish() -> None:
             began.append(True)
             self._join_last_write()
-            self.buffer.release()
+            self._buffer.release()
             release()
 
         try:
@@ -140,8 +148,8 @@ class Saves:
     def _stage(self, plan: SavePlan, write: Write, overlap: Iterable[Any]) -> bool:
         self.wait()
         self._join_last_write()
-        if self._coordinator.max(lambda: not (can_wait() and self.buffer.reserve(plan.sources))):
-            self.buffer.release()
+        if self._coordinator.max(lambda: not (can_wait() and self._buffer.reserve(plan.sources))):
+            self._buffer.release()
             return False
         staged: list[Any] = []
         replicas: dict[int, Source] = {}
@@ -149,7 +157,7 @@ class Saves:
 
         @cache
         def copy_now() -> dict[int, bytes]:
-            staged[:], copies = self.buffer.assign(plan.sources)
+            staged[:], copies = self._buffer.assign(plan.sources)
             late[:] = staging.on_devices_among(overlap, copies)
             places = {id(place) for _, place in late}
             checked = (*plan.replicas.values(), *(source for source, _ in late))
@@ -176,10 +184,10 @@ class Saves:
         return True
 
     def _launch(self, work: Callable[[], None]) -> None:
-        self.last_write = _behind_the_caller(work)
-        self._writes.append(self.last_write)
+        self._last_write = _behind_the_caller(work)
+        self._writes.append(self._last_write)
         _in_flight.add(self)
-        self.last_write.start()
+        self._last_write.start()
 
     def _overlap(self, late: staging.Copies, folds: Mapping[int, bytes]) -> Worker[None]:
         """Start the late copies, and the proof that they got the bytes of the caller's moment."""
@@ -199,9 +207,8 @@ class Saves:
         return proving
 
     def _join_last_write(self) -> None:
-        if self.last_write is not None:
-            self.last_write.wait()
-            self.last_write = self._copying = None
+        self.join()
+        self._last_write = self._copying = None
 
 
 def _behind_the_caller(work: Callable[[], Result]) -> Worker[Result]:

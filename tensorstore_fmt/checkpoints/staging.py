@@ -169,3 +169,16 @@ def on_devices_among(tensors: Iterable[Any], copies: Copies) -> Copies:
     shards = map(local_shard, tensors) if on_devices else ()
     addresses = {one.data_ptr() for one in shards if not (one.is_sparse or one.is_sparse_csr)}
     return [one for one in on_devices if one[0].owner.data_ptr() in addresses]
+
+
+def address_of(source: Any) -> int:
+    """Where the live tensor of a source lies, or 0 if it is none of torch's."""
+    address = getattr(getattr(source, "owner", None), "data_ptr", None)
+    return 0 if address is None else int(address())
+
+
+def as_tensor(source: Any) -> Any:
+    """A torch tensor with the bytes of a source, which may be a copy in the buffer."""
+    from ..frameworks.torch import as_flat
+
+    return as_flat(source.memory, source.data_type) if type(source) is Contiguous else source.owner

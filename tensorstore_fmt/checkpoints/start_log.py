@@ -78,6 +78,7 @@ class StartLog:
     def __init__(self, directory: Location, *, writes: bool) -> None:
         self._files, self._writes = CheckFiles(directory, background=True), writes
         self._start: Start | None = None
+        self._awaits_each = False
         self._number, self._first_step, self._written = 0, 0, 0.0
 
     def begin(self, step: int, total_steps: int | None, *, has_work: bool) -> None:
@@ -94,7 +95,7 @@ class StartLog:
 
     def go_on(self, step: int) -> None:
         """Begin, or take back the end. The script may move the folder, so each write is awaited."""
-        self._files.background = False
+        self._awaits_each = True
         if self._start is None:
             self.begin(step, None, has_work=True)
         elif self._start.outcome is not None:
@@ -129,6 +130,8 @@ class StartLog:
         self._start = replace(self._start, seen=time.time(), step=step, longest_silence=longest)
         self._number, self._written = self._number or self._files.last_start() + 1, now
         self._files.write_start(self._number, asdict(self._start))
+        if self._awaits_each:
+            self._files.wait()
 
 
 def _birth(process: int) -> str | None:

@@ -6,8 +6,8 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, suppress
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..errors import Error
@@ -23,6 +23,7 @@ from ..format.loop_record import (
 from ..runtime.threads import map_on_threads
 from ..storage import Location, Store
 from ..storage.local import LocalStore
+from ..storage.protocols import file_size
 from . import history
 from .checks import CHECKS, CheckFiles, verdict_of
 from .directory import Directory
@@ -88,14 +89,17 @@ def statuses(locations: Iterable[Location]) -> list[Status]:
     ]
 
 
+def rows_for(*locations: Location) -> list[dict[str, Any]]:
+    """The status of each run in these places, as plain values."""
+    return [asdict(one) for one in statuses(locations)]
+
+
 def runs_in(locations: Iterable[Location]) -> list[Directory]:
     """The runs in these places or below them, each once."""
     found: dict[str, Directory] = {}
     for place in map(Directory, locations):
         if not (roots := list(_below(place.store, place.root, _DEEPEST))):
-            raise FileNotFoundError(
-                errno.ENOENT, "Holds no run", str(place.store.public(place.root))
-            )
+            raise FileNotFoundError(errno.ENOENT, "Holds no run", str(place.location()))
         found |= {root: Directory(place.store.public(root)) for root in roots}
     return list(found.values())
 
@@ -121,7 +125,7 @@ def _in_natural_order(name: str) -> tuple[str, int, str]:
 
 
 def status_of(directory: Directory, *, with_size: bool = True) -> Status:
-    where = directory.store.public(directory.root)
+    where = directory.location()
     checks = CheckFiles(where)
     (count, start), verdicts = last_start(checks), list(map(verdict_of, checks.verdicts()))
     # A branch's first start has a verdict too.
@@ -146,8 +150,9 @@ def status_of(directory: Directory, *, with_size: bool = True) -> Status:
 
 def _with_snapshot(status: Status, directory: Directory, name: str, start: Start | None) -> Status:
     (tree, clock), entry = plain_values(directory.store, directory.path(name)), history.named(name)
-    is_local = isinstance(directory.store, LocalStore)
-    saved = clock[1] if clock else os.path.getmtime(directory.path(name)) if is_local else None
+    saved = clock[1] if clock else None
+    if saved is None and directory.is_local:
+        saved = os.path.getmtime(directory.path(name))
     age = saved and max(time.time() - saved, 0.0)
     status = replace(status, step=entry.step, snapshot_step=entry.step, snapshot_age=age)
     status = _with_record(status, directory, start.ended(tree, name) if start else tree)
@@ -256,8 +261,8 @@ def size_of(store: Store, path: str) -> int:
             if not os.path.isdir(path) or os.path.islink(path):
                 return os.lstat(path).st_size
         else:
-            with suppress(IsADirectoryError), closing(store.open_reader(path)) as reader:
-                return reader.size
+            with suppress(IsADirectoryError):
+                return file_size(store, path)
         names = (name for name in store.names(path) if name != EARLIER)
         return sum(size_of(store, store.join(path, name)) for name in names)
     return 0

@@ -1,7 +1,7 @@
 """What the rest of the package needs of a place that holds files."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -109,3 +109,8 @@ class Store(Protocol):
 
     def clean(self, directory: str) -> None:
         """Remove what unfinished writes left. Only the directory's writer calls this."""
+
+
+def file_size(store: Store, path: str) -> int:
+    with closing(store.open_reader(path)) as reader:
+        return reader.size

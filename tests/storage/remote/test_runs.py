@@ -59,7 +59,7 @@ def test_a_killed_run_resumes_exactly_in_an_empty_directory(bucket, server, tmp_
 
 
 def test_a_run_outlives_a_short_outage_of_the_server(bucket, server, monkeypatch):
-    refused, judge, back = [], s3._judge, threading.Lock()
+    refused, judge, back = [], s3.judge, threading.Lock()
 
     def come_back_after_a_few_attempts(causes):
         refused.append(causes[0])
@@ -67,7 +67,7 @@ def test_a_run_outlives_a_short_outage_of_the_server(bucket, server, monkeypatch
             server.start()
         return judge(causes)
 
-    monkeypatch.setattr(s3, "_judge", come_back_after_a_few_attempts)
+    monkeypatch.setattr(s3, "judge", come_back_after_a_few_attempts)
     go_down = runs.on(loops.events.StepEnded, lambda event: event.step == 5 and server.stop())
     try:
         outcome = runs.outcome(job(bucket / "run", listeners=[go_down]))

@@ -10,7 +10,7 @@ from werkzeug.wrappers import Response
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
-from tensorstore_fmt.storage import s3
+from tensorstore_fmt.storage import s3, s3_client
 from tools.drills.s3_server import Server, certify, refusal
 
 MIB = 1 << 20
@@ -77,7 +77,7 @@ ROLE = """<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><C
 def test_a_failed_refresh_of_credentials_is_tried_again(
     bucket, server, no_keys, tmp_path, monkeypatch, failure
 ):
-    token, judge, failures = tmp_path / "token", s3._judge, []
+    token, judge, failures = tmp_path / "token", s3.judge, []
     monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/training")
     monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(token))
     if failure != "no token file":
@@ -94,7 +94,7 @@ def test_a_failed_refresh_of_credentials_is_tried_again(
             return Response("<r><Error><Code>InvalidIdentityToken</Code></Error></r>", 400)
         return Response(ROLE.format(2999 if failures else 2000))
 
-    monkeypatch.setattr(s3, "_judge", mend)
+    monkeypatch.setattr(s3, "judge", mend)
     server.meddle = as_sts
     tsf.save(1, bucket / "a.tsf")
     assert len(failures) == 1 and "ROLEKEY" in server.requests[-1].environ["HTTP_AUTHORIZATION"]
@@ -150,7 +150,9 @@ def test_other_servers_get_an_md5_and_none_of_the_newer_checksums(bucket, server
 
 def test_amazon_keeps_its_own_checksums(server, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")  # The client is only made, and sends nothing.
-    assert s3._new_client("", "").meta.config.request_checksum_calculation == "when_supported"
+    assert (
+        s3_client._new_client("", "").meta.config.request_checksum_calculation == "when_supported"
+    )
 
 
 @pytest.mark.parametrize("writer", ["save", "of unknown size, on R2"])
