@@ -256,7 +256,7 @@ def _match_items(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -> 
     if (missing or unexpected) and plan.adaptation.advises and isinstance(target, dict):
         plan.advise(target, as_stored)
     match_if_alike = _tensor_matcher() if "torch" in sys.modules else None
-    replaced, loaded = {}, []
+    replaced, loaded = {}, list[Any]()
     for key, stored_key in pairs.items():
         live, found, where = target[key], items[stored_key], (*path, key)
         if match_if_alike is None or not match_if_alike(plan, live, found, where):

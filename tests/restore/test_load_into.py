@@ -222,6 +222,21 @@ def test_autograd_notices_that_a_weight_was_overwritten(path):
         loss.backward()
 
 
+def test_a_dict_of_mixed_targets_is_filled_and_reported_in_its_own_order(path):
+    values = {name: torch.rand(2, 3) for name in ("a", "strided", "b", "meta", "c")}
+    tsf.save(values | {"inner": {"d": values["a"] + 1}, "step": 3}, path)
+    a, b, c = (nn.Parameter(torch.zeros(2, 3)) for _ in range(3))
+    target = {"a": a, "strided": torch.zeros(3, 2).T, "inner": {"d": torch.zeros(2, 3)}, "b": b}
+    target |= {"meta": torch.zeros(2, 3, device="meta"), "step": 0, "c": c}
+    losses = [one.square().sum() for one in (a, b, c)]
+    report = tsf.load_into(target, path)
+    assert report.loaded == ["a", "strided", "inner.d", "b", "meta", "step", "c"]
+    assert all(torch.equal(target[name], value) for name, value in values.items())
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_targets_that_cannot_be_filled_are_refused(path):
     tsf.save(torch.ones(2, 2), path)
     with pytest.raises(tsf.Mismatch, match="expanded"):
