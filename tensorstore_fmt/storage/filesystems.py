@@ -15,8 +15,8 @@ import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.implementations.cached import CachingFileSystem
 
-from ..errors import MissingExtra
-from .protocols import OutputStream
+from ..errors import MissingExtra, warn
+from .protocols import OutputStream, Reader
 from .remote import OWN_NAMES, Found, RemoteStore, replaced
 from .retries import Fault, Retries, repeat_if_lost
 from .urls import Address
@@ -27,6 +27,8 @@ _TIMES = ("mtime", "Last-Modified", "modify", "created")
 _SAMPLE_BYTES = 4096
 # pyarrow replaces a file there by deleting it first.
 _ARROW_HDFS = ("hdfs", "arrow_hdfs")
+_REPLACED = ".tsf-replaced"
+"""How the name ends of a file that has made way for a new one, until that is in its place."""
 
 _has_answered: defaultdict[str, threading.Event] = defaultdict(threading.Event)
 
@@ -63,6 +65,17 @@ class FsspecStore(RemoteStore):
         self._archive = None
         if address.after and isinstance(self._files, AbstractArchiveFileSystem):
             self._archive = connect(address.path, lambda: fsspec.core.url_to_fs(address.after[2:]))
+
+    def open_reader(self, path: str) -> Reader:
+        try:
+            return super().open_reader(path)
+        except FileNotFoundError:
+            with suppress(OSError):
+                if not self._is_web and self._size(old := path + _REPLACED) is not None:
+                    reader = super().open_reader(old)
+                    warn(f"A save of {path} has not finished, so its old content, {old}, is read.")
+                    return reader
+            raise
 
     def find(self, path: str, tail: int) -> Found:
         for _ in range(2):  # Whoever opens a file, or looks at a lock, wants the newest.
@@ -175,23 +188,31 @@ class FsspecStore(RemoteStore):
         self._fresh("rm_file", path)
 
     def move(self, path: str, target: str, *, replaces: bool = True) -> None:
-        if self._address.scheme not in _ARROW_HDFS or self._size(target) is None:
-            try:
-                return self._rename(path, target, replaces)
-            except FileExistsError:
-                pass
-        if not replaces:
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-        # No rename replaces a file here. At each moment, one of the two is whole under some name.
-        old = f"{target}.replaced-{os.urandom(4).hex()}"
-        self._rename(target, old)
+        try:
+            if self._address.scheme in _ARROW_HDFS and self._size(target) is not None:
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+            self._rename(path, target, replaces)
+        except FileExistsError:
+            if not replaces:
+                raise
+            self._replace_in_two_steps(path, target)
+        with suppress(OSError):  # It may be that of an earlier save, which was killed.
+            if replaces and self._size(target + _REPLACED) is not None:
+                self.delete(target + _REPLACED)
+
+    def _replace_in_two_steps(self, path: str, target: str) -> None:
+        """Where no rename replaces a file. At each moment, `open_reader` finds one of the two."""
+        old = target + _REPLACED
+        try:
+            self._rename(target, old)
+        except FileExistsError:  # A save was killed just before it would have deleted that.
+            self.delete(old)
+            self._rename(target, old)
         try:
             self._rename(path, target)
         except BaseException:
             self._rename(old, target)
             raise
-        with suppress(FileNotFoundError):
-            self.delete(old)
 
     def clean(self, directory: str) -> None:
         names = self.names(directory)

@@ -111,6 +111,33 @@ def test_a_rename_that_refuses_to_replace_loses_neither_file(fails):
     assert tsf.load(f"{url}a.tsf") == (1 if fails else 2)
 
 
+@pytest.mark.parametrize("new_has_arrived", [False, True])
+def test_a_kill_among_the_renames_of_a_save_leaves_a_file_to_load(new_has_arrived):
+    moments = []
+
+    def mv(self, path, target):
+        if target in self.store:
+            raise FileExistsError(target)
+        self.store[target] = self.store.pop(path)
+        moments.append(dict(self.store))
+
+    url, files = mounted(mv=mv)
+    tsf.save(1, path := f"{url}a.tsf")
+    tsf.save(2, path)
+    files.store.clear()
+    files.store.update(moments[1 + new_has_arrived])
+    if new_has_arrived:
+        assert tsf.load(path) == 2
+    else:
+        with pytest.warns(match="has not finished"):
+            assert tsf.load(path) == 1
+    tsf.save(3, path)
+    assert tsf.load(path) == 3 and not files.glob("**/*replaced*")
+    files.rm_file("/a.tsf")
+    with pytest.raises(FileNotFoundError):
+        tsf.load(path)
+
+
 def test_a_rename_that_deletes_its_target_first_is_never_given_one(monkeypatch):
     def mv(self, path, target):  # As pyarrow's on HDFS, with a failure in the middle.
         self.store.pop(target, None)

@@ -10,6 +10,7 @@ from werkzeug.wrappers import Response
 
 import tensorstore_fmt as tsf
 from tensorstore_fmt import storage
+from tensorstore_fmt.checkpoints.run import RunDirectory
 from tensorstore_fmt.storage import s3, s3_client
 from tools.drills.s3_server import Server, certify, refusal
 
@@ -198,6 +199,21 @@ def test_pack_still_has_its_source_for_a_new_upload(bucket, server, small_parts,
     )
     tsf.pack(path, bucket / "a.tsf")
     assert bucket.get("a.tsf") == path.read_bytes()
+
+
+def test_a_rewind_is_uploaded_anew_after_a_conflict(bucket, server, small_parts):
+    with tsf.Checkpoints(bucket / "run") as checkpoints:
+        checkpoints.save(1, {"data": DATA})
+        checkpoints.save(2, {"data": DATA[::-1]})
+    turns = itertools.count()
+    server.meddle = lambda request, serve: (
+        refusal(409, "ConditionalRequestConflict")
+        if request.completes and not next(turns)
+        else None
+    )
+    with RunDirectory(bucket / "run") as run:
+        assert run.rewind_for_good(1) == [2]
+    assert np.array_equal(tsf.load(bucket / "run")["data"], DATA) and next(turns) == 2
 
 
 def test_a_replaced_object_is_noticed_on_a_server_that_ignores_the_condition(bucket, server):
