@@ -54,6 +54,9 @@ class FoundState:
         self._noted: list[list[Any]] = [
             [path, vars(one), dict(vars(one))] for path, one in self._holders.items()
         ]
+        self._views = [*(now.values() for _, now, _ in self._noted), [ABSENT]]
+        self._last = [*chain(*self._views)]
+        """The values of all attributes in a row, and a mark for their end, for a quick look."""
         self._attributes: dict[str, Attribute] = {}
         for path, _, first in self._noted:
             for name, value in first.items():
@@ -129,9 +132,11 @@ class FoundState:
         self._searches = False
 
     def _scan(self, by: By, in_light_ones: bool) -> None:
-        found = self._assigned()
-        for attribute in found.values():
-            attribute.assignments += 1
+        found = {}
+        if not all(map(operator.is_, chain(*self._views), self._last)):
+            found = self._assigned()
+            for attribute in found.values():
+                attribute.assignments += 1
         if self._searches or in_light_ones:
             for path, one in self._unchanged.items():
                 if (self._searches or one.is_light) and one.watch and one.watch.has_changed():
@@ -140,7 +145,7 @@ class FoundState:
             self._mark(found, by)
 
     def _assigned(self) -> dict[str, Attribute]:
-        found = {}
+        found, self._last = {}, [*chain(*self._views)]
         for noted in self._noted:
             path, now, before = noted
             if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):

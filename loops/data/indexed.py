@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import chain, islice
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from loops.data.adjustments import Adjustments
 from loops.data.attribute import By
@@ -16,7 +17,7 @@ from loops.data.order import Drawing, Drawn, Order
 from loops.data.rounds import Indices, after, assign_to_ranks, chunks
 from loops.data.seeding import PassSeeds
 from loops.data.source import Batches, Position, RankSlice
-from loops.data.workers import Workers, pinning
+from loops.data.workers import Workers, pinning, unchanged
 from loops.runtime.digests import host_digest
 from loops.runtime.rng import ScopedRng, Seeds
 from tensorstore_fmt.internal import some
@@ -349,10 +350,12 @@ class _Fetch:
         self._rng = ScopedRng()
         self._epoch: Epoch | None = None
         self._found: FoundState | None = None
+        self._may_draw = True
 
     def enter(self, epoch: Epoch) -> None:
         self._epoch = epoch
         self._rng.call_seeded(epoch[1], self._set_epoch, epoch[0])
+        self._may_draw = _may_draw(self.dataset, self.collate)
 
     def __getitem__(self, task: FetchTask) -> tuple[Any, list[str]]:
         """In a worker: the batch, and the paths of the state that reading has changed."""
@@ -369,6 +372,8 @@ class _Fetch:
         epoch, batch_seeds, indices = task
         if epoch != self._epoch:
             self.enter(epoch)
+        if not self._may_draw:
+            return self._load(indices)
         return self._rng.call_seeded(batch_seeds, self._load, indices)
 
     def _load(self, indices: Indices) -> Any:
@@ -378,3 +383,12 @@ class _Fetch:
         if many := getattr(dataset, "__getitems__", None):
             return self.collate(many(indices))
         return self.collate([dataset[index] for index in indices])
+
+
+def _may_draw(dataset: Any, collate: object) -> bool:
+    """Whether loading runs any code but torch's own indexing and stacking, and so needs seeds."""
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if type(dataset) is TensorDataset and collate is default_collate:
+        return any(type(one) is not torch.Tensor for one in dataset.tensors)
+    return type(dataset) not in (list, tuple) or collate is not unchanged

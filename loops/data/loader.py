@@ -254,7 +254,7 @@ class ResumableLoader(Generic[B]):
         self._catch_up()
         batch, cursor = self._read()
         drop_spare_normal()
-        epoch, position = self._position[:2]
+        epoch, position, _, _ = self._position
         if batch is _END:
             epoch, position = epoch + 1, -1
         self._position = Position(epoch, position + 1, cursor)

@@ -67,8 +67,10 @@ class PassSeeds:
     workers_stay: bool = False
 
     def at(self, epoch: int) -> tuple[DataSeeds, int]:
-        found = ((one, epoch - since) for since, one in reversed(self.reseeds) if since <= epoch)
-        return next(found, (self.first, epoch))
+        for since, found in reversed(self.reseeds):
+            if since <= epoch:
+                return found, epoch - since
+        return self.first, epoch
 
     def for_order(self, epoch: int, *key: int | str) -> Seeds:
         found, number = self.at(epoch)

@@ -1,7 +1,10 @@
 """The process's global generators: seeding them, saving them, and lending them out."""
 
+import _random
+import ctypes
 import operator
 import random
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -72,11 +75,42 @@ def _accelerator_in_use() -> Any:
     return module if get_worker_info() is None and module.is_available() else None
 
 
+def _memory_of(generator: random.Random) -> memoryview | None:
+    """The bytes of a Python generator's state, if this interpreter keeps them where CPython does.
+
+    To copy those takes a fiftieth of the time of `getstate` and `setstate`, which go through 625
+    integers, and would take as long as loading a small batch.
+    """
+    *words, index = generator.getstate()[1]
+    expected, start = np.array([index, *words], np.uint32).tobytes(), object.__basicsize__
+    if sys.implementation.name != "cpython" or _random.Random.__basicsize__ < start + len(expected):
+        return None
+    memory = memoryview((ctypes.c_char * len(expected)).from_address(id(generator) + start))
+    return memory.cast("B") if memory.tobytes() == expected else None
+
+
+_PYTHON: Any = random._inst
+_PYTHONS_MEMORY = _memory_of(_PYTHON)
+
+
+def _get_python_state() -> Any:
+    if _PYTHONS_MEMORY is None:
+        return _PYTHON.getstate()
+    return _PYTHONS_MEMORY.tobytes(), _PYTHON.gauss_next
+
+
+def _set_python_state(state: Any) -> None:
+    if _PYTHONS_MEMORY is None:
+        _PYTHON.setstate(state)
+    else:
+        _PYTHONS_MEMORY[:], _PYTHON.gauss_next = state
+
+
 class ScopedRng:
     """Calls functions under generators seeded from a key, and puts the caller's back afterwards."""
 
     def __init__(self) -> None:
-        self._numpy = np.random.MT19937(0)
+        self._numpy: Any = np.random.MT19937(0)
 
     def call(self, key: Key, function: Callable[..., T], *arguments: Any) -> T:
         return self.call_seeded(seeds(key), function, *arguments)
@@ -88,22 +122,24 @@ class ScopedRng:
         if accelerator is not None:
             index = torch.accelerator.current_device_index()
             accelerator_state = accelerator.get_rng_state(index)
-        python_state = random.getstate()
+        python_state = _get_python_state()
         # Swapping numpy's bit generator takes a hundredth of the time of copying its state.
         numpy_bits = _get_numpy_bits()
         try:
             _set_numpy_bits(self._numpy)
             if seeds is not None:
                 for_torch, for_numpy, for_python = seeds
-                np.random.seed(for_numpy)
-                random.seed(for_python)
+                # This is what `np.random.seed` and `random.seed` come to for an integer.
+                self._numpy._legacy_seeding(for_numpy)
+                _random.Random.seed(_PYTHON, for_python)
+                _PYTHON.gauss_next = None
                 cpu.manual_seed(for_torch)
                 if accelerator is not None:
                     accelerator.manual_seed(for_torch)
             return function(*arguments)
         finally:
             _set_numpy_bits(numpy_bits)
-            random.setstate(python_state)
+            _set_python_state(python_state)
             cpu.set_state(cpu_state)
             if accelerator is not None:
                 accelerator.set_rng_state(accelerator_state, index)
@@ -121,11 +157,11 @@ class OngoingRng:
             if self._left is not None:
                 rewind, python_state, numpy_state = self._left
                 rewind()
-                random.setstate(python_state)
+                _set_python_state(python_state)
                 if numpy_state["has_gauss"]:  # The scope's own bit generator has kept the rest.
                     np.random.set_state(numpy_state)
             result = function(*arguments)
-            self._left = torch_rewinder(), random.getstate(), np.random.get_state(legacy=False)
+            self._left = torch_rewinder(), _get_python_state(), np.random.get_state(legacy=False)
             return result
 
         return self._scope.call_seeded(None if self._left else self._seeds, go_on)

@@ -7,6 +7,7 @@ import torch
 
 import tensorstore_fmt as tsf
 from loops.errors import Notice
+from loops.runtime import rng
 from loops.runtime.rng import RandomState, ScopedRng, seed_everything, seed_from
 
 
@@ -56,6 +57,21 @@ def test_a_sandbox_puts_the_generators_back_even_after_an_error():
     with pytest.raises(ZeroDivisionError):
         ScopedRng().call((2,), lambda: draws()[0] / 0)
     assert draws() == expected
+
+
+@pytest.mark.parametrize("copies_memory", [True, False])
+def test_a_sandbox_draws_as_the_libraries_own_seeding_would(copies_memory, monkeypatch):
+    assert rng._PYTHONS_MEMORY is not None
+    if not copies_memory:
+        monkeypatch.setattr(rng, "_PYTHONS_MEMORY", None)
+    draws()
+    before = random.getstate()
+    assert ScopedRng().call_seeded((2**62, 2**32 - 1, 2**31), draws) == [
+        torch.randn((), generator=torch.Generator().manual_seed(2**62)).item(),
+        np.random.RandomState(2**32 - 1).normal(),
+        random.Random(2**31).gauss(0, 1),
+    ]
+    assert random.getstate() == before
 
 
 @pytest.mark.parametrize("kind", ["mps", "xpu"])
