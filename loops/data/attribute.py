@@ -18,6 +18,7 @@ from loops.data.values import ABSENT
 from loops.runtime.digests import sample
 from loops.runtime.reachable import children
 from loops.runtime.rng import GLOBAL_GENERATORS
+from loops.runtime.secrets import holds_a_secret
 from loops.runtime.watch import (
     CONTAINERS,
     MOST_ITEMS,
@@ -116,10 +117,12 @@ class Attribute:
 
     @property
     def is_state(self) -> bool:
-        """Whether it is neither a log, nor what a first read sets up again after a restart."""
+        """Whether it is neither a log, nor a secret, nor what a first read sets up again."""
         value = self.value
         if is_generator(value):
             return True
+        if holds_a_secret(value, self.name):
+            return False
         if self.changed_by != {By.READING}:
             return self.stands_alone
         if type(value) is list and self.is_cache and self._began_blank() and not self.assignments:

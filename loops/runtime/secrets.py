@@ -30,3 +30,10 @@ def masked(value: Any, name: object = "") -> Any:
             value if all(a is b for a, b in zip(found, value, strict=True)) else type(value)(found)
         )
     return value
+
+
+def holds_a_secret(value: object, name: object) -> bool:
+    """Whether a text does, or a small dict of texts such as a request's headers."""
+    if type(value) is dict and len(value) < 64:
+        return any(type(one) is str and holds_a_secret(one, key) for key, one in value.items())
+    return isinstance(value, str) and masked(value, name) is not value

@@ -19,7 +19,7 @@ from loops.runtime.libraries import is_scripts, methods_of, package_of
 from loops.runtime.ranks import RankGroup
 from loops.runtime.reachable import children
 from loops.runtime.readback import Request, reading_ahead
-from loops.runtime.secrets import masked
+from loops.runtime.secrets import holds_a_secret
 from loops.runtime.watch import CONTAINERS, SCALARS, Contents, Packing, filled, unpacked
 from loops.state.objects import UserObjects, has_state
 from loops.state.parts import Part
@@ -231,7 +231,7 @@ class FoundState:
             return None if is_log else LeftBehind(why, matters)
         if value is ABSENT:
             return {}
-        if _has_a_secret(value, name):
+        if holds_a_secret(value, name):
             return None
         if clock := clock_of(name, value):
             return {"clock": clock} if value <= time.time() else None
@@ -368,13 +368,6 @@ def shared_among(ranks: RankGroup, records: Mapping[str, Any]) -> list[str]:
 def _of_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     parts = {name: dense_parts(one) for name, one in tensors.items()}
     return {"tensors": parts, "is_sharded": any(map(is_dtensor, tensors.values()))}
-
-
-def _has_a_secret(value: object, name: str) -> bool:
-    """In a text, or in a small dict of texts such as a request's headers."""
-    if type(value) is dict and len(value) < 64:
-        return any(type(one) is str and _has_a_secret(one, key) for key, one in value.items())
-    return isinstance(value, str) and masked(value, name) is not value
 
 
 def _is_an_iterator(value: object) -> bool:

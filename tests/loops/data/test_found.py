@@ -270,6 +270,26 @@ def test_what_cannot_be_saved_is_named_before_and_after_a_resume(new):
     assert (resumed._difference, set_again._difference) == (problem, None)
 
 
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("api_key", str),
+        ("hf_auth_token", str),
+        ("db_pass", str),
+        ("url", "https://host/shard.tar?sig={}".format),
+        ("headers", lambda secret: {"Authorization": f"Bearer {secret}"}),
+    ],
+)
+def test_a_secret_that_the_script_renews_is_neither_stored_nor_brought_back(name, form):
+    first, resumed = (ResumableLoader(DataLoader(Rows(**{name: form(one)}), 2)) for one in "ab")
+    next(iter(first))
+    setattr(first.dataset, name, form("renewed"))
+    assert "renewed" not in repr(state := first.state_dict())
+    resumed.load_state_dict(state)
+    list(resumed)
+    assert getattr(resumed.dataset, name) == form("b")
+
+
 def test_a_position_without_found_state_leaves_what_the_script_has_restored():
     loader = ResumableLoader(DataLoader(Rows(draw, rng=random.Random(1), table=np.zeros(1))))
     state = {key: one for key, one in loader.state_dict().items() if key != "adjustments"}
