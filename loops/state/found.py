@@ -21,7 +21,7 @@ from loops.runtime.reachable import children
 from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.secrets import holds_a_secret
 from loops.runtime.watch import CONTAINERS, SCALARS, Contents, Packing, filled, unpacked
-from loops.state.objects import UserObjects, has_state
+from loops.state.objects import UserObjects
 from loops.state.parts import Part
 from loops.state.search import ABSENT, OF_THE_SCRIPT, Holder, Search, Whole
 from tensorstore_fmt.internal import check, is_dtensor
@@ -147,16 +147,17 @@ class FoundState:
         """A quick one of what is at a path now. 0 stands for nothing."""
         with suppress(Exception):  # The script's own `state_dict` may raise anything.
             value = self._value_at(path)
+            mark = ["new state"] if self._search.holds_new_state(value) else []
             if is_scripts(type(value)) and not isinstance(value, (*CONTAINERS, torch.Tensor)):
                 value = dict(children(value))
-            return 0 if value is ABSENT else Contents().add([value], "", {}).digest()
+            return 0 if value is ABSENT else Contents().add([value, *mark], "", {}).digest()
         return 0
 
     def _value_at(self, path: str) -> Any:
         search = self._search
         if path in search.trained:
             return search.trained[path]
-        if (whole := search.wholes.get(path)) is not None:
+        if (whole := search.whole_at(path)) is not None:
             return search.tensors_of(whole) if whole.layers else whole.value.state_dict()
         holder, name = search.attribute_at(path) or (None, "")
         return ABSENT if holder is None else holder.read().get(name, ABSENT)
@@ -203,7 +204,7 @@ class FoundState:
         return type(holder.read().get(name)) in kinds and any(map(_STOPS.intersection, names))
 
     def _record(self, path: str) -> dict[str, Any] | LeftBehind | None:
-        search, whole = self._search, self._search.wholes.get(path)
+        search, whole = self._search, self._search.whole_at(path)
         why = "it is behind a closure or a global" if self._saves else "it is not in the checkpoint"
         if path in search.trained:
             if not self._saves:
@@ -223,14 +224,16 @@ class FoundState:
         holder, name = place
         value, first = holder.read().get(name, ABSENT), holder.first.get(name, ABSENT)
         watch = holder.watches.get(name)
-        is_log = value is first and (watch is None or watch.has_only_grown())
+        has_new_state = search.holds_new_state(value)
+        is_log = value is first and (watch is None or watch.has_only_grown()) and not has_new_state
         had_arrays = watch is not None and bool(watch.contents.arrays)
-        matters = had_arrays and not is_log
+        matters = has_new_state or (had_arrays and not is_log)
         if holder.owner is None:
-            matters |= has_state(value) and value is not first and id(value) not in search.seen
             return None if is_log else LeftBehind(why, matters)
         if value is ABSENT:
-            return {}
+            # A module keeps a layer or a parameter elsewhere than the None that stood for it.
+            is_moved = isinstance(holder.owner, nn.Module) and _is_registered(holder.owner, name)
+            return None if is_moved else {}
         if holds_a_secret(value, name):
             return None
         if clock := clock_of(name, value):
@@ -239,7 +242,6 @@ class FoundState:
             return {"alias": number, "is_itself": id(value) in search.saved}
         found = self._packed(lambda: Packing(value, watch, first, search.seen, self._limit))
         if isinstance(found, LeftBehind):
-            matters |= has_state(value) and id(value) not in search.seen
             return None if is_log and isinstance(value, list) else LeftBehind(found.reason, matters)
         if isinstance(value, str | os.PathLike) and os.path.isabs(value) and os.path.exists(value):
             return found | {"is_path": True}
@@ -305,7 +307,7 @@ class FoundState:
         for path in [path for path in self._changed if path not in records]:
             # The run has gone back, in this process, to before it changed.
             holder, name = self._search.attribute_at(path) or (None, "")
-            if holder and holder.owner is not None and path not in self._search.wholes:
+            if holder and holder.owner is not None and not self._search.whole_at(path):
                 _assign(holder.owner, name, holder.first.get(name, ABSENT), False)
         for path, record in records.items():
             if not self._is_left_out(path):
@@ -328,7 +330,7 @@ class FoundState:
                 filled(dense_parts(live[""].grad)[0], gradient)
             elif gradient is not None:
                 live[""].grad = gradient.to(live[""].device)
-        elif whole is not None:
+        elif whole is not None and not whole.layers and record.get("value") is not None:
             _load_state(whole.value, unpacked(None, record, self._device))
         elif (place := search.attribute_at(path)) and place[0].owner is not None:
             holder, name = place
@@ -368,6 +370,10 @@ def shared_among(ranks: RankGroup, records: Mapping[str, Any]) -> list[str]:
 def _of_tensors(tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
     parts = {name: dense_parts(one) for name, one in tensors.items()}
     return {"tensors": parts, "is_sharded": any(map(is_dtensor, tensors.values()))}
+
+
+def _is_registered(module: nn.Module, name: str) -> bool:
+    return name in module._modules or name in module._parameters or name in module._buffers
 
 
 def _is_an_iterator(value: object) -> bool:

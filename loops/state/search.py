@@ -44,6 +44,8 @@ _OF_ONE_PROCESS = frozenset(
 """The supported libraries' flags, caches and clocks, which would be untrue in another process."""
 _LAST_NAME = re.compile(r"(.*(?:\.|-> ))([^. ]*)")
 
+Read = Callable[[], Mapping[str, Any]]
+
 
 @dataclass(eq=False)
 class Holder:
@@ -52,7 +54,7 @@ class Holder:
     prefix: str
     owner: Any
     """The object, if what it holds may be saved and put back."""
-    read: Callable[[], Mapping[str, Any]]
+    read: Read
     ignored: frozenset[str] = frozenset()
     first: dict[str, Any] = field(default_factory=dict)
     watches: dict[str, Watch] = field(default_factory=dict)
@@ -95,6 +97,21 @@ class Search:
         found = _LAST_NAME.fullmatch(path)
         holder = found and self.holders.get(found[1])
         return (holder, found[2]) if found and holder else None
+
+    def whole_at(self, path: str) -> Whole | None:
+        """None if there was none, or if training has put something else in its place."""
+        whole, (holder, name) = self.wholes.get(path), self.attribute_at(path) or (None, "")
+        if whole and holder and holder.first.get(name) is whole.value:
+            return whole if holder.read().get(name) is whole.value else None
+        return whole
+
+    def holds_new_state(self, value: object) -> bool:
+        """Whether it is or has a module, or another object with a state, that training has made."""
+        held = (one for _, one in Contents().add(value, "", {}).objects)
+        return any(
+            id(one) not in self.seen and not isinstance(one, type) and has_state(one)
+            for one in held
+        )
 
     def follow(self, holder: Holder, name: str, value: object) -> bool:
         """If an attribute's object was made anew, as a meter is, the new one stands for it."""
@@ -201,7 +218,18 @@ class Search:
                 whole.layers.append((name, layer))
         self.seen |= {id(one): one for one in (module, *self.tensors_of(whole).values())}
         for name, layer in whole.layers:
-            self._add_holder(f"{path}.{name}" if name else path, layer, can_save)
+            read = functools.partial(self._with_new_layers, layer, dict(layer._modules))
+            self._add_holder(f"{path}.{name}" if name else path, layer, can_save, read)
+
+    def _with_new_layers(self, layer: nn.Module, first: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A layer's attributes, and its new layers that have tensors, which `tensors_of` lacks."""
+        new = {
+            name: one
+            for name, one in layer._modules.items()
+            if one is not None and one is not first.get(name)
+            if any(id(own) not in self.seen for own in chain(one.parameters(), one.buffers()))
+        }
+        return {**_of_a_layer(layer), **new} if new else _of_a_layer(layer)
 
     def tensors_of(self, whole: Whole) -> dict[str, torch.Tensor]:
         """A module's parameters and persistent buffers, without those that are saved anyway."""
@@ -223,17 +251,17 @@ class Search:
         hooks = (hook for one, name in places for hook in (getattr(one, name, None) or {}).values())
         return sum(is_scripts(getattr(hook, "func", hook)) for hook in hooks)
 
-    def _add_holder(self, path: str, owner: Any, can_save: bool) -> None:
+    def _add_holder(self, path: str, owner: Any, can_save: bool, read: Read | None = None) -> None:
         kind: Any = type(owner)
         ignored, queue = ignored_in(kind), self._given if can_save else self._captured
-        read: Callable[[], Mapping[str, Any]] = lambda: dict(children(owner))  # noqa: E731
         if isinstance(owner, nn.Module):
-            read = functools.partial(_of_a_layer, owner)
+            read = read or functools.partial(_of_a_layer, owner)
             for name, parameter in owner._parameters.items():
                 self._add_hooks(f"{path}.{name}", parameter, _TENSOR_HOOKS)
                 if name.endswith(("_orig", "_v")):  # Each forward pass derives the weight anew.
                     ignored |= {name.rpartition("_")[0]}
             self._add_hooks(path, owner, _HOOKS)
+        read = read or (lambda: dict(children(owner)))
         self._watch(Holder(f"{path}.", owner if can_save else None, read, ignored), queue)
         if id(kind) not in self.seen:
             self.seen[id(kind)] = kind
@@ -275,7 +303,7 @@ class Search:
 
         self._add_variables(f"{path} -> ", read)
 
-    def _add_variables(self, prefix: str, read: Any, queue: Any = None) -> None:
+    def _add_variables(self, prefix: str, read: Read, queue: Any = None) -> None:
         self._watch(Holder(prefix, None, read), self._captured if queue is None else queue)
 
     def _watch(self, holder: Holder, queue: deque[tuple[str, Any]]) -> None:

@@ -147,6 +147,87 @@ def test_an_average_behind_a_closure_is_named_at_once_and_never_verified(tmp_pat
         assert verdict(given()).verified is False
 
 
+class Layers(nn.Module):
+    def __init__(self, change, **attributes):
+        super().__init__()
+        for name, value in (attributes | {"change": change}).items():
+            setattr(self, name, value)
+
+    forward = Loss.__call__
+
+
+def at_the_second_step(put):
+    """A loss's `change` that has no effect on the steps, as an average of the weights has none."""
+
+    def change(loss):
+        loss.steps += 1
+        if loss.steps == 2:
+            put(loss, nn.Linear(1, 1))
+        return 1
+
+    return change
+
+
+def assign(loss, module):
+    loss.teacher = module
+
+
+def in_a_closure():
+    made = {}
+    return Loss(at_the_second_step(lambda _, module: made.update(teacher=module)), steps=0)
+
+
+LATE_MODULES = {
+    "None at first": lambda: Loss(at_the_second_step(assign), steps=0, teacher=None),
+    "replaced": lambda: Loss(at_the_second_step(assign), steps=0, teacher=nn.Linear(1, 1)),
+    "in a list": lambda: Loss(
+        at_the_second_step(lambda loss, module: loss.teachers.append(module)), steps=0, teachers=[]
+    ),
+    "in a closure": in_a_closure,
+    "in a module": lambda: Loss(
+        at_the_second_step(lambda loss, module: assign(loss.inner, module)),
+        steps=0,
+        inner=Layers(None, teacher=None),
+    ),
+    "replaced in a module": lambda: Loss(
+        at_the_second_step(lambda loss, module: assign(loss.inner, module)),
+        steps=0,
+        inner=Layers(None, teacher=nn.Linear(1, 1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("make", LATE_MODULES.values(), ids=LATE_MODULES)
+def test_a_module_that_training_makes_is_named_and_never_verified(make, tmp_path):
+    with pytest.warns(loops.Notice, match="no snapshot holds it: .*(teacher|made)"):
+        interrupt(arguments(tmp_path, make(), check_after_signal=True), 4)
+    with pytest.warns(loops.Notice, match="is not exact: .*(teacher|made)"):
+        assert verdict(arguments(tmp_path, make())).verified is False
+
+
+def test_a_module_that_training_drops_stays_dropped(tmp_path):
+    def given(directory):
+        drop = at_the_second_step(lambda loss, _: assign(loss, None))
+        change = lambda loss: drop(loss) + (loss.teacher is None)  # noqa: E731
+        return arguments(directory, Loss(change, steps=0, teacher=nn.Linear(1, 1)))
+
+    interrupt(given(tmp_path), 4)
+    assert outcome(given(tmp_path)) == outcome(given(None))
+
+
+def test_a_layer_without_weights_that_is_made_at_its_first_use_is_made_again(tmp_path):
+    def change(loss):
+        if loss.squash is None:
+            loss.squash = nn.Tanh()
+        return loss.squash(torch.ones(()))
+
+    def given(directory):
+        return arguments(directory, Layers(change, squash=None))
+
+    interrupt(given(tmp_path), 4)
+    assert outcome(given(tmp_path)) == outcome(given(None))
+
+
 def test_a_list_that_only_collects_a_log_is_no_alarm(tmp_path):
     def given():
         log = []
