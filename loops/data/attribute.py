@@ -14,12 +14,12 @@ import numpy as np
 import torch
 
 import tensorstore_fmt as tsf
-from loops.data.values import ABSENT
 from loops.runtime.digests import sample
 from loops.runtime.reachable import children
 from loops.runtime.rng import GLOBAL_GENERATORS
 from loops.runtime.secrets import holds_a_secret
 from loops.runtime.watch import (
+    ABSENT,
     CONTAINERS,
     MOST_ITEMS,
     SCALARS,

@@ -129,9 +129,13 @@ class EpochSetter:
         self._calls.count, self._calls.latest = before
 
     def _now(self) -> int | None:
-        names = NAMES_OF_THE_EPOCH if self.can_be_set else ()
-        found = (getattr(self.target, name, None) for name in names)
-        return next((int(one) for one in found if isinstance(one, int | np.integer)), None)
+        return epoch_of(self.target) if self.can_be_set else None
+
+
+def epoch_of(target: object) -> int | None:
+    """The epoch that a sampler or a dataset shows in an attribute, if it does."""
+    found = (getattr(target, name, None) for name in NAMES_OF_THE_EPOCH)
+    return next((int(one) for one in found if isinstance(one, int | np.integer)), None)
 
 
 def _number(value: object) -> int | None:

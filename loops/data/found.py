@@ -10,7 +10,6 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from itertools import chain, islice
 from typing import Any
 
@@ -20,20 +19,23 @@ import tensorstore_fmt as tsf
 from loops.data.attribute import Attribute, By, Record, is_global
 from loops.data.epochs import NAMES_OF_THE_EPOCH
 from loops.data.holders import MOST_HOLDERS, generators_in, holders_in, note_change
-from loops.data.values import ABSENT, is_same
 from loops.runtime.digests import digest
+from loops.runtime.reachable import OF_EVERY_MODULE, is_left_out
+from loops.runtime.watch import ABSENT, is_unchanged
 from tensorstore_fmt.internal import is_generator
 
 Values = dict[str, Record]
 
-_NEVER_SAVED = frozenset(vars(torch.nn.Module()))
 _SECRET = re.compile(r"(^|_)(token|secret|password|credentials?|(api|access)_key)$")
 _TIME_BETWEEN_SEARCHES = 200
 """With a position after every batch, large values are compared in this part of the time."""
 
 
-class FoundState:
-    """Call `before_a_read` before each read, and `note` after it.
+class DataState:
+    """Finds the attributes that change in a loader's objects, and saves and restores them.
+
+    Unlike the run's `FoundState`, it tells the script's changes from those of reading, which a
+    resume may repeat. Call `before_a_read` before each read, and `note` after it.
 
     What reading changes in a stream is not held here, since a resume reads the stream again.
     """
@@ -51,14 +53,13 @@ class FoundState:
         found = chain(others, *(holders_in(*root) for root in roots.items()))
         unique = {id(one): (path, one) for path, one in reversed([*islice(found, MOST_HOLDERS)])}
         self._holders = dict(reversed(unique.values()))
-        self._noted: list[list[Any]] = [
-            [path, vars(one), dict(vars(one))] for path, one in self._holders.items()
-        ]
-        self._views = [*(now.values() for _, now, _ in self._noted), [ABSENT]]
+        self._live = {path: vars(one) for path, one in self._holders.items()}
+        self._noted = {path: dict(now) for path, now in self._live.items()}
+        self._views = [*(now.values() for now in self._live.values()), [ABSENT]]
         self._last = [*chain(*self._views)]
         """The values of all attributes in a row, and a mark for their end, for a quick look."""
         self._attributes: dict[str, Attribute] = {}
-        for path, _, first in self._noted:
+        for path, first in self._noted.items():
             for name, value in first.items():
                 self._add(path, name, value)
         direct = {id(one.first) for one in self._attributes.values()}
@@ -67,11 +68,13 @@ class FoundState:
         every = self._attributes.items()
         self._generators = {path: one for path, one in every if is_generator(one.first)}
         self._unchanged = {
-            path: one for path, one in every if one.watch and not _is_the_systems(one.first)
+            path: one
+            for path, one in every
+            if one.watch and not isinstance(one.first, random.SystemRandom)
         }
         self._changed: dict[str, Attribute] = {}
         self._filling: list[Attribute] = []
-        self._left_out: list[str] = []
+        self._left_out: Sequence[str] = ()
         self._reads = self._saved_at = 0
         self._searches = False
         """Changes in place are looked for around this read."""
@@ -85,7 +88,7 @@ class FoundState:
     def _add(self, path: str, name: str, first: Any) -> Attribute | None:
         holder = self._holders.get(path)
         is_epoch = name in NAMES_OF_THE_EPOCH and hasattr(holder, "set_epoch")
-        if holder is None or is_epoch or name in _NEVER_SAVED or _SECRET.search(name):
+        if holder is None or is_epoch or name in OF_EVERY_MODULE or _SECRET.search(name):
             return None
         if is_global(first):
             return None
@@ -95,13 +98,13 @@ class FoundState:
         return self._attributes[key]
 
     def leave_out(self, patterns: Sequence[str]) -> None:
-        self._left_out = [one + below for one in patterns for below in ("", "[.[ ]*")]
+        self._left_out = patterns
 
     def not_left_out(self, paths: Iterable[str]) -> list[str]:
         return [path for path in paths if not self._is_left_out(path)]
 
     def _is_left_out(self, path: str) -> bool:
-        return any(fnmatchcase(path, pattern) for pattern in self._left_out)
+        return is_left_out(path, self._left_out)
 
     # Noticing changes
 
@@ -146,14 +149,12 @@ class FoundState:
 
     def _assigned(self) -> dict[str, Attribute]:
         found, self._last = {}, [*chain(*self._views)]
-        for noted in self._noted:
-            path, now, before = noted
-            if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
-                noted[2] = dict(now)
-                for name, value in noted[2].items():
-                    old = before.get(name, ABSENT)
-                    if _differ(old, value) and (attribute := self._add(path, name, old)):
-                        found[f"{path}.{name}"] = attribute
+        for path, now in self._live.items():
+            before, self._noted[path] = self._noted[path], dict(now)
+            for name, value in self._noted[path].items():
+                old = before.get(name, ABSENT)
+                if not is_unchanged(old, value) and (one := self._add(path, name, old)):
+                    found[f"{path}.{name}"] = one
         return found
 
     def _mark(self, found: dict[str, Attribute], by: By) -> None:
@@ -257,7 +258,8 @@ class FoundState:
                 one.changed_by = one.changed_by or {By.READING if path in read else By.SCRIPT}
                 one.stands_alone = True
                 if one.value is not one.first:
-                    one.assignments = max(one.assignments, 1 if _is_container(one) else 2)
+                    is_container = isinstance(one.value, dict | list | set)
+                    one.assignments = max(one.assignments, 1 if is_container else 2)
                 if self._unchanged.pop(path, None) and path in read:
                     self._filling.append(one)
                 self._changed[path] = one
@@ -350,17 +352,5 @@ def _is_lazy(attribute: Attribute) -> bool:
     return is_set_once or (attribute.assignments > 0 and _cannot_be_saved(attribute))
 
 
-def _is_container(attribute: Attribute) -> bool:
-    return isinstance(attribute.value, dict | list | set)
-
-
 def _is_handle(value: object) -> bool:
     return hasattr(type(value), "close")
-
-
-def _is_the_systems(value: object) -> bool:
-    return isinstance(value, random.SystemRandom)
-
-
-def _differ(one: Any, other: Any) -> bool:
-    return one is not other and not (isinstance(one, int | float | str) and is_same(one, other))

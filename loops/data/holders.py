@@ -12,6 +12,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
 
 from loops.data.hugging_face import is_stream
 from loops.data.source import Stateful, can_be_rebuilt, owned_generators, samplers_of
+from loops.runtime.libraries import package_of
 from loops.runtime.reachable import children
 
 MOST_HOLDERS = 32
@@ -55,7 +56,7 @@ def holders_in(path: str, value: Any, depth: int = 5) -> Iterator[tuple[str, Any
 
 
 def _is_helper(part: object, owner: object) -> bool:
-    package, owners = (type(one).__module__.partition(".")[0] for one in (part, owner))
+    package, owners = package_of(type(part)), package_of(type(owner))
     is_host = any(hasattr(type(part), name) for name in ("fit", "train", "save_pretrained"))
     return package in (owners, "__main__") and package not in ("datasets", "torch") and not is_host
 

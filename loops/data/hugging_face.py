@@ -32,8 +32,7 @@ def must_keep_its_epoch(dataset: Any) -> bool:
     """
     if is_stream(dataset) and not any(_shuffles(dataset._ex_iterable)):
         return True
-    found = (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
-    return any(map(_chooses_by_position, found))
+    return any(map(_chooses_by_position, _stages_in(dataset)))
 
 
 def _chooses_by_position(stage: Any) -> bool:
@@ -45,14 +44,12 @@ def _chooses_by_position(stage: Any) -> bool:
 
 
 def draws_at_random(dataset: object) -> bool:
-    found = (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
-    return any(hasattr(stage, "generator") for stage in found)
+    return any(hasattr(stage, "generator") for stage in _stages_in(dataset))
 
 
 def has_no_seed(dataset: object) -> bool:
     """Without a seed, numpy takes 128 bits from the system."""
-    found = (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
-    bits = (one.generator.bit_generator for one in found if hasattr(one, "generator"))
+    bits = (one.generator.bit_generator for one in _stages_in(dataset) if hasattr(one, "generator"))
     entropies = (getattr(one.seed_seq, "entropy", None) for one in bits)
     return any(isinstance(one, int) and one.bit_length() > 96 for one in entropies)
 
@@ -96,6 +93,10 @@ def _streams_in(value: object, depth: int = _WRAPPERS_SEARCHED) -> Iterator[Any]
     elif depth and "datasets" in sys.modules:
         for _, part in children(value):
             yield from _streams_in(part, depth - 1)
+
+
+def _stages_in(dataset: object) -> Iterator[Any]:
+    return (one for stream in _streams_in(dataset) for one in stages(stream._ex_iterable))
 
 
 def _shuffles(stage: Any) -> Iterator[Any]:

@@ -23,8 +23,9 @@ from loops.data.loader import ResumableLoader
 from loops.data.passes import Passes
 from loops.data.probing import LARGEST_UNDONE, steady_parts
 from loops.data.source import length_of, samplers_of
-from loops.data.summary import file_name, is_table, spread, summary
+from loops.data.summary import file_name, is_arrow, spread, summary
 from loops.runtime.digests import digest
+from loops.runtime.libraries import closure_of
 from loops.runtime.reachable import children, step_to
 from tensorstore_fmt.internal import is_generator
 
@@ -188,7 +189,7 @@ class _Fingerprint:
         count = len(column)
         if _is_blank(column):
             return
-        first = None if is_table(column) or hasattr(column, "iloc") else column[0]
+        first = None if is_arrow(column) or hasattr(column, "iloc") else column[0]
         is_short = isinstance(column, list | tuple) and count <= _FILES_SORTED
         are_files = is_short and file_name(first) is not None
         if _is_permutation(column):
@@ -243,7 +244,7 @@ def _is_indexed(value: object) -> bool:
 
 def _is_column(value: object) -> bool:
     is_plain = isinstance(value, list | tuple | range | torch.Tensor | np.ndarray)
-    return is_plain or is_table(value) or hasattr(type(value), "iloc")
+    return is_plain or is_arrow(value) or hasattr(type(value), "iloc")
 
 
 def _is_record(value: Any, length: int | None) -> bool:
@@ -295,7 +296,7 @@ def _tokenizers_in(value: Any, depth: int) -> Iterator[Any]:
         elif inspect.ismethod(value):
             parts = [value.__self__]
         elif inspect.isfunction(value):
-            parts = [cell.cell_contents for cell in value.__closure__ or ()]
+            parts = list(closure_of(value).values())
             parts += map(value.__globals__.get, value.__code__.co_names)
         for part in parts:
             yield from _tokenizers_in(part, depth - 1)

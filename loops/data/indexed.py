@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 from loops.data.adjustments import Adjustments
 from loops.data.attribute import By
 from loops.data.epochs import EpochSetter
-from loops.data.found import FoundState
+from loops.data.found import DataState
 from loops.data.order import Drawing, Drawn, Order
 from loops.data.rounds import Indices, after, assign_to_ranks, chunks
 from loops.data.seeding import PassSeeds
@@ -349,7 +349,7 @@ class _Fetch:
         self._set_epoch, self._batched = set_epoch, batched
         self._rng = ScopedRng()
         self._epoch: Epoch | None = None
-        self._found: FoundState | None = None
+        self._found: DataState | None = None
         self._may_draw = True
 
     def enter(self, epoch: Epoch) -> None:
@@ -360,7 +360,7 @@ class _Fetch:
     def __getitem__(self, task: FetchTask) -> tuple[Any, list[str]]:
         """In a worker: the batch, and the paths of the state that reading has changed."""
         if self._found is None:
-            self._found = FoundState({"collate_fn": self.collate, "dataset": self.dataset})
+            self._found = DataState({"collate_fn": self.collate, "dataset": self.dataset})
         if opens := task[0] != self._epoch:
             self.enter(task[0])
         self._found.before_a_read(opens=opens, is_alone=not opens)

@@ -9,9 +9,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from loops.data.indexed import IndexedSource
+from loops.data.relocation import for_these_ranks, position_in
 from loops.data.source import Batches, Position, fingerprint, makes_new_batches
 from loops.data.sources import Sources, TurnTakingSources
-from loops.data.streams import StreamSource
+from loops.data.stream_source import StreamSource
 from loops.data.unseeded import unseeded_parts
 from loops.errors import notify
 from loops.runtime import signals
@@ -41,7 +42,12 @@ class ResumableLoader(Generic[B]):
     seed, the epoch and the batch's number.
 
     As with the loader that it wraps, and whose attributes it has, each iterator begins a new epoch.
-    Only the first after `load_state_dict` or `seek` gives the rest of the epoch that it is in.
+    Only the first after `load_state_dict` or `seek` gives the rest of the epoch that it is in. A
+    look at the very first batch, as with `next(iter(loader))`, does not count as an epoch.
+
+    If the script seeds torch or the loader's `generator` before a pass, that pass and the later
+    ones follow from the new seed. That does not hold with `seed`, while `fit` runs, where the ranks
+    rely on a common seed, or for a stream whose persistent workers have started.
 
     Args:
         loader: A `DataLoader`, a list of batches or any other iterable of batches.
@@ -49,8 +55,10 @@ class ResumableLoader(Generic[B]):
             global generators and the loader's own, and a saved position brings its seed back.
         share: Whether the data is divided among the ranks here. By default it is if all have the
             same, for which they must make the loader together.
-        even: Give every rank the same number of batches, as training needs. With False, as for
-            validation, no sample is ever repeated and a rank may get a batch fewer.
+        even: Give every rank the same number of batches, as training needs. A sample is
+            repeated only where there are too few to go round, and a stream or `drop_last` drops
+            the last incomplete round. With False, as for validation, no sample is ever repeated
+            and a rank may get a batch fewer.
         replay: True never uses a stream's own `state_dict`, and False always does. By default a
             resume takes the quickest way that reproduces the saved position's digests, and gives a
             `Notice` if none does.
@@ -75,9 +83,8 @@ class ResumableLoader(Generic[B]):
         replay: bool | None = None,
     ) -> None:
         by_index = hasattr(loader, "__getitem__") and not isinstance(loader, Dataset)
-        if not (isinstance(loader, Iterable) or by_index) or isinstance(
-            loader, str | bytes | Mapping
-        ):
+        is_iterable = isinstance(loader, Iterable) or by_index
+        if not is_iterable or isinstance(loader, str | bytes | Mapping):
             raise TypeError(
                 "Expected a DataLoader, a list of batches or another iterable of batches, not a "
                 f"{type(loader).__name__}. Wrap a dataset in torch.utils.data.DataLoader."
@@ -101,7 +108,6 @@ class ResumableLoader(Generic[B]):
         self._later: Mapping[str, Any] | None = None
         """The found state of a loaded position, as it was at the place that was read ahead to."""
         self._reports = True
-        self._keeps_seeds = False
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "data":
@@ -190,12 +196,12 @@ class ResumableLoader(Generic[B]):
             yield batch
 
     def _follow_the_script(self) -> None:
-        if self._position.batch == 0 and self._batches is None and not self._keeps_seeds:
+        if self._position.batch == 0 and self._batches is None:
             self._sources.follow_the_script(self._position.epoch)
 
     def _keep_seeds(self, keeps: bool) -> None:
         """A run seeds the global generators itself, which must not count as the script's doing."""
-        self._keeps_seeds = keeps
+        self._sources.keep_seeds(keeps)
 
     def _can_be_left(self) -> bool:
         """An iterator goes on after a `break`, in a plain loop too."""
@@ -310,11 +316,9 @@ class ResumableLoader(Generic[B]):
 
     def _account(self) -> tuple[list[str], list[str]]:
         """The paths that a position holds unasked, and what will make a resume inexact."""
-        adjustments, source = self._adjustments, self._sources.current
-        adjustments.found.before_a_save(searches=True)
-        paths, problems = adjustments.found.account()
-        paths += source.state_in_workers if isinstance(source, IndexedSource) else []
-        paths += [f"sampler.{one.partition('.')[2]}" for one in adjustments.attributes.state_dict()]
+        paths, problems = self._adjustments.account()
+        if isinstance(source := self._sources.current, IndexedSource):
+            paths += source.state_in_workers
         return sorted(set(paths)), problems + unseeded_parts(self.data)
 
     # The position
@@ -356,14 +360,13 @@ class ResumableLoader(Generic[B]):
         with signals.reading:
             cursor = self._sources.current.freeze_cursor(position.cursor)
         self._adjustments.note()
-        reseeding = None if self._keeps_seeds else self._sources.reseeding
         return {
             "epoch": position.epoch,
             "position": position.batch,
-            "kind": self._kind(),
+            "kind": self._sources.kind,
             "mark": cursor,
             **self._sources.state_dict(),
-            "reseeding": reseeding and reseeding.state_dict(),
+            "reseeding": self._sources.reseeding_state(),
             "fingerprint": dict(self.fingerprint),
             "adjustments": self._adjustments.state_dict(),
             "later": self._later,
@@ -386,29 +389,9 @@ class ResumableLoader(Generic[B]):
                 f"This is not the state of a ResumableLoader: it lacks {sorted(missing)}."
             )
         self._adopt_seeds(state)
-        if self._sources.reseeding is not None and not self._keeps_seeds:
-            if state.get("reseeding") is None:
-                self._sources.reseeding = None
-            else:
-                self._sources.reseeding.load_state_dict(state["reseeding"])
-        saved = {"kind": state["kind"], **state["fingerprint"]}
-        now = {"kind": self._kind(), **self.fingerprint}
-        if self._sources.given_seed is not None:
-            saved, now = {"seed": state["seed"], **saved}, {"seed": self.seed, **now}
-        changes = [
-            f"{name} was {saved.get(name)} and is {value}"
-            for name, value in now.items()
-            if saved.get(name) != value
-        ]
-        if changes:
-            notify(
-                f"The data has changed since its position was saved: {'; '.join(changes)}. "
-                "The batches from here on differ from an unbroken run's."
-            )
-        position = Position(state["epoch"], state["position"], state["mark"], not changes)
-        if state["kind"] != self._kind():
-            position = Position(position.epoch)
-        self._move(self._for_these_ranks(position, state["ranks"], bool(state["shared"])))
+        self._sources.load_reseeding(state.get("reseeding"))
+        position = position_in(state, self._sources, self.fingerprint)
+        self._move(for_these_ranks(position, state, self._sources))
         in_mid_pass = position.batch > 0 and position.comparable
         adjustments = state.get("adjustments", {})
         same_ranks = state["ranks"] == self._sources.share.ranks
@@ -463,9 +446,6 @@ class ResumableLoader(Generic[B]):
     def _workers(self) -> int:
         return self.data.num_workers if isinstance(self.data, DataLoader) else 0
 
-    def _kind(self) -> str:
-        return "indexed" if self._sources.stream is None else "stream"
-
     def _frozen(self) -> Position:
         self._adjustments.found.look()
         cursor = self._sources.current.freeze_cursor(self._position.cursor, reads=False)
@@ -478,27 +458,6 @@ class ResumableLoader(Generic[B]):
         if self._batches is not None:
             self.close()
         self._position, self._pass, self._difference = position, None, None
-
-    def _for_these_ranks(self, position: Position, ranks: int, shared: bool) -> Position:
-        now = self._sources.share.ranks
-        if ranks == now and (shared == self.shared or now == 1):
-            return position
-        if ranks == now:
-            how = "is now" if self.shared else "is no longer"
-            notify(f"The data {how} divided among the ranks, so the run is no longer bit-exact.")
-            return Position(position.epoch, position.batch // (now if self.shared else 1))
-        if (shared or ranks == 1) and (self.shared or now == 1):
-            notify(
-                f"The number of ranks was {ranks} and is {now}. The rest of the epoch is shared "
-                "out anew, each sample once; the run is no longer bit-exact."
-            )
-            return position._replace(comparable=position.comparable and shared == self.shared)
-        notify(
-            f"The number of ranks was {ranks} and is {now}, and each rank has data of its own. "
-            "The epoch goes on from about the same place, so samples may be repeated or missed; "
-            "the run is no longer bit-exact."
-        )
-        return Position(position.epoch, position.batch * ranks // now)
 
 
 class TurnTakingLoader(ResumableLoader[Any]):

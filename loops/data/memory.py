@@ -1,7 +1,6 @@
 """What reading changes in a sampler or a stream, and how to undo that."""
 
 import collections
-import operator
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
@@ -10,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loops.data.values import ABSENT
 from loops.runtime.digests import digest
+from loops.runtime.libraries import package_of
 from loops.runtime.reachable import OBJECTS_SEARCHED, children
 from loops.runtime.rng import GLOBAL_GENERATORS
-from loops.runtime.watch import filled
+from loops.runtime.watch import ABSENT, filled, is_unchanged
 from tensorstore_fmt.internal import generator_state, is_generator, set_generator_state
 
 Changes = dict[Hashable, Callable[[], object]]
@@ -24,6 +23,7 @@ LARGEST_OF_A_DATASET = 1 << 20
 
 _CONTAINERS = (list, set, collections.deque)
 _SCALARS = (bool, int, float, str, bytes)
+_INDEX_TYPES = (torch.int64, torch.int32)
 
 
 class Memory:
@@ -95,16 +95,13 @@ class Memory:
         return False
 
 
-_INDEX_TYPES = (torch.int64, torch.int32)
-
-
 def undo(changes: Changes) -> None:
     for put_back in changes.values():
         put_back()
 
 
 def _is_foreign(value: object) -> bool:
-    package = type(value).__module__.partition(".")[0]
+    package = package_of(type(value))
     return (
         package in ("torch", "numpy")
         or package in sys.stdlib_module_names
@@ -112,12 +109,8 @@ def _is_foreign(value: object) -> bool:
     )
 
 
-def is_unchanged(one: object, other: object) -> bool:
-    return one is other or (type(one) is type(other) and type(one) in _SCALARS and one == other)
-
-
 def _set_item(holder: dict[Any, Any], key: Any, value: Any) -> None:
     if value is ABSENT:
         holder.pop(key, None)
     else:
-        operator.setitem(holder, key, value)
+        holder[key] = value

@@ -17,9 +17,9 @@ from loops.data.holders import changed_in, holders_in
 from loops.data.memory import Memory
 from loops.data.source import owned_generators
 from loops.data.summary import spread, summary
-from loops.data.values import ABSENT
 from loops.runtime.reachable import children
 from loops.runtime.rng import ScopedRng, reseed
+from loops.runtime.watch import ABSENT
 
 LARGEST_UNDONE = 1 << 16
 _SAMPLES, _DRAWS, _PARTS = 4, 3, 16

@@ -5,6 +5,9 @@ sample stays for another round with a chance of one in two, and the oldest in a 
 about log2(n) rounds ago. The state is that of the source and the generator at that round, and a
 count of what was given since. A resume repeats those rounds, with stand-ins for what was in the
 buffer before them, since all of that has left it by now.
+
+That does not bound the time for nested shuffles, or for a wrapper that keeps leftover tokens
+outside its state. `datasets` also finds its place in a shard by reading that from its start.
 """
 
 import json

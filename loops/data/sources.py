@@ -24,8 +24,8 @@ from loops.data.source import (
     makes_new_batches,
     samplers_of,
 )
-from loops.data.stream_reader import Stream
-from loops.data.streams import StreamSource
+from loops.data.stream import Stream
+from loops.data.stream_source import StreamSource
 from loops.data.workers import unchanged
 from loops.runtime.digests import digest
 
@@ -48,12 +48,14 @@ class Sources:
         self.stream: Stream | None = None
         if loader is None or isinstance(self._dataset, IterableDataset):
             self.stream = self._stream(replay)
+        self.kind = "indexed" if self.stream is None else "stream"
         self.adjustments = Adjustments(self._data)
         distributed = dist.is_available() and dist.is_initialized()
         self.process = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         self.share = RankSlice(*self.process, even)
-        self.reseeding = Reseeding(given) if seed is None and not draws_nothing(given) else None
+        self._reseeding = Reseeding(given) if seed is None and not draws_nothing(given) else None
         """None where the passes do not follow the script's seeding."""
+        self._keeps_seeds = False
         self.seeds = DataSeeds.of(given, seed)
         self._draws_its_own = False
         """The ranks have the same data, and each takes a random sample of it."""
@@ -70,13 +72,28 @@ class Sources:
     def length(self) -> int | None:
         return None if self.shared is None else self.current.length()
 
+    def keep_seeds(self, keeps: bool) -> None:
+        """Stop following the script's seeding, or begin to again."""
+        self._keeps_seeds = keeps
+
+    def reseeding_state(self) -> list[int | None] | None:
+        return self._reseeding.state_dict() if self._reseeding and not self._keeps_seeds else None
+
+    def load_reseeding(self, state: Sequence[Any] | None) -> None:
+        if self._reseeding is None or self._keeps_seeds:
+            return
+        if state is None:
+            self._reseeding = None
+        else:
+            self._reseeding.load_state_dict(state)
+
     def follow_the_script(self, epoch: int) -> None:
         """Take new seeds for a pass that begins, if the script has seeded a generator."""
-        if self.reseeding is None or self._must_draw_alike():
+        if self._reseeding is None or self._keeps_seeds or self._must_draw_alike():
             return
         if epoch and self.stream and self._passes.workers_stay:
             return  # They go on with the seeds that they began with, as a plain loader's do.
-        if found := self.reseeding.seeds_after(*self._passes.at(epoch)):
+        if found := self._reseeding.seeds_after(*self._passes.at(epoch)):
             found = found.others("rank", self.share.rank) if self._draws_its_own else found
             earlier = [one for one in self._passes.reseeds if one[0] < epoch]
             self._passes.reseeds = [*earlier, (epoch, found)]

@@ -7,20 +7,15 @@ taken.
 """
 
 import copy
-import types
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader
-
-from loops.data.found import FoundState, Values
-from loops.data.hugging_face import draws_at_random
-from loops.data.memory import LARGEST_OF_A_DATASET, Memory, undo
-from loops.data.repeats import Loaded, beginning
+from loops.data.found import DataState, Values
+from loops.data.memory import Memory, undo
 from loops.data.seeding import PassSeeds
-from loops.data.source import Stateful, makes_new_batches, owned_generators
+from loops.data.source import Stateful
+from loops.data.stream import Loaded, Stream, beginning
 from loops.runtime.digests import chained, host_digest
 from loops.runtime.nested import copy_of
 from loops.runtime.rng import Key, ScopedRng
@@ -33,48 +28,6 @@ _SAMPLES_BETWEEN_STATES = 1024
 """More than Hugging Face's `map` takes at once by default."""
 _END = 0
 """Stands for the digest of the next batch where there is none."""
-
-READ_ONCE = (
-    "The data is an iterator, which can be read only once. For another pass, give an object whose "
-    "__iter__ starts afresh, such as a list or an IterableDataset."
-)
-
-
-@dataclass
-class Stream:
-    """The user's iterable, and how its items become batches."""
-
-    dataset: Any
-    batch_size: int | None
-    """None where the items are batches already."""
-    drop_last: bool
-    collate: Callable[[Any], Any]
-    replay: bool | None
-    """True: never use the stream's own state. False: always use it."""
-    is_fresh: bool
-    """Whether a batch is sure to stay as it is when the next is read."""
-
-    def collate_as(self, loader: DataLoader[Any]) -> None:
-        """A script may give its loader another `collate_fn` between two passes."""
-        self.collate, self.is_fresh = loader.collate_fn, makes_new_batches(loader)
-
-    def state_of(self, holder: object) -> Any:
-        if self.replay or not isinstance(holder, Stateful):
-            return None
-        try:
-            return copy.deepcopy(holder.state_dict())
-        except (AttributeError, NotImplementedError, TypeError):
-            # Wrappers have the method whether or not what they wrap has it, and litdata's datasets
-            # have one that only their own loader can call.
-            if self.replay is False:
-                raise
-            return None
-
-    @property
-    def is_one_shot(self) -> bool:
-        """An iterator class of the user's own may start afresh in its `__iter__`."""
-        dataset = self.dataset
-        return isinstance(dataset, Iterator) and not isinstance(dataset.__iter__, types.MethodType)
 
 
 class Keys(NamedTuple):
@@ -99,7 +52,7 @@ class StreamReader:
         keys: Keys,
         number: int,
         prepare: Callable[[int], object],
-        found: FoundState,
+        found: DataState,
     ) -> None:
         self._found = found
         self._stream, self.keys, self._number, self._prepare = stream, keys, number, prepare
@@ -171,7 +124,7 @@ class StreamReader:
         """
         if not cursor.get("earlier") or self._stream.replay is False:
             return False
-        before = self._memory()
+        before = self._stream.memory()
         self._open(cursor["epoch"], cursor["earlier"][0])
         if self._replay(cursor, True) and self._peek() == _END:
             return True
@@ -179,7 +132,7 @@ class StreamReader:
         return False
 
     def _find(self, epoch: int, cursor: Cursor) -> None:
-        before = self._memory()
+        before = self._stream.memory()
         self._pristine = self._pristine or before
         ways = self._ways(epoch, cursor)
         for way in ways if len(ways) > 1 else ():
@@ -189,7 +142,7 @@ class StreamReader:
         else:
             usual = self._by_state if self._by_state in ways else self._by_epoch
             if not usual(epoch, cursor, False):
-                self.difference = self._why_not(usual == self._by_state)
+                self.difference = self._stream.why_it_differs(usual == self._by_state)
         self._take_history(cursor)
 
     def _take_history(self, cursor: Cursor) -> None:
@@ -265,30 +218,6 @@ class StreamReader:
     def _next_agrees(self, cursor: Cursor) -> bool:
         return cursor.get("next") is None or cursor["next"] == self._peek()
 
-    def _why_not(self, by_state: bool) -> str:
-        owned = list(owned_generators(self._stream.dataset, "dataset"))[:3]
-        cause = (
-            f"It probably draws from a generator of its own ({', '.join(owned)}) that is not seeded"
-            if owned
-            else "It probably depends on the clock, on an unseeded generator or on changing files"
-        )
-        if draws_at_random(self._stream.dataset):
-            cause = (
-                "A Hugging Face stream ignores the global generators, so each shuffle() and "
-                "interleave_datasets() needs a seed= of its own"
-            )
-        if by_state and self._stream.replay is False:
-            cause = (
-                "Its state_dict leaves something out, such as a shuffle buffer; pass replay=True"
-            )
-        return (
-            "The stream does not give the batches that it gave before the restart, so samples of "
-            f"this epoch may be repeated or missed. {cause}."
-        )
-
-    def _memory(self) -> Memory:
-        return Memory([self._stream.dataset, self._stream.collate], largest=LARGEST_OF_A_DATASET)
-
     def _collator(self) -> Values:
         """What reading has changed in the `collate_fn`, which no stream's state covers."""
         self._found.note()
@@ -316,7 +245,7 @@ class StreamReader:
             before = self._loaded and self._loaded.since
         loaded = self._loaded
         if untouched := loaded.untouched() if loaded else {}:
-            before = before or self._memory()
+            before = before or self._stream.memory()
         self._open(epoch, START)
         if (
             loaded
@@ -341,11 +270,11 @@ class StreamReader:
         self._digest = cursor.get("digest", None if self._batches else 0)
         self._ahead: tuple[list[Any], int, int] | Exception | None = None
         self._cursor: Cursor | None = None
-        self._pristine = self._pristine or self._memory()
+        self._pristine = self._pristine or self._stream.memory()
         self._load_collator(cursor.get("collator"))
         self._collator_at_start = cursor.get("collator_at_start", self._collator())
         self._prepare(epoch)
-        self._at_start = None if self._has_memory else self._memory()
+        self._at_start = None if self._has_memory else self._stream.memory()
         seeds = self.keys.seeds.for_batch(self.keys.opening, epoch, self._number)
         self._items = self._rng.call_seeded(seeds, self._iterator, cursor)
 
@@ -354,10 +283,10 @@ class StreamReader:
         if self._initial is None:
             self._initial = self._state()
         if cursor["dataset"] is not None:
-            before = self._memory()
+            before = self._stream.memory()
             dataset.load_state_dict(copy.deepcopy(cursor["dataset"]))
             self._loaded = Loaded(
-                cursor["dataset"], before.changes(), self._memory(), self._batches > 0
+                cursor["dataset"], before.changes(), self._stream.memory(), self._batches > 0
             )
         items: Any = iter(dataset)
         if cursor["iterator"] is not None:

@@ -59,7 +59,7 @@ def spread(count: int) -> Iterator[int]:
     return (number * step % count for number in range(1, count + 1))
 
 
-def is_table(value: object) -> bool:
+def is_arrow(value: object) -> bool:
     """Whether it is a column of Arrow's, or a table of Arrow's or of Hugging Face's."""
     return hasattr(type(value), "combine_chunks")
 
@@ -108,13 +108,13 @@ class _Summary:
         elif isinstance(value, Mapping):
             pairs = sorted(islice(value.items(), _STRETCHES), key=lambda pair: str(pair[0]))
             self._add_items([item for _, item in pairs], most, depth)
-        elif is_table(value):
+        elif is_arrow(value):
             self._add_table(value, depth)
         elif hasattr(type(value), "iloc"):
             rows = value.iloc[sorted(islice(spread(len(value)), _WORK))]
             columns = [rows] if rows.ndim == 1 else [one for _, one in islice(rows.items(), 256)]
             self._add_items([len(value), *(one.to_numpy() for one in columns)], most, depth)
-        elif is_table(table := getattr(value, "__dict__", {}).get("_data")):
+        elif is_arrow(table := getattr(value, "__dict__", {}).get("_data")):
             self._add_items([table, vars(value).get("_indices")], most, depth)
         elif not (callable(value) or isinstance(value, set | frozenset)):
             self.add(dict(children(value)), most, depth)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from loops.data import ResumableLoader
 from loops.data.epochs import NAMES_OF_THE_EPOCH
-from loops.data.found import FoundState
+from loops.data.found import DataState as FoundState
 from loops.data.holders import roots_of
 from loops.data.identity import fingerprint_of
 from loops.data.source import can_be_rebuilt, length_of, owned_generators, samplers_of

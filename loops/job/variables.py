@@ -17,7 +17,6 @@ import numpy as np
 from torch import nn
 
 from loops.data import ResumableLoader
-from loops.data.memory import is_unchanged
 from loops.errors import notify, say
 from loops.job.attributes import Attributes
 from loops.job.frames import assign_in, is_number, small_copy, values_in
@@ -28,7 +27,7 @@ from loops.runtime.libraries import is_scripts
 from loops.runtime.reachable import children
 from loops.runtime.readback import Request
 from loops.runtime.secrets import masked
-from loops.runtime.watch import CONTAINERS, SCALARS, Contents, is_array
+from loops.runtime.watch import CONTAINERS, SCALARS, Contents, is_array, is_unchanged
 from loops.state.search import OF_THE_SCRIPT
 from loops.verdict.restored import remedy_for
 from tensorstore_fmt.internal import some

@@ -55,15 +55,22 @@ def globals_in(code: types.CodeType) -> Iterator[str]:
             yield from globals_in(inner)
 
 
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    """The present values of the variables that a function closes over."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
 def variables_read_by(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """Those of its closure and its module that it does not set, and its arguments' defaults."""
     code = function.__code__
     stores = ("STORE_GLOBAL", "STORE_DEREF")
     stored = {one.argval for one in dis.get_instructions(code) if one.opname in stores}
     found = {name: function.__globals__.get(name) for name in globals_in(code)}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has no value yet.
-            found[name] = cell.cell_contents
+    found |= closure_of(function)
     arguments = reversed(code.co_varnames[: code.co_argcount])
     found |= dict(zip(arguments, reversed(function.__defaults__ or ()), strict=False))
     return ((name, one) for name, one in found.items() if name not in stored)

@@ -4,14 +4,16 @@ import functools
 import logging
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+from loops.runtime.libraries import closure_of, package_of
 from tensorstore_fmt.internal import is_generator
 
 # A dataset may hold millions of objects. State sits near the top, in transforms and wrappers.
@@ -20,8 +22,8 @@ _ITEMS_SEARCHED = 64
 
 _PLAIN = (str, bytes, int, float, torch.Tensor, np.ndarray, np.generic)
 _SHARED = (type, types.ModuleType, types.NoneType, logging.Logger)
-_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def reachable(root: object, name: str, skip: Iterable[object] = ()) -> Iterator[tuple[str, object]]:
@@ -75,6 +77,13 @@ def step_to(key: object, index: int) -> str:
     return f"[{key!r}]" if isinstance(key, str | int) else f"[item {index}]"
 
 
+def is_left_out(path: str, patterns: Collection[str]) -> bool:
+    """Whether a path is, or lies below, one that matches a pattern of `Snapshots.leave_out`."""
+    return path in patterns or any(
+        fnmatchcase(path, one + below) for one in patterns for below in ("", "[.[ ]*")
+    )
+
+
 def _parts(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, dict | list | tuple | deque):
         for index, (key, part) in enumerate(children(value)):
@@ -88,8 +97,9 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     else:
         attributes = dict(getattr(value, "__dict__", {}))
         if isinstance(value, torch.nn.Module):
-            own = {name: part for name, part in attributes.items() if name not in _OF_EVERY_MODULE}
-            own |= {name: list(attributes[name].values()) for name in _HOOKS if attributes[name]}
+            own = {name: part for name, part in attributes.items() if name not in OF_EVERY_MODULE}
+            hooks = [name for name in MODULE_HOOKS if attributes[name]]
+            own |= {name: list(attributes[name].values()) for name in hooks}
             attributes = {**own, **value._parameters, **value._buffers, **value._modules}
         elif isinstance(value, torch.optim.Optimizer):
             # Hooks are numbered by a counter of the process's, which must not decide the paths.
@@ -103,15 +113,10 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
 
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     """What a function closes over, and what it names of its own module's variables."""
-    if (function.__module__ or "").partition(".")[0] == "torch":
+    if package_of(function) == "torch":
         return
-    code = function.__code__
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield f" -> {name}", cell.cell_contents
-        except ValueError:
-            continue  # The variable has no value yet.
-    for name in code.co_names:
+    yield from ((f" -> {name}", value) for name, value in closure_of(function).items())
+    for name in function.__code__.co_names:
         value = function.__globals__.get(name)
         # Following imported functions would search whole libraries.
         if not isinstance(value, types.FunctionType) or value.__module__ == function.__module__:

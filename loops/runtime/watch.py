@@ -27,6 +27,8 @@ from loops.runtime.reachable import children, step_to
 from loops.runtime.readback import Request
 from tensorstore_fmt.internal import generator_state, is_generator, set_generator_state
 
+ABSENT = object()
+"""Stands for an attribute or an item that is not there."""
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 STORED = frozenset({*CONTAINERS, defaultdict, OrderedDict, Counter, torch.Size})
@@ -35,6 +37,11 @@ _BYTES_COMPARED = 16 << 20
 """Of a longer container the first items and the length are watched, and of more bytes a sample."""
 MOST_ITEMS = 1_000_000
 _ITEMS_FOR_AN_ARRAY = 20
+
+
+def is_unchanged(one: object, other: object) -> bool:
+    """Whether they are one object, or equal numbers or texts."""
+    return one is other or (type(one) is type(other) and type(one) in SCALARS and one == other)
 
 
 def is_array(value: object) -> bool:

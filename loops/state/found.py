@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from operator import is_
 from typing import Any
 
@@ -17,13 +16,22 @@ from loops.runtime.clocks import CLOCKS, clock_of
 from loops.runtime.digests import WHOLE, dense_parts, digests, request_for, tensor_digests
 from loops.runtime.libraries import is_scripts, methods_of, package_of
 from loops.runtime.ranks import RankGroup
-from loops.runtime.reachable import children
+from loops.runtime.reachable import children, is_left_out
 from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.secrets import holds_a_secret
-from loops.runtime.watch import CONTAINERS, SCALARS, Contents, Packing, filled, unpacked
+from loops.runtime.watch import (
+    ABSENT,
+    CONTAINERS,
+    SCALARS,
+    Contents,
+    Packing,
+    filled,
+    is_unchanged,
+    unpacked,
+)
 from loops.state.objects import UserObjects
 from loops.state.parts import Part
-from loops.state.search import ABSENT, OF_THE_SCRIPT, Holder, Search, Whole
+from loops.state.search import OF_THE_SCRIPT, Holder, Search, Whole
 from tensorstore_fmt.internal import check, is_dtensor
 
 _LEAST_LIMIT_BYTES = 256 << 20
@@ -163,8 +171,7 @@ class FoundState:
         return ABSENT if holder is None else holder.read().get(name, ABSENT)
 
     def _is_left_out(self, path: str) -> bool:
-        patterns = (one + end for one in self.leave_out for end in ("", ".*", "[[]*", " -> *"))
-        return path in self.leave_out or any(fnmatchcase(path, one) for one in patterns)
+        return is_left_out(path, self.leave_out)
 
     # Saving
 
@@ -383,8 +390,7 @@ def _is_an_iterator(value: object) -> bool:
 def _assigned(holder: Holder, now: Mapping[str, Any]) -> Iterator[str]:
     for name in (*now, *(holder.first.keys() - now.keys())):
         one, other = holder.first.get(name, ABSENT), now.get(name, ABSENT)
-        is_equal = type(one) is type(other) and type(one) in SCALARS and one == other
-        if one is not other and not is_equal and name not in holder.ignored:
+        if not is_unchanged(one, other) and name not in holder.ignored:
             yield name
 
 

@@ -5,7 +5,7 @@ import logging
 import re
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from itertools import chain, product
@@ -19,19 +19,24 @@ from torch.utils.data import DataLoader, Dataset
 
 from loops.data import ResumableLoader
 from loops.runtime import wrappers
-from loops.runtime.libraries import globals_in, is_scripts, methods_of, package_of, stock_attributes
-from loops.runtime.reachable import OBJECTS_SEARCHED, children
+from loops.runtime.libraries import (
+    closure_of,
+    globals_in,
+    is_scripts,
+    methods_of,
+    package_of,
+    stock_attributes,
+)
+from loops.runtime.reachable import MODULE_HOOKS, OBJECTS_SEARCHED, OF_EVERY_MODULE, children
 from loops.runtime.rng import GLOBAL_GENERATORS
-from loops.runtime.watch import SCALARS, Contents, Watch, is_array
+from loops.runtime.watch import ABSENT, SCALARS, Contents, Watch, is_array
 from loops.state.objects import UserObjects, has_state
 
-ABSENT = object()
 OF_THE_SCRIPT = "script -> "
 """How the path of one of `UserObjects.variables` begins."""
 _NOT_ENTERED = (type, types.ModuleType, logging.Logger, Dataset, DataLoader, ResumableLoader)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ALWAYS_SAVED = (Optimizer, LRScheduler)
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_HOOKS = ("_post_accumulate_grad_hooks", "_backward_hooks")
 _OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _OF_ONE_PROCESS = frozenset(
@@ -39,7 +44,7 @@ _OF_ONE_PROCESS = frozenset(
     | {"grad_scale", "found_inf", "_flat_weights", "_flat_weight_refs", "_loss_function"}
     | {"_last_loaded_step", "_current_train_step_time", "_signature_columns", "_is_hf_initialized"}
     | {"_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"}
-    | set(vars(nn.Module()))
+    | OF_EVERY_MODULE
 )
 """The supported libraries' flags, caches and clocks, which would be untrue in another process."""
 _LAST_NAME = re.compile(r"(.*(?:\.|-> ))([^. ]*)")
@@ -247,7 +252,7 @@ class Search:
     def count_hooks(self) -> int:
         """Those that the script has on the saved tensors and on the layers."""
         layers = (one.owner for one in self.holders.values() if isinstance(one.owner, nn.Module))
-        places = chain(product(self.saved.values(), _TENSOR_HOOKS), product(layers, _HOOKS))
+        places = chain(product(self.saved.values(), _TENSOR_HOOKS), product(layers, MODULE_HOOKS))
         hooks = (hook for one, name in places for hook in (getattr(one, name, None) or {}).values())
         return sum(is_scripts(getattr(hook, "func", hook)) for hook in hooks)
 
@@ -260,7 +265,7 @@ class Search:
                 self._add_hooks(f"{path}.{name}", parameter, _TENSOR_HOOKS)
                 if name.endswith(("_orig", "_v")):  # Each forward pass derives the weight anew.
                     ignored |= {name.rpartition("_")[0]}
-            self._add_hooks(path, owner, _HOOKS)
+            self._add_hooks(path, owner, MODULE_HOOKS)
         read = read or (lambda: dict(children(owner)))
         self._watch(Holder(f"{path}.", owner if can_save else None, read, ignored), queue)
         if id(kind) not in self.seen:
@@ -285,12 +290,12 @@ class Search:
                 self._given += ((f"{path}.{name}[{n}]", h) for n, h in enumerate(hooks.values()))
 
     def _add_function(self, path: str, function: Any, queue: deque[tuple[str, Any]]) -> None:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if not is_scripts(function):
-            found = _objects_in(dict(_values_of(cells)), f"{path} -> ")
+            found = _objects_in(closure_of(function), f"{path} -> ")
             is_ours = package_of(function) == "loops"  # It only wraps what the script gave it.
             queue += (one for one in found if is_ours or isinstance(one[1], _ALWAYS_SAVED))
             return
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         space = function.__globals__
         places = {name: id(cell) for name, cell in cells.items()}
         places |= dict.fromkeys(globals_in(function.__code__), id(space))
@@ -298,7 +303,7 @@ class Search:
         self._variables |= {(places[name], name) for name in new}
 
         def read() -> dict[str, Any]:
-            now = dict(_values_of(cells))
+            now = closure_of(function)
             return {name: (now if name in cells else space).get(name) for name in new}
 
         self._add_variables(f"{path} -> ", read)
@@ -347,12 +352,6 @@ def _of_a_layer(layer: nn.Module) -> Mapping[str, Any]:
     if not (names := layer._non_persistent_buffers_set):
         return layer.__dict__
     return layer.__dict__ | {name: one for name, one in layer._buffers.items() if name in names}
-
-
-def _values_of(cells: Mapping[str, types.CellType]) -> Iterator[tuple[str, Any]]:
-    for name, cell in cells.items():
-        with suppress(ValueError):  # The variable has no value yet.
-            yield name, cell.cell_contents
 
 
 def _objects_in(values: Mapping[str, Any], prefix: str) -> list[tuple[str, Any]]:

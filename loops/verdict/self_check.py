@@ -282,8 +282,7 @@ class SelfCheck:
     def _agreement(self, attempt: Attempt) -> Verdict:
         """The steps have the same bits. If none had a loss, a lost counter could not show."""
         start, others = attempt.snapshot, self.restored.others if self.restored else ()
-        losses = [one for one in attempt.losses if not callable(one)]
-        is_idle = bool(others) and not any(one and math.isfinite(one) for one in losses)
+        is_idle = bool(others) and not any(one and math.isfinite(one) for one in attempt.losses)
         idle, open = self._ranks.max(is_idle, bool(self.restored and self.restored.constants))
         if idle or open:
             why = "had no loss" if idle else "have the same bits, but later ones may not"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils import data
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
 from loops.data import ResumableLoader
 from loops.errors import Notice
@@ -282,3 +282,23 @@ def test_wrong_arguments_are_named():
         ResumableLoader([1]).load_state_dict({"epoch": 1})
     with pytest.raises(ValueError, match="count from 0"):
         ResumableLoader([1]).seek(-1)
+
+
+class NoisyTensors(TensorDataset):
+    def __getitem__(self, index):
+        return torch.rand(())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: DataLoader(torch.utils.data.Subset(NoisyTensors(rows), [0, 1])),
+        lambda rows: DataLoader(TensorDataset(rows), collate_fn=lambda _: torch.rand(1)),
+        lambda rows: DataLoader(list(rows), collate_fn=lambda _: torch.rand(1)),
+    ],
+    ids=["a subclass", "a collator of tensors", "a collator of a list"],
+)
+def test_plain_tensors_are_loaded_under_seeds_once_the_script_adds_code(make):
+    before = torch.get_rng_state()
+    one, other = (torch.cat(list(ResumableLoader(make(torch.ones(2)), 0))) for _ in "ab")
+    assert torch.equal(one, other) and torch.equal(torch.get_rng_state(), before)

@@ -10,16 +10,22 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loops.data.adjustments import Adjustments
 from loops.data.epochs import EpochSetter, unshare_epoch
-from loops.data.found import FoundState
+from loops.data.found import DataState
 from loops.data.hugging_face import accept_a_workers_state
 from loops.data.seeding import PassSeeds
 from loops.data.source import Batches, Position, RankSlice, length_of
-from loops.data.stream_reader import READ_ONCE, Cursor, Keys, Stream, StreamReader
+from loops.data.stream import Stream
+from loops.data.stream_reader import Cursor, Keys, StreamReader
 from loops.data.workers import Workers, pinning, unchanged
 from loops.errors import notify
 from loops.runtime.digests import host_digest
 from loops.runtime.nested import copy_of
 from loops.runtime.rng import ScopedRng
+
+_READ_ONCE = (
+    "The data is an iterator, which can be read only once. For another pass, give an object whose "
+    "__iter__ starts afresh, such as a list or an IterableDataset."
+)
 
 
 class StreamSource:
@@ -89,7 +95,7 @@ class StreamSource:
         epoch, batch, cursor, comparable = position
         again, self._is_at, self.difference = self._is_at is not None, epoch, None
         if again and self._stream.is_one_shot:
-            raise ValueError(READ_ONCE)
+            raise ValueError(_READ_ONCE)
         if self._loader is not None:
             self._stream.collate_as(self._loader)
         ended_at, self._ended_at = self._ended_at, None
@@ -126,10 +132,8 @@ class StreamSource:
         return cursor
 
     def leave(self, position: Position) -> Any:
-        cursor, stays = (
-            position.cursor,
-            self._loader is not None and self._loader.persistent_workers,
-        )
+        cursor = position.cursor
+        stays = self._loader is not None and self._loader.persistent_workers
         if isinstance(cursor, StreamReader):
             cursor.end_pass(cursor.batches)
         cursor, lanes = self.freeze_cursor(cursor, reads=False), []
@@ -177,7 +181,7 @@ class StreamSource:
         for batch in reader:
             yield pin(batch), reader
         if again and not reader.batches and isinstance(self._stream.dataset, Iterator):
-            raise ValueError(READ_ONCE)
+            raise ValueError(_READ_ONCE)
         ends.append(reader.cursor(reads=False))
 
     def _from_workers(
@@ -266,7 +270,7 @@ class _WorkerJob(IterableDataset[Any]):
             accept_a_workers_state(self.dataset)
             if self.stays and self.announce.set_epoch.is_automatic:
                 unshare_epoch(self.dataset)
-            found = FoundState({"collate_fn": self.stream.collate}, is_stream=True)
+            found = DataState({"collate_fn": self.stream.collate}, is_stream=True)
             reader = StreamReader(self.stream, self.keys, info.id, self._prepare, found)
             self._reader = reader
             self.start.move(reader, info.id)
