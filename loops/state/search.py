@@ -5,7 +5,7 @@ import logging
 import re
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from itertools import chain, product
@@ -19,19 +19,24 @@ from torch.utils.data import DataLoader, Dataset
 
 from loops.data import ResumableLoader
 from loops.runtime import wrappers
-from loops.runtime.libraries import globals_in, is_scripts, methods_of, package_of, stock_attributes
-from loops.runtime.reachable import OBJECTS_SEARCHED, children
+from loops.runtime.libraries import (
+    closure_of,
+    globals_in,
+    is_scripts,
+    methods_of,
+    package_of,
+    stock_attributes,
+)
+from loops.runtime.reachable import MODULE_HOOKS, OBJECTS_SEARCHED, OF_EVERY_MODULE, children
 from loops.runtime.rng import GLOBAL_GENERATORS
-from loops.runtime.watch import SCALARS, Contents, Watch, is_array
+from loops.runtime.watch import ABSENT, SCALARS, Contents, Watch, is_array
 from loops.state.objects import UserObjects, has_state
 
-ABSENT = object()
 OF_THE_SCRIPT = "script -> "
 """How the path of one of `UserObjects.variables` begins."""
 _NOT_ENTERED = (type, types.ModuleType, logging.Logger, Dataset, DataLoader, ResumableLoader)
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _ALWAYS_SAVED = (Optimizer, LRScheduler)
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _TENSOR_HOOKS = ("_post_accumulate_grad_hooks", "_backward_hooks")
 _OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 _OF_ONE_PROCESS = frozenset(
@@ -39,10 +44,12 @@ _OF_ONE_PROCESS = frozenset(
     | {"grad_scale", "found_inf", "_flat_weights", "_flat_weight_refs", "_loss_function"}
     | {"_last_loaded_step", "_current_train_step_time", "_signature_columns", "_is_hf_initialized"}
     | {"_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"}
-    | set(vars(nn.Module()))
+    | OF_EVERY_MODULE
 )
 """The supported libraries' flags, caches and clocks, which would be untrue in another process."""
 _LAST_NAME = re.compile(r"(.*(?:\.|-> ))([^. ]*)")
+
+Read = Callable[[], Mapping[str, Any]]
 
 
 @dataclass(eq=False)
@@ -52,7 +59,7 @@ class Holder:
     prefix: str
     owner: Any
     """The object, if what it holds may be saved and put back."""
-    read: Callable[[], Mapping[str, Any]]
+    read: Read
     ignored: frozenset[str] = frozenset()
     first: dict[str, Any] = field(default_factory=dict)
     watches: dict[str, Watch] = field(default_factory=dict)
@@ -95,6 +102,21 @@ class Search:
         found = _LAST_NAME.fullmatch(path)
         holder = found and self.holders.get(found[1])
         return (holder, found[2]) if found and holder else None
+
+    def whole_at(self, path: str) -> Whole | None:
+        """None if there was none, or if training has put something else in its place."""
+        whole, (holder, name) = self.wholes.get(path), self.attribute_at(path) or (None, "")
+        if whole and holder and holder.first.get(name) is whole.value:
+            return whole if holder.read().get(name) is whole.value else None
+        return whole
+
+    def holds_new_state(self, value: object) -> bool:
+        """Whether it is or has a module, or another object with a state, that training has made."""
+        held = (one for _, one in Contents().add(value, "", {}).objects)
+        return any(
+            id(one) not in self.seen and not isinstance(one, type) and has_state(one)
+            for one in held
+        )
 
     def follow(self, holder: Holder, name: str, value: object) -> bool:
         """If an attribute's object was made anew, as a meter is, the new one stands for it."""
@@ -201,7 +223,18 @@ class Search:
                 whole.layers.append((name, layer))
         self.seen |= {id(one): one for one in (module, *self.tensors_of(whole).values())}
         for name, layer in whole.layers:
-            self._add_holder(f"{path}.{name}" if name else path, layer, can_save)
+            read = functools.partial(self._with_new_layers, layer, dict(layer._modules))
+            self._add_holder(f"{path}.{name}" if name else path, layer, can_save, read)
+
+    def _with_new_layers(self, layer: nn.Module, first: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A layer's attributes, and its new layers that have tensors, which `tensors_of` lacks."""
+        new = {
+            name: one
+            for name, one in layer._modules.items()
+            if one is not None and one is not first.get(name)
+            if any(id(own) not in self.seen for own in chain(one.parameters(), one.buffers()))
+        }
+        return {**_of_a_layer(layer), **new} if new else _of_a_layer(layer)
 
     def tensors_of(self, whole: Whole) -> dict[str, torch.Tensor]:
         """A module's parameters and persistent buffers, without those that are saved anyway."""
@@ -219,21 +252,21 @@ class Search:
     def count_hooks(self) -> int:
         """Those that the script has on the saved tensors and on the layers."""
         layers = (one.owner for one in self.holders.values() if isinstance(one.owner, nn.Module))
-        places = chain(product(self.saved.values(), _TENSOR_HOOKS), product(layers, _HOOKS))
+        places = chain(product(self.saved.values(), _TENSOR_HOOKS), product(layers, MODULE_HOOKS))
         hooks = (hook for one, name in places for hook in (getattr(one, name, None) or {}).values())
         return sum(is_scripts(getattr(hook, "func", hook)) for hook in hooks)
 
-    def _add_holder(self, path: str, owner: Any, can_save: bool) -> None:
+    def _add_holder(self, path: str, owner: Any, can_save: bool, read: Read | None = None) -> None:
         kind: Any = type(owner)
         ignored, queue = ignored_in(kind), self._given if can_save else self._captured
-        read: Callable[[], Mapping[str, Any]] = lambda: dict(children(owner))  # noqa: E731
         if isinstance(owner, nn.Module):
-            read = functools.partial(_of_a_layer, owner)
+            read = read or functools.partial(_of_a_layer, owner)
             for name, parameter in owner._parameters.items():
                 self._add_hooks(f"{path}.{name}", parameter, _TENSOR_HOOKS)
                 if name.endswith(("_orig", "_v")):  # Each forward pass derives the weight anew.
                     ignored |= {name.rpartition("_")[0]}
-            self._add_hooks(path, owner, _HOOKS)
+            self._add_hooks(path, owner, MODULE_HOOKS)
+        read = read or (lambda: dict(children(owner)))
         self._watch(Holder(f"{path}.", owner if can_save else None, read, ignored), queue)
         if id(kind) not in self.seen:
             self.seen[id(kind)] = kind
@@ -257,12 +290,12 @@ class Search:
                 self._given += ((f"{path}.{name}[{n}]", h) for n, h in enumerate(hooks.values()))
 
     def _add_function(self, path: str, function: Any, queue: deque[tuple[str, Any]]) -> None:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         if not is_scripts(function):
-            found = _objects_in(dict(_values_of(cells)), f"{path} -> ")
+            found = _objects_in(closure_of(function), f"{path} -> ")
             is_ours = package_of(function) == "loops"  # It only wraps what the script gave it.
             queue += (one for one in found if is_ours or isinstance(one[1], _ALWAYS_SAVED))
             return
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         space = function.__globals__
         places = {name: id(cell) for name, cell in cells.items()}
         places |= dict.fromkeys(globals_in(function.__code__), id(space))
@@ -270,12 +303,12 @@ class Search:
         self._variables |= {(places[name], name) for name in new}
 
         def read() -> dict[str, Any]:
-            now = dict(_values_of(cells))
+            now = closure_of(function)
             return {name: (now if name in cells else space).get(name) for name in new}
 
         self._add_variables(f"{path} -> ", read)
 
-    def _add_variables(self, prefix: str, read: Any, queue: Any = None) -> None:
+    def _add_variables(self, prefix: str, read: Read, queue: Any = None) -> None:
         self._watch(Holder(prefix, None, read), self._captured if queue is None else queue)
 
     def _watch(self, holder: Holder, queue: deque[tuple[str, Any]]) -> None:
@@ -319,12 +352,6 @@ def _of_a_layer(layer: nn.Module) -> Mapping[str, Any]:
     if not (names := layer._non_persistent_buffers_set):
         return layer.__dict__
     return layer.__dict__ | {name: one for name, one in layer._buffers.items() if name in names}
-
-
-def _values_of(cells: Mapping[str, types.CellType]) -> Iterator[tuple[str, Any]]:
-    for name, cell in cells.items():
-        with suppress(ValueError):  # The variable has no value yet.
-            yield name, cell.cell_contents
 
 
 def _objects_in(values: Mapping[str, Any], prefix: str) -> list[tuple[str, Any]]:
