@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 
 from loops.data.hugging_face import is_stream
 from loops.data.source import Stateful, can_be_rebuilt, owned_generators, samplers_of
@@ -43,7 +43,10 @@ def holders_in(path: str, value: Any, depth: int = 5) -> Iterator[tuple[str, Any
     if isinstance(value, torch.Tensor) or (is_container and path.endswith("dataset")):
         return  # These are samples.
     is_module = isinstance(value, torch.nn.Module)
-    saves_itself = isinstance(value, Stateful) and not is_module
+    is_map_style = isinstance(value, Dataset) and not isinstance(value, IterableDataset)
+    # Only a stream is asked for its own state.
+    saves_itself = isinstance(value, Stateful) and hasattr(value, "__iter__")
+    saves_itself &= not (is_module or is_map_style)
     if type(getattr(value, "__dict__", None)) is dict and not saves_itself:
         yield path, value
     for name, part in [

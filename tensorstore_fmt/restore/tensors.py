@@ -52,6 +52,7 @@ def match_if_alike(plan: RestorePlan, target: Any, stored: Any, path: KeyPath) -
         and isinstance(stored, LazyTensor)
         and target.dtype is DTYPES[stored.data_type]
         and target.layout is torch.strided
+        and not target.is_nested
         and target.shape == stored.dims
         and target.is_contiguous()
         and stored.nbytes > 0
@@ -120,6 +121,9 @@ def match_new(plan: RestorePlan, target: ShapedLike, stored: Any, path: KeyPath)
 
 def fits(plan: RestorePlan, target: torch.Tensor, stored: Any, path: KeyPath) -> bool:
     """Whether the layout, shape and dtype agree. If not, that is one of the plan's problems."""
+    if target.is_nested:
+        plan.mismatch(path, stored, "a nested tensor, which cannot be filled")
+        return False
     if target.is_quantized or (type(stored) is Object and isinstance(unwrapped(stored), dict)):
         return _fits_parts(plan, target, stored, path)
     data_type, stored = scalar_type(target.dtype), unwrapped(stored)

@@ -241,5 +241,7 @@ def test_targets_that_cannot_be_filled_are_refused(path):
     tsf.save(torch.ones(2, 2), path)
     with pytest.raises(tsf.Mismatch, match="expanded"):
         tsf.load_into(torch.zeros(2).expand(2, 2), path)
+    with pytest.raises(tsf.Mismatch, match="a nested tensor"):
+        tsf.load_into(torch.nested.nested_tensor([torch.zeros(2)] * 2), path)
     with pytest.raises(TypeError, match="cannot be filled"):
         tsf.load_into(3, path)

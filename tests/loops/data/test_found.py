@@ -57,6 +57,16 @@ class Reseeds(Rows):
         self.rng = random.Random(epoch)
 
 
+class HasAState(Rows):
+    """No loader calls these for a map-style dataset or a transform."""
+
+    def state_dict(self):
+        return {"visits": list(self.visits)}
+
+    def load_state_dict(self, state):
+        self.visits = list(state["visits"])
+
+
 def lazily(self, index):
     self.rng = self.rng or np.random.default_rng(1)
     return self.rng.random()
@@ -113,6 +123,10 @@ DATA = {
     "generator of each epoch": lambda: Reseeds(draw),
     "array": lambda: Rows(visit, visits=np.zeros(50_000)),
     "dict": lambda: Rows(visit, visits=Counter()),
+    "own state_dict": lambda: HasAState(visit, visits=[0, 0]),
+    "transform with a state_dict": lambda: Rows(
+        lambda self, index: self.transform[index], transform=HasAState(visit, visits=[0, 0])
+    ),
     "counter and file": lambda: Rows(count_and_open, is_open=False, file=None, calls=0),
     "shard": lambda: Rows(from_a_shard, number=0, shard=io.BytesIO(b"\0")),
     "small and large shards": lambda: Rows(from_a_growing_shard, number=-1, shard=None),
