@@ -4,6 +4,7 @@
 
 It checks every rule, and prints the content in the JSON form of spec/conformance/README.md or
 names the rule that the file breaks. It holds all in memory and has no limits: give it small files.
+Of other formats, as a base or in a folder, it knows safetensors and the zip of `torch.save`.
 """
 
 import functools
@@ -11,9 +12,15 @@ import hashlib
 import io
 import itertools
 import json
+import operator
+import os
+import pickle
 import re
 import struct
 import sys
+import zipfile
+from collections import OrderedDict
+from dataclasses import dataclass
 from math import prod
 from pathlib import Path
 
@@ -31,13 +38,30 @@ TABLE = """0 uint8 1, 1 int8 1, 2 int16 2, 3 int32 4, 4 int64 8, 5 float16 2, 6 
 NAME = {int(code): name for code, name, _ in map(str.split, TABLE.split(","))}
 WIDTH = {int(code): int(width) for code, _, width in map(str.split, TABLE.split(","))}
 FEATURES = {"compression", "references", "shards", "objects", "exponents", "grids", "differences"}
-FEATURES |= {"base_tensors", "templates", "empty_tokens"}
+FEATURES |= {"folder", "base_tensors", "templates", "empty_tokens"}
+NEED_OTHER_FILES = {"references", "differences", "folder"}
+OF_SAFETENSORS = {"U8": 0, "I8": 1, "I16": 2, "I32": 3, "I64": 4, "F16": 5, "F32": 6, "F64": 7}
+OF_SAFETENSORS |= {"BOOL": 11, "BF16": 15}
+OF_TORCH = {"Byte": 0, "Char": 1, "Short": 2, "Int": 3, "Long": 4, "Half": 5, "Float": 6}
+OF_TORCH |= {"Double": 7, "Bool": 11, "BFloat16": 15}
 NOT_NUMPY = (8, 45)
 NIL = type(None)
 
 
 class Refused(Exception):
     """Its argument is the rule that the file breaks; those of vocabulary.md start with V."""
+
+
+@dataclass(frozen=True)
+class Linked:
+    """It takes the place of a link's nil. Equal ones are tied."""
+
+    file: int
+    keys: tuple
+    place: tuple
+    dims: tuple
+    code: int
+    data: bytes
 
 
 def need(rule, condition):
@@ -205,6 +229,40 @@ def check_location(location):
     need("R1", all(name.strip(". ") for name in location.split("/")))
 
 
+def read_safetensors(raw):
+    """A dict of (dims, data_type, bytes)."""
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header, data = json.loads(raw[8:start]), raw[start:]
+    header.pop("__metadata__", None)
+    return {
+        name: (one["shape"], OF_SAFETENSORS[one["dtype"]], data[slice(*one["data_offsets"])])
+        for name, one in header.items()
+    }
+
+
+class TorchFile(pickle.Unpickler):
+    """`load` gives the tree, with (dims, data_type, bytes) for each tensor. It imports nothing."""
+
+    def __init__(self, raw):
+        with zipfile.ZipFile(io.BytesIO(raw)) as archive:
+            self.parts = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+        super().__init__(io.BytesIO(self.parts["data.pkl"]))
+
+    def find_class(self, module, name):
+        known = {"OrderedDict": OrderedDict, "_rebuild_tensor_v2": self.tensor}
+        known |= {"_rebuild_parameter": lambda tensor, *_: tensor}
+        return known.get(name) or OF_TORCH[name.removesuffix("Storage")]
+
+    def persistent_load(self, storage):
+        return storage[1], self.parts[f"data/{storage[2]}"]
+
+    @staticmethod
+    def tensor(storage, offset, dims, strides, *_):
+        (code, data), width = storage, WIDTH[storage[0]]
+        view = np.ndarray(dims, f"V{width}", data, offset * width, [n * width for n in strides])
+        return list(dims), code, view.tobytes()
+
+
 class Container:
     """All but the tree: `data` by address, and `tensors` as (dims, data_type, bytes) by number."""
 
@@ -227,7 +285,7 @@ class Container:
         need("M2", "tree" in top and "metadata" in top)
         if (clock := top.get("clock")) is not None:
             need("M2", row_of(clock, float, float) and all(0 <= time < 1e15 for time in clock))
-        need("R4", not (referred_to and {"references", "differences"} & set(self.features)))
+        need("R4", not (referred_to and NEED_OTHER_FILES & set(self.features)))
         self.directory = Path(path).parent
         if "differences" in self.features:
             need("D1", row_of(top.get("base"), str, bytes, str) and len(top["base"][1]) == 16)
@@ -238,6 +296,37 @@ class Container:
         self.copies = list(self.read_lists(Path(path).parent))
         self.tensors = [copies[0] for copies in self.copies]
         self.world_size, self.replicas = self.read_replicas(top.get("replicas"))
+
+    def read_folder(self):
+        """Each link's path, and its tensor."""
+        need("K1", row_of(self.manifest.get("folder"), str, str, list, list))
+        location, token, files, links = self.manifest["folder"]
+        need("K1", re.fullmatch("[0-9a-f]{1,32}", token))
+        need("K1", all(row_of(row, str, int, bytes) for row in files))
+        need("K1", all(sizes([size]) and len(digest) == 16 for _, size, digest in files))
+        need("K1", len(names := {row[0] for row in files}) == len(files))
+        for name in [*names, *filter(None, [location])]:
+            check_location(name)
+        contents = []
+        for name, size, digest in files:
+            places = (self.directory / folder / name for folder in (f".replaced/{token}", location))
+            need("K4", path := next(filter(os.path.isfile, places), None))
+            contents.append(raw := path.read_bytes())
+            need("K4", len(raw) == size and xxhash.xxh3_128_digest(raw) == digest)
+        for row in links:
+            need("K2", type(row) is list and row_of(row[:5], list, int, list, list, int))
+            path, file, keys, dims, code, *place = row
+            need("K2", path and array_of(path + keys, str, int) and 0 <= file < len(files))
+            need("K2", code in NAME and fits(dims, WIDTH[code]))
+            need("K2", place in ([], ["accelerator"], ["pinned"]))
+            try:
+                raw = contents[file]
+                found = TorchFile(raw).load() if raw.startswith(b"PK") else read_safetensors(raw)
+                its_dims, its_code, data = functools.reduce(operator.getitem, keys, found)
+            except (LookupError, TypeError, ValueError) as error:
+                raise Refused("K5") from error
+            need("K5", (its_dims, its_code) == (dims, code))
+            yield path, Linked(file, tuple(keys), tuple(place), tuple(dims), code, data)
 
     def read_groups(self, groups):
         need("G1", array_of(groups, list))
@@ -346,7 +435,7 @@ class Container:
 
 
 def data_of_tensors(path, digest):
-    """This reader knows no other format, and takes only whole tensors in dicts and lists."""
+    """Of a `.tsf` base, this reader takes only whole tensors in dicts and lists."""
 
     def named(node, keys):
         match node:
@@ -360,12 +449,17 @@ def data_of_tensors(path, digest):
                     yield from named(item, [*keys, str(position)])
 
     try:
-        base = Container(path)
-    except (Refused, OSError) as error:
+        if (raw := path.read_bytes()).startswith(MAGIC):
+            base = Container(path)
+            tensors, own_digest = named(base.manifest["tree"], []), base.digest
+        else:
+            tensors = [(name, *tensor) for name, tensor in read_safetensors(raw).items()]
+            own_digest = None
+    except (Refused, OSError, LookupError, ValueError) as error:
         raise Refused("D7") from error
-    tensors = sorted(named(base.manifest["tree"], []), key=lambda row: row[0])
+    tensors = sorted(tensors, key=lambda row: row[0])
     rows = [[*row[:3], xxhash.xxh3_128_digest(row[3])] for row in tensors]
-    need("D7", digest in (base.digest, xxhash.xxh3_128_digest(msgpack.packb(rows))))
+    need("D7", digest in (own_digest, xxhash.xxh3_128_digest(msgpack.packb(rows))))
     return bytes(64) + b"".join(row[3] + bytes(-len(row[3]) % 64) for row in tensors)
 
 
@@ -379,7 +473,7 @@ class Tree:
         ]
 
     def read(self, node, plain=False):
-        torch_tags = ("dtype", "device", "size", "tensor", "sharded", "coo", "csr")
+        torch_tags = ("dtype", "device", "size", "tensor", "sharded", "grid", "coo", "csr")
         need("T6", not (plain and type(node) is list and node and node[0] in torch_tags))
         match node:
             case None | bool() | str():
@@ -431,7 +525,26 @@ class Tree:
                 return self.dense(str([cuts, runs]), dims, code, data, options)
             case ["coo" | "csr" as tag, dims, list(parts), dict(options)] if fits(dims, 1):
                 return self.sparse(tag, dims, parts, options)
+            case Linked():
+                return self.dense(node, node.dims, node.code, node.data, {})
         raise Refused("T1")
+
+    def put(self, node, path, tensor):
+        """Put a link's tensor in the place of its nil, in a tree that has been read once."""
+        for key in path:
+            match node:
+                case ["dict" | "counter", *items] | ["ordered", _, *items]:
+                    keys, first = map(self.value_of_key, items[::2]), len(node) - len(items) + 1
+                    places = dict(zip(keys, itertools.count(first, 2), strict=False))
+                case ["list", *items]:
+                    places = dict(enumerate(range(1, len(node))))
+                case _:
+                    places = {}
+            need("K3", key in places)
+            holder, at = node, places[key]
+            node = holder[at]
+        need("K3", node is None)
+        holder[at] = tensor
 
     def pairs(self, items, plain):
         need("T1", len(items) % 2 == 0)
@@ -580,6 +693,10 @@ def read(path, rank=None):
     file = Container(path)
     own = {n: file.tensors[other] for r, n, other in file.replicas if (r, file.world_size) == rank}
     file.tensors = [own.get(number, tensor) for number, tensor in enumerate(file.tensors)]
+    if "folder" in file.features:
+        (unlinked := Tree(file)).read(file.manifest["tree"])
+        for link in file.read_folder():
+            unlinked.put(file.manifest["tree"], *link)
     tree, metadata = Tree(file), file.manifest["metadata"]
     need("T6", type(metadata) is list and metadata[:1] == ["dict"])
     return {"tree": tree.read(file.manifest["tree"]), "metadata": tree.read(metadata, True)}

@@ -29,21 +29,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the caps use /p
 
 MIB = 1 << 20
 SECONDS = 5
-SEEN_ONLY_IN_THE_DATA = (
-    "C5",
-    "P1",
-    "P2",
-    "F",
-    "D3",
-    "D4",
-    "D5",
-    "D6",
-    "D7",
-    "R2",
-    "R3",
-    "R4",
-    "X2",
-)
+SEEN_ONLY_IN_THE_DATA = ("C5", "P", "F", "D3", "D4", "D5", "D6", "D7", "R2", "R3", "R4", "X2")
+SEEN_ONLY_IN_THE_DATA += ("K4", "K5")
 
 
 def under_caps(function, *args):
@@ -93,7 +80,8 @@ def load_into(path):
 def refused_everywhere(paths, target, when_opened):
     for path in paths:
         for function in (tsf.load, load_into, tsf.verify, *([tsf.open] * when_opened)):
-            refuses(function, path)
+            if function is not tsf.verify or not path.name.startswith("K5"):  # As in test_corpus.
+                refuses(function, path)
         refuses(tsf.pack, path, target)
         assert not os.listdir(target.parent)
         # Only --stats reads data, and it does not interpret sparse indices.

@@ -247,21 +247,60 @@ def differences_in_levels():
     return case(file, dense(([64], UINT8, b"\2\xff" + bytes(62)), 0))
 
 
-NAMED = forge.with_tensors(
-    ["dict", "b", ["tensor", 0], "a", ["list", ["tensor", 1]]], PAIR, ([3], UINT8, b"\7\6\5")
-)
+THREE = [3], UINT8, b"\7\6\5"
+NAMED = forge.with_tensors(["dict", "b", ["tensor", 0], "a", ["list", ["tensor", 1]]], PAIR, THREE)
+MODEL = forge.safetensors({"b": PAIR, "a.0": THREE})
+"""It has the names and the tensors of `NAMED`, and so the same content digest."""
+
+
+def _from_tensors_of(name):
+    rows = [["a.0", *THREE], ["b", *PAIR]]
+    digest = xxh3_128_digest(msgpack.packb([[*row[:3], xxh3_128_digest(row[3])] for row in rows]))
+    features = ["compression", "differences", "base_tensors"]
+    manifest, stored = forge.unseal(forge.differences(b"\1\0", NAMED, "", features=features))
+    fields = msgpack.unpackb(manifest) | {"base": [f"data/{name}", digest, name]}
+    file = forge.seal(msgpack.packb(fields), stored, forge.header(minor=2))
+    return case(file, dense(([64], UINT8, THREE[2] + bytes(61)), 0))
 
 
 def base_tensors():
     """No difference from the base's first tensor by name, with the base known by its content."""
-    rows = [["a.0", [3], UINT8, b"\7\6\5"], ["b", *PAIR]]
-    digest = xxh3_128_digest(msgpack.packb([[*row[:3], xxh3_128_digest(row[3])] for row in rows]))
-    features = ["compression", "differences", "base_tensors"]
-    file = forge.differences(b"\1\0", NAMED, "", features=features)
-    manifest, stored = forge.unseal(file)
-    fields = msgpack.unpackb(manifest) | {"base": ["data/named.tsf", digest, "named.tsf"]}
-    content = dense(([64], UINT8, b"\7\6\5" + bytes(61)), 0)
-    return case(forge.seal(msgpack.packb(fields), stored), content)
+    return _from_tensors_of("named.tsf")
+
+
+def base_of_another_format():
+    """The same, from a safetensors file."""
+    return _from_tensors_of("model.safetensors")
+
+
+FOLDER = {"model.safetensors": MODEL, "optimizer.pt": forge.torch_file(PAIR[2]), "notes": b"text"}
+EARLIER_MODEL = forge.safetensors({"b": floats([2], 3, 4)})
+
+
+def folder():
+    """Tied links, one with a place, one into a torch.save file, and a file and a nil with none."""
+    tree = ["dict", "model", ["ordered", None, "w", None, "tied", None], 7, ["list", *[None] * 3]]
+    links = [[["model", name], 0, ["b"], [2], FLOAT32] for name in ("w", "tied")]
+    links += [[[7, 0], 0, ["a.0"], [3], UINT8, "accelerator"], [[7, 2], 1, [0, 0], [2], FLOAT32]]
+    model = {"ordered": [["w", dense(PAIR, 0)], ["tied", dense(PAIR, 0)]], "metadata": None}
+    others = {"list": [dense(THREE, 1), None, dense(PAIR, 2)]}
+    content = {"dict": [["model", model], [number(7), others]]}
+    return case(forge.with_folder(tree, FOLDER, links), content)
+
+
+def replaced_folder():
+    """A later save has taken the place of its file, which lies aside under its token."""
+    files, links = {"model.safetensors": EARLIER_MODEL}, [[[0], 0, ["b"], [2], FLOAT32]]
+    file = forge.with_folder(["list", None], files, links, token="1f")
+    return case(file, {"list": [dense(floats([2], 3, 4), 0)]})
+
+
+def places():
+    """Each place, and one that counts as nil. They change nothing in the content."""
+    names = "accelerator", "pinned", "elsewhere"
+    tree = ["list", *(["tensor", n, {"place": name}] for n, name in enumerate(names))]
+    file = forge.with_tensors(tree, *[PAIR] * 3, head=forge.header(minor=2))
+    return case(file, {"list": [dense(PAIR, n) for n in range(3)]})
 
 
 def references():
@@ -363,6 +402,9 @@ CASES = (
     ties_and_options, unusual_layout, newer_minor_version, zeros, planes_of_1, planes_of_2,
     planes_of_4, planes_of_8, exponents_of_1, exponents_of_2, exponents_of_4, references, shards,
     differences, differences_in_levels, grid, sparse, vocabulary, objects, replicas,
-    base_tensors, vocabulary_with_a_template,
+    base_tensors, base_of_another_format, vocabulary_with_a_template, folder, replaced_folder,
+    places,
 )  # fmt: skip
 BESIDE = {"data/pair.tsf": TARGET, "data/base.tsf": BASE, "data/named.tsf": NAMED, **RANKS}
+BESIDE |= {f"data/{name}": data for name, data in FOLDER.items()}
+BESIDE[".replaced/1f/model.safetensors"] = EARLIER_MODEL

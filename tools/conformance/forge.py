@@ -1,6 +1,9 @@
 """`.tsf` files put together byte by byte, without the library, and with no rule checked."""
 
+import io
+import json
 import struct
+import zipfile
 
 import msgpack
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
@@ -153,6 +156,39 @@ def vocabulary(features=(), **changes):
         "definition": "",
     }
     return file(["vocabulary", 0], features=features, vocabularies=[changed(record, **changes)])
+
+
+def safetensors(tensors):
+    """Such a file of (dims, data_type, bytes) by name."""
+    header, data = {}, b""
+    for name, (dims, data_type, own) in tensors.items():
+        dtype, offsets = {UINT8: "U8", FLOAT32: "F32"}[data_type], [len(data), len(data + own)]
+        header[name], data = {"dtype": dtype, "shape": dims, "data_offsets": offsets}, data + own
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + data
+
+
+def torch_file(data):
+    """What `torch.save` writes for `{0: [tensor]}`, where the tensor has these float32 bytes."""
+    count = b"K" + bytes([len(data) // 4])
+    storage = b"(X\7\0\0\0storagectorch\nFloatStorage\nX\1\0\0\x000X\3\0\0\0cpu" + count + b"tQ"
+    layout = b"K\0" + count + b"\x85K\1\x85\x89ccollections\nOrderedDict\n)R"
+    tensor = b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + layout + b"tR"
+    parts = {"data.pkl": b"\x80\2}K\0]" + tensor + b"as.", "data/0": data, "version": b"3\n"}
+    with zipfile.ZipFile(out := io.BytesIO(), "w") as archive:
+        for name, content in parts.items():
+            entry = zipfile.ZipInfo(f"archive/{name}")
+            entry.create_system = 3  # As on Unix, so that the bytes are the same everywhere.
+            archive.writestr(entry, content)
+    return out.getvalue()
+
+
+def with_folder(tree, files, links, location="data", token="0a"):
+    """A file that commits `files`, which are bytes by name, or else the rows for them."""
+    if type(files) is dict:
+        files = [[name, len(data), xxh3_128_digest(data)] for name, data in files.items()]
+    folder = [location, token, files, links]
+    return file(tree, head=header(minor=2), features=["folder"], folder=folder)
 
 
 def nested(depth, tag="list"):

@@ -7,9 +7,10 @@ import math
 import struct
 
 import msgpack
+from xxhash import xxh3_128_digest
 
 from . import forge
-from .accepted import PAIR, RANKS, TARGET
+from .accepted import EARLIER_MODEL, MODEL, PAIR, RANKS, TARGET
 from .forge import (
     ABSENT,
     COMPLEX32,
@@ -74,6 +75,17 @@ def differences(stored=b"\1\0", base=TARGET, location="data/pair.tsf", **changes
 
 
 CHANGES = differences(location="pair.tsf")
+
+
+LINK = [[0], 0, ["b"], [2], FLOAT32]
+ROW = ["model.safetensors", len(MODEL), xxh3_128_digest(MODEL)]
+
+
+def folder(*links, tree=("list", None), files=(ROW,), **changes):
+    return forge.with_folder(tree, files, links or [LINK], **changes)
+
+
+COMMIT = file(None, DATA, features=["folder"], folder=["", "0a", [], []])
 
 
 def sparse(layout, dims, *parts, **options):
@@ -168,6 +180,33 @@ CASES = {
     "D7-another-base": differences(base=CHANGES, features=BY_TENSORS),
     "D7-unaligned": differences(ranges=[[0, 66, 8]], features=BY_TENSORS),
     "R4-reference-to-differences": reference("data/changes.tsf", CHANGES),
+    "D7-another-base-of-another-format": differences(
+        location="data/model.safetensors", features=BY_TENSORS
+    ),
+    "D6-base-with-a-folder": differences(base=COMMIT, location="data/commit.tsf"),
+    "R4-reference-to-a-folder": reference("data/commit.tsf", COMMIT),
+    "R1-folder-in-the-parent": folder(location="../accept/data"),
+    "R1-file-outside-its-folder": folder(files=[["../data/model.safetensors", *ROW[1:]]]),
+    "K1-no-folder": file(features=["folder"]),
+    "K1-token": folder(token=".."),
+    "K1-short-digest": folder(files=[[*ROW[:2], bytes(8)]]),
+    "K1-one-name-twice": folder(files=[ROW, ROW]),
+    "K2-short-row": folder(LINK[:4]),
+    "K2-empty-path": folder([[], *LINK[1:]], tree=None),
+    "K2-boolean-key": folder([[False], *LINK[1:]]),
+    "K2-no-such-file": folder([[0], 1, *LINK[2:]]),
+    "K2-dims-overflow": folder([*LINK[:3], [2**62], FLOAT32]),
+    "K2-place": folder([*LINK, "elsewhere"]),
+    "K3-out-of-the-tree": folder([[1], *LINK[1:]]),
+    "K3-through-a-tuple": folder(tree=["tuple", None]),
+    "K3-not-a-nil": folder(tree=["list", 1]),
+    "K3-one-path-twice": folder(LINK, LINK),
+    "K4-missing": folder(location="gone"),
+    "K4-another-size": folder(files={"model.safetensors": EARLIER_MODEL}),
+    "K4-another-digest": folder(files={"model.safetensors": flipped(MODEL, len(MODEL) - 1)}),
+    "K5-no-such-tensor": folder([[0], 0, ["c"], [2], FLOAT32]),
+    "K5-other-dims": folder([*LINK[:3], [1, 2], FLOAT32]),
+    "K5-other-data-type": folder([*LINK[:4], INT32]),
     "L1-no-tensors": with_lists(tensor_list(tensors=ABSENT)),
     "L1-unaligned": with_lists(tensor_list(byte_offset=65)),
     "L1-digest-without-location": with_lists(tensor_list(digest=bytes(16))),
@@ -293,6 +332,9 @@ CASES = {
     "V8-needless-definition": vocabulary(definition="."),
     "V8-no-definition": vocabulary(rule="tiktoken"),
     "V9-unknown-id": vocabulary(["templates"], template=[[9], []]),
+    "V9-one-side": vocabulary(["templates"], template=[[6]]),
     "M4-templates": vocabulary(template=[[6], []]),
+    "M4-empty-tokens": vocabulary(rule="tiktoken", definition=".", segments=[b"a", b"", b"c"]),
 }
 BESIDE = RANKS | {"data/changes.tsf": CHANGES, "data/pair.tsf": TARGET, "data/relay.tsf": RELAY}
+BESIDE |= {"data/commit.tsf": COMMIT, "data/model.safetensors": MODEL}

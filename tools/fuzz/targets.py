@@ -77,8 +77,8 @@ class File:
 
     def __init__(self, directory):
         self.path = directory / "input.tsf"
-        (directory / "data").mkdir()
         for name, data in (rejected.BESIDE | accepted.BESIDE).items():
+            (directory / name).parent.mkdir(parents=True, exist_ok=True)
             _put(directory / name, data)
         self.seeds = [case()[0] for case in accepted.CASES]
 
@@ -86,6 +86,8 @@ class File:
         _put(self.path, data)
         try:
             tsf.verify(self.path)
+            if b"\xa6folder" in data:  # `verify` does not follow a folder's links.
+                json_form.of_file(self.path)
         except (tsf.CorruptFile, tsf.UnsupportedVersion) as error:
             # The second reader has no limits, and would inflate a bomb before it met the fault.
             if _inflated(data) < SMALL["inflated_bytes"]:
