@@ -21,7 +21,7 @@ from .frameworks.classes import register
 from .restore import LoadReport
 from .vocabulary import ByteSegmentEncoding
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 __all__ = [
     "ByteSegmentEncoding",

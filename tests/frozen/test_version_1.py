@@ -9,24 +9,25 @@ import torch
 
 import loops
 import tensorstore_fmt as tsf
-from tools import freeze, second_reader
+from tools import second_reader
 from tools.conformance import json_form
+from tools.freeze import files, runs
 from tools.fuzz.targets import command
 
 RELEASES = sorted(Path(__file__).parent.glob("1.*"))
 # Each file's features, and what it holds.
 FILES = {
-    "plain.tsf": ((), freeze.plain),
+    "plain.tsf": ((), files.plain),
     **{
         f"compressed-{name}.tsf": (("compression",), lambda tree=tree: tree)
-        for name, tree in freeze.compressed().items()
+        for name, tree in files.compressed().items()
     },
-    "vocabulary.tsf": ((), freeze.vocabulary),
-    "incremental/00000001-step-1.tsf": (("references",), lambda: freeze.incremental(1)),
-    "incremental/00000002-step-2.tsf": (("references",), lambda: freeze.incremental(2)),
+    "vocabulary.tsf": ((), files.vocabulary),
+    "incremental/00000001-step-1.tsf": (("references",), lambda: files.incremental(1)),
+    "incremental/00000002-step-2.tsf": (("references",), lambda: files.incremental(2)),
     "sharded/00000001-step-1.tsf": (
         ("references", "shards"),
-        lambda: freeze.sharded() | {"position": [10, 11]},
+        lambda: files.sharded() | {"position": [10, 11]},
     ),
 }
 STATES = {
@@ -41,7 +42,7 @@ def root(request):
     return request.param
 
 
-def runs(root):
+def recorded(root):
     return json.loads((root / "runs.json").read_text())
 
 
@@ -49,7 +50,7 @@ def runs(root):
 @pytest.mark.parametrize("name", FILES)
 def test_both_readers_find_what_was_saved(root, name):
     features, tree = FILES[name]
-    metadata = freeze.METADATA if name == "plain.tsf" else {}
+    metadata = files.METADATA if name == "plain.tsf" else {}
     expected = {"tree": json_form.of(tree()), "metadata": json_form.of(metadata)}
     assert json_form.of_file(root / name) == expected
     assert second_reader.read(root / name) == expected
@@ -77,31 +78,31 @@ def test_the_vocabularies_give_the_same_ids(root):
 
 def test_an_incremental_directory_goes_on_with_its_old_data(root, tmp_path):
     directory = shutil.copytree(root / "incremental", tmp_path / "run")
-    state = freeze.incremental(0)
+    state = files.incremental(0)
     with tsf.Checkpoints(directory, keep_last=1, incremental=True) as checkpoints:
         assert checkpoints.restore(state) == 2
-        assert json_form.of(state) == json_form.of(freeze.incremental(2))
-        checkpoints.save(3, freeze.incremental(3))
+        assert json_form.of(state) == json_form.of(files.incremental(2))
+        checkpoints.save(3, files.incremental(3))
         with tsf.open(checkpoints.path()) as file:
             assert "data/00000001-step-1.tsf" in {entry.location for entry in file.tensor_lists}
-            assert json_form.of(file.load()) == json_form.of(freeze.incremental(3))
+            assert json_form.of(file.load()) == json_form.of(files.incremental(3))
 
 
-@pytest.mark.parametrize("name", freeze.RUNS)
+@pytest.mark.parametrize("name", runs.NETWORK_RUNS)
 def test_a_snapshot_has_its_content(root, name):
     (path,) = (root / name).glob("*.tsf")
-    assert freeze.content_hash(json_form.of_file(path)) == runs(root)[name]["content"]
+    assert runs.content_hash(json_form.of_file(path)) == recorded(root)[name]["content"]
     assert type(loops.read_state(root / name)) is STATES[name]
     status, text = command("inspect", root / name, "--json")
-    assert (status, json.loads(text)["loop"]["step"]) == (0, freeze.RUNS[name][1])
+    assert (status, json.loads(text)["loop"]["step"]) == (0, runs.NETWORK_RUNS[name][1])
 
 
 @pytest.mark.filterwarnings("ignore::loops.errors.Notice")  # About another torch or processor.
-@pytest.mark.parametrize("name", freeze.RUNS)
+@pytest.mark.parametrize("name", runs.NETWORK_RUNS)
 def test_a_run_resumes_in_mid_epoch_and_ends_as_the_unbroken_one_did(root, name, tmp_path):
-    arguments = freeze.job(name, shutil.copytree(root / name, tmp_path / "run"))
+    arguments = runs.network_job(name, shutil.copytree(root / name, tmp_path / "run"))
     for parameter in arguments["model"].parameters():
         torch.nn.init.zeros_(parameter)  # Only the snapshot can lead to the right weights.
-    result, numbers = freeze.ending(arguments)
+    result, numbers = runs.numbers_at_end(arguments)
     assert result.finished and result.resumed_from is not None and result.resume_verified is None
-    assert numbers == pytest.approx(runs(root)[name]["unbroken"], abs=1e-4)
+    assert numbers == pytest.approx(recorded(root)[name]["unbroken"], abs=1e-4)
