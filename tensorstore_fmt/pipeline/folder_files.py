@@ -79,6 +79,8 @@ class FolderFiles:
     def verify(self) -> None:
         for problem in self.problems().values():
             raise problem
+        for link in self.record.links:
+            self._tensor(link)
 
     def open(self, name: str) -> Reader:
         reader = self._find(name)
@@ -126,6 +128,9 @@ class FolderFiles:
             return self._trees[name]
 
     def _read(self, link: Link, start: int, out: memoryview) -> None:
+        self._tensor(link).read(start, out)
+
+    def _tensor(self, link: Link) -> LazyTensor:
         try:
             found = subtree(self._tree(link.file), link.keys, link.file)
         except Mismatch:
@@ -134,4 +139,4 @@ class FolderFiles:
             raise CorruptFile(
                 f"{self._owner} is malformed: {link.file} does not hold {show(link.path)}."
             )
-        found.read(start, out)
+        return found

@@ -54,9 +54,7 @@ def test_the_second_reader_refuses_a_file_for_its_own_rule(entry):
 @each("reject")
 def test_the_library_refuses_a_file_that_breaks_a_rule(entry):
     error = {"invalid": tsf.CorruptFile, "newer": tsf.UnsupportedVersion}[entry["as"]]
-    for read in (tsf.load, tsf.verify):
-        if read is tsf.verify and entry["rule"] == "K5":
-            pytest.xfail("verify does not follow a folder's links")
+    for read in (tsf.verify, tsf.load):
         with pytest.raises(error, match=r"\.tsf"):
             read(ROOT / entry["file"])
 

@@ -80,8 +80,7 @@ def load_into(path):
 def refused_everywhere(paths, target, when_opened):
     for path in paths:
         for function in (tsf.load, load_into, tsf.verify, *([tsf.open] * when_opened)):
-            if function is not tsf.verify or not path.name.startswith("K5"):  # As in test_corpus.
-                refuses(function, path)
+            refuses(function, path)
         refuses(tsf.pack, path, target)
         assert not os.listdir(target.parent)
         # Only --stats reads data, and it does not interpret sparse indices.

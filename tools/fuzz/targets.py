@@ -86,8 +86,6 @@ class File:
         _put(self.path, data)
         try:
             tsf.verify(self.path)
-            if b"\xa6folder" in data:  # `verify` does not follow a folder's links.
-                json_form.of_file(self.path)
         except (tsf.CorruptFile, tsf.UnsupportedVersion) as error:
             # The second reader has no limits, and would inflate a bomb before it met the fault.
             if _inflated(data) < SMALL["inflated_bytes"]:
