@@ -1,6 +1,7 @@
 """Doing something once the script has ended, which means that it exits with status 0."""
 
 import atexit
+import builtins
 import multiprocessing
 import multiprocessing.util
 import os
@@ -46,15 +47,22 @@ def cut_short(cause: BaseException) -> None:
 
 
 def _note_exits() -> None:
-    """Python tells its exit handlers of an exception, but not of the status given to `sys.exit`."""
-    stock = sys.exit
+    """Python tells its exit handlers of an exception, but not of the status given to `exit`.
 
-    def exit(status: Any = None, /) -> NoReturn:
-        if status:
-            cut_short(SystemExit(status))
-        stock(status)
+    Nothing shows the status of a bare `raise SystemExit(1)`, so that counts as an end.
+    """
+    sys.exit = _noting(sys.exit)
+    for name in {"exit", "quit"} & vars(builtins).keys():
+        setattr(builtins, name, _noting(getattr(builtins, name)))
 
-    sys.exit = exit
+
+def _noting(stock: Callable[[Any], NoReturn]) -> Callable[..., NoReturn]:
+    def exit(code: Any = None) -> NoReturn:
+        if code:
+            cut_short(SystemExit(code))
+        stock(code)
+
+    return exit
 
 
 def cause_so_far() -> BaseException | None:

@@ -55,7 +55,7 @@ class _Walk:
         self._parameters, self._seen = parameters, set[int]()
 
     def visit(self, role: str, value: Any, computes: bool, depth: int) -> None:
-        """What `computes` the loss or the batches gives hints too, and a callback does not."""
+        """Only what `computes` the loss or the batches counts with its texts and its variables."""
         if isinstance(value, nn.Module):
             for _, layer in bare_modules(value):
                 if id(layer) not in self._seen:
@@ -99,7 +99,7 @@ def _group_of(name: str, value: object, computes: bool) -> str | None:
         return None
     if isinstance(value, float) or (type(value) is int and _A_COEFFICIENT.fullmatch(words)):
         return VALUES
-    return HINTS if computes else None
+    return HINTS if computes or isinstance(value, int) else None
 
 
 def _has_settings(value: object) -> bool:

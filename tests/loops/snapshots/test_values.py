@@ -77,9 +77,11 @@ def test_what_belongs_to_one_start_is_no_difference():
     assert not kinds(start(1), start(2))
 
 
-def test_a_count_is_a_hint_in_a_loss_and_nothing_in_a_callback():
+def test_a_count_or_a_flag_is_a_hint_and_a_callbacks_text_is_nothing():
     assert kinds(Loss(size=1), Loss(size=2)) == {"hints"}
-    assert not kinds(Loss(size=1), Loss(size=2), "Callback")
+    assert kinds(Loss(size=1), Loss(size=2), "Callback") == {"hints"}
+    assert kinds(Loss(freezes=True), Loss(freezes=False), "Callback") == {"hints"}
+    assert not kinds(Loss(label="a"), Loss(label="b"), "Callback")
     assert kinds(Loss(decay=0.9), Loss(decay=0.99), "Callback") == {"training"}
 
 
