@@ -5,9 +5,9 @@ from . import metrics as metrics
 from . import schedules as schedules
 from .data import ResumableLoader as ResumableLoader
 from .engine.criteria import supervised as supervised
+from .engine.custom_step import Context as Context
 from .engine.language import causal_lm as causal_lm
 from .engine.loss import Output as Output
-from .engine.step import Context as Context
 from .errors import Diverged as Diverged
 from .errors import Notice as Notice
 from .errors import SettingsChanged as SettingsChanged

@@ -71,9 +71,7 @@ def evaluate(
             placed,
         )
         validation.start()
-        while validation.next_batch():
-            pass
-        return validation.score()
+        return validation.finish()
 
 
 def _usual_forward(model: nn.Module, batch: Any) -> Any:

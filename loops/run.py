@@ -14,8 +14,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from loops.engine.arguments import Arguments
+from loops.engine.custom_step import Step
 from loops.engine.loss import Loss, Precision
-from loops.engine.step import Step
 from loops.engine.trainer import Trainer
 from loops.events import Event, Listener
 from loops.gradients import Transform
@@ -107,7 +107,8 @@ def fit(
 
     Args:
         model: A module. It may be compiled, or wrapped in DDP or FSDP2.
-        optimizer: A torch optimizer, or for a custom step a dict of them by name.
+        optimizer: A torch optimizer, or for a custom step a dict of them by name. One that needs
+            a closure gets one, and a schedule-free one is in evaluation mode when validated.
         train_loader: A `DataLoader`, a list of batches or any other iterable of batches.
         plan: How long to train, and with what schedule: `Simple`, `SWA` or `SimpleThenSWA`.
         loss: A function of (model, batch) that gives a scalar or an `Output`. See `supervised` and
@@ -251,7 +252,6 @@ def _result_of(trainer: Trainer) -> Result:
     final = progress.final if trainer.finished else None
     is_stale = final is None and row is not None and row.step != progress.step
     final = final or FinalWeights("last", progress.step, last)
-    origins = trainer.snapshotter.directory.origins if trainer.snapshotter else ()
     model = state.weights.training()
     model.update(
         {name: one.detach() for name, one in model.items() if isinstance(one, nn.Parameter)}
@@ -276,5 +276,5 @@ def _result_of(trainer: Trainer) -> Result:
         weights_step=final.step,
         validation_loss=final.score.loss if final.score and not is_stale else None,
         skipped_steps=progress.skipped_steps,
-        _text=partial(text_of_run, state.record(), origins),
+        _text=partial(text_of_run, state.record(), trainer.origins),
     )

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from loops.engine.custom_step import Step
 from loops.engine.loss import Loss, Precision, autocast_dtype
-from loops.engine.step import Step
 from loops.events import Listener
 from loops.gradients import Transform
 from loops.machine.plans import Plan, Recovery, Simple, StopCriteria

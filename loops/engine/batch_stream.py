@@ -12,7 +12,7 @@ import torch
 from loops.batches import on_device, to_device
 from loops.data.comparison import differs_between_ranks
 from loops.data.indexed import ELSEWHERE
-from loops.data.loader import ResumableLoader, TurnTakingLoader
+from loops.data.loader import ResumableLoader
 from loops.runtime.nested import copy_of
 from loops.runtime.ranks import RankGroup
 
@@ -32,13 +32,14 @@ class MicroBatches(NamedTuple):
 
     def again(self) -> "MicroBatches":
         """For another pass over these batches. Call this before the first."""
-        return self._replace(batches=[_own_container(batch) for batch in self.batches])
+        return MicroBatches(list(map(_own_container, self.batches)), *self[1:])
 
 
 def _own_container(batch: Any) -> Any:
     """A loss may take entries out of its batch, as with `batch.pop("labels")`."""
-    is_plain = type(batch) in (dict, list) or isinstance(batch, UserDict)
-    return copy.copy(batch) if is_plain else batch
+    if type(batch) in (dict, list):
+        return batch.copy()
+    return copy.copy(batch) if isinstance(batch, UserDict) else batch
 
 
 class BatchStream:
@@ -166,17 +167,7 @@ class BatchStream:
 
 
 class TurnTakingStream(BatchStream):
-    """For `global_accumulate`: a group is the same batches on any number of ranks."""
-
-    def __init__(
-        self,
-        name: str,
-        data: Iterable[Any],
-        seed: int | None,
-        device: torch.device,
-        ranks: RankGroup,
-    ) -> None:
-        super().__init__(name, TurnTakingLoader(data, seed), seed, device, ranks)
+    """For a `TurnTakingLoader`: a group is the same batches on any number of ranks."""
 
     def take_round(self, most: float = math.inf) -> MicroBatches | None:
         count = int(min(self._ranks.size, most - self.groups))

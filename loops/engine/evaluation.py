@@ -84,6 +84,12 @@ class Validation:
                 self.metrics.update("validation", output.predictions, output.targets)
         return True
 
+    def finish(self) -> Score:
+        """Validate the batches that are left."""
+        while self.next_batch():
+            pass
+        return self.score()
+
     def load_sums(self, shares: list[tuple[float, float]]) -> None:
         self.sums = Sums()
         for share in shares:

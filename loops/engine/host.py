@@ -10,7 +10,7 @@ import tensorstore_fmt as tsf
 from loops import events
 from loops.engine.loss import Sums
 from loops.engine.settings import EMA_WARMUP, check_plan, defaults_of, settings_of
-from loops.engine.stages import Stages
+from loops.engine.stages import VALIDATING, Stages
 from loops.errors import SettingsChanged, diverged, notify
 from loops.machine.plans import Simple
 from loops.machine.transitions import Resumed as Restored
@@ -25,8 +25,6 @@ from loops.state.finite import FiniteGuard
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets
 from tensorstore_fmt.internal import Progress, Stage, check, model_settings, require_loop
-
-_VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 
 
 def _validation_differs(old: Settings, new: Settings) -> bool:
@@ -199,7 +197,7 @@ class FitHost:
             settings, self._settings, file, progress, not ending, is_new_branch, True, own_data
         ).notices(state.options.allow_changes)
         state.weights.frozen.check(file.load("resume", "frozen"), path)
-        if progress.stage in _VALIDATING and state.validation is None:
+        if progress.stage in VALIDATING and state.validation is None:
             raise SettingsChanged("The snapshot is from a validation, and this run has none.")
         recorded = file.lazy("resume").get("skipped", ())
         return notices + state.skips.resume(recorded, progress.step)
@@ -303,7 +301,7 @@ class FitHost:
             loader = validation.batches.loader
             own["validation_seeds"] = Part(loader._sources.state_dict, loader._adopt_seeds)
         begins_again = restoring and self.has_other_validation
-        if validation is not None and progress.stage in _VALIDATING and not begins_again:
+        if validation is not None and progress.stage in VALIDATING and not begins_again:
             sums = Total(validation.sums.read, validation.load_sums)
             logs = Total(validation.logs.state_dict, validation.logs.load_sum)
             own["validation"] = {"data": validation.batches, "sums": sums, "logs": logs}

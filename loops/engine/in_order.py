@@ -3,6 +3,9 @@
 The ranks take a step's micro-batches in rounds, one each. A micro-batch runs under generators
 seeded from its number, and starts from the step's buffers. Whatever it adds to a sum, every rank
 adds in the micro-batches' order, since a sum of floats depends on its order.
+
+The global generators are seeded anew for each turn, so a listener or an optimizer draws the same on
+every rank, and a snapshot holds nothing that belongs to one rank.
 """
 
 import os

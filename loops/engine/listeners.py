@@ -13,6 +13,7 @@ from loops.listeners import Scalars
 from loops.runtime.modes import set_modes
 from loops.runtime.ordered_sum import Flat
 from loops.runtime.rng import ScopedRng, Seed
+from loops.runtime.signals import Interrupted
 from loops.runtime.wrappers import saved_buffers
 from loops.state.objects import has_state
 from loops.state.parts import by_class
@@ -24,6 +25,22 @@ _LARGEST_BUFFER = 1 << 16
 
 def is_built_in(listener: Listener) -> bool:
     return type(listener).__module__.startswith("loops.listeners.")
+
+
+def _is_observer(listener: Listener) -> bool:
+    return bool(getattr(listener, "observer", False))
+
+
+def _runs_users_code(listener: Listener) -> bool:
+    """`Scalars` does too, but gives that code only numbers."""
+    return not is_built_in(listener) or isinstance(listener, Scalars)
+
+
+def reason_for_the_end(error: BaseException | None, stop_reason: str | None) -> str:
+    """That of `RunEnded`."""
+    if error is None:
+        return stop_reason or "left"
+    return "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "error"
 
 
 class _Guard:
@@ -66,31 +83,28 @@ class Listeners:
     def __init__(
         self, listeners: Sequence[Listener], seed: Seed, rank: int, modules: Iterable[nn.Module]
     ) -> None:
-        self._listeners = [
-            (listener, observes)
-            for listener in listeners
-            for observes in [bool(getattr(listener, "observer", False))]
-            if rank == 0 or not observes
-        ]
-        self._seed, self._rng, self._guard = seed, ScopedRng(), _Guard(modules)
-        # The library's own observers draw nothing, which spares them the cost of their own seeds.
-        # `Scalars` runs the user's code, which gets only numbers.
-        self._users = {id(one) for one in listeners if not is_built_in(one)}
-        self._may_draw = self._users | {id(one) for one in listeners if isinstance(one, Scalars)}
-        self.run_users_code = bool(self._may_draw)
-        self.only_observe = all(observes for _, observes in self._listeners)
+        self._listeners = [one for one in listeners if rank == 0 or not _is_observer(one)]
+        guard, rng = _Guard(modules), ScopedRng()
+
+        def observe(call: Listener, event: Event) -> None:
+            rng.call((seed.value, "observer", type(event).__name__, event.step), call, event)
+
+        def delivery_to(listener: Listener) -> Listener:
+            # The library's own observers draw nothing, which spares them the cost of seeding.
+            if not (_is_observer(listener) and _runs_users_code(listener)):
+                return listener
+            return partial(observe, listener if is_built_in(listener) else partial(guard, listener))
+
+        self._deliveries = list(map(delivery_to, self._listeners))
+        self.run_users_code = any(map(_runs_users_code, listeners))
+        self.only_observe = all(map(_is_observer, self._listeners))
 
     def emit(self, event: Event) -> None:
-        for listener, observes in self._listeners:
-            if observes and id(listener) in self._may_draw:
-                key = (self._seed.value, "observer", type(event).__name__, event.step)
-                call = partial(self._guard, listener) if id(listener) in self._users else listener
-                self._rng.call(key, call, event)
-            else:
-                listener(event)
+        for deliver in self._deliveries:
+            deliver(event)
 
     def _stateful(self) -> dict[str, Any]:
-        return by_class(listener for listener, _ in self._listeners if has_state(listener))
+        return by_class(filter(has_state, self._listeners))
 
     def state_dict(self) -> dict[str, Any]:
         return {key: listener.state_dict() for key, listener in self._stateful().items()}

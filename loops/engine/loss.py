@@ -54,7 +54,7 @@ def as_output(value: object) -> Output:
             f"The loss has shape {tuple(loss.shape)}, and must be a scalar: the mean over the "
             "batch, as in loss.mean()."
         )
-    if not isinstance(output.logs, Mapping | None):
+    if output.logs is not None and not isinstance(output.logs, Mapping):
         raise TypeError(f"Output.logs is {kind_of(output.logs)}. Give a dict of numbers by name.")
     return output
 
@@ -84,7 +84,10 @@ def autocast(
 
 
 class LossWeights:
-    """Turns an `Output` into numbers. A weight is read at once, since it decides what is done."""
+    """Turns an `Output` into numbers.
+
+    A weight is read at once, since a batch of weight 0 must not reach the backward pass.
+    """
 
     def __init__(self, device: Device, *, needs_weights: bool) -> None:
         self._device, self._needs_weights = device, needs_weights

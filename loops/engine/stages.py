@@ -9,12 +9,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
 from loops import events
 from loops.engine.batch_stream import MicroBatches
+from loops.engine.custom_step import run_custom
 from loops.engine.evaluation import Validation, metric_values
-from loops.engine.logs import Logs
 from loops.engine.loss import Sums
 from loops.engine.state import TrainingState
 from loops.engine.step import StepResult
@@ -27,7 +25,6 @@ from loops.machine.transitions import (
     Exhausted,
     Ready,
     Report,
-    Revalidated,
     Stepped,
     Summed,
     Validated,
@@ -35,8 +32,9 @@ from loops.machine.transitions import (
 )
 from loops.runtime import rng, wrappers
 from loops.verdict.self_check import SelfCheck
-from tensorstore_fmt.internal import Progress, Row, Score, Stage, some
+from tensorstore_fmt.internal import Progress, Row, Stage, some
 
+VALIDATING = (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL)
 MOST_SKIPPED_IN_A_ROW = 100
 """float16's scaler halves at each, so no scale is left to try long before that."""
 
@@ -104,75 +102,6 @@ class Stages:
         for action in actions:
             _ACTIONS[action](self)
 
-    def require_best_metric(self) -> None:
-        """Refuse an unknown `Best` before the first step. Only validating shows what is logged."""
-        state, plan = self.state, self.state.rules.phases[0]
-        best, known = plan.best if isinstance(plan, Simple) else None, state.arguments.metrics or ()
-        if best is None or best.metric in ("loss", *known):
-            return
-        with self._extra_validation() as validation:
-            while validation.next_batch() and best.metric not in validation.score().metrics:
-                pass
-            best._value(validation.score())
-
-    def revalidate_best(self) -> None:
-        """Score the best model on validation data that has changed since the restored snapshot.
-
-        A validation that the snapshot was taken in begins again. All ranks must call this together.
-        """
-        state, progress, copies = self.state, self.state.progress, self.state.weights.copies
-        if not progress.phases:
-            return
-        if progress.stage is not Stage.RECOMPUTING_NORMS:
-            self.leave_stage()
-        best = earlier = (
-            self._score(copies["best"]) if progress.phase.best_step is not None else None
-        )
-        before = progress.before_ending
-        if before is not None and before.phase.best_step != progress.phase.best_step:
-            earlier = self._score(copies["best_before_ending"])
-        self.advance(Revalidated(best, earlier))
-        state.rates.restart_plateau(progress.step, *state.rules.plateau(state.progress))
-        if progress.stage is Stage.FINISHED:
-            self.score_final()
-
-    def score_final(self) -> None:
-        """For a finished run whose snapshot has no score of its final weights on this data."""
-        state = self.state
-        self.leave_stage()
-        final = state.rules.final_weights(state.progress)
-        score = final.score or self._score(state.weights.copies["final"])
-        state.progress = replace(state.progress, final=replace(final, score=score))
-        self.enter_stage()
-
-    def _score(self, weights: dict[str, Any] | None) -> Score | None:
-        if weights is None or self.state.validation is None:
-            return None
-        self.state.weights.swap_in(weights)
-        with self._extra_validation() as validation:
-            while validation.next_batch():
-                pass
-            return validation.score()
-
-    @contextmanager
-    def _extra_validation(self) -> Iterator[Validation]:
-        """A validation that is not in the plan, and so must leave no trace in the training."""
-        state, validation = self.state, self._validation()
-        buffers, totals = state.weights.copy_of_buffers(), state.running_states.state_dict()
-        # After a pass without gradients, DDP would not send rank 0's buffers before the next step.
-        replicated = [m for m in state.model.modules() if isinstance(m, DistributedDataParallel)]
-        sends = {module: module.require_forward_param_sync for module in replicated}
-        validation.start()
-        state.modes.evaluate()
-        try:
-            yield validation
-        finally:
-            state.weights.load(buffers)
-            self.leave_stage()
-            state.running_states.load_sum([totals])
-            for module, flag in sends.items():
-                module.require_forward_param_sync = flag
-
     # The work of the stages
 
     def _train(self, check: SelfCheck | None) -> Report:
@@ -235,7 +164,7 @@ class Stages:
     def _step(self, batches: MicroBatches) -> StepResult:
         state, progress = self.state, self.state.progress
         if progress.step + 1 in state.skips:
-            state.step.logs, state.step.gradient_norm = Logs(), None
+            state.step.begin()
             return StepResult(Sums(), updated=False)
         buffers = state.weights.copy_of_buffers() if state.step.check.skips else None
         result = self.run_step(batches, progress.step, progress.epoch)
@@ -260,15 +189,16 @@ class Stages:
     def run_step(self, batches: MicroBatches, step: int, epoch: int) -> StepResult:
         given = self.state.arguments
         if given.step is not None:
-            return self.state.step.run_custom(given.step, batches, step, epoch)
+            return run_custom(self.state.step, given.step, batches, step, epoch)
         assert given.loss is not None
         return self.state.step.run(given.loss, batches, step)
 
     def _validate(self) -> Report:
-        validation = self._validation()
+        validation = self.validation
         return Evaluated() if validation.next_batch() else Validated(validation.score())
 
-    def _validation(self) -> Validation:
+    @property
+    def validation(self) -> Validation:
         assert self.state.validation is not None
         return self.state.validation
 
@@ -353,7 +283,7 @@ class Stages:
         self.state.step.check.read_flag()
         if self.state.progress.final is None:
             self._settle_weights()
-        self._validation().start()
+        self.validation.start()
         self.enter_stage()
         self.emit(events.ValidationStarted, _validated_in(self.state.progress))
 
@@ -430,7 +360,7 @@ class Stages:
         state, stage = self.state, self.state.progress.stage
         if weights := state.weights.copies.get(_SWAPPED_IN.get(stage, "")):
             state.weights.swap_in(weights)
-        if stage in (Stage.VALIDATING, Stage.VALIDATING_EMA, Stage.VALIDATING_FINAL):
+        if stage in VALIDATING:
             state.modes.evaluate()
 
     def leave_stage(self) -> None:
@@ -460,9 +390,7 @@ def _never_finite(progress: Progress, result: StepResult) -> Diverged:
 
 
 _WORK: dict[Stage, Callable[[Stages], Report]] = {
-    Stage.VALIDATING: Stages._validate,
-    Stage.VALIDATING_EMA: Stages._validate,
-    Stage.VALIDATING_FINAL: Stages._validate,
+    **dict.fromkeys(VALIDATING, Stages._validate),
     Stage.REVIEWING: Stages._sum_up,
     Stage.RECOMPUTING_NORMS: Stages._measure_norms,
 }

@@ -5,9 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
+from loops.data.loader import TurnTakingLoader
 from loops.engine.arguments import Arguments
 from loops.engine.batch_stream import BatchStream, TurnTakingStream
 from loops.engine.copies import Weights
@@ -171,8 +173,7 @@ class TrainingState:
 
     def _set_up_data(self, stack: ExitStack) -> None:
         given, ranks, where = self.arguments, self.distinct_ranks, self.device.where
-        stream = TurnTakingStream if self.ranks_alike else BatchStream
-        self.batches = stream("training", given.train_loader, given.seed, where, self.ranks)
+        self.batches = self._stream("training", given.train_loader)
         stack.callback(self.batches.close)
         length = self.batches.length
         self.steps_an_epoch = length and -(-length // self.batches_a_step)
@@ -196,8 +197,8 @@ class TrainingState:
         self.validation: Validation | None = None
         if given.validation is not None and self.inference is not None:
             # Whether a run validates must not change what its training draws.
-            arguments = "validation", given.validation, given.seed, where, self.ranks
-            batches = ScopedRng().call((self.seed.value, "validation"), stream, *arguments)
+            key = self.seed.value, "validation"
+            batches = ScopedRng().call(key, self._stream, "validation", given.validation)
             stack.callback(batches.close)
             if batches.loader is self.batches.loader:
                 raise ValueError("One ResumableLoader cannot serve both training and validation.")
@@ -210,6 +211,12 @@ class TrainingState:
                 self.device,
                 self.in_order,
             )
+
+    def _stream(self, name: str, data: Iterable[Any]) -> BatchStream:
+        seed, where = self.arguments.seed, self.device.where
+        if self.ranks_alike:
+            return TurnTakingStream(name, TurnTakingLoader(data, seed), seed, where, self.ranks)
+        return BatchStream(name, data, seed, where, self.ranks)
 
     def _set_up_step(self) -> None:
         given = self.arguments

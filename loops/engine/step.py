@@ -26,12 +26,11 @@ from loops.engine.loss import (
     autocast,
     autocast_dtype,
 )
+from loops.engine.numerics import LossScaler, NonFiniteCheck
 from loops.engine.optimizers import Optimizers
-from loops.errors import diverged
 from loops.metrics import Accumulators
 from loops.runtime.device import Device, Number
 from loops.runtime.ranks import GradientSync, RankGroup
-from loops.runtime.readback import Request, numbers, request_for_numbers
 from tensorstore_fmt.internal import local_shard
 
 Closure = Callable[[], Any]
@@ -78,13 +77,13 @@ class TrainingStep:
         """The one that is under way."""
         self.check = NonFiniteCheck(skips=skips)
         self.scaler = LossScaler(self.device, enabled=autocast_dtype(precision) == torch.float16)
-        self._autocast = autocast(self.device, precision)
+        self.autocast = autocast(self.device, precision)
         self._sync = GradientSync(model)
         self._transforms: dict[str | None, Sequence[gradients.Transform]] = {None: transforms}
         for key, named in optimizers.parameters.items():
             self._transforms[key] = gradients.restricted(transforms, named)
         self._metrics, self._in_order = metrics, in_order
-        self._renew = device.renew_dropout_state if device.hides_dropout_state(model) else None
+        self._hides_dropout = device.hides_dropout_state(model)
         self._searching = [one for one in optimizers.by_name.values() if _needs_closure(one)]
         if self._searching and self.scaler.enabled:
             raise ValueError(
@@ -92,9 +91,18 @@ class TrainingStep:
                 "which float16's loss scaler cannot follow. Use bfloat16 or float32."
             )
 
+    def begin(self) -> None:
+        """Forget what the step before has measured."""
+        self.logs, self.gradient_norm = Logs(), None
+
+    def renew_dropout(self) -> None:
+        """cuDNN's dropout state is in no snapshot, so each step seeds it anew."""
+        if self._hides_dropout:
+            self._keeper.renew_dropout_state()
+
     def run(self, loss: Loss, micro_batches: MicroBatches, step: int) -> StepResult:
         """Update by the mean of the losses, each by its weight, over all batches and ranks."""
-        self.logs, self.gradient_norm = Logs(), None
+        self.begin()
         spare = micro_batches.again() if self._searching else None
         sums, factor = self._accumulate(loss, micro_batches, counts=True)
         finite = self.check.passes(sums.loss, step + 1)
@@ -112,7 +120,7 @@ class TrainingStep:
 
         def forward(index: int) -> Output:
             self.micro_batch = index
-            with self._autocast():
+            with self.autocast():
                 return as_output(loss(self.model, batches[index]))
 
         if self._in_order is not None:
@@ -124,8 +132,7 @@ class TrainingStep:
                 micro_batches, parameters, forward, self.backward, logs
             )
         count, own = len(batches), Sums()
-        if self._renew is not None:
-            self._renew()
+        self.renew_dropout()
         for index, batch in enumerate(batches):
             with self._sync.no_sync() if index < count - 1 else nullcontext():
                 output = forward(index)
@@ -160,17 +167,6 @@ class TrainingStep:
             return torch.tensor(pending.pop().mean(), dtype=torch.float64)
 
         return closure
-
-    def run_custom(
-        self, function: Step, batches: MicroBatches, step: int, epoch: int
-    ) -> StepResult:
-        """Let the user's function call `backward` and `update`, through a `Context`."""
-        context, self.logs, self.gradient_norm = Context(self, batches, step, epoch), Logs(), None
-        if self._renew is not None:
-            self._renew()
-        with self._autocast():
-            returned = function(context, batches.batches[0])
-        return context._result(returned)
 
     def backward(self, loss: torch.Tensor, share: float, **options: Any) -> None:
         """Add the gradients of `share` times the loss."""
@@ -229,190 +225,6 @@ class TrainingStep:
         return Sums(total, self.ranks.sum(sums.weight)[0])
 
 
-class Context:
-    """What a custom step is given: `step(context, batch)` calls `backward` and `update` itself.
-
-    The step may return a loss or an `Output`, for the curve and the metrics. Otherwise the step's
-    loss is the sum of those that it gave to `backward`.
-
-    Attributes:
-        model: The run's model.
-        optimizers: Its optimizers by name. A single one is called "main".
-        step: The steps completed so far.
-        epoch: The epoch in progress, from 0.
-    """
-
-    model: nn.Module
-    optimizers: Mapping[str, torch.optim.Optimizer]
-    step: int
-    epoch: int
-
-    def __init__(self, owner: TrainingStep, batches: MicroBatches, step: int, epoch: int) -> None:
-        self.model, self.optimizers = owner.model, owner.optimizers.by_name
-        self.step, self.epoch = step, epoch
-        self._owner, self._batches = owner, batches
-        self._losses: list[Output] = []
-        self._logged: list[Mapping[str, Any]] = []
-        self._finite, self._in_range, self._updated, self._stale = True, True, False, False
-        self._has_tried = False
-
-    def backward(self, loss: torch.Tensor | Output, **options: Any) -> None:
-        """Add a loss's gradients. The first call after an `update` clears all earlier ones.
-
-        Args:
-            loss: A scalar, or an `Output` with its weight.
-            **options: For `Tensor.backward`, such as `retain_graph=True`.
-
-        Raises:
-            Diverged: If the loss is not finite, unless the run skips such steps.
-        """
-        owner, output = self._owner, as_output(loss)
-        if self._stale:
-            self._in_range &= owner.scaler.adjust()
-            owner.optimizers.zero_grad()
-            self._stale = False
-        self._losses.append(output)
-        sums, weight = self._sum(output)
-        self._finite &= owner.check.passes(sums.loss, self.step + 1)
-        with torch.autocast(owner.device.type, enabled=False):
-            share = weight * owner.ranks.size / (sums.weight or 1.0)
-            if sums.weight:
-                owner.backward(output.loss, share, **options)
-
-    def update(self, name: str | None = None) -> None:
-        """Apply the gradient transforms, and make an optimizer step.
-
-        Args:
-            name: The optimizer to step. The default is all of them.
-
-        Raises:
-            KeyError: If there is no optimizer of that name.
-        """
-        owner = self._owner
-        if name is not None and name not in self.optimizers:
-            raise KeyError(f"There is no optimizer {name!r}, only {', '.join(self.optimizers)}.")
-        self._stale = self._has_tried = True
-        if self._finite:
-            with torch.autocast(owner.device.type, enabled=False):
-                self._updated |= owner.update(name)
-            # Autocast would go on using its casts of the old weights.
-            torch.clear_autocast_cache()
-
-    def log(self, **values: float | torch.Tensor) -> None:
-        """Report numbers, as `Output.logs` does. They count by the step's weight.
-
-        Args:
-            **values: Numbers, or tensors of one element, by name.
-        """
-        self._logged.append(values)
-
-    def _sum(self, output: Output) -> tuple[Sums, float]:
-        owner, batches = self._owner, self._batches
-        weight = owner.loss_weights.weight(output, batches.batches[0]) if batches.real else 0.0
-        weighted = owner.loss_weights.weighted(output.loss, weight)
-        return owner.over_ranks(Sums(weighted, weight)), weight
-
-    def _result(self, returned: object) -> StepResult:
-        owner = self._owner
-        if returned is not None:
-            output = as_output(returned)
-        elif self._losses:
-            total = sum(given.loss.detach() for given in self._losses)
-            output = Output(torch.as_tensor(total), self._losses[0].weight)
-        else:
-            raise ValueError("The step neither called context.backward(loss) nor returned a loss.")
-        if self._batches.real:
-            owner.update_metrics(output)
-        sums, weight = self._sum(output)
-        outputs = {id(one): one for one in (*self._losses, output)}.values()
-        for values in (*self._logged, *(one.logs for one in outputs)):
-            owner.log(values, weight)
-        finite = self._finite and owner.check.passes(sums.loss, self.step + 1)
-        in_range = owner.scaler.adjust() and self._in_range
-        updated = self._updated and in_range
-        return StepResult(sums, finite, updated, overflowed=self._has_tried and not updated)
-
-
-Step = Callable[[Context, Any], torch.Tensor | Output | None]
-
-
-class NonFiniteCheck:
-    """Notices a loss that is NaN or infinite. On a GPU it keeps a flag there, to be read later."""
-
-    def __init__(self, *, skips: bool) -> None:
-        self.skips = skips
-        self._first_bad: torch.Tensor | None = None
-
-    def passes(self, loss: Number, step: int) -> bool:
-        """Whether to make the update of this step, which is counted from 1."""
-        if type(loss) is not float and not self.skips:
-            bad = torch.where(loss.isfinite(), 0, step)
-            first = self._first_bad
-            self._first_bad = bad if first is None else torch.where(first > 0, first, bad)
-            return True
-        if math.isfinite(loss):
-            return True
-        if self.skips:
-            return False
-        raise diverged(f"The loss is {float(loss)} at step {step}.", step)
-
-    def request(self) -> Request:
-        """What `read_flag` reads."""
-        return request_for_numbers([self._first_bad])
-
-    def read_flag(self) -> None:
-        first, self._first_bad = self._first_bad, None
-        if first is not None and (step := int(*numbers([first]))):
-            raise diverged(f"The loss is not finite at step {step}.", step)
-
-    def forget(self) -> None:
-        self._first_bad = None
-
-
-class LossScaler:
-    """Scales the loss for float16, and steps the optimizers whether or not it is enabled."""
-
-    def __init__(self, device: torch.device, *, enabled: bool) -> None:
-        self._device, self.enabled = device, enabled
-        self.load_state_dict(None)
-
-    def scale(self, loss: torch.Tensor) -> torch.Tensor:
-        return self._scaler.scale(loss) if self.enabled else loss
-
-    def unscale(self, optimizers: list[torch.optim.Optimizer]) -> None:
-        for optimizer in filter(_has_gradients, optimizers):
-            self._scaler.unscale_(optimizer)
-
-    def step(self, optimizers: list[torch.optim.Optimizer]) -> bool:
-        """False if float16 has had no gradient to step on."""
-        for optimizer in optimizers:
-            if not self.enabled:
-                optimizer.step()
-            elif _has_gradients(optimizer):
-                self._scaler.step(optimizer)
-                self._has_stepped = True
-        return self._has_stepped or not self.enabled
-
-    def adjust(self) -> bool:
-        """Call once the gradients at hand are used up. False if an update overflowed in float16."""
-        if not self._has_stepped:
-            return True
-        self._has_stepped = False
-        scale = self._scaler.get_scale()
-        self._scaler.update()
-        return bool(self._scaler.get_scale() >= scale)
-
-    def state_dict(self) -> dict[str, Any] | None:
-        return dict(self._scaler.state_dict()) if self.enabled else None
-
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        # A new one, because after an error the old one may be in the middle of a step.
-        self._scaler = torch.amp.GradScaler(self._device.type, enabled=self.enabled)
-        self._has_stepped = False
-        if state:
-            self._scaler.load_state_dict(state)
-
-
 @contextmanager
 def _zero_gradients(loss: torch.Tensor) -> Iterator[None]:
     """Every node of the backward pass gets zeros, whatever the one before it has given."""
@@ -443,7 +255,3 @@ def _are_finite(parameters: dict[str, torch.Tensor]) -> bool:
 
 def _gradients(parameters: dict[str, torch.Tensor]) -> list[torch.Tensor]:
     return [local_shard(p.grad) for p in parameters.values() if p.grad is not None]
-
-
-def _has_gradients(optimizer: torch.optim.Optimizer) -> bool:
-    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])

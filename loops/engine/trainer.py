@@ -2,12 +2,15 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from loops import events
+from loops.engine import scoring
 from loops.engine.arguments import Arguments
 from loops.engine.host import FitHost
+from loops.engine.listeners import reason_for_the_end
 from loops.engine.recovery import Recoverer
 from loops.engine.stages import Stages
 from loops.engine.state import TrainingState
@@ -60,7 +63,6 @@ class Trainer:
             self._stages, self._host, snapshotter, self._checkpointer.signals
         )
         self._announced = False
-        self._told: object = None
         stack.push(self._end)
         if snapshotter is not None and state.options is not None:
             self._host.check_that_it_can_be_saved()
@@ -78,6 +80,11 @@ class Trainer:
     @property
     def stop_reason(self) -> str | None:
         return self.state.progress.stop_reason if self.finished else self.paused_by
+
+    @property
+    def origins(self) -> Sequence[Any]:
+        """The snapshots that the run has branched off from, or gone back to."""
+        return self.snapshotter.directory.origins if self.snapshotter else ()
 
     def start(self) -> None:
         state, given = self.state, self.state.arguments
@@ -99,7 +106,7 @@ class Trainer:
         is_new_branch = self.snapshotter is not None and self.snapshotter.is_new_branch
         self._announce(resumed, compares=not is_new_branch)
         if resumed is None:
-            self._stages.require_best_metric()
+            scoring.require_best_metric(self._stages)
         if is_new_branch or (given.recover is not None and resumed is None):
             self.save("start", waits=is_new_branch)
 
@@ -239,33 +246,28 @@ class Trainer:
             snapshotter.watch()
         self._host.go_on(resumed)
         if resumed is not None and self._host.has_other_validation:
-            self._stages.revalidate_best()
+            scoring.revalidate_best(self._stages)
         elif self.finished and state.progress.final is None:
-            self._stages.score_final()
+            scoring.score_final(self._stages)
 
     def _tell_verdict(self) -> None:
-        verdict = self._check.verdict if self._check else None
-        if verdict is None or verdict is self._told:
-            return
-        self._told = verdict
-        self.state.batches.loader._report_differences(True)
-        self._stages.emit(events.ResumeChecked, *verdict.event_fields)
+        if (verdict := self._checkpointer.new_verdict()) is not None:
+            self.state.batches.loader._report_differences(True)
+            self._stages.emit(events.ResumeChecked, *verdict.event_fields)
 
     def _end(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.finished:
             self._stages.leave_stage()
-        if self._announced and self.snapshotter is not None:
+        if not self._announced:
+            return
+        if self.snapshotter is not None:
             self._host.note_end()
-        if self._announced:
-            reason = (
-                "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "error"
-            )
-            reason = reason if error else self.stop_reason or "left"
-            final = self.state.progress.final if self.finished else None
-            origins = self.snapshotter.directory.origins if final and self.snapshotter else ()
-            score = final.score if final else None
-            ending = (
-                final and final.in_words(origins),
-                score and {"loss": score.loss, **score.metrics},
-            )
-            self._stages.emit(events.RunEnded, self.finished, reason, *ending)
+        final = self.state.progress.final if self.finished else None
+        score = final and final.score
+        self._stages.emit(
+            events.RunEnded,
+            self.finished,
+            reason_for_the_end(error, self.stop_reason),
+            final and final.in_words(self.origins),
+            score and {"loss": score.loss, **score.metrics},
+        )

@@ -187,6 +187,9 @@ class Job:
     def log(self, **values: Any) -> None:
         """Add values to the run's curve and its progress bar. This never waits for a GPU.
 
+        A name such as `val_accuracy` or `eval/f1` is a validation's. After a pass, so are the other
+        names of that call, but for `loss` and those that begin with `train_`.
+
         Args:
             **values: Numbers, or tensors of one element. A resume compares the one called `loss`.
         """

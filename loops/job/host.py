@@ -19,7 +19,8 @@ from loops.events import Listener
 from loops.job import settings
 from loops.job.attributes import Attributes, Record
 from loops.job.curve import Curve
-from loops.job.gradients import Updates
+from loops.job.epoch_start import EpochStart
+from loops.job.optimizers import Optimizers
 from loops.job.passes import Pass
 from loops.job.schedules import schedules_of
 from loops.job.variables import Variables
@@ -27,7 +28,7 @@ from loops.metrics.accumulators import RunningStates
 from loops.runtime import wrappers
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import RankGroup
-from loops.runtime.rng import RandomState, Seed
+from loops.runtime.rng import Seed
 from loops.snapshots.descriptions import Settings, describe
 from loops.snapshots.fingerprints import code_of_a_loop
 from loops.snapshots.host import JOB, Host, loop_part, trainer_record
@@ -38,7 +39,7 @@ from loops.state import parts
 from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects, by_kind, has_state
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
-from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
+from loops.state.replicas import Buckets, ShardedGradients, set_gradients
 from tensorstore_fmt.internal import (
     Growable,
     Row,
@@ -97,17 +98,16 @@ class JobHost:
         self._own_listeners = [one for one in listeners if not is_built_in(one)]
         self.current: Pass | None = None
         """The latest pass of this process."""
-        self.stored_pass: Record | None = None
+        self._stored_pass: Record | None = None
         """That of the snapshot, until a pass has taken it over."""
-        self.epoch_start: Record | None = None
-        self._at_epoch_start: dict[str, Any] = {}
-        self.updates: dict[str, Updates] = {}
+        self.optimizers = Optimizers()
+        self.epoch_start = EpochStart(attributes, self.optimizers)
         self._packed: Record | None = None
         self._orders: dict[int, list[int]] = {}
         self._options_to_keep: list[tuple[str, int, str, Any]] | None = None
         """None until a snapshot has been compared with this start."""
         self.follow_optimizers()
-        self.curve = Curve(partial(_marks_of, self.updates), lambda: place.in_epoch)
+        self.curve = Curve(self.optimizers.versions, lambda: place.in_epoch)
         modules = self.modules()
         tensors = (one for _, _, one, _ in self.objects().tensors())
         self.device = next((one.device for one in tensors if not one.is_cpu), torch.device("cpu"))
@@ -181,19 +181,12 @@ class JobHost:
         )
 
     def follow_optimizers(self) -> None:
-        """The script may have made one anew."""
-        for name, optimizer in self._of_kind(Optimizer).items():
-            if (old := self.updates.get(name)) is None or old.optimizer is not optimizer:
-                self.updates[name] = Updates(optimizer)
-                if old is not None:
-                    old.close()
+        self.optimizers.follow(self._of_kind(Optimizer))
 
     def _frozen_parameters(self) -> FrozenParameters:
         model, names = self.model, []
         if leaves_out := self._options is not None and self._options.skip_frozen:
-            trained = {
-                id(p) for one in self.updates.values() for p in one.parameters() if p.requires_grad
-            }
+            trained = {id(one) for one in self.optimizers.parameters() if one.requires_grad}
             names = [name for name, one in bare_state(model).items() if id(one) not in trained]
         return FrozenParameters(model, names, self._ranks, leaves_out=leaves_out)
 
@@ -202,39 +195,10 @@ class JobHost:
         settings.trained_with.update(s for one in self._schedules.values() for s in one.schedulers)
         note_end(self._settings, self.objects(), self._ranks)
 
-    def close(self) -> None:
-        for updates in self.updates.values():
-            updates.close()
-
-    # An epoch's start
-
-    def note_epoch_start(self, *, with_values: bool) -> None:
-        self.epoch_start = {
-            "random": RandomState().state_dict(),
-            "values": self._attributes.copies({}) if with_values else [],
-            "assigned": [],
-            "groups": {k: len(one.optimizer.param_groups) for k, one in self.updates.items()},
-        }
-        self._at_epoch_start = dict(self._attributes.values)
-
-    def note_pass_start(self) -> None:
-        """The data may be what the epoch's first lines have made with the weights of that time."""
-        assert self.epoch_start is not None
-        self._attributes.note_pass()
-        if not self._place.in_epoch:
-            self.epoch_start["assigned"] = self._attributes.copies(self._at_epoch_start)
-        for record in self.epoch_start["assigned"] if self._place.in_epoch else ():
-            self._attributes.load(record, in_pass=True)
-        self._at_epoch_start = {}
-
-    def go_to_epoch_start(self) -> None:
-        """Set what an epoch's first lines may use or change, so that they do as they did."""
-        assert self.epoch_start is not None
-        for record in self.epoch_start["values"]:
-            self._attributes.load(record)
-        for name, count in self.epoch_start["groups"].items():
-            del self.updates[name].optimizer.param_groups[count:]
-        RandomState().load_state_dict(self.epoch_start["random"])
+    def begin_pass(self, own: Pass) -> Record | None:
+        """Gives the snapshot's pass, if this is the first since it was loaded."""
+        stored, self._stored_pass, self.current = self._stored_pass, None, own
+        return stored
 
     # Restoring
 
@@ -257,7 +221,7 @@ class JobHost:
         progress = require_loop(file.lazy(), file.path, with_curves=True).progress
         self.curve.load_rows(progress.phase.curve, file.load("trainer", "losses"))
         for name, number, option, value in self._options_to_keep or ():
-            self.updates[name].optimizer.param_groups[number][option] = value
+            self.optimizers.by_name[name].param_groups[number][option] = value
         return notices
 
     def _compare(self, file: tsf.File, is_new_branch: bool) -> list[str]:
@@ -311,11 +275,8 @@ class JobHost:
         rest = {k: one for k, one in self._attributes.loaded.items() if k not in optimizers}
         rest = {k: one for k, one in rest.items() if one is not model}
         shared = {k: one for k, one in rest.items() if isinstance(one, nn.Module | torch.Tensor)}
-        is_open = not all(one.has_used_up for one in self.updates.values())
-        sharded, metrics = (
-            ShardedGradients(modules.values(), is_open=is_open),
-            RunningStates(modules),
-        )
+        sharded = ShardedGradients(modules.values(), is_open=self.optimizers.are_accumulating)
+        metrics = RunningStates(modules)
         return {
             "loop": loop_part(
                 place.step, place.epoch, stop_reason=reason, curve=rows, left_out=frozen.left_out()
@@ -336,7 +297,7 @@ class JobHost:
                 "losses": Part(self.curve.losses.copy),
                 "frozen": Part(frozen.left_out),
                 "moving": Part(lambda: sorted(frozen.moved), frozen.mark_moved),
-                "groups": Part(lambda: {name: self._groups(name) for name in optimizers}),
+                "groups": Part(self._groups),
                 "switches": self._switches,
                 "gradients": Part(self._gradients, self._set_gradients),
                 "sharded_gradients": InPlace(
@@ -353,7 +314,10 @@ class JobHost:
                             self._around.results,
                             lambda stored: self._around.load_results(stored.load()),
                         ),
-                        "epoch_start": InPlace(self._epoch_start, self._load_epoch_start),
+                        "epoch_start": InPlace(
+                            lambda: self.epoch_start.record if place.in_epoch else None,
+                            lambda stored: self.epoch_start.load(stored.load()),
+                        ),
                         "pass": InPlace(self._pass, self._load_pass),
                         "started": Part(self._with_started_workers, self._start_workers),
                         "listeners": self.listeners,
@@ -379,33 +343,18 @@ class JobHost:
     def _named_parameters(self) -> dict[str, torch.Tensor]:
         return {name: one for part, name, one, _ in self.objects().tensors() if part == "parameter"}
 
-    def _groups(self, name: str) -> list[list[str]]:
-        names = {id(one): key for key, one in self._named_parameters().items()}
-        groups = self.updates[name].optimizer.param_groups
-        return [[names.get(id(one), "") for one in group["params"]] for group in groups]
+    def _groups(self) -> dict[str, list[list[str]]]:
+        known = self._named_parameters()
+        return {name: self.optimizers.groups(name, known) for name in self._of_kind(Optimizer)}
 
     def _load_optimizer(self, name: str, stored: Stored) -> None:
-        """The script may have added groups since its start, as when it unfreezes layers."""
-        optimizer, known = self.updates[name].optimizer, self._named_parameters()
-        groups = stored.file.load("trainer", "groups").get(name, ())
-        if groups != self._groups(name) and all(one in known for own in groups for one in own):
-            optimizer.state.clear()
-            optimizer.param_groups[:] = [
-                {**optimizer.defaults, "params": [known[one] for one in own]} for own in groups
-            ]
-        stored.load_into(optimizer)
+        self.optimizers.load(name, stored, self._named_parameters())
 
     def _parameters(self) -> list[torch.Tensor]:
         return [one for one in self._named_parameters().values() if not is_dtensor(one)]
 
     def _gradients(self) -> dict[int, torch.Tensor]:
-        """Those that the next update may use, as in an accumulation."""
-        used_up = {
-            id(p) for one in self.updates.values() if one.has_used_up for p in one.parameters()
-        }
-        parameters = self._parameters()
-        pending = pending_gradients(parameters).items()
-        return {number: one for number, one in pending if id(parameters[number]) not in used_up}
+        return self.optimizers.open_gradients(self._parameters())
 
     def _set_gradients(self, saved: Mapping[int, torch.Tensor]) -> None:
         set_gradients(self._parameters(), saved)
@@ -417,18 +366,12 @@ class JobHost:
     def _load_values(self, stored: Stored) -> None:
         self._attributes.load(stored.load(), in_pass=self.current is not None)
 
-    def _epoch_start(self) -> Record | None:
-        return self.epoch_start if self._place.in_epoch else None
-
-    def _load_epoch_start(self, stored: Stored) -> None:
-        self.epoch_start = stored.load()
-
     def _pass(self) -> Record | None:
-        return self.stored_pass if self.current is None else self.current.state_dict()
+        return self._stored_pass if self.current is None else self.current.state_dict()
 
     def _load_pass(self, stored: Stored) -> None:
         if self.current is None:
-            self.stored_pass = stored.load()
+            self._stored_pass = stored.load()
 
     def _plain_loaders(self) -> dict[str, Any]:
         every = {**self.variables, **self._attributes.values}.items()
@@ -447,12 +390,6 @@ class JobHost:
         for name, loader in self._plain_loaders().items():
             if name in names and not has_started_workers(loader):
                 start_workers(loader)
-
-
-def _marks_of(updates: Mapping[str, Updates]) -> list[int]:
-    """What changes when a trained parameter is written to."""
-    parameters = (parameter for one in updates.values() for parameter in one.parameters())
-    return [one._version for one in parameters if not one.is_inference()]
 
 
 def _in_place(value: Any) -> InPlace:

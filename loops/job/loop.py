@@ -14,12 +14,14 @@ from torch import Tensor
 
 from loops import events
 from loops.data.source import length_of
+from loops.engine.listeners import reason_for_the_end
 from loops.engine.logs import logged_number
 from loops.engine.trainer import alone_in_the_process
 from loops.errors import notify
 from loops.job.attributes import Attributes
+from loops.job.data import DataState, parts_of
 from loops.job.host import JobHost, Place
-from loops.job.passes import END, Data, Pass, parts_of
+from loops.job.passes import END, Pass, pass_over
 from loops.job.variables import Variables
 from loops.runtime.ranks import all_ranks, reminding
 from loops.runtime.readback import numbers
@@ -60,7 +62,6 @@ class Loop:
         self._plain_names: set[str] = set()
         """Those that were logged, and are not of a validation."""
         self._rate: Any = math.nan
-        self._told: object = None
         self._snapshotter: Snapshotter | None = None
         self.check: SelfCheck | None = None
         self._total_steps: int | None = None
@@ -71,9 +72,9 @@ class Loop:
             self._ranks = ranks = stack.enter_context(all_ranks())
         self._variables = variables
         self.host = host = JobHost(attributes, place, options, config, listeners, variables, ranks)
-        stack.callback(host.close)
+        stack.callback(host.optimizers.close)
         self._passes, self._has_workers = 0, bool(ranks.max(host.has_workers())[0])
-        self._data = Data(options.leave_out if options else ())
+        self._data = DataState(options.leave_out if options else ())
         stack.callback(self._data.close)
         if options is not None:
             self._snapshotter = Snapshotter(host.host(self._before_save, self._after_save))
@@ -107,7 +108,7 @@ class Loop:
         self._emit(
             events.RunStarted,
             host.model,
-            {name: one.optimizer for name, one in host.updates.items()},
+            dict(host.optimizers.by_name),
             host.device,
             snapshotter and snapshotter.directory.name,
             resumed and resumed.path,
@@ -157,9 +158,7 @@ class Loop:
             if self._snapshotter is not None:
                 self.host.note_end()
             finished = self.place.stop_reason is not None and self._is_saved
-            is_stop = isinstance(error, Interrupted | KeyboardInterrupt)
-            reason = ("interrupted" if is_stop else "error") if error else self.place.stop_reason
-            self._emit(events.RunEnded, finished, reason or "left")
+            self._emit(events.RunEnded, finished, reason_for_the_end(error, self.place.stop_reason))
 
     def _let_go(self) -> None:
         """A cycle with the job would keep the model alive after the script has dropped it."""
@@ -190,9 +189,9 @@ class Loop:
         self._begin()
         while self._goes_on():
             if place.in_epoch:
-                self.host.go_to_epoch_start()
+                self.host.epoch_start.go_back()
             elif self._snapshotter is not None:
-                self.host.note_epoch_start(with_values=had_a_pass)
+                self.host.epoch_start.note(with_values=had_a_pass)
             self._pass, self._in_epoch = None, True
             yield place.epoch
             self._require_open()
@@ -252,14 +251,13 @@ class Loop:
                 "over any other loader, such as the validation's, directly."
             )
         place, host = self.place, self.host
-        own = self._pass = self._data.pass_over(loader)
+        own = self._pass = pass_over(loader, self._data)
         if self._snapshotter is not None:
-            host.note_pass_start()
+            host.epoch_start.begin_pass(is_resumed=place.in_epoch)
             self._variables.begin_pass(caller, parts_of(loader))
             if host.current is None or host.current.loader is not loader:
                 self._leave_to_the_pass(loader, self._snapshotter)
-        stored, host.stored_pass, host.current = host.stored_pass, None, own
-        resumed_at = None
+        stored, resumed_at = host.begin_pass(own), None
         if place.in_epoch and stored is not None and self.check is not None:
             own.go_on(stored, self._restore_again)
             self._variables.set_results()
@@ -331,22 +329,17 @@ class Loop:
         has_scores = not self._plain_names.issuperset(logged)
         if self._snapshotter is not None and (follows_a_pass or has_scores):
             # Before its step's update, a validation is of the weights that the step began with.
-            updates = self.host.updates.values()
-            is_updated = not updates or any(one.rate is not None for one in updates)
             is_a_step = self._in_step or (self._in_epoch and self._pass is None)
-            step = self.place.step + (is_a_step and is_updated)
+            step = self.place.step + (is_a_step and not self.host.optimizers.await_an_update)
             self.host.curve.add_row(self.place.epoch, step, logged, ends=follows_a_pass)
 
     def _end_step(self) -> None:
         place, logs, self._logs, self._in_step = self.place, self._logs, {}, False
         place.step += 1
-        is_first = True
-        for updates in self.host.updates.values():
-            if is_first and (rate := updates.rate) is not None:
-                self._rate = rate
-                if "learning_rate" not in logs:
-                    self.host.curve.add(place.step, {"learning_rate": rate})
-            updates.rate, is_first = None, False
+        if (rate := self.host.optimizers.end_step()) is not None:
+            self._rate = rate
+            if "learning_rate" not in logs:
+                self.host.curve.add(place.step, {"learning_rate": rate})
         if (snapshotter := self._snapshotter) is not None:
             snapshotter.after_forward(None)
             difference = self._pass.difference if self._pass else None
@@ -395,9 +388,7 @@ class Loop:
         self._emit(events.SnapshotEnded, reason, background, seconds)
 
     def _tell_verdict(self) -> None:
-        verdict = self.check.verdict if self.check else None
-        if verdict is not None and verdict is not self._told:
-            self._told = verdict
+        if (verdict := self._checkpointer.new_verdict()) is not None:
             self._emit(events.ResumeChecked, *verdict.event_fields)
 
 

@@ -9,24 +9,22 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from loops.data import ResumableLoader
 from loops.data.epochs import NAMES_OF_THE_EPOCH
-from loops.data.found import FoundState
-from loops.data.holders import roots_of
 from loops.data.identity import fingerprint_of
-from loops.data.source import can_be_rebuilt, length_of, owned_generators, samplers_of
+from loops.data.source import can_be_rebuilt, length_of, samplers_of
 from loops.data.workers import _stop_signals_blocked
 from loops.errors import notify, say
+from loops.job.attributes import Record
+from loops.job.data import SEQUENCES, DataState
 from loops.job.workers import Indices, ReportingWorkers
 from loops.runtime import signals
-from loops.runtime.digests import digest, host_digest
+from loops.runtime.digests import host_digest
 from loops.runtime.libraries import package_of
 from loops.runtime.ranks import launched_size
 from loops.runtime.reachable import children
@@ -34,10 +32,7 @@ from loops.runtime.rng import RandomState, preserved
 from loops.state.objects import has_state
 from tensorstore_fmt.internal import some
 
-Record = dict[str, Any]
-
 END = object()
-_SEQUENCES = (list, tuple, range, torch.Tensor, np.ndarray)
 _ADVICE = (
     " Whatever the data is made from or ordered by, such as a generator or a list that is "
     "shuffled, belongs in Job(...)."
@@ -47,7 +42,7 @@ _ADVICE = (
 class Pass(ABC):
     """One pass over a loader. `data` has what lasts from one pass to the next."""
 
-    def __init__(self, loader: Iterable[Any], data: "Data") -> None:
+    def __init__(self, loader: Iterable[Any], data: DataState) -> None:
         self.loader, self._data = loader, data
         self.index = 0
         """How many batches it has given."""
@@ -95,7 +90,7 @@ class StatefulPass(Pass):
     def _open(self) -> None:
         self.is_over, workers = False, isinstance(self.loader, DataLoader)
         if workers and self.loader.num_workers:
-            self._data.with_deaf_workers = self.loader
+            self._data.end_workers_of(self.loader)
         with _stop_signals_blocked() if workers else contextlib.nullcontext():
             self._iterator = iter(self.loader)
 
@@ -155,11 +150,11 @@ class PlainPass(Pass):
 
     loader: Any
 
-    def __init__(self, loader: Any, data: "Data") -> None:
+    def __init__(self, loader: Any, data: DataState) -> None:
         super().__init__(loader, data)
         self._is_known = can_be_rebuilt(loader)
         self._has_indices = self._is_known and not isinstance(loader.dataset, IterableDataset)
-        self._is_stream = not (self._has_indices or isinstance(loader, _SEQUENCES))
+        self._is_stream = not (self._has_indices or isinstance(loader, SEQUENCES))
         self._count = loader.num_workers if self._is_known else 0
         self._found = data.found_in(loader)
         is_stock = all(package_of(type(one)) == "torch" for one in samplers_of(loader))
@@ -176,8 +171,7 @@ class PlainPass(Pass):
     def begin(self, after: Record | None) -> None:
         states, has_started = {}, self._count and self.loader._iterator is not None
         if after is not None and "start" in after:
-            self._data.is_scripts = {tuple(one) for one in after["is_scripts"]}
-            self._data.load(after["found"], lambda *key: key not in self._data.is_scripts)
+            self._data.go_on_after(after["found"], after["is_scripts"])
             if self._count and self.loader.persistent_workers:
                 states, has_started = after["workers"], True
         self._start = {
@@ -212,17 +206,12 @@ class PlainPass(Pass):
         loader, workers, stay = self.loader, self._data.workers, self.loader.persistent_workers
         with contextlib.ExitStack() as stack:
             if workers is None or workers.loader is not loader or not stay:
-                self._data.close()
-                if loader._iterator is not None:  # The script has started them, and they are mute.
-                    loader._iterator._shutdown_workers()
-                self._data.workers = workers = ReportingWorkers(loader, states)
+                workers = self._data.new_workers(loader, states)
                 stack.enter_context(self._found[0].starting_workers(in_mid_pass=False, stay=stay))
                 if self._start["has_started"] and stay:
                     workers.start_idle()
             self._workers, self._indices = workers, workers.indices
-            workers.indices.begins_at, workers.indices.known = start, known
-            self._iterator = iter(workers)
-        workers.indices.begins_at, workers.indices.known = 0, {}
+            self._iterator = workers.open(start, known)
         self._round = start, dict(workers.latest)
 
     def read(self) -> Any:
@@ -254,8 +243,8 @@ class PlainPass(Pass):
     def go_on(self, record: Record, restore: Callable[[], None]) -> None:
         if "start" not in record:
             raise ValueError("The snapshot is of a loader with state_dict, and this one has none.")
-        self._start, self._data.is_scripts = record["start"], set(map(tuple, record["is_scripts"]))
-        self._data.load(self._start["found"])
+        self._start = record["start"]
+        self._data.go_back(self._start["found"], record["is_scripts"])
         for target, epoch in zip(self._with_epochs(), self._start["epochs"], strict=False):
             if epoch not in (None, _epoch_of(target)):
                 target.set_epoch(epoch)
@@ -287,9 +276,7 @@ class PlainPass(Pass):
             self._report(f"its data differs in the {some(differing, 3)}")
 
     def _open_workers_idle(self, states: Mapping[int, Any]) -> None:
-        if self.loader._iterator is not None:
-            self.loader._iterator._shutdown_workers()
-        self._workers = self._data.workers = ReportingWorkers(self.loader, states)
+        self._workers = self._data.new_workers(self.loader, states)
         with self._found[0].starting_workers(in_mid_pass=False, stay=True):
             self._workers.start_idle()
 
@@ -360,88 +347,7 @@ def _epoch_of(target: object) -> int | None:
     return next((int(one) for one in found if isinstance(one, int | np.integer)), None)
 
 
-class Data:
-    """What outlasts a pass: the state in a dataset and in a sampler, and persistent workers."""
-
-    def __init__(self, leave_out: Iterable[str]) -> None:
-        self._leave_out = list(leave_out)
-        self._known: list[tuple[Any, FoundState]] = []
-        self._at_end: dict[tuple[int, str], int] | None = None
-        self.is_scripts: set[tuple[int, str]] = set()
-        """What the script sets between passes, and so will set again."""
-        self.workers: ReportingWorkers | None = None
-        self.with_deaf_workers: Any = None
-        """A loader whose workers were started with the stop signals blocked."""
-
-    def pass_over(self, loader: Iterable[Any]) -> Pass:
-        # Accelerate's loaders have the two methods even where those do not work.
-        is_stateful = has_state(loader) and getattr(loader, "use_stateful_dataloader", True)
-        return (StatefulPass if is_stateful else PlainPass)(loader, self)
-
-    def found_in(self, loader: Any) -> list[FoundState]:
-        """That of the dataset, and that of the samplers. A loader may be new in each epoch."""
-        parts: list[tuple[Any, Callable[[], FoundState]]] = []
-        if isinstance(loader, DataLoader):
-            samplers = [*samplers_of(loader), SimpleNamespace(generator=loader.generator)]
-            holders = [(f"sampler {n}", one) for n, one in enumerate(samplers)]
-            holders = [one for one in holders if hasattr(one[1], "__dict__")]
-            roots = {"collate_fn": loader.collate_fn, "dataset": loader.dataset}
-            parts = [
-                (loader.dataset, lambda: FoundState(roots)),
-                (samplers[-2], lambda: FoundState({}, holders)),
-            ]
-        elif not isinstance(loader, _SEQUENCES):
-            parts = [(loader, lambda: FoundState(roots_of(loader)))]
-        known = {id(owner): found for owner, found in self._known}
-        self._known = [(owner, known.get(id(owner)) or make()) for owner, make in parts]
-        for _, found in self._known:
-            found.leave_out(self._leave_out)
-        return [found for _, found in self._known]
-
-    def state_dict(self) -> list[Record]:
-        for _, found in self._known:
-            found.before_a_save(searches=True)
-        return [found.state_dict() for _, found in self._known]
-
-    def load(self, states: list[Record], takes: Callable[..., bool] = lambda *_: True) -> None:
-        """`takes` says of a number in that list and a path whether its value is set."""
-        for number, ((_, found), state) in enumerate(zip(self._known, states, strict=False)):
-            values = {k: one for k, one in state.get("values", {}).items() if takes(number, k)}
-            found.load_state_dict(state | {"values": values})
-
-    def note_start(self) -> list[Record]:
-        states = self.state_dict()
-        if (before := self._at_end) is not None:
-            now = _digests(states).items()
-            self.is_scripts = {key for key, one in now if before.get(key) != one}
-        return states
-
-    def note_end(self) -> None:
-        self._at_end = _digests(self.state_dict())
-
-    def close(self) -> None:
-        workers, self.workers = self.workers, None
-        if workers is not None:
-            workers.close()
-        loader, self.with_deaf_workers = self.with_deaf_workers, None
-        if getattr(loader, "_iterator", None) is not None:
-            loader._iterator._shutdown_workers()
-            loader._iterator = None
-
-
-def _digests(states: list[Record]) -> dict[tuple[int, str], int]:
-    return {
-        (number, path): digest(record)
-        for number, state in enumerate(states)
-        for path, record in state.get("values", {}).items()
-    }
-
-
-def parts_of(loader: Any) -> list[Any]:
-    """The objects whose state a pass over this loader holds."""
-    if isinstance(loader, _SEQUENCES):
-        return []
-    inner = loader.data if isinstance(loader, ResumableLoader) else loader
-    parts = [inner, getattr(inner, "dataset", None), getattr(inner, "collate_fn", None)]
-    parts += samplers_of(inner)
-    return [loader, *parts, *owned_generators(parts, "").values()]
+def pass_over(loader: Iterable[Any], data: DataState) -> Pass:
+    # Accelerate's loaders have the two methods even where those do not work.
+    is_stateful = has_state(loader) and getattr(loader, "use_stateful_dataloader", True)
+    return (StatefulPass if is_stateful else PlainPass)(loader, data)

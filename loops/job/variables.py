@@ -46,8 +46,7 @@ class Variables:
     def __init__(self, frame: types.FrameType, attributes: Attributes) -> None:
         self._frame, self._attributes, now = frame, attributes, values_in(frame)
         self.statement = loop = _statement_in(frame, now)
-        code = frame.f_code
-        named = {*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        named = set(_names_in(frame.f_code))
         own = {k: v for k, v in now.items() if k in named and k.isidentifier() and k[0] != "_"}
         self.objects = {
             name: one
@@ -90,6 +89,11 @@ class Variables:
         self._pass, self._data = None, ()
 
     # Looking
+
+    @property
+    def _innermost(self) -> tuple[types.FrameType, Statement]:
+        """The loop over the pass if there is one, and else the job's."""
+        return self._pass or (self._frame, self.statement)
 
     def _watched(self) -> Iterator[tuple[str, Contents | None, bool]]:
         """Each one's name, its contents unless it is an iterator, and whether it is assigned."""
@@ -154,7 +158,7 @@ class Variables:
         """The small values that the innermost loop has assigned, and that are read again."""
         if self._first is None:
             return self._results
-        frame, loop = self._pass or (self._frame, self.statement)
+        frame, loop = self._innermost
         names = loop.assigned & (loop.read_after | (loop.carried if self._pass else set()))
         now = values_in(frame, loop.assigned) if names else {}
         found = {
@@ -172,7 +176,7 @@ class Variables:
 
     def set_results(self) -> None:
         """The script is at the snapshot's loop again."""
-        frame, loop = self._pass or (self._frame, self.statement)
+        frame, loop = self._innermost
         now = values_in(frame, loop.assigned)
         self._results = {
             name: value
@@ -247,7 +251,7 @@ class Variables:
 
     def report_no_round(self) -> None:
         """The resume has come to the end of the pass, or else of the loop, without a round."""
-        frame, loop = self._pass or (self._frame, self.statement)
+        frame, loop = self._innermost
         now = values_in(frame, loop.assigned)
         names = sorted(loop.read_after & {*loop.assigned, *(() if self._pass else self._lost)})
         names = [one for one in names if one not in self._results]
@@ -261,9 +265,13 @@ class Variables:
             )
 
 
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    return (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars)
+
+
 def _statement_in(frame: types.FrameType, values: Mapping[str, Any]) -> Statement:
     code, calls = frame.f_code, dict[str, Effects]()
-    for name in (*code.co_names, *code.co_varnames, *code.co_cellvars, *code.co_freevars):
+    for name in _names_in(code):
         _follow(name, frame, values, calls)
     return statement_at(code, frame.f_lasti, calls)
 

@@ -89,6 +89,13 @@ class ReportingWorkers:
             iter(self)
         self.indices.begins_at, self._twin.generator = 0, self.loader.generator
 
+    def open(self, start: int, known: Mapping[int, Any]) -> Iterator[Any]:
+        """A pass from a batch's number on. `known` has indices that were drawn before."""
+        self.indices.begins_at, self.indices.known = start, known
+        iterator = iter(self)
+        self.indices.begins_at, self.indices.known = 0, {}
+        return iterator
+
     def __iter__(self) -> Iterator[Any]:
         iterator: Any = iter(self._owned)
         if iterator is not self._iterator:

@@ -12,6 +12,7 @@ from loops.runtime.secrets import masked_text
 from loops.runtime.signals import Interrupted, RunSignals
 from loops.snapshots.policy import Boundary, Facts, Standby, Work, decide
 from loops.snapshots.snapshotter import Snapshotter
+from loops.verdict.compare import Verdict
 
 
 class Checkpointer:
@@ -29,6 +30,7 @@ class Checkpointer:
         self._took: dict[Work, float] = {}
         self._longest: dict[Work, float] = {}
         self._copy_seconds, self._copied_at = 0.0, time.monotonic()
+        self._told: Verdict | None = None
         self._starts: Any = None
         """The directory's log of starts, once this one has begun."""
         self._note_start(0, None)
@@ -173,6 +175,14 @@ class Checkpointer:
         if snapshotter is not None and (number := snapshotter.directory.standby_outcome()):
             self.signals.request(number)
             self._stop()
+
+    def new_verdict(self) -> Verdict | None:
+        """The verdict on the resume, if this has not given it before."""
+        verdict = self._snapshotter.check.verdict if self._snapshotter else None
+        if verdict is self._told:
+            return None
+        self._told = verdict
+        return verdict
 
     def stop_if_saved(self) -> None:
         """Call this on an error, which may only mean that a signal has ended another process."""

@@ -17,6 +17,7 @@ Changes = dict[str, dict[str, str]]
 """By kind, a sentence for each name that differs."""
 
 REFUSED_CHANGES = ("config", "model", "data", "seed", "vocabulary", "code")
+STARTING_WEIGHTS = "the starting weights"
 ANOTHER_DIRECTORY = "For a new run, use another directory."
 _SHARED_ONLY = ("training", "environment", "seed", "samples", "code", VALUES, HINTS)
 _OF_IDENTITY = ("training", "optimizer", "model", "seed", "origin", "data")
@@ -82,7 +83,7 @@ def changes(old: Settings, new: Settings, *, of_fit: bool, own_data: bool = Fals
     loaded, fresh = differing_weights(old.get("weights", {}), new.get("weights", {}))
     if loaded:
         sentence = f"the starting weights differ in {some(loaded, 3)}"
-        found.setdefault("model", {})["the starting weights"] = sentence
+        found.setdefault("model", {})[STARTING_WEIGHTS] = sentence
     elif fresh and len(fresh) > len(new["weights"]) // 4 and not _has_loaded(new["weights"]):
         found["fresh"] = {"": "the model is freshly initialised, with other values than before"}
     return found

@@ -99,3 +99,9 @@ def as_options(given: str | os.PathLike[str] | Snapshots | None) -> Snapshots | 
         kind = type(given).__name__
         raise TypeError(f"snapshots must be a directory or loops.Snapshots, not {kind}.")
     return given if isinstance(given, Snapshots | None) else Snapshots(given)
+
+
+def used_directory(name: str) -> FileExistsError:
+    return FileExistsError(
+        f"{name} holds snapshots of an earlier run, and resume is 'never'. Use another directory."
+    )

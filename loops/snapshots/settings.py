@@ -135,7 +135,7 @@ class Comparison:
             reason = "That run has done all its training, so the change would have no effect."
             raise self._refusal(found, "training", reason)
         if not self.is_new_branch:
-            keeps_weights = "the starting weights" not in found.get("model", {})
+            keeps_weights = identity.STARTING_WEIGHTS not in found.get("model", {})
             new.update(identity.carried_on(old, new, keeps_weights=keeps_weights))
             self._mention(found)
         applied = [kind for kind in REFUSED_CHANGES if kind != "code"]
@@ -173,5 +173,5 @@ class Comparison:
     def _refusal(self, found: Changes, kind: str, reason: str) -> SettingsChanged:
         return SettingsChanged(
             f"{self.file.path} was made with other settings: {listed(found, [kind])}. {reason} "
-            "For a new run, use another directory."
+            + identity.ANOTHER_DIRECTORY
         )

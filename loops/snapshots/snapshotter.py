@@ -19,7 +19,8 @@ from loops.runtime.readback import Request, reading_ahead
 from loops.runtime.rng import RandomState, seed_from
 from loops.snapshots.host import JOB, Host
 from loops.snapshots.identity import Choice
-from loops.snapshots.options import RESUMES, Snapshots
+from loops.snapshots.options import RESUMES, Snapshots, used_directory
+from loops.snapshots.reports import Reports
 from loops.state.finite import FiniteGuard, floats_in
 from loops.state.found import FoundState, shared_among
 from loops.state.model import bare_state
@@ -85,8 +86,7 @@ class Snapshotter:
         self._renew_dropout: Callable[[], None] | None = None
         self._finite_in: RunDirectory | None = None
         """An earlier directory of this run, whose last snapshot was finite."""
-        self._overlaps, self._saves = True, 0
-        self._told: set[object] = set()
+        self._overlaps, self._reports = True, Reports()
         self._refusal: OSError | None = None
 
     def open(
@@ -180,10 +180,7 @@ class Snapshotter:
         """Load the snapshot that the options ask for, if there is one."""
         resume, start, directory = self.options.resume, self.options.start_from, self.directory
         if resume == "never" and directory.steps():
-            raise FileExistsError(
-                f"{directory.name} holds snapshots of an earlier run, and resume is 'never'. "
-                "Use another directory."
-            )
+            raise used_directory(directory.name)
         if start is not None and not directory.has_started_from(start):
             self.is_new_branch = True
             return self.start_from(start)
@@ -280,7 +277,7 @@ class Snapshotter:
         def finish() -> None:
             self.watch()
             self.found.restore(found)
-            self._told |= {f"found {path}" for path in found}
+            self._reports.note_restored(found)
             if random is not None:
                 RandomState().load_state_dict(random)
             if ranks.rank and not same_ranks:
@@ -364,14 +361,14 @@ class Snapshotter:
             folder=files.folder if files else None,
         )
         self.is_new_branch &= standby is not None
-        if background and not in_background and self._is_news("memory"):
+        if background and not in_background and self._reports.is_news("memory"):
             say(
                 "Training waits for each snapshot, since a copy of the state does not fit in "
                 "memory, or this process could end without waiting for one."
             )
-        self._report_replicas(objects)
+        self._reports.of_replicas(objects, self.directory.differing_replicas)
         if standby is None:
-            self._report_found(objects)
+            self._reports.of_found_state(objects, self.found)
         return in_background
 
     def keep_weights(self, step: int) -> None:
@@ -407,7 +404,7 @@ class Snapshotter:
             self._report_not_finite(found[0], some(found[1], 3))
 
     def _report_not_finite(self, step: int, where: str) -> None:
-        if not self._is_news("not finite"):
+        if not self._reports.is_news("not finite"):
             return
         path = self.directory.last_finite() or (self._finite_in and self._finite_in.last_finite())
         kept = f"The last one with finite state is kept: {path}. `tsf rewind` goes back to it."
@@ -415,25 +412,6 @@ class Snapshotter:
             f"The snapshot of step {step} has NaN or an infinity in {where}. "
             + (kept if path else "No earlier one is known to be finite.")
         )
-
-    def _report_found(self, objects: UserObjects) -> None:
-        """Name what was found, each thing once."""
-        found, self._saves = self.found, self._saves + 1
-        is_due = self._saves.bit_count() == 1  # A look at the data may take milliseconds.
-        accounts = [one._account() for one in objects.loaders if is_due]
-        paths = [*found.saved, *(path for held, _ in accounts for path in held)]
-        saved = [path for path in paths if self._is_news(f"found {path}")]
-        for problem in filter(self._is_news, (one for _, problems in accounts for one in problems)):
-            notify(problem)
-        left = {path: one for path, one in found.left.items() if self._is_news(f"left {path}")}
-        reasons = [f"{path} ({one.reason})" for path, one in left.items()]
-        line = f"Snapshots also hold what training has changed in {some(saved, 8)}. " * bool(saved)
-        if reasons:
-            line += f"Training has changed this, and no snapshot holds it: {some(reasons, 4)}."
-        if any(one.matters for one in left.values()):
-            notify(f"{line} To resume exactly, put it in {objects.where_to_save}.")
-        elif line:
-            say(line.rstrip())
 
     def _tree(self, objects: UserObjects) -> dict[str, Any]:
         host, ranks = self.host, self.ranks
@@ -451,28 +429,6 @@ class Snapshotter:
         tree[host.record]["found"] = {"shared": shared, "ranks": each}
         origins = list(map(asdict, self.directory.origins))
         return tree | {"origins": origins} if origins else tree
-
-    def _report_replicas(self, objects: UserObjects) -> None:
-        """Buffers may differ among the ranks. Parameters that are trained together should not."""
-        model = next(iter(objects.modules), "model")
-        differing = {
-            f"{model}.{path[1]}" for path in self.directory.differing_replicas if path[0] == "model"
-        }
-        if not (new := differing - self._told):
-            return
-        self._told |= new
-        trained = [name for _, name, tensor, _ in objects.tensors() if tensor.requires_grad]
-        if names := [name.partition(".")[2] for name in trained if name in new]:
-            notify(
-                f"The ranks hold different values of trained parameters: {some(names)}. Each "
-                "rank's are saved, so a resume is exact. Unless the forward pass changes them on "
-                "purpose, their gradients are not exchanged, or a device is failing."
-            )
-
-    def _is_news(self, matter: str) -> bool:
-        is_new = matter not in self._told
-        self._told.add(matter)
-        return is_new
 
 
 def _weights(modules: Mapping[str, Any], first: Any = None) -> Iterator[tuple[str, torch.Tensor]]:

@@ -13,6 +13,7 @@ from loops.runtime.secrets import masked_text
 from loops.snapshots import identity
 from loops.snapshots.descriptions import Settings
 from loops.snapshots.identity import Choice, Earlier, Request
+from loops.snapshots.options import used_directory
 from loops.snapshots.settings import as_at_first, produced_by
 from loops.snapshots.snapshotter import Snapshotter
 from tensorstore_fmt.internal import Stage, require_loop, trainer_of
@@ -70,10 +71,7 @@ def _choose(snapshotter: Snapshotter, settings: Settings, start: Start) -> tuple
             earlier.append(found[0])
             stored[number] = found[1]
     if start.request != "resume" and earlier and options.resume == "never":
-        raise FileExistsError(
-            f"{directory.name} holds snapshots of an earlier run, and resume is 'never'. "
-            "Use another directory."
-        )
+        raise used_directory(directory.name)
     is_asked = start.request == "resume" or options.resume != "auto"
     if is_asked and (start.stock_has_gone_on or not any(run.is_newest for run in earlier)):
         # The host says that there is nothing to resume, or takes over from the stock class.
@@ -90,8 +88,10 @@ def _choose(snapshotter: Snapshotter, settings: Settings, start: Start) -> tuple
     if choice.action == "new" and start.source and "://" not in start.source:
         runs.require(start.source)
     old = stored.get(choice.number or 0, settings)
-    is_own = choice.action != "new" and "the starting weights" not in next(
-        (run.changes.get("model", {}) for run in earlier if run.number == choice.number), {}
+    keeps_weights = any(
+        run.number == choice.number
+        and identity.STARTING_WEIGHTS not in run.changes.get("model", {})
+        for run in earlier
     )
     before, subfolder = runs.newest, runs.subfolder(runs.newest)
     has_moved = runs.make_newest(choice.number, start.folders)
@@ -110,11 +110,7 @@ def _choose(snapshotter: Snapshotter, settings: Settings, start: Start) -> tuple
         choice = Choice("resume", line, choice.number)
     once_it_has_ended(runs.claim())
     _claimed.add((os.getpid(), runs.root, old.get("run", settings["run"])["id"]))
-    return (
-        choice,
-        has_moved,
-        old.get("weights", {}) if is_own and old is not settings else settings["weights"],
-    )
+    return choice, has_moved, (old if keeps_weights else settings).get("weights", {})
 
 
 def _look_at(

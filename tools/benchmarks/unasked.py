@@ -33,7 +33,7 @@ STEPS, EVERY = 24, 2
 TIMED = {
     "identity": [(settings, "settings_of"), (starts, "choose_run")],
     "watching": [(FoundState, "watch")],
-    "finding": [(FoundState, "records"), (snapshotter.Snapshotter, "_report_found")],
+    "finding": [(FoundState, "records"), (snapshotter.Reports, "of_found_state")],
     "digests": [(snapshotter, "of_state"), (FoundState, "digests")],
     "stall": [(snapshotter.Snapshotter, "save")],
 }
