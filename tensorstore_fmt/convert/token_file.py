@@ -1,5 +1,6 @@
 """Files of ids, written and read a block at a time."""
 
+import codecs
 import os
 import re
 import threading
@@ -22,7 +23,7 @@ from ..vocabulary import ByteSegmentEncoding
 from ..vocabulary.corpus import Corpus
 from .conversion import check_target
 
-_PRINTED = re.compile(rb"(\xef\xbb\xbf)?[\s\d,\[\]]*")
+_PRINTED = re.compile(r"[\s\d,\[\]]*", re.ASCII)
 
 
 def token_type(vocabulary: ByteSegmentEncoding) -> ScalarType:
@@ -96,7 +97,9 @@ def read_tokens(vocabulary: ByteSegmentEncoding, source: Location) -> Iterator[A
                 dtype = numpy_dtype(tensors[0].data_type)
                 yield from (np.frombuffer(block, dtype) for block in blocks(tensors[0]))
         # Raw ids can look like digits, so the usual suffix for them decides first.
-        elif _PRINTED.fullmatch(head) and not reader.name.endswith(".bin"):
+        elif not reader.name.endswith(".bin") and _PRINTED.fullmatch(
+            head.decode("utf-8-sig", "replace")
+        ):
             yield from parse_printed(file, reader.name)
         else:
             data_type = token_type(vocabulary)
@@ -110,12 +113,14 @@ def read_tokens(vocabulary: ByteSegmentEncoding, source: Location) -> Iterator[A
 
 def parse_printed(file: IO[bytes], name: str) -> Iterator[list[int]]:
     """Ids with spaces, commas or line ends between them, in a JSON array or not."""
-    pending = b""
-    while block := file.read(CHUNK_BYTES):
+    pending = ""
+    for block in codecs.iterdecode(
+        iter(lambda: file.read(CHUNK_BYTES), b""), "utf-8-sig", "replace"
+    ):
         text = pending + block
-        if not _PRINTED.fullmatch(text) or re.search(rb"\d{11}", text):
+        if not _PRINTED.fullmatch(text) or re.search(r"\d{11}", text):
             raise CorruptFile(f"{name} holds something other than printed ids.")
-        whole = text.rstrip(b"0123456789")
+        whole = text.rstrip("0123456789")
         pending = text[len(whole) :]
-        yield list(map(int, re.findall(rb"\d+", whole)))
+        yield list(map(int, re.findall(r"\d+", whole)))
     yield [int(pending)] if pending else []

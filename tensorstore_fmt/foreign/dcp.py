@@ -3,11 +3,12 @@
 Each `.distcp` file is a row of items, and each item is a whole torch.save file. It holds one shard
 of a tensor, or one other value. `.metadata` says where they lie. A folder can have hundreds of
 thousands of items, so each is a few numbers in arrays, and has an object only while it is in use.
+That is about 200 bytes for a shard, whatever its size, and 600 more while a load plans to read it.
+A shard that was not row-major when it was saved is in memory whole, and needs torch.
 """
 
 import os
 import threading
-import zlib
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -20,18 +21,17 @@ import numpy as np
 
 from ..errors import CorruptFile, LimitExceeded, UnsupportedValue
 from ..format import boxes, header, limits
-from ..format.descriptors import CHUNK_BYTES
 from ..format.manifest import FormatViolation, check_inflation, is_size, require
 from ..format.tensors import PLAIN, LazyTensor
 from ..format.tree import Unreadable, total_bytes
 from ..pipeline.assembled import AssembledTensor
 from ..runtime import gc_pause
-from ..runtime.threads import OrderedPool, check_cancelled, map_on_threads
+from ..runtime.threads import OrderedPool, map_on_threads
 from ..storage import Reader
 from . import dcp_metadata, torch_file
 from .dcp_metadata import Places, Tensor, describe
 from .document import Converter, Document, Input, Target
-from .streams import Section, open_archive
+from .streams import Section, crc_of, open_archive, read_in_windows
 from .torch_pickle import SPARE_VALUES
 
 # A folder can have a file for each item, which is more than a process may hold open.
@@ -187,15 +187,14 @@ class _Frame(NamedTuple):
     def of(cls, reader: Reader, tensor: Any) -> "_Frame | None":
         """None unless the tensor's bytes lie in the item just as they do in memory."""
         storage, _, dims, strides, _, flags = tensor.identity
-        steps = (prod(dims[axis + 1 :]) for axis in range(len(dims)))
         if (
-            any(size != 1 and a != b for size, a, b in zip(dims, strides, steps, strict=True))
+            not torch_file.layout_of(dims, strides).is_row_major
             or any((*flags, storage.deflated_in, storage.is_big_endian, storage.entry is None))
             or storage.size != tensor.nbytes
             or reader.size - tensor.nbytes > _MAX_FRAME_BYTES
         ):
             return None
-        archive, start = open_archive(reader), storage._start()
+        archive, start = open_archive(reader), storage.position()
         crcs, at = [], 0
         for entry in archive.infolist():
             if entry.header_offset >= storage.entry.header_offset:
@@ -233,10 +232,7 @@ class _Shard(LazyTensor):
             folder.document(self._item).tree.read(start, out)
         elif not is_read:
             name, offset, _ = folder.place(self._item)
-            file, first = folder.file(name), offset + folder.starts[self._item] + start
-            for at in range(0, len(out), file.window):
-                check_cancelled()
-                file.read_into(first + at, out[at : at + file.window])
+            read_in_windows(folder.file(name), offset + folder.starts[self._item] + start, out)
 
     def find_elements(self, verify: bool, whole: memoryview | None) -> bool | None:
         """Says whether the CRC's check has left them in `whole`. None if they need converting."""
@@ -255,23 +251,12 @@ class _Shard(LazyTensor):
                     folder.frames.clear()
                 folder.frames[kind] = frame
             # torch can be told to write no checksums.
-            if checks := verify and crc != 0:
-                self._check(file, offset + len(frame.head), crc, whole)
+            checks = verify and crc != 0
+            if checks and crc_of(file, offset + len(frame.head), self.nbytes, whole) != crc:
+                name = folder.section(item).name
+                raise CorruptFile(f"{name} is damaged: its elements have a bad CRC.")
             folder.starts[item] = len(frame.head)
             return checks and whole is not None
-
-    def _check(self, file: Reader, first: int, crc: int, whole: memoryview | None) -> None:
-        # A short block stays in the processor's cache, and a long one spares requests.
-        step, found = CHUNK_BYTES if file.requests == 1 else file.window, 0
-        buffer = whole or memoryview(bytearray(min(self.nbytes, step)))
-        for at in range(0, self.nbytes, step):
-            check_cancelled()
-            block = whole[at : at + step] if whole else buffer[: self.nbytes - at]
-            file.read_into(first + at, block)
-            found = zlib.crc32(block, found)
-        if found != crc:
-            name = self._folder.section(self._item).name
-            raise CorruptFile(f"{name} is damaged: its elements have a bad CRC.")
 
 
 class _Shards(Sequence[tuple[boxes.Box, LazyTensor]]):

@@ -5,12 +5,10 @@ shard's records take kilobytes, so they are packed into arrays while the pickle 
 """
 
 import os
-import pickletools
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from math import prod
-from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from ..format import boxes, limits
@@ -105,28 +103,14 @@ class Metadata(NamedTuple):
     places: Places
 
 
-class _Packer(pickles._Machine):
-    """It packs each batch of shards, and keeps in its memo only what will be asked for."""
-
-    def __init__(self, wanted: set[str]) -> None:
-        super().__init__()
-        self._wanted, self._memoized = wanted, 0
-
-    def step(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
-        if opcode.name == "MEMOIZE" or opcode.name.endswith("PUT"):
-            if (key := str(self._memoized if argument is None else argument)) in self._wanted:
-                self._memo[key] = self.stack[-1]
-            self._memoized += 1
-            return
-        super().step(opcode, argument)
-        if opcode.name.startswith(("APPEND", "SETITEM")):
-            container = self.stack[-1]
-            if container.state is None and container.items:
-                kind = {_CHUNK: Boxes, _PLACE: Places}.get(_class_of(container.items[-1]))
-                container.state = kind and kind()
-            if type(container.state) in (Boxes, Places):
-                container.state.add(container.items)
-                container.target, container.items = Global(_DCP + "packed"), []
+def _pack(container: Call) -> None:
+    """Move a batch of shards' records into the arrays that take their container's place."""
+    if container.state is None and container.items:
+        kind = {_CHUNK: Boxes, _PLACE: Places}.get(_class_of(container.items[-1]))
+        container.state = kind and kind()
+    if type(container.state) in (Boxes, Places):
+        container.state.add(container.items)
+        container.target, container.items = Global(_DCP + "packed"), []
 
 
 def describe(name: str, shard: boxes.Box) -> str:
@@ -134,38 +118,13 @@ def describe(name: str, shard: boxes.Box) -> str:
     return repr(name[:200]) + (index and f"[{index}]")
 
 
-def _opcodes(reader: Reader) -> Iterator[tuple[pickletools.OpcodeInfo, Any, int | None]]:
-    file = as_file(reader)
-    without_tell: Any = SimpleNamespace(read=file.read, readline=file.readline)  # It is slow.
-    return pickletools.genops(without_tell)
-
-
-def _parse(reader: Reader) -> Any:
-    limits.check("manifest_bytes", reader.size, f"The size of {reader.name}")
-    allowed, free = limits.current(), reader.size * pickles._FREE_BYTES
-    try:
-        machine = _Packer({str(key) for one, key, _ in _opcodes(reader) if one.name[-3:] == "GET"})
-        for opcode, argument, _ in _opcodes(reader):
-            if opcode.name != "STOP":
-                machine.step(opcode, argument)
-            if (excess := machine.calls * pickles._CALL_BYTES - free) > allowed.parsed_bytes:
-                allowed.check("parsed_bytes", excess, f"The memory for the pickle in {reader.name}")
-        return machine.stack.pop()
-    except (
-        ValueError,
-        LookupError,
-        AttributeError,
-        TypeError,
-        OverflowError,
-        MemoryError,
-    ) as error:
-        raise FormatViolation(f"its pickle is malformed or cut short ({error!s:.100})") from None
-
-
 def read(reader: Reader) -> Metadata:
+    limits.check("manifest_bytes", reader.size, f"The size of {reader.name}")
+    in_use = pickles.memo_keys_in_use(as_file(reader))
+    record = pickles.parse(as_file(reader), reader.name, in_use, _pack).value
     nothing = Unreadable("it lies outside the pickle")
     interpreter = Interpreter(lambda key: nothing, reader.size, reader.name, makers=_MAKERS)
-    return _expect(interpreter.tree(_parse(reader)), Metadata, "its content")
+    return _expect(interpreter.tree(record), Metadata, "its content")
 
 
 def problem_with_shards(tensor: Tensor) -> str | None:

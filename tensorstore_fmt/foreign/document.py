@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from .. import frameworks
 from ..checkpoints.resolve import Resolved
@@ -21,6 +21,9 @@ from ..runtime.threads import check_cancelled, shielded
 from ..storage import Location, OutputStream, Reader, Store, WriteOptions
 from ..storage.local import PartialFile
 from ..vocabulary import ByteSegmentEncoding
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Input:
     open_base: BaseOpener | None = None
     json: dict[str, Any] = field(default_factory=dict)
     """Its content, if it is a JSON file."""
+    archive: "ZipFile | None" = None
+    """Its directory, if it is a zip archive that has been opened already."""
     has_fallback: bool = False
     """It was picked from a directory, where an older file may stand in for it."""
 

@@ -65,12 +65,11 @@ FORMATS = {
 }
 TARGETS = [name for name, entry in FORMATS.items() if entry.is_target]
 _HEAD_BYTES = 512
-# Text may begin with a byte-order mark, and the characters of UTF-16 JSON have zero bytes.
-_STARTS = {
-    "JSON": rb"[\xef\xbb\xbf\xfe\xff]{0,3}[\s\0]*\{",
-    "tiktoken": rb"(\xef\xbb\xbf)?\s*([A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*([\r\n]|$)",
-    "safetensors": rb'(?s)(?![ -~\r\n]{8}).{8}\{"',
+_TEXT_STARTS = {
+    "JSON": r"\s*\{",
+    "tiktoken": r"\s*([A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*([\r\n]|$)",
 }
+_SAFETENSORS_START = rb'(?s)(?![ -~\r\n]{8}).{8}\{"'
 _JSON_FORMATS = {
     "weight_map": "huggingface",
     "pre_tokenizer": "tokenizers",
@@ -276,45 +275,47 @@ def read_whole(source: Input) -> Document:
 
 def read(source: Input, allowed: tuple[str, ...] | None = None) -> Document:
     """Read an open file as the format that its content shows, if that is one of `allowed`."""
-    reader, kind, content = source.reader, "", None
+    reader, kind = source.reader, ""
     try:
-        kind = _recognise(source)
+        if (kind := _recognise(reader)) == "zip":
+            source = replace(source, archive=(archive := open_archive(reader)))
+            is_torchs = any(name.endswith("/data.pkl") for name in archive.namelist())
+            kind = "torch" if is_torchs else "npz"
         # What is no known format counts as ours, whose reader says what else it looks like.
         document = _read_tsf(source) if kind == "tsf" else None
         if allowed is not None and kind not in allowed:
             raise CorruptFile(f"{reader.name} is a {kind} file, not {' or '.join(allowed)}.")
         if kind == "JSON":
-            content = parse_json(read_all(reader), reader.name)
-            kind = next((name for key, name in _JSON_FORMATS.items() if key in content), "")
+            source = replace(source, json=parse_json(read_all(reader), reader.name))
+            kind = next((name for key, name in _JSON_FORMATS.items() if key in source.json), "")
         if not kind:
             raise UnsupportedValue(
                 f"{reader.name} is JSON, but not an index of shards, a tokenizer.json or one of "
                 "lamp's files."
             )
-        return document or converter(kind).read(replace(source, json=content or {}))
+        return document or converter(kind).read(source)
     except FormatViolation as violation:
         what = f"a valid {kind} file" if kind else "valid"
         raise CorruptFile(f"{reader.name} is not {what}: {violation}.") from None
 
 
-def _recognise(source: Input) -> str:
-    head = source.reader.read(0, min(source.reader.size, _HEAD_BYTES))
+def _recognise(reader: Reader) -> str:
+    head = reader.read(0, min(reader.size, _HEAD_BYTES))
     if head.startswith(header.MAGIC):
         return "tsf"
-    if source.reader.name.endswith(".distcp"):  # It would pass for the last of its archives.
+    if reader.name.endswith(".distcp"):  # It would pass for the last of its archives.
         raise CorruptFile(
-            f"{source.reader.name} can only be read through the .metadata beside it, so give its "
+            f"{reader.name} can only be read through the .metadata beside it, so give its "
             "folder. If that has no .metadata, the save did not finish or the copy left it out."
         )
     signature = header.other_format(head)
-    if signature == "zip":
-        names = open_archive(source.reader).namelist()
-        return "torch" if any(name.endswith("/data.pkl") for name in names) else "npz"
     if signature == "pickle" and b"torch.distributed.checkpoint.metadata" in head[:64]:
         return "dcp"
     if signature is not None:
         return "torch" if signature == "pickle" else signature
-    return next((kind for kind, start in _STARTS.items() if re.match(start, head)), "tsf")
+    text = head.decode(json.detect_encoding(head), "replace")
+    other = "safetensors" if re.match(_SAFETENSORS_START, head) else "tsf"
+    return next((kind for kind, start in _TEXT_STARTS.items() if re.match(start, text)), other)
 
 
 def _read_tsf(source: Input) -> Document:

@@ -154,7 +154,7 @@ def writing(tensor: LazyTensor, text_dtype: str | None = None) -> Writing:
 
 
 def _read_npz(source: Input) -> Document:
-    name, archive = source.reader.name, open_archive(source.reader)
+    name, archive = source.reader.name, source.archive or open_archive(source.reader)
     entries = [entry for entry in archive.infolist() if not entry.is_dir()]
     if entries and not any(entry.filename.endswith(".npy") for entry in entries):
         raise UnsupportedValue(

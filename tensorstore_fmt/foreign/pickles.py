@@ -1,7 +1,10 @@
 """A pickle as data. Its names stay names and its calls stay records, so nothing in it can run."""
 
 import pickletools
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 from ..format import limits
@@ -13,9 +16,6 @@ _OLD_MODULES = {
     "numpy.core.numeric": "numpy._core.numeric",
     "pathlib._local": "pathlib",
 }
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_EMPTY = {"EMPTY_DICT": "dict", "EMPTY_LIST": "list", "EMPTY_SET": "set"}
-_TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 # About what a record takes in memory, and what is free for each byte of the pickle.
 _CALL_BYTES, _FREE_BYTES = 256, 64
 
@@ -38,7 +38,7 @@ class Call:
     """What is appended or added. For a mapping, keys and values in turn."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Persistent:
     """What stands for a value that lies outside the pickle."""
 
@@ -50,18 +50,148 @@ class Pickle(NamedTuple):
     persistent: list[Persistent]
 
 
-def parse(file: IO[bytes], name: str) -> Pickle:
-    """Read one pickle of any protocol. Lists, dicts and sets are `Call`s too."""
-    machine, allowed = _Machine(), limits.current()
+# What an opcode does, where that is not its own name, and with what, if the pickle does not say.
+_ACTIONS: dict[str, tuple[str, Any]] = {
+    **dict.fromkeys(("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"), ("PUT", None)),
+    **dict.fromkeys(("GET", "BINGET", "LONG_BINGET"), ("GET", None)),
+    **dict.fromkeys(("BINUNICODE", "SHORT_BINUNICODE"), ("TEXT", None)),
+    **dict.fromkeys(("PROTO", "FRAME", "READONLY_BUFFER"), ("PASS", None)),
+    **dict.fromkeys(("APPENDS", "SETITEMS", "ADDITEMS"), ("ADD", None)),
+    **dict.fromkeys(
+        ("INST", "OBJ", "PERSID", "NEXT_BUFFER", "EXT1", "EXT2", "EXT4"), ("REFUSE", None)
+    ),
+    **{f"TUPLE{count}": ("TUPLE", count) for count in (1, 2, 3)},
+    **{f"EMPTY_{n.upper()}": ("EMPTY", Global(f"builtins.{n}")) for n in ("dict", "list", "set")},
+    **{n.upper(): ("FILLED", Global(f"builtins.{n}")) for n in ("dict", "list", "frozenset")},
+    "NONE": ("PUSH", None),
+    "NEWTRUE": ("PUSH", True),
+    "NEWFALSE": ("PUSH", False),
+    "EMPTY_TUPLE": ("PUSH", ()),
+    "APPEND": ("ADD", 1),
+    "SETITEM": ("ADD", 2),
+    "REDUCE": ("CALL", 2),
+    "NEWOBJ": ("CALL", 2),
+    "NEWOBJ_EX": ("CALL", 3),
+    "POP": ("POP", 1),
+    "POP_MARK": ("POP", None),
+    "GLOBAL": ("GLOBAL", None),
+    "STACK_GLOBAL": ("GLOBAL", None),
+}
+# Most arguments are, or begin with, a number of so many bytes. pickletools reads the others.
+_WIDTHS = {"uint1": 1, "uint2": 2, "uint4": 4, "unicodestring1": 1, "unicodestring4": 4}
+
+
+def _row_of(opcode: pickletools.OpcodeInfo) -> tuple[str, Any, int, Any]:
+    """Its action, its fixed argument, and the width or the reader of one that follows it."""
+    if opcode.arg is None:
+        return *_ACTIONS.get(opcode.name, (opcode.name, None)), 0, None
+    action = _ACTIONS.get(opcode.name, ("PUSH", None))
+    return *action, _WIDTHS.get(opcode.arg.name, 0), opcode.arg.reader
+
+
+_OPCODES = {opcode.code.encode("latin-1"): _row_of(opcode) for opcode in pickletools.opcodes}
+_NO_OPCODE = ("REFUSE", None, 0, None)
+
+
+def parse(
+    file: IO[bytes],
+    name: str,
+    keys_in_use: Container[str] | None = None,
+    on_items: Callable[[Call], None] | None = None,
+) -> Pickle:
+    """Read one pickle of any protocol. Lists, dicts and sets are `Call`s too.
+
+    This is one loop, with the most frequent opcodes first, since a tensor takes about 30 of them.
+
+    Args:
+        keys_in_use: What `memo_keys_in_use` gave. Other values are then not kept in the memo.
+        on_items: Is called with each container that has been given items.
+    """
+    stack: list[Any] = []
+    marks: list[int] = []
+    persistent: list[Persistent] = []
+    memo: dict[str, Any] = {}  # By text, since numbers can be chosen to collide.
+    read, memoized, calls, calls_allowed = file.read, 0, 0, 0
+
+    def take(count: int | None) -> list[Any]:
+        """So many values from the top of the stack, or all down to the last mark."""
+        start = marks.pop() if count is None else len(stack) - count
+        if start < 0:
+            raise ValueError("its stack runs empty")
+        taken = stack[start:]
+        del stack[start:]
+        return taken
+
+    def push(call: Call) -> None:
+        nonlocal calls, calls_allowed
+        stack.append(call)
+        if (calls := calls + 1) > calls_allowed:
+            calls_allowed = _calls_allowed(calls, file.tell(), name)
+
+    with _malformed():
+        while (code := read(1)) != b".":
+            action, argument, width, read_argument = _OPCODES.get(code, _NO_OPCODE)
+            if width:
+                argument = int.from_bytes(read(width), "little")
+            elif read_argument:
+                argument = read_argument(file)
+            if action == "PUT":
+                key = str(memoized if argument is None else argument)
+                memoized += 1
+                if keys_in_use is None or key in keys_in_use:
+                    memo[key] = stack[-1]
+            elif action == "PUSH":
+                stack.append(argument)
+            elif action == "GET":
+                stack.append(memo[str(argument)])
+            elif action == "TUPLE":
+                stack.append(tuple(take(argument)))
+            elif action == "MARK":
+                marks.append(len(stack))
+            elif action == "TEXT":
+                stack.append(str(read(argument), "utf-8", "surrogatepass"))
+            elif action == "CALL":
+                push(Call(*take(argument)[:2]))
+            elif action == "BINPERSID":
+                persistent.append(Persistent(stack.pop()))
+                stack.append(persistent[-1])
+            elif action == "EMPTY":
+                push(Call(argument))
+            elif action == "FILLED":
+                push(Call(argument, items=take(None)))
+            elif action == "ADD":
+                items = take(argument)
+                stack[-1].items += items
+                if on_items is not None:
+                    on_items(stack[-1])
+            elif action == "BUILD":
+                state = stack.pop()
+                stack[-1].state = state
+            elif action == "GLOBAL":
+                stack.append(_global(*argument.split(" ", 1) if argument else take(2)))
+            elif action == "POP":
+                take(argument)
+            elif action == "DUP":
+                stack.append(stack[-1])
+            elif action != "PASS":
+                raise ValueError(
+                    f"it uses {code!r}, which torch.save never writes" if code else "it has no end"
+                )
+        return Pickle(stack.pop(), persistent)
+
+
+def memo_keys_in_use(file: IO[bytes]) -> set[str]:
+    """The keys of the values that a pickle names again."""
+    without_tell: Any = SimpleNamespace(read=file.read, readline=file.readline)  # It is slow.
+    with _malformed():
+        opcodes = pickletools.genops(without_tell)
+        return {str(key) for opcode, key, _ in opcodes if opcode.name.endswith("GET")}
+
+
+@contextmanager
+def _malformed() -> Iterator[None]:
     try:
-        for opcode, argument, position in pickletools.genops(file):
-            if opcode.name == "STOP":
-                break
-            machine.step(opcode, argument)
-            excess = machine.calls * _CALL_BYTES - (position or 0) * _FREE_BYTES
-            if excess > allowed.parsed_bytes:
-                allowed.check("parsed_bytes", excess, f"The memory for the pickle in {name}")
-        return Pickle(machine.stack.pop(), machine.persistent)
+        yield
     except (
         ValueError,
         LookupError,
@@ -73,65 +203,16 @@ def parse(file: IO[bytes], name: str) -> Pickle:
         raise FormatViolation(f"its pickle is malformed or cut short ({error!s:.100})") from None
 
 
-class _Machine:
-    def __init__(self) -> None:
-        self.stack: list[Any] = []
-        self.persistent: list[Persistent] = []
-        self.calls = 0
-        self._marks: list[int] = []
-        self._memo: dict[str, Any] = {}  # By text, since numbers can be chosen to collide.
+def _calls_allowed(calls: int, position: int, name: str) -> int:
+    """How many records the bytes up to `position` allow. It raises if `calls` are too many."""
+    allowed, free = limits.current(), position * _FREE_BYTES
+    allowed.check(
+        "parsed_bytes", calls * _CALL_BYTES - free, f"The memory for the pickle in {name}"
+    )
+    return (allowed.parsed_bytes + free) // _CALL_BYTES
 
-    def step(self, opcode: pickletools.OpcodeInfo, argument: Any) -> None:
-        stack, name = self.stack, opcode.name
-        if name.endswith("PUT") or name == "MEMOIZE":
-            self._memo[str(len(self._memo) if argument is None else argument)] = stack[-1]
-        elif name.endswith("GET"):
-            stack.append(self._memo[str(argument)])
-        elif name == "MARK":
-            self._marks.append(len(stack))
-        elif name in _CONSTANTS:
-            stack.append(_CONSTANTS[name])
-        elif name in _EMPTY:
-            self._call(Global(f"builtins.{_EMPTY[name]}"))
-        elif name in _TUPLES or name == "TUPLE":
-            stack.append(tuple(self._take(_TUPLES.get(name))))
-        elif name in ("LIST", "DICT", "FROZENSET"):
-            items = self._take(None)
-            self._call(Global(f"builtins.{name.lower()}")).items = items
-        elif name in ("APPEND", "SETITEM", "APPENDS", "SETITEMS", "ADDITEMS"):
-            items = self._take({"APPEND": 1, "SETITEM": 2}.get(name))
-            stack[-1].items += items
-        elif name in ("GLOBAL", "STACK_GLOBAL"):
-            module, attribute = argument.split(" ", 1) if argument else self._take(2)
-            if type(module) is not str or type(attribute) is not str:
-                raise ValueError("a name is not text")
-            stack.append(Global(f"{_OLD_MODULES.get(module, module)}.{attribute}"))
-        elif name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-            self._call(*self._take(len(opcode.stack_before))[:2])
-        elif name == "BUILD":
-            state = stack.pop()
-            stack[-1].state = state
-        elif name == "BINPERSID":
-            self.persistent.append(Persistent(stack.pop()))
-            stack.append(self.persistent[-1])
-        elif name in ("POP", "POP_MARK"):
-            self._take(1 if name == "POP" else None)
-        elif name == "DUP":
-            stack.append(stack[-1])
-        elif name in ("INST", "OBJ", "PERSID", "NEXT_BUFFER") or name.startswith("EXT"):
-            raise ValueError(f"it uses {name}, which torch.save never writes")
-        elif name not in ("PROTO", "FRAME", "READONLY_BUFFER"):
-            stack.append(argument)  # A number, a string or bytes.
 
-    def _call(self, target: Any, arguments: Any = ()) -> Call:
-        self.calls += 1
-        self.stack.append(call := Call(target, arguments))
-        return call
-
-    def _take(self, count: int | None) -> list[Any]:
-        """So many values from the top of the stack, or all down to the last mark."""
-        start = self._marks.pop() if count is None else len(self.stack) - count
-        if start < 0:
-            raise ValueError("its stack runs empty")
-        taken, self.stack[start:] = self.stack[start:], []
-        return taken
+def _global(module: object, attribute: object) -> Global:
+    if type(module) is not str or type(attribute) is not str:
+        raise ValueError("a name is not text")
+    return Global(f"{_OLD_MODULES.get(module, module)}.{attribute}")

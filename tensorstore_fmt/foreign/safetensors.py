@@ -54,14 +54,10 @@ _TYPES = {name: data_type for data_type, name in _NAMES.items()}
 _PAIRED = ScalarType.float4_e2m1fn_x2
 _METADATA = "__metadata__"
 _TIES = "tensorstore_fmt.ties"
+_NUMBER = re.compile(r"([0-9]+)")
 
 
 def read(source: Input) -> Document:
-    tensors, metadata = _read_untied(source)
-    return _tied(tensors, metadata, source.reader.name)
-
-
-def _read_untied(source: Input) -> tuple[dict[str, Any], dict[str, str]]:
     reader = source.reader
     length = int.from_bytes(reader.read(0, 8), "little")
     require(8 + length <= reader.size, "its header is longer than the file, which may be cut short")
@@ -82,16 +78,20 @@ def _read_untied(source: Input) -> tuple[dict[str, Any], dict[str, str]]:
         raise FormatViolation(
             f"its header describes {end:,} bytes of tensors, and it has {held:,}{hint}"
         )
-    return _in_natural_order(tensors), dict(sorted(metadata.items()))
+    # The file's own order is only by element size.
+    in_order = {name: tensors[name] for name in _in_natural_order(list(tensors))}
+    return _tied(in_order, dict(sorted(metadata.items())), reader.name)
 
 
-def _in_natural_order(tensors: dict[str, Any]) -> dict[str, Any]:
-    """By name, with layer 2 before layer 10. The file's own order is only by element size."""
+def _in_natural_order(names: list[str]) -> list[str]:
+    """With layer 2 before layer 10."""
 
     def key(name: str) -> str:
-        return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(10), name)
+        parts = _NUMBER.split(name)
+        parts[1::2] = [digits.zfill(10) for digits in parts[1::2]]
+        return "".join(parts)
 
-    return {name: tensors[name] for name in sorted(tensors, key=key)}
+    return sorted(names, key=key)
 
 
 def _tied(tensors: dict[str, Any], metadata: dict[str, str], name: str) -> Document:
@@ -109,24 +109,25 @@ def _tied(tensors: dict[str, Any], metadata: dict[str, str], name: str) -> Docum
 
 
 def _offsets(name: str, entry: Any) -> tuple[int, int]:
-    pair = entry.get("data_offsets") if isinstance(entry, dict) else None
-    if not (type(pair) is list and len(pair) == 2 and all(map(is_size, pair))) or pair[0] > pair[1]:
+    pair = entry.get("data_offsets") if type(entry) is dict else None
+    start, stop = pair if type(pair) is list and len(pair) == 2 else (None, None)
+    if not (type(start) is int and is_size(stop) and 0 <= start <= stop):
         raise FormatViolation(f"{name!r:.200} has no valid data_offsets")
-    return pair[0], pair[1]
+    return start, stop
 
 
 def _tensor(source: Input, name: str, entry: dict[str, Any], offset: int, length: int) -> object:
     code = entry.get("dtype")
     if not isinstance(code, str):
         raise FormatViolation(f"{name!r:.200} has no dtype")
-    if code not in _TYPES:
+    if (data_type := _TYPES.get(code)) is None:
         return Unreadable(f"it has the dtype {code!r:.40}, which torch lacks")
-    dims = decode_dims(entry.get("shape"), _TYPES[code].itemsize)
-    if _TYPES[code] is _PAIRED:
+    dims = decode_dims(entry.get("shape"), data_type.itemsize)
+    if data_type is _PAIRED:
         if not dims or dims[-1] % 2:
             return Unreadable("its 4-bit numbers do not pair up along the last dimension")
         dims = (*dims[:-1], dims[-1] // 2)
-    tensor = source.tensor(offset, dims, _TYPES[code])
+    tensor = source.tensor(offset, dims, data_type)
     if tensor.nbytes != length:
         raise FormatViolation(f"the shape of {name!r:.200} does not agree with its offsets")
     return tensor

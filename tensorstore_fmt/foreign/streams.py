@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -84,6 +85,25 @@ class Section:
         """The file is not its own to close."""
 
 
+def read_in_windows(reader: Reader, offset: int, out: memoryview) -> None:
+    for at in range(0, len(out), reader.window):
+        check_cancelled()
+        reader.read_into(offset + at, out[at : at + reader.window])
+
+
+def crc_of(reader: Reader, offset: int, size: int, out: memoryview | None) -> int:
+    """The CRC of a stretch of a file, whose bytes are left in `out` if that is given."""
+    # A short block stays in the processor's cache, and a long one spares requests.
+    step, crc = CHUNK_BYTES if reader.requests == 1 else reader.window, 0
+    buffer = out or memoryview(bytearray(min(size, step)))
+    for at in range(0, size, step):
+        check_cancelled()
+        block = out[at : at + step] if out else buffer[: size - at]
+        reader.read_into(offset + at, block)
+        crc = zlib.crc32(block, crc)
+    return crc
+
+
 def read_all(reader: Reader) -> bytes:
     """The whole of a text file."""
     limits.check("manifest_bytes", reader.size, f"The size of {reader.name}")
@@ -123,18 +143,21 @@ def open_archive(reader: Reader) -> ZipFile:
     most = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: _MAX_INFLATION}
     for entry in entries:
         require(bool(entry.filename), "an entry has no name")
-        name = f"the entry {entry.filename!r:.100}"
-        require(entry.compress_type in most, f"{name} is neither stored nor deflated")
-        fits = entry.file_size <= most[entry.compress_type] * entry.compress_size
-        require(fits, f"{name} claims more bytes than it can hold")
-        require(0 <= entry.header_offset < reader.size, f"{name} lies outside the file")
+        if entry.compress_type not in most:
+            problem = "is neither stored nor deflated"
+        elif entry.file_size > most[entry.compress_type] * entry.compress_size:
+            problem = "claims more bytes than it can hold"
+        elif not 0 <= entry.header_offset < reader.size:
+            problem = "lies outside the file"
+        else:
+            continue
+        raise FormatViolation(f"the entry {entry.filename!r:.100} {problem}")
     return archive
 
 
 @contextmanager
 def archive_errors(name: str) -> Iterator[None]:
     import zipfile
-    import zlib
 
     outer = sys.exception()
     try:

@@ -7,27 +7,34 @@ import io
 import struct
 import threading
 import zipfile
-import zlib
 from collections.abc import Hashable, Iterable, Iterator
+from functools import cache, lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import CorruptFile, UnsupportedValue, some
 from ..format import limits
-from ..format.descriptors import CHUNK_BYTES, ScalarType
+from ..format.descriptors import ScalarType
 from ..format.encoding import warn_of_attributes
 from ..format.manifest import FormatViolation, decode_dims, is_size, require
 from ..format.tensors import LazyTensor, TensorOptions, blocks, dimension_order
 from ..format.tree import Object, Unreadable, map_leaves, show, tensors, total_bytes, walk
 from ..restore import load_tree
-from ..runtime.threads import check_cancelled
 from ..storage import OutputStream
 from ..vocabulary import ByteSegmentEncoding
 from . import pickles
 from .document import ConversionWarning, Converter, Document, Input, Target, is_tensor, notify
-from .streams import OutputFile, Spool, archive_errors, as_file, open_archive
+from .streams import (
+    OutputFile,
+    Spool,
+    archive_errors,
+    as_file,
+    crc_of,
+    open_archive,
+    read_in_windows,
+)
 from .torch_pickle import SPARE_VALUES, Interpreter
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -53,6 +60,25 @@ _STORAGE_TYPES = {
 }
 
 
+class Layout(NamedTuple):
+    """How a view's elements lie in its storage."""
+
+    reach: int
+    """The elements from its first to its last."""
+    is_row_major: bool
+    options: TensorOptions
+
+
+@lru_cache(1024)  # A model has few shapes.
+def layout_of(dims: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    axes = [(size, step) for size, step in zip(dims, strides, strict=True) if size != 1]
+    reach = sum((size - 1) * step for size, step in axes) + 1 if prod(dims) else 0
+    is_row_major = all(
+        step == prod(size for size, _ in axes[axis:]) for axis, (_, step) in enumerate(axes, 1)
+    )
+    return Layout(reach, is_row_major, TensorOptions(order=dimension_order(dims, strides)))
+
+
 class _Storage:
     """One storage: a zip entry, or the bytes at `start` in an old file."""
 
@@ -74,8 +100,8 @@ class _Storage:
         dims = decode_dims(list(dims), itemsize)
         is_valid = len(strides) == len(dims) and all(map(is_size, (offset, *strides)))
         require(is_valid, "a tensor's offset or strides are malformed")
-        reach = sum((size - 1) * step for size, step in zip(dims, strides, strict=True)) + 1
-        first, length = offset * itemsize, reach * itemsize if prod(dims) else 0
+        reach, is_row_major, options = layout_of(dims, strides)
+        first, length = offset * itemsize, reach * itemsize
         require(not length or first + length <= self.size, "a tensor reaches past its storage")
         flags = bool(bits.get("conj")), bool(bits.get("neg"))
 
@@ -90,9 +116,6 @@ class _Storage:
             tensor = tensor.conj() if flags[0] else tensor
             yield from map(bytes, blocks(as_live(tensor._neg_view() if flags[1] else tensor)))
 
-        steps = [step for size, step in zip(dims, strides, strict=True) if size != 1]
-        sizes = [size for size in dims if size != 1]
-        is_row_major = steps == [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
         if is_row_major and not (self.deflated_in or any(flags) or self.is_big_endian):
             fill = lambda start, out: self._read(first + start, out)  # noqa: E731
         else:
@@ -100,7 +123,6 @@ class _Storage:
         identity = (self, first, dims, strides, data_type, flags) if length else None
         if length:
             self.spans[identity] = first, first + length
-        options = TensorOptions(order=dimension_order(dims, strides))
         return LazyTensor(dims, data_type, fill, options, identity)
 
     def check(self, whole: memoryview | None = None) -> bool:
@@ -113,21 +135,14 @@ class _Storage:
             # zipfile checks a deflated one.
             if self._checked or entry is None or not entry.CRC or self.deflated_in:
                 return False
-            reader, found = self._source.reader, 0
-            # A short block stays in the processor's cache, and a long one spares requests.
-            step = CHUNK_BYTES if reader.requests == 1 else reader.window
-            buffer = whole or memoryview(bytearray(min(self.size, step)))
-            for at in range(0, self.size, step):
-                check_cancelled()
-                block = whole[at : at + step] if whole else buffer[: self.size - at]
-                reader.read_into(self._start() + at, block)
-                found = zlib.crc32(block, found)
-            if found != entry.CRC:
+            reader = self._source.reader
+            if crc_of(reader, self.position(), self.size, whole) != entry.CRC:
                 raise CorruptFile(f"{reader.name} is damaged: {entry.filename!r} has a bad CRC.")
             self._checked = True
             return True
 
-    def _start(self) -> int:
+    def position(self) -> int:
+        """Where its bytes begin in the file."""
         if self.start is None:
             assert self.entry is not None
             reader, at = self._source.reader, self.entry.header_offset
@@ -139,12 +154,9 @@ class _Storage:
         return self.start
 
     def _read(self, start: int, out: memoryview) -> None:
-        reader, whole = self._source.reader, out if len(out) == self.size else None
-        if self._source.verify and self.check(whole) and whole:
-            return
-        for at in range(0, len(out), reader.window):
-            check_cancelled()
-            reader.read_into(self._start() + start + at, out[at : at + reader.window])
+        whole = out if len(out) == self.size else None
+        if not (self._source.verify and self.check(whole) and whole):
+            read_in_windows(self._source.reader, self.position() + start, out)
 
     def _bytes(self, start: int, length: int, data_type: ScalarType) -> bytearray:
         if self.entry is None or self.deflated_in is None:
@@ -164,7 +176,9 @@ def read(source: Input, spare: int = SPARE_VALUES) -> Document:
     reader = source.reader
     storages: dict[str, _Storage] = {}
 
-    def storage(key: Any) -> _Storage | Unreadable:
+    @cache
+    def storage(persistent: pickles.Persistent) -> _Storage | Unreadable:
+        key = persistent.key
         if type(key) is not tuple or len(key) < 5 or key[0] != "storage" or any(key[5:]):
             return Unreadable("it is a class with its source, or a view of a storage")
         kind = getattr(key[1], "name", "").rpartition(".")[2].removesuffix("Storage")
@@ -196,7 +210,7 @@ def read(source: Input, spare: int = SPARE_VALUES) -> Document:
 def _shared_views(tree: Any, storages: Iterable[_Storage]) -> list[str]:
     """A note on the tensors that overlap without being one and the same."""
     shared: set[Hashable] = set()
-    for storage in storages:
+    for storage in (one for one in storages if len(one.spans) > 1):
         reach, farthest = 0, None
         for identity, (first, end) in sorted(storage.spans.items(), key=lambda item: item[1]):
             shared.update((identity, farthest) if first < reach else ())
@@ -206,7 +220,7 @@ def _shared_views(tree: Any, storages: Iterable[_Storage]) -> list[str]:
 
 
 def _read_archive(source: Input, storage: Any, storages: dict[str, _Storage]) -> Any:
-    name, archive = source.reader.name, open_archive(source.reader)
+    name, archive = source.reader.name, source.archive or open_archive(source.reader)
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if "constants.pkl" in entries:
         raise UnsupportedValue(
@@ -223,7 +237,7 @@ def _read_archive(source: Input, storage: Any, storages: dict[str, _Storage]) ->
     require("data.pkl" in entries, "it has no pickle")
     found = pickles.parse(io.BytesIO(content(entries["data.pkl"])), name)
     for persistent in found.persistent:
-        storage(persistent.key)
+        storage(persistent)
     is_big_endian = "byteorder" in entries and content(entries["byteorder"]) == b"big"
     for key, one in storages.items():
         entry = entries.get(f"data/{key}")
@@ -241,7 +255,7 @@ def _read_legacy(source: Input, storage: Any, storages: dict[str, _Storage]) -> 
         raise CorruptFile(f"{reader.name} is a pickle, but not from torch.save.")
     _, _, found, keys = (pickles.parse(file, reader.name) for _ in range(4))
     for persistent in found.persistent:
-        storage(persistent.key)
+        storage(persistent)
     order, at = getattr(keys.value, "items", []), file.tell()
     is_valid = all(type(key) is str for key in order) and sorted(order) == sorted(storages)
     require(is_valid, "its list of storages does not match its tensors")

@@ -25,6 +25,7 @@ from .pickles import Call, Global, Persistent
 _QUANTIZED = {"qint8": ScalarType.int8, "quint8": ScalarType.uint8, "qint32": ScalarType.int32}
 _CONSTANT = re.compile(r"torch\.(qu?int[0-9x]+|per_(tensor|channel)_[a-z_]+)")
 _NUMPY_DTYPE = re.compile(r"[biufcUSO][0-9]{1,9}")
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 SPARE_VALUES = 100_000
 """How many values a file may stand for, beyond those that its size accounts for."""
 _TRUST = (
@@ -48,7 +49,7 @@ class Interpreter:
 
     def __init__(
         self,
-        storage: Callable[[Any], Storage | Unreadable],
+        storage: Callable[[Persistent], Storage | Unreadable],
         size: int,
         name: str,
         spare: int = SPARE_VALUES,
@@ -74,6 +75,9 @@ class Interpreter:
 
     def value(self, record: Any) -> Any:
         """What can stand in a tree."""
+        if type(record) in _PLAIN:
+            self._count += 1
+            return record
         found = self._part(record)
         if hasattr(found, "view") and not isinstance(found, np.generic):
             return Unreadable("it is a storage, and no tensor")
@@ -84,7 +88,7 @@ class Interpreter:
         if type(record) is Global:
             return _constant(record.name)
         if type(record) is Persistent:
-            return self._storage(record.key)
+            return self._storage(record)
         if type(record) not in (tuple, Call):
             return (
                 Object("builtins.bytearray", bytes(record)) if type(record) is bytearray else record
@@ -184,8 +188,11 @@ class Interpreter:
         return scalar
 
     def tensor(self, call: Call) -> Any:
-        storage, offset, dims, strides, *rest = self.arguments(call)
-        requires_grad, _, *rest = rest or (False, None)
+        key, offset, dims, strides, *rest = call.arguments
+        requires_grad, _, *rest = rest or (False, None)  # torch always leaves the hooks empty.
+        # `view` checks the numbers, so their tuples need no interpreting.
+        dims, strides = (one if type(one) is tuple else self.value(one) for one in (dims, strides))
+        storage, *rest = self.arguments(Call(None, (key, *rest)))
         name = storage.dtype
         if call.target.name.endswith("v3"):
             dtype = rest.pop(0)
@@ -259,7 +266,7 @@ def _as_bytes(data: Any) -> bytes:
 
 
 def _with_grad(tensor: Any, kind: str, requires_grad: Any) -> Any:
-    if type(tensor) is not LazyTensor:
+    if type(tensor) is not LazyTensor or (kind, requires_grad) == tensor.options[:2]:
         return tensor
     is_real = re.search("float|complex", tensor.data_type.name) is not None
     options = tensor.options._replace(kind=kind, requires_grad=requires_grad is True and is_real)
