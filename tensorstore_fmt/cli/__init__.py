@@ -1,5 +1,5 @@
 """The `tsf` command: each subcommand parses, calls the library and prints."""
 
-from .app import main
+from .commands import main
 
 __all__ = ["main"]

@@ -20,7 +20,7 @@ from ..storage.urls import without_credentials
 from ..vocabulary import ByteSegmentEncoding
 from . import options
 
-app = typer.Typer(
+vocab = typer.Typer(
     name="vocab", help="Train a vocabulary, and encode and decode with one.", no_args_is_help=True
 )
 
@@ -29,7 +29,7 @@ Vocabulary = Annotated[
 ]
 
 
-@app.command()
+@vocab.command()
 def train(
     texts: Annotated[
         list[str], options.path("TEXT...", "Files to learn from; - is standard input.")
@@ -72,7 +72,7 @@ def train(
         terminal.line(f"Wrote {without_credentials(output)}: {counted(vocabulary.size, 'id')}.")
 
 
-@app.command()
+@vocab.command()
 def encode(
     vocabulary: Vocabulary,
     texts: Annotated[
@@ -111,7 +111,7 @@ def encode(
         )
 
 
-@app.command()
+@vocab.command()
 def decode(
     vocabulary: Vocabulary,
     tokens: Annotated[

@@ -11,7 +11,6 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -194,6 +193,8 @@ class _Arriving(Mapping[str, Any]):
 @contextmanager
 def _reading(document: Document, *, mmap: bool) -> Iterator[Mapping[str, Any]]:
     """A state dict that is read and checked while the block runs. Damage is raised by its end."""
+    from concurrent.futures import ThreadPoolExecutor  # It would slow each command's start.
+
     tree = map_tensors(document.tree, lambda tensor: tensor.with_options(PLAIN))
     if not all(map(is_tensor, tree.values())):  # Such values are made of what has been read.
         yield load_tree(tree, document.path, framework="torch")

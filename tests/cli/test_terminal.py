@@ -115,6 +115,13 @@ def test_inspect_and_verify_import_no_torch(finished_run, command, unwanted):
     assert "msgpack" in imported and not imported & unwanted
 
 
+def test_a_command_imports_no_other_command(finished_run):
+    script = "import sys, atexit; atexit.register(lambda: print(*sys.modules))\n"
+    script += "from tensorstore_fmt.cli import main; main()"
+    output = subprocess.check_output([sys.executable, "-c", script, "verify", finished_run[0]])
+    assert b"cli.verifying" in output and b"cli.inspecting" not in output
+
+
 def test_the_shell_completes_commands_and_choices(cli, monkeypatch):
     monkeypatch.setenv("_TSF_COMPLETE", "complete_bash")
     for words, expected in [("tsf ins", "inspect"), ("tsf convert a b --weights av", "average")]:
