@@ -12,7 +12,7 @@ from .checkpoints.resolve import Resolved, resolve
 from .errors import MissingFile
 from .file import File, fill, show_only
 from .foreign import formats
-from .foreign.document import Document, Input, Target, note_lost_replicas
+from .foreign.document import Document, Input, Target, note_losses
 from .foreign.files import as_file
 from .foreign.runs import default_weights, weights_of
 from .format.descriptors import Compress, checked_compress
@@ -302,7 +302,7 @@ def pack(
         with ExitStack() as opened:
             document = opened.enter_context(formats.open_document(source, base=base, holds=True))
             document = opened.enter_context(weights_of(document, None, as_copy=not keys))
-            note_lost_replicas(document)
+            note_losses(document)
             tree = subtree(document.tree, keys, document.path)
             encoded = formats.encode_model(tree, document.metadata, document.small_files(), base)
             # The target may be the source, and Windows cannot replace a file that is open.

@@ -98,7 +98,7 @@ def pack(
             weights_of(found, weights and str(weights), as_copy=not key) as picked,
             terminal.progress("Writing") as show,
         ):
-            tree = conversion.pick(picked, tuple(key or ()), None)
+            tree = picked.subtree(key or ())
             return conversion.write(replace(picked, tree=tree), to, output, show)
 
     _report(again_if_overtaken(attempt, [source], target), target, as_json)

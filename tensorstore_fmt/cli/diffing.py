@@ -5,12 +5,12 @@ import math
 import numbers
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 
-from ..convert.conversion import pick
 from ..display import terminal
 from ..display.outline import brief, type_and_shape
 from ..display.terminal import Cell, number
@@ -18,6 +18,7 @@ from ..errors import UnsupportedValue
 from ..foreign import formats
 from ..foreign.document import Document, is_tensor, name_filter
 from ..foreign.formats import open_document
+from ..foreign.runs import weights_of
 from ..format.loop_record import is_snapshot
 from ..format.tree import KeyPath, Object, Sparse, Unreadable, children, name_of, show, total_bytes
 from . import options
@@ -52,13 +53,16 @@ def diff(
     with (
         open_document(first, base=base, holds=True) as a,
         open_document(second, base=base, holds=True) as b,
+        ExitStack() as opened,
     ):
         any_run = is_snapshot(a.tree) or is_snapshot(b.tree)
         nested = all(formats.FORMATS[document.format].nests for document in (a, b))
 
         def values(document: Document) -> dict[Hashable, tuple[str, Any]]:
             which = weights if is_snapshot(document.tree) or not any_run else None
-            tree = pick(document, tuple(key or ()), which)
+            tree = opened.enter_context(weights_of(document, which and str(which))).subtree(
+                key or ()
+            )
             return _named(tree, nested, name_filter(filters or ()))
 
         old, new = values(a), values(b)

@@ -24,7 +24,7 @@ from ..foreign.document import Document, is_tensor, name_filter, reporting, voca
 from ..foreign.formats import open_document
 from ..format.loop_record import LoopRecord, Stage, read_loop, read_origins, trainer_of
 from ..format.manifest import is_size
-from ..format.tree import KeyPath, Sparse, distinct_tensors, name_of, subtree, walk
+from ..format.tree import KeyPath, Sparse, distinct_tensors, name_of, walk
 from . import options
 
 
@@ -45,7 +45,7 @@ def inspect(
     """Show what a checkpoint holds, and how its run stands."""
     keys, patterns = key or (), filters or ()
     with open_document(path, base=base) as document:
-        tree = subtree(document.tree, keys, document.path, as_typed=True)
+        tree = document.subtree(keys)
         name = os.path.basename(document.path)
         newest = with_ending(document.tree, path, name) if document.steps else document.tree
         loop = _loop_of(newest, document.path)

@@ -19,7 +19,6 @@ from ..format.tensors import LazyTensor, same_bytes
 from ..format.tree import map_tensors
 from ..storage import Location, locate
 from .adapters import require_averageable
-from .conversion import pick
 from .rounding import is_quantized
 
 _AVERAGED = (*FLOATS, "complex64", "complex128")
@@ -61,7 +60,7 @@ def open_average(
             which = weights or (None if keys else default_weights(document))
             which = which if is_snapshot(document.tree) else None if any_run else weights
             documents[number] = opened.enter_context(weights_of(document, which))
-        trees = [pick(document, keys, None) for document in documents]
+        trees = [document.subtree(keys) for document in documents]
         named = list(map(by_dotted_name, trees))
         for document, tensors in zip(documents, named, strict=True):
             _require_alike(tensors, named[-1], document.path, documents[-1].path)

@@ -1,6 +1,5 @@
 """From any format to any other: open, pick, check what the target can hold, write."""
 
-import copy
 import errno
 import os
 from collections.abc import Callable
@@ -10,44 +9,19 @@ from typing import Any
 
 from .. import storage
 from ..checkpoints.overtaken import again_if_overtaken
-from ..errors import UnsupportedValue, some
 from ..foreign import formats
-from ..foreign.document import (
-    Document,
-    Target,
-    is_tensor,
-    note_lost_replicas,
-    notify,
-    only_vocabulary,
-    pick_weights,
-    reporting,
-)
+from ..foreign.document import Document, Target, notify, only_vocabulary, reporting
 from ..foreign.formats import open_document
-from ..foreign.model_files import storable, with_dtype
+from ..foreign.model_files import with_dtype
 from ..foreign.runs import default_weights, weights_of
-from ..format import limits
 from ..format.descriptors import FLOATS, Compress
 from ..format.lightning_layout import as_checkpoint, with_unstored_marked
-from ..format.loop_record import is_snapshot
-from ..format.tensors import LazyTensor
-from ..format.tree import (
-    KeyPath,
-    Object,
-    Unreadable,
-    children,
-    distinct_tensors,
-    map_leaves,
-    map_tensors,
-    show,
-    subtree,
-    total_bytes,
-    walk,
-)
+from ..format.tree import distinct_tensors, total_bytes
 from ..storage import Location
 from ..vocabulary import ByteSegmentEncoding
+from .fitting import fitted, held_by
 from .rounding import rounded
 
-_VOCABULARY_FORMATS = ("tiktoken", "tokenizers")
 SHARD_BYTES = 5_000_000_000
 
 
@@ -84,7 +58,8 @@ def convert(
 ) -> Conversion:
     """Write a file, a run's newest snapshot or a model's directory in another format.
 
-    Whatever the target holds in another form than the source gets a `ConversionWarning`.
+    What the target lacks, or holds in another form, gets a `ConversionWarning`. Byte order, a
+    tensor's private attributes and whether numpy or torch owned an array get none.
 
     Args:
         source: Anything that `tsf.load` reads, or a vocabulary's file.
@@ -128,9 +103,11 @@ def convert(
                 document, which, as_exported=as_model, as_copy=to == "tsf" and not keys
             )
             document = opened.enter_context(picked)
-            tree = pick(document, keys, None)
+            tree = document.subtree(keys)
             if to == "torch" and os.fspath(target).endswith(".ckpt"):
-                tree = with_unstored_marked(as_checkpoint(tree))
+                if (checkpoint := as_checkpoint(tree)) is not tree:
+                    notify("a .ckpt holds Lightning's own checkpoint, and no more of the snapshot")
+                tree = with_unstored_marked(checkpoint)
             if dtype is not None:
                 tree = rounded(tree, dtype, document.metadata)
                 document = replace(document, metadata=with_dtype(document.metadata, [dtype]))
@@ -149,20 +126,8 @@ def write(
     untie: bool = False,
 ) -> Conversion:
     """Fit a document to a format, say what that loses, and write it."""
-    tree, files = document.tree, document.small_files
-    document = replace(
-        document, metadata=storable(document.metadata), small_files=lambda: storable(files())
-    )
-    if to in _VOCABULARY_FORMATS and not isinstance(tree, ByteSegmentEncoding):
-        tree = only_vocabulary(tree, document.path)
-        notify(f"only the vocabulary of {document.path} is converted")
-    if to != "tsf":
-        tree, metadata = _as_parts([tree, dict(document.metadata)], to)
-        document = replace(document, metadata=metadata)
-    tree = _fit(tree, to, skip_unsupported)
-    if untie or to in ("npz", "lamp"):
-        tree = _untie(tree, quietly=untie)
-    _notify_losses(document, tree, to)
+    document = fitted(document, to, skip_unsupported, untie)
+    tree = document.tree
     if document.check is not None:
         document.check()
     if progress is not None:
@@ -189,7 +154,7 @@ def read_vocabulary(source: Location, *keys: Any, pattern: str = "") -> ByteSegm
     if store.is_directory(path) and "tokenizer.json" in store.names(path):
         source = f"{os.fspath(source)}/tokenizer.json"
     with open_document(source, pattern=pattern) as document:
-        return only_vocabulary(pick(document, keys, None), document.path)
+        return only_vocabulary(document.subtree(keys), document.path)
 
 
 def write_vocabulary(
@@ -208,7 +173,7 @@ def write_vocabulary(
         overwrite: Whether to replace a target that exists. Otherwise that is a `FileExistsError`.
     """
     to, output = target_at(target, to, overwrite)
-    formats.converter(to).write(Document(to, _fit(vocabulary, to, skip=False)), output)
+    formats.converter(to).write(Document(to, held_by(vocabulary, to, skip=False)), output)
 
 
 def check_target(target: Location, to: str | None, overwrite: bool) -> None:
@@ -218,13 +183,6 @@ def check_target(target: Location, to: str | None, overwrite: bool) -> None:
     directory, name = os.path.split(store.absolute(path))
     if not overwrite and name in store.names(directory):
         raise FileExistsError(errno.EEXIST, "File exists", str(store.public(path)))
-
-
-def pick(document: Document, keys: tuple[Any, ...], weights: str | None) -> Any:
-    tree = document.tree
-    if weights is not None:
-        tree = pick_weights(tree, weights, document.path)
-    return subtree(tree, keys, document.path, as_typed=True)
 
 
 def target_at(
@@ -261,89 +219,3 @@ def with_base(output: Target, to: str, base: Location | None, *, is_needed: bool
     if to != "tsf":
         notify(f"the base is not used: the source needs none, and {to} has no differences")
     return replace(output, base=base)
-
-
-def _as_parts(tree: Any, to: str) -> Any:
-    """The tree with its parts for each object that the format has no form for."""
-    keeps, lost = formats.converter(to).keeps, dict[str, None]()
-
-    def finish(stored: Object) -> Any:
-        if keeps(stored):
-            return stored
-        if stored.name == "numpy.ndarray":
-            return Unreadable(f"an array of {stored.details!r:.40}")
-        lost[show([stored.name])] = None
-        return stored.parts
-
-    changed = map_leaves(tree, lambda leaf: leaf, finish)
-    if lost:
-        notify(f"the format {to} has no classes, so it gets the plain parts of {some(list(lost))}")
-    return changed
-
-
-def _fit(tree: Any, to: str, skip: bool) -> Any:
-    """The tree without what the format cannot hold, if the caller has agreed to that."""
-    converter = formats.converter(to)
-    whole = converter.takes_whole(tree)
-    problems: dict[KeyPath, str] = {}
-    for path, leaf in walk(tree):
-        if isinstance(leaf, Unreadable):
-            problems[path] = leaf.reason
-        elif not whole and (reason := converter.lacks(leaf)):
-            problems[path] = reason
-    if not problems:
-        return tree
-    listed = some([f"{show(path)} ({reason})" for path, reason in problems.items()])
-    if () in problems:
-        raise UnsupportedValue(f"The format {to} cannot hold this: {problems[()]}.")
-    if not skip:
-        pick_some = "one model with --weights" if is_snapshot(tree) else "a subtree with --key"
-        raise UnsupportedValue(
-            f"The format {to} cannot hold {listed}. Pick {pick_some}, or leave these out with "
-            "--skip-unsupported."
-        )
-    notify(f"left out: {listed}")
-    return _without(tree, (), problems)
-
-
-def _without(value: Any, path: KeyPath, unwanted: dict[KeyPath, str]) -> Any:
-    if type(value) is Object and path not in unwanted:
-        return replace(value, parts=_without(value.parts, path, unwanted))
-    if (items := children(value)) is None:
-        return None if path in unwanted else value  # None keeps a sequence's positions.
-    kept = {key: _without(item, (*path, key), unwanted) for key, item in items}
-    if not isinstance(value, dict):
-        return type(value)(kept.values())
-    mapping = copy.copy(value)
-    for key, item in kept.items():
-        mapping[key] = item
-        if (*path, key) in unwanted:
-            del mapping[key]
-    return mapping
-
-
-def _untie(tree: Any, quietly: bool) -> Any:
-    untied = map_tensors(tree, lambda t: LazyTensor(t.dims, t.data_type, t.read, t.options))
-    before, after = total_bytes(tree), total_bytes(untied)
-    limits.check("inflated_bytes", after - 1024 * before, "The bytes that untying adds")
-    if not quietly and after > before:
-        notify("the target has no ties, so a tied tensor is written under each of its names")
-    return untied
-
-
-def _notify_losses(document: Document, tree: Any, to: str) -> None:
-    entry = formats.FORMATS[to]
-    note_lost_replicas(document)
-    for loss in document.losses:
-        notify(loss)
-    small = [] if to in ("tsf", "huggingface", *_VOCABULARY_FORMATS) else document.small_files()
-    if others := sorted([*document.ignored, *small]):
-        notify(f"the model's other files are not converted: {some(others)}")
-    # safetensors' "format" says only which library wrote the file.
-    lost = [str(key) for key in document.metadata if key != "format"]
-    if lost and not entry.has_metadata:
-        notify(f"the format {to} has no place for the metadata: {some(lost)}")
-    if not entry.nests and to not in ("npy", "lamp"):
-        nested = (path for path, leaf in walk(tree) if len(path) > 1 and is_tensor(leaf))
-        if (path := next(nested, None)) is not None:
-            notify(f"nested keys, such as {show(path)}, are joined with dots")

@@ -1,4 +1,7 @@
-"""Everything that `tsf` prints goes through here, so that no text from a file acts as a code."""
+"""Everything that `tsf` prints goes through here, so that no text from a file acts as a code.
+
+Colour and progress bars appear only on a terminal, and `NO_COLOR` turns the colour off.
+"""
 
 import codecs
 import json

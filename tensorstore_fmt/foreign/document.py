@@ -15,7 +15,17 @@ from ..format.descriptors import Compress, ScalarType
 from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
-from ..format.tree import Dense, KeyPath, Object, map_tensors, name_of, show, total_bytes, walk
+from ..format.tree import (
+    Dense,
+    KeyPath,
+    Object,
+    map_tensors,
+    name_of,
+    show,
+    subtree,
+    total_bytes,
+    walk,
+)
 from ..pipeline.bases import ABSENT, BaseOpener, refuse_if_base
 from ..runtime.threads import check_cancelled, shielded
 from ..storage import Location, OutputStream, Reader, Store, WriteOptions
@@ -51,6 +61,10 @@ class Document:
     """The file that its source stood for."""
     losses: Sequence[str] = ()
     """What the file has and the tree lacks, for a conversion to say."""
+
+    def subtree(self, keys: Sequence[Any]) -> Any:
+        """The keys may be as a user types them, where "0" finds 0 and "a/b" goes deeper."""
+        return subtree(self.tree, keys, self.path, as_typed=True)
 
 
 @dataclass(frozen=True)
@@ -174,6 +188,10 @@ def is_tensor(value: object) -> TypeGuard[LazyTensor]:
     return isinstance(value, LazyTensor)
 
 
+def is_column_major(tensor: LazyTensor) -> bool:
+    return tensor.options.order == tuple(reversed(range(len(tensor.dims))))
+
+
 def as_lazy(value: Any) -> Any:
     """One of numpy's values as it would stand in a file's lazy tree."""
     stored = frameworks.adapt(value)
@@ -261,9 +279,14 @@ def notify(message: str) -> None:
     warn(message, ConversionWarning)
 
 
-def note_lost_replicas(document: Document) -> None:
+def note_losses(document: Document, files: Iterable[str] = ()) -> None:
+    """Say what the source has and no copy of it will. `files` are small ones that stay behind."""
     if document.replicas is not None:
         notify("where the ranks' replicas of a tensor differed, only rank 0's is taken")
+    for loss in document.losses:
+        notify(loss)
+    if others := sorted([*document.ignored, *files]):
+        notify(f"the model's other files are not converted: {some(others)}")
 
 
 def pick_weights(tree: Any, which: str, source: str, *, quietly: bool = False) -> dict[Any, Any]:

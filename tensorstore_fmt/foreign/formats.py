@@ -60,7 +60,7 @@ FORMATS = {
     "npz": Format("numpy_files.NPZ", (".npz",), compresses=True),
     "npy": Format("numpy_files.NPY", (".npy",)),
     "lamp": Format("lamp.LAMP"),
-    "tiktoken": Format("tokenizers.TIKTOKEN", (".tiktoken",)),
+    "tiktoken": Format("tiktoken.TIKTOKEN", (".tiktoken",)),
     "tokenizers": Format("tokenizers.TOKENIZER_JSON", (".json",)),
 }
 TARGETS = [name for name, entry in FORMATS.items() if entry.is_target]

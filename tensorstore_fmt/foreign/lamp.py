@@ -1,6 +1,9 @@
 """lamp's files: a JSON descriptor beside blobs of raw tensors, each padded to 8 bytes.
 
 Its JSON library leaves out None, empty collections and defaults; the reader takes them written too.
+This follows lamp's source as of December 2024. lamp's encoder never tries a segment of the table's
+greatest length, and the rule "first" does. The ids are the same for every table that lamp trains,
+because its single bytes stand first.
 """
 
 import json
@@ -33,8 +36,6 @@ from .document import (
 )
 
 _KINDS = tuple(KINDS)
-
-
 _REQUIRED: Any = object()
 # lamp's API page gives this code for bfloat16. Its code, like PyTorch's, uses 15.
 _DOCUMENTED_BFLOAT16 = 16
@@ -280,6 +281,8 @@ def _vocabulary_fields(vocabulary: ByteSegmentEncoding) -> dict[str, Any]:
             f"lamp takes the first match of up to {_MAX_SEGMENT} bytes and has no special tokens: "
             "ids decode the same, but a text will be cut differently"
         )
+    if any(vocabulary.template):
+        notify(f"lamp does not hold the ids around a text: {vocabulary.template}")
     if vocabulary.unknown_token is None:
         notify(f"lamp needs an unknown token, which gets the id {unknown}")
     return {

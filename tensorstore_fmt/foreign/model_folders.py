@@ -54,7 +54,14 @@ def _read_index(source: Input) -> Document:
         for check_shard in checks:
             check_shard()
 
-    return Document("huggingface", tensors, metadata, check if len(checks) == len(shards) else None)
+    losses = [loss for shard in shards for loss in shard.losses]
+    if differing := {k for shard in shards for k, v in shard.metadata.items() if metadata[k] != v}:
+        losses.append(f"only the last shard's metadata is kept for {some(sorted(differing))}")
+    own = source.json.get("metadata")
+    if isinstance(own, dict) and (lost := [key for key in own if not key.startswith("total_")]):
+        losses.append(f"the index's own metadata is left out: {some(lost)}")
+    whole_check = check if len(checks) == len(shards) else None
+    return Document("huggingface", tensors, metadata, whole_check, losses=losses)
 
 
 def state_of(document: Document) -> dict[str, Any]:
@@ -173,7 +180,10 @@ def _write_directory(document: Document, target: Target) -> dict[str, LazyTensor
     present = formats.with_subfolders(store, directory, store.names(directory))
     settings = model_files.settings_in(document.metadata)
     metadata = {key: value for key, value in document.metadata.items() if key not in settings}
-    state = as_peft_model(_without_wrappers(by_dotted_name(document.tree)), document)
+    state = _without_wrappers(named := by_dotted_name(document.tree))
+    if wrapped := [name for name in named if name not in state]:
+        notify(f"the prefixes of wrappers are taken out of names such as {wrapped[0]:.200}")
+    state = as_peft_model(state, document)
     others = document.small_files()
     if "modules.json" in others and all(re.match(r"[0-9]+\.", name) for name in state):
         raise UnsupportedValue(
@@ -183,6 +193,8 @@ def _write_directory(document: Document, target: Target) -> dict[str, LazyTensor
     if is_adapter(settings or present, state):
         if has_peft_base(state):
             notify("a folder for PEFT holds only the adapter, so the base model is left out")
+        elif CONFIG in settings:
+            notify(f"a folder for PEFT holds only the adapter, so {CONFIG} is left out")
         stem, state = _PEFT, _as_adapter(state, document)
         settings.pop(CONFIG, None)  # Transformers would look for a whole model beside it.
     else:
@@ -199,6 +211,8 @@ def _write_directory(document: Document, target: Target) -> dict[str, LazyTensor
         state, texts = prepare(state, metadata)
     else:  # The others tie nothing again.
         texts = prepare({}, metadata)[1]
+        if len({tensor.identity for tensor in state.values()}) < len(state):
+            notify("the target has no ties, so a tied tensor is written under each of its names")
     # PEFT knows no shards.
     files = _weight_files(state, texts, 1 << 62 if stem == _PEFT else target.shard_bytes, stem)
     small = {name: text.encode() for name, text in settings.items()} | others

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from ..errors import CorruptFile, Error, UnsupportedValue, some
 from ..format import limits
 from ..format.descriptors import CHUNK_BYTES, ScalarType
 from ..format.manifest import FormatViolation, decode_dims, require
-from ..format.tensors import LazyTensor, TensorOptions
+from ..format.tensors import LazyTensor, TensorOptions, as_block
 from ..format.tree import Object, Unreadable, name_of, show, walk
 from ..frameworks.numpy_objects import ARRAY, FIXED_WIDTH
 from ..storage import OutputStream
@@ -24,8 +25,10 @@ from .document import (
     Target,
     Writing,
     by_dotted_name,
+    is_column_major,
     is_tensor,
     kind_of,
+    notify,
     pieces,
 )
 from .streams import OutputFile, Spool, archive_errors, as_file, open_archive
@@ -122,7 +125,9 @@ def _write_npy(document: Document, target: Target) -> None:
             f"A .npy file holds one array, and this has {len(found)} ({names})."
             " Pick one with --key, or write a .npz file."
         )
-    (tensor,) = found.values()
+    ((path, tensor),) = found.items()
+    if path:
+        notify(f"a .npy file has no names, so the array is no longer under {show(path)}")
     target.write(writing(tensor, *_text_dtypes(document.tree).values()))
 
 
@@ -142,15 +147,25 @@ def _text_dtypes(tree: Any) -> dict[str, str]:
 
 
 def writing(tensor: LazyTensor, text_dtype: str | None = None) -> Writing:
+    fortran = is_column_major(tensor) and not text_dtype
     fields = {
         "descr": text_dtype or np.dtype(tensor.data_type.name).str,
-        "fortran_order": False,
+        "fortran_order": fortran,
         "shape": tensor.dims[:-1] if text_dtype else tensor.dims,
     }
     file = io.BytesIO()
     formats: Any = np.lib.format
     formats.write_array_header_1_0(file, fields)
-    return pieces([file.getvalue(), tensor])
+    return pieces(chain([file.getvalue()], _by_columns(tensor) if fortran else [tensor]))
+
+
+def _by_columns(tensor: LazyTensor) -> Iterator[bytes]:
+    limits.check("loaded_bytes", tensor.nbytes, "A column-major array")
+    tensor.read(0, data := memoryview(bytearray(tensor.nbytes)))
+    array = as_block(data, tensor.dims, tensor.data_type.itemsize).T
+    step = CHUNK_BYTES // array.itemsize
+    for start in range(0, array.size, step):
+        yield array.flat[start : start + step].tobytes()
 
 
 def _read_npz(source: Input) -> Document:

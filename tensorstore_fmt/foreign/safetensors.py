@@ -110,7 +110,7 @@ def _tied(tensors: dict[str, Any], metadata: dict[str, str], name: str) -> Docum
 
 def _offsets(name: str, entry: Any) -> tuple[int, int]:
     pair = entry.get("data_offsets") if type(entry) is dict else None
-    start, stop = pair if type(pair) is list and len(pair) == 2 else (None, None)
+    start, stop = pair if type(pair) is list and len(pair) == 2 else (-1, -1)
     if not (type(start) is int and is_size(stop) and 0 <= start <= stop):
         raise FormatViolation(f"{name!r:.200} has no valid data_offsets")
     return start, stop

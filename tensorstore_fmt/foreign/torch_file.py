@@ -175,6 +175,7 @@ class _Storage:
 def read(source: Input, spare: int = SPARE_VALUES) -> Document:
     reader = source.reader
     storages: dict[str, _Storage] = {}
+    devices: set[str] = set()
 
     @cache
     def storage(persistent: pickles.Persistent) -> _Storage | Unreadable:
@@ -184,6 +185,8 @@ def read(source: Input, spare: int = SPARE_VALUES) -> Document:
         kind = getattr(key[1], "name", "").rpartition(".")[2].removesuffix("Storage")
         is_valid = kind in _STORAGE_TYPES and type(key[2]) is str and is_size(key[4])
         require(is_valid, "a storage's key is malformed")
+        if type(key[3]) is str and key[3] != "cpu":
+            devices.add(show([key[3]]))
         found = _Storage(source, *_STORAGE_TYPES[kind], key[4])
         first = storages.setdefault(key[2], found)
         require(first.size == found.size, "a storage has two sizes")
@@ -204,7 +207,10 @@ def read(source: Input, spare: int = SPARE_VALUES) -> Document:
             found.check()
 
     checks = check if read_layout is _read_archive else None
-    return Document("torch", tree, check=checks, losses=_shared_views(tree, storages.values()))
+    losses = [*interpreter.losses, *_shared_views(tree, storages.values())]
+    if devices:
+        losses.append(f"the device is not kept for the tensors on {some(sorted(devices))}")
+    return Document("torch", tree, check=checks, losses=losses)
 
 
 def _shared_views(tree: Any, storages: Iterable[_Storage]) -> list[str]:

@@ -7,12 +7,13 @@ object becomes an `Unreadable`.
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import LimitExceeded, UnsupportedValue
+from ..errors import LimitExceeded, UnsupportedValue, some
 from ..format import limits
 from ..format.decoding import DEVICE, check_sparse_parts
 from ..format.descriptors import ScalarType
@@ -59,6 +60,8 @@ class Interpreter:
         self._makers = {**_MAKERS, **makers} if makers else _MAKERS
         self.attributes: list[str] = []
         """Those of tensors, which are left out."""
+        self.losses: dict[str, None] = {}
+        """Notes on what else the tree lacks."""
         self._storage, self._name = storage, name
         self._limits = limits.current()
         self._allowed = min(4 * size + spare, self._limits.manifest_bytes)
@@ -156,9 +159,16 @@ class Interpreter:
 
     def ordered(self, call: Call) -> Any:
         mapping: Any = OrderedDict(self.pairs(call, *self.arguments(call)))
-        if call.state is not None and "_metadata" in (state := self.value(call.state)):
+        state = {} if call.state is None else self.value(call.state)
+        if "_metadata" in state:
             mapping._metadata = state["_metadata"]
+        if others := [show([name]) for name in state if name != "_metadata"]:
+            self.losses[f"an OrderedDict's attributes are left out: {some(others)}"] = None
         return mapping
+
+    def attribute_dict(self, call: Call) -> dict[Any, Any]:
+        self.losses["Lightning's AttributeDict becomes a dict"] = None
+        return self.pairs(call)
 
     def numpy_dtype(self, call: Call) -> Any:
         code, order = self.value(call.arguments[0]), call.state[1]
@@ -266,11 +276,12 @@ def _as_bytes(data: Any) -> bytes:
 
 
 def _with_grad(tensor: Any, kind: str, requires_grad: Any) -> Any:
-    if type(tensor) is not LazyTensor or (kind, requires_grad) == tensor.options[:2]:
+    if type(tensor) not in (LazyTensor, Sparse) or (kind, requires_grad) == tensor.options[:2]:
         return tensor
-    is_real = re.search("float|complex", tensor.data_type.name) is not None
+    values = tensor.parts[-1] if type(tensor) is Sparse else tensor
+    is_real = re.search("float|complex", values.data_type.name) is not None
     options = tensor.options._replace(kind=kind, requires_grad=requires_grad is True and is_real)
-    return tensor.with_options(options)
+    return tensor.with_options(options) if values is tensor else replace(tensor, options=options)
 
 
 def _device(reader: Interpreter, call: Call) -> TorchValue:
@@ -337,7 +348,7 @@ _MAKERS: dict[str, Callable[[Interpreter, Call], Any]] = {
     "pathlib.PurePosixPath": _path("pathlib.PurePosixPath", PurePosixPath),
     "pathlib.PureWindowsPath": _path("pathlib.PureWindowsPath", PureWindowsPath),
     **{
-        f"{module}.AttributeDict": Interpreter.pairs
+        f"{module}.AttributeDict": Interpreter.attribute_dict
         for module in (
             "lightning.fabric.utilities.data",
             "lightning_fabric.utilities.data",

@@ -125,6 +125,20 @@ def test_a_runs_model_is_exported_as_loops_reads_it(cli, finished_run, which):
     assert [outcome.status for outcome in compared] == [0, 1]
 
 
+def test_diff_finds_a_trainers_best_model_in_an_earlier_step(cli):
+    phase = {"kind": "simple", "epoch": 1, "best_epoch": 0, "best_step": 1}
+    with tsf.Checkpoints("run") as run:
+        for step in (1, 2):
+            loop = {"kind": "SimpleLoopState", "version": 1, "step": step, "phases": [phase]}
+            model = {"w": torch.full((2,), float(step))}
+            run.save(step, {"loop": loop, "trainer": {"name": "Transformers"}, "model": model})
+    torch.save({"w": torch.ones(2)}, "first.pt")
+    assert [cli("diff", "run", "first.pt", "--weights", w).status for w in ("best", "last")] == [
+        0,
+        1,
+    ]
+
+
 def test_a_run_exported_for_lamp_keeps_its_curve_and_says_what_is_left_out(cli, finished_run):
     directory, result = finished_run
     exported = cli("convert", directory, "state", "--to", "lamp")

@@ -21,7 +21,7 @@ from tensorstore_fmt.convert import (
     write_tokens,
     write_vocabulary,
 )
-from tensorstore_fmt.foreign import tokenizers
+from tensorstore_fmt.foreign.tiktoken import PATTERNS, PUBLISHED
 from tests.vocabulary.peers import AWKWARD, HELD_OUT, SEEN, TEXT, byte_level_bpe
 
 pytestmark = pytest.mark.filterwarnings("error::tensorstore_fmt.convert.ConversionWarning")
@@ -118,7 +118,7 @@ def test_tiktoken_ranks_give_tiktokens_ids_here_and_as_tokenizer_json(imported, 
 
 def test_the_published_encodings_are_known_as_tiktoken_knows_them(published):
     expected = {entry["mergeable_ranks"]: entry["special_tokens"] for entry in published.values()}
-    assert {key: special for key, (_, special) in tokenizers.PUBLISHED.items()} == expected
+    assert {key: special for key, (_, special) in PUBLISHED.items()} == expected
 
 
 def test_a_pattern_is_needed_unless_the_file_is_a_published_one(imported, monkeypatch):
@@ -130,7 +130,7 @@ def test_a_pattern_is_needed_unless_the_file_is_a_published_one(imported, monkey
     with pytest.raises(tsf.Error, match="tiktoken cannot use"):
         convert("ranks", "a.tsf", pattern="(")
     digest = hashlib.sha256(Path("ranks").read_bytes()).hexdigest()
-    monkeypatch.setitem(tokenizers.PUBLISHED, digest, ("gpt2", {"<|end|>": 1024}))
+    monkeypatch.setitem(PUBLISHED, digest, ("gpt2", {"<|end|>": 1024}))
     assert np.array_equal(read_vocabulary("ranks").encode(SAMPLE), imported.encode(SAMPLE))
 
 
@@ -269,7 +269,7 @@ def test_a_tiktoken_file_may_end_in_an_empty_token():
 
 @pytest.mark.parametrize("end", ["\u3002\n", "\uff0c"])
 def test_text_without_spaces_is_streamed(end):
-    split = pre_tokenizers.Split(Regex(tokenizers.PATTERNS["o200k"]), "isolated")
+    split = pre_tokenizers.Split(Regex(PATTERNS["o200k"]), "isolated")
     (tokenizer := of_bytes()).pre_tokenizer = pre_tokenizers.Sequence(
         [split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )

@@ -20,7 +20,8 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 import tiktoken
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from tensorstore_fmt.foreign.tokenizers import PATTERNS, from_tokenizer_json
+from tensorstore_fmt.foreign.tiktoken import PATTERNS
+from tensorstore_fmt.foreign.tokenizers import from_tokenizer_json
 from tensorstore_fmt.vocabulary import ByteSegmentEncoding
 
 SIZE = 4096
