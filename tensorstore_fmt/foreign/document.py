@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from .. import frameworks
 from ..checkpoints.resolve import Resolved
@@ -15,12 +15,25 @@ from ..format.descriptors import Compress, ScalarType
 from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
-from ..format.tree import Dense, KeyPath, Object, map_tensors, name_of, show, total_bytes, walk
+from ..format.tree import (
+    Dense,
+    KeyPath,
+    Object,
+    map_tensors,
+    name_of,
+    show,
+    subtree,
+    total_bytes,
+    walk,
+)
 from ..pipeline.bases import ABSENT, BaseOpener, refuse_if_base
 from ..runtime.threads import check_cancelled, shielded
 from ..storage import Location, OutputStream, Reader, Store, WriteOptions
 from ..storage.local import PartialFile
 from ..vocabulary import ByteSegmentEncoding
+
+if TYPE_CHECKING:
+    from zipfile import ZipFile
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,10 @@ class Document:
     losses: Sequence[str] = ()
     """What the file has and the tree lacks, for a conversion to say."""
 
+    def subtree(self, keys: Sequence[Any]) -> Any:
+        """The keys may be as a user types them, where "0" finds 0 and "a/b" goes deeper."""
+        return subtree(self.tree, keys, self.path, as_typed=True)
+
 
 @dataclass(frozen=True)
 class Input:
@@ -64,6 +81,8 @@ class Input:
     open_base: BaseOpener | None = None
     json: dict[str, Any] = field(default_factory=dict)
     """Its content, if it is a JSON file."""
+    archive: "ZipFile | None" = None
+    """Its directory, if it is a zip archive that has been opened already."""
     has_fallback: bool = False
     """It was picked from a directory, where an older file may stand in for it."""
 
@@ -169,6 +188,10 @@ def is_tensor(value: object) -> TypeGuard[LazyTensor]:
     return isinstance(value, LazyTensor)
 
 
+def is_column_major(tensor: LazyTensor) -> bool:
+    return tensor.options.order == tuple(reversed(range(len(tensor.dims))))
+
+
 def as_lazy(value: Any) -> Any:
     """One of numpy's values as it would stand in a file's lazy tree."""
     stored = frameworks.adapt(value)
@@ -256,9 +279,14 @@ def notify(message: str) -> None:
     warn(message, ConversionWarning)
 
 
-def note_lost_replicas(document: Document) -> None:
+def note_losses(document: Document, files: Iterable[str] = ()) -> None:
+    """Say what the source has and no copy of it will. `files` are small ones that stay behind."""
     if document.replicas is not None:
         notify("where the ranks' replicas of a tensor differed, only rank 0's is taken")
+    for loss in document.losses:
+        notify(loss)
+    if others := sorted([*document.ignored, *files]):
+        notify(f"the model's other files are not converted: {some(others)}")
 
 
 def pick_weights(tree: Any, which: str, source: str, *, quietly: bool = False) -> dict[Any, Any]:

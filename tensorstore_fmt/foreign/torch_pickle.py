@@ -7,12 +7,13 @@ object becomes an `Unreadable`.
 import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, Protocol
 
 import numpy as np
 
-from ..errors import LimitExceeded, UnsupportedValue
+from ..errors import LimitExceeded, UnsupportedValue, some
 from ..format import limits
 from ..format.decoding import DEVICE, check_sparse_parts
 from ..format.descriptors import ScalarType
@@ -25,6 +26,7 @@ from .pickles import Call, Global, Persistent
 _QUANTIZED = {"qint8": ScalarType.int8, "quint8": ScalarType.uint8, "qint32": ScalarType.int32}
 _CONSTANT = re.compile(r"torch\.(qu?int[0-9x]+|per_(tensor|channel)_[a-z_]+)")
 _NUMPY_DTYPE = re.compile(r"[biufcUSO][0-9]{1,9}")
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 SPARE_VALUES = 100_000
 """How many values a file may stand for, beyond those that its size accounts for."""
 _TRUST = (
@@ -48,7 +50,7 @@ class Interpreter:
 
     def __init__(
         self,
-        storage: Callable[[Any], Storage | Unreadable],
+        storage: Callable[[Persistent], Storage | Unreadable],
         size: int,
         name: str,
         spare: int = SPARE_VALUES,
@@ -58,6 +60,8 @@ class Interpreter:
         self._makers = {**_MAKERS, **makers} if makers else _MAKERS
         self.attributes: list[str] = []
         """Those of tensors, which are left out."""
+        self.losses: dict[str, None] = {}
+        """Notes on what else the tree lacks."""
         self._storage, self._name = storage, name
         self._limits = limits.current()
         self._allowed = min(4 * size + spare, self._limits.manifest_bytes)
@@ -74,6 +78,9 @@ class Interpreter:
 
     def value(self, record: Any) -> Any:
         """What can stand in a tree."""
+        if type(record) in _PLAIN:
+            self._count += 1
+            return record
         found = self._part(record)
         if hasattr(found, "view") and not isinstance(found, np.generic):
             return Unreadable("it is a storage, and no tensor")
@@ -84,7 +91,7 @@ class Interpreter:
         if type(record) is Global:
             return _constant(record.name)
         if type(record) is Persistent:
-            return self._storage(record.key)
+            return self._storage(record)
         if type(record) not in (tuple, Call):
             return (
                 Object("builtins.bytearray", bytes(record)) if type(record) is bytearray else record
@@ -152,9 +159,16 @@ class Interpreter:
 
     def ordered(self, call: Call) -> Any:
         mapping: Any = OrderedDict(self.pairs(call, *self.arguments(call)))
-        if call.state is not None and "_metadata" in (state := self.value(call.state)):
+        state = {} if call.state is None else self.value(call.state)
+        if "_metadata" in state:
             mapping._metadata = state["_metadata"]
+        if others := [show([name]) for name in state if name != "_metadata"]:
+            self.losses[f"an OrderedDict's attributes are left out: {some(others)}"] = None
         return mapping
+
+    def attribute_dict(self, call: Call) -> dict[Any, Any]:
+        self.losses["Lightning's AttributeDict becomes a dict"] = None
+        return self.pairs(call)
 
     def numpy_dtype(self, call: Call) -> Any:
         code, order = self.value(call.arguments[0]), call.state[1]
@@ -184,8 +198,11 @@ class Interpreter:
         return scalar
 
     def tensor(self, call: Call) -> Any:
-        storage, offset, dims, strides, *rest = self.arguments(call)
-        requires_grad, _, *rest = rest or (False, None)
+        key, offset, dims, strides, *rest = call.arguments
+        requires_grad, _, *rest = rest or (False, None)  # torch always leaves the hooks empty.
+        # `view` checks the numbers, so their tuples need no interpreting.
+        dims, strides = (one if type(one) is tuple else self.value(one) for one in (dims, strides))
+        storage, *rest = self.arguments(Call(None, (key, *rest)))
         name = storage.dtype
         if call.target.name.endswith("v3"):
             dtype = rest.pop(0)
@@ -259,11 +276,12 @@ def _as_bytes(data: Any) -> bytes:
 
 
 def _with_grad(tensor: Any, kind: str, requires_grad: Any) -> Any:
-    if type(tensor) is not LazyTensor:
+    if type(tensor) not in (LazyTensor, Sparse) or (kind, requires_grad) == tensor.options[:2]:
         return tensor
-    is_real = re.search("float|complex", tensor.data_type.name) is not None
+    values = tensor.parts[-1] if type(tensor) is Sparse else tensor
+    is_real = re.search("float|complex", values.data_type.name) is not None
     options = tensor.options._replace(kind=kind, requires_grad=requires_grad is True and is_real)
-    return tensor.with_options(options)
+    return tensor.with_options(options) if values is tensor else replace(tensor, options=options)
 
 
 def _device(reader: Interpreter, call: Call) -> TorchValue:
@@ -330,7 +348,7 @@ _MAKERS: dict[str, Callable[[Interpreter, Call], Any]] = {
     "pathlib.PurePosixPath": _path("pathlib.PurePosixPath", PurePosixPath),
     "pathlib.PureWindowsPath": _path("pathlib.PureWindowsPath", PureWindowsPath),
     **{
-        f"{module}.AttributeDict": Interpreter.pairs
+        f"{module}.AttributeDict": Interpreter.attribute_dict
         for module in (
             "lightning.fabric.utilities.data",
             "lightning_fabric.utilities.data",
