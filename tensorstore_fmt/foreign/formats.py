@@ -65,11 +65,12 @@ FORMATS = {
 }
 TARGETS = [name for name, entry in FORMATS.items() if entry.is_target]
 _HEAD_BYTES = 512
-_TEXT_STARTS = {
-    "JSON": r"\s*\{",
-    "tiktoken": r"\s*([A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*([\r\n]|$)",
+# Text may begin with a byte-order mark, and the characters of UTF-16 JSON have zero bytes.
+_STARTS = {
+    "JSON": rb"[\xef\xbb\xbf\xfe\xff]{0,3}[\s\0]*\{",
+    "tiktoken": rb"(\xef\xbb\xbf)?\s*([A-Za-z0-9+/=]{4})+[ \t]+[0-9]+[ \t]*([\r\n]|$)",
+    "safetensors": rb'(?s)(?![ -~\r\n]{8}).{8}\{"',
 }
-_SAFETENSORS_START = rb'(?s)(?![ -~\r\n]{8}).{8}\{"'
 _JSON_FORMATS = {
     "weight_map": "huggingface",
     "pre_tokenizer": "tokenizers",
@@ -313,9 +314,7 @@ def _recognise(reader: Reader) -> str:
         return "dcp"
     if signature is not None:
         return "torch" if signature == "pickle" else signature
-    text = head.decode(json.detect_encoding(head), "replace")
-    other = "safetensors" if re.match(_SAFETENSORS_START, head) else "tsf"
-    return next((kind for kind, start in _TEXT_STARTS.items() if re.match(start, text)), other)
+    return next((kind for kind, start in _STARTS.items() if re.match(start, head)), "tsf")
 
 
 def _read_tsf(source: Input) -> Document:
