@@ -7,6 +7,7 @@ until it ends. It must end on the bits and the logs of an unbroken run, with no 
 fixed data it must also give the stock class's bits.
 """
 
+import gc
 import importlib
 import logging
 import multiprocessing
@@ -15,6 +16,7 @@ import random
 import re
 import signal
 import sys
+import threading
 import time
 import warnings
 from collections import Counter
@@ -23,6 +25,8 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
+
+from tqdm import tqdm
 
 import tensorstore_fmt as tsf
 
@@ -43,11 +47,18 @@ CASES = {
     "FSDP2's plugin on 2 ranks": (2, {"plugin": True}),
 }
 _STOPS_IN_A_ROUND = 3
+_IMPORTED_LATE = (
+    *("torch._dynamo", "torch.distributed.checkpoint", "torchdata.stateful_dataloader"),
+    *("omegaconf", "tensorstore_fmt.distributed.manager", "tensorstore_fmt.frameworks.torch"),
+)
+"""Each process would import these by itself, if this one had not."""
 
 
 def drill(root, rounds, seed, only):
     """`only` is a regular expression for names such as "lightning, 2 ranks"."""
-    importlib.import_module("torch._dynamo")  # Or each process's first optimizer would.
+    for module in _IMPORTED_LATE:
+        with suppress(ImportError):
+            importlib.import_module(module)
     counts = Counter()
     named = ((f"{script}, {case}", script, case) for script in SCRIPTS for case in CASES)
     for number, (name, script, case) in enumerate(one for one in named if re.search(only, one[0])):
@@ -76,7 +87,7 @@ def _outcomes(script, job, ranks):
 
 def _compare_with_stock(script, job, ranks):
     """Both save as they go, but the stock class cannot save what the script has sharded."""
-    job = replace(job, fixed=True, ballast=0)
+    job = replace(job, fixed=True, ballast=0, epochs=2)
     stock = replace(job, directory=f"{job.directory}-stock", stock=True)
     if job.sharded:
         options = {"save_strategy": "no"} if script == "transformers" else {}
@@ -146,6 +157,8 @@ def _start(script, job, ranks, tells_at=None, pipe=None):
 
 
 def _rank(script, job, tells_at, pipe, rank):
+    gc.freeze()  # Transformers collects garbage, which would copy all of the parent's objects.
+    tqdm.set_lock(threading.RLock())  # A kill must not leave a lock held that the parent shares.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", module="loops|tensorstore_fmt")

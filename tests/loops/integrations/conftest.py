@@ -1,5 +1,19 @@
+import gc
+
 import pytest
 from accelerate.state import AcceleratorState, GradientState
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Each start of Transformers collects garbage, and need not walk what earlier tests left."""
+    with pytest.MonkeyPatch.context() as patch:
+        # torch waits this long for each persistent worker that the collector finds.
+        patch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)
+        gc.collect()
+        gc.freeze()
+        yield
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
@@ -27,3 +41,20 @@ def job(tmp_path):
 
     made = []
     return make
+
+
+@pytest.fixture(scope="session")
+def outcomes():
+    return {}
+
+
+@pytest.fixture
+def unbroken_end(job, outcomes):
+    """What a script's unbroken run ends with. It runs once, so the test must patch none of it."""
+
+    def end(script, **options):
+        if (key := (script, *sorted(options.items()))) not in outcomes:
+            outcomes[key] = script(job(**options))
+        return outcomes[key]
+
+    return end

@@ -176,8 +176,8 @@ def test_a_buffer_that_alone_differs_is_not_blamed_on_rounding(script, job):
 
 @pytest.mark.sampled
 @each_with_a_checkpointer
-def test_a_damaged_newest_snapshot_falls_back(script, job):
-    unbroken = script(job())
+def test_a_damaged_newest_snapshot_falls_back(script, job, unbroken_end):
+    unbroken = unbroken_end(script)
     crash(script, broken := job(), 11)
     damage_newest(broken.directory)
     with pytest.warns(UserWarning, match="Using step"):
@@ -323,7 +323,7 @@ def test_steps_after_a_signal_give_the_resume_something_to_compare(script, job, 
 
 @each_with_a_loop
 @pytest.mark.parametrize("step", [1, 7, 20])
-def test_a_signal_in_an_evaluation_waits_for_no_further_batch(script, job, step):
+def test_a_signal_in_an_evaluation_waits_for_no_further_batch(script, job, step, unbroken_end):
     batches = []
 
     def in_evaluation(model):
@@ -333,7 +333,7 @@ def test_a_signal_in_an_evaluation_waits_for_no_further_batch(script, job, step)
     with pytest.raises(loops.Interrupted):
         script(from_step(step, broken := job(every=100), in_evaluation))
     assert len(batches) == 1 and steps_in(broken)[-1] >= step
-    assert same(script(broken), script(job(every=100)))
+    assert same(script(broken), unbroken_end(script, every=100))
 
 
 def hang_until_saved(job):
@@ -366,7 +366,7 @@ def test_the_snapshot_is_written_even_if_a_rank_hangs_in_an_evaluation(script, j
 
 
 @each_with_a_loop
-def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job):
+def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job, unbroken_end):
     def hang(*arguments, **options):
         ends = script is not with_fit or isinstance(arguments[0], loops.events.EpochEnded)
         if ends and next(epochs) == 2:
@@ -382,7 +382,7 @@ def test_the_snapshot_is_written_even_if_an_epochs_hooks_hang(script, job):
     }
     with pytest.raises(loops.Interrupted):
         script(replace(broken, **hooks[script]))
-    assert same(script(broken), script(job(every=100)))
+    assert same(script(broken), unbroken_end(script, every=100))
 
 
 @each_with_a_checkpointer

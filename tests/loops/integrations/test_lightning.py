@@ -198,9 +198,7 @@ SET_UPS = {
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("script", SET_UPS.values(), ids=SET_UPS)
-def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script, monkeypatch):
-    # torch waits this long for each persistent validation worker that the collector finds.
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.5)
+def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script):
     unbroken, broken = script(job(samples=26)), job(samples=26)
     for step in range(1, 9):
         terminate(script, broken, step)
@@ -208,8 +206,8 @@ def test_sigterm_after_any_step_ends_on_the_unbroken_bits(job, script, monkeypat
     assert same(script(broken), unbroken)
 
 
-def test_a_higher_limit_goes_on_inside_the_epoch(job):
-    broken, unbroken = job(), with_lightning(job())
+def test_a_higher_limit_goes_on_inside_the_epoch(job, unbroken_end):
+    broken, unbroken = job(), unbroken_end(with_lightning)
     assert with_lightning(replace(broken, options={"max_steps": 5}))["steps"] == 5
     with pytest.warns(loops.Notice, match="max_steps was 5 and is -1"):
         assert with_lightning(replace(broken, resume="last"))["bits"] == unbroken["bits"]
@@ -220,13 +218,13 @@ def with_snapshots(job, **options):
     return replace(job, options=job.options | {"snapshots": snapshots})
 
 
-def test_it_takes_the_options_that_fit_takes(job):
+def test_it_takes_the_options_that_fit_takes(job, unbroken_end):
     options = {"keep_last": 2, "compress": True, "incremental": True, "check_after_signal": True}
     terminate(with_lightning, broken := with_snapshots(job(), **options), 10)
     assert steps_in(broken) == [9, 10]
     with pytest.raises(FileExistsError, match="resume is 'never'"):
         with_lightning(with_snapshots(broken, resume="never"))
-    assert with_lightning(broken) == with_lightning(job()) | {"verified": True}
+    assert with_lightning(broken) == unbroken_end(with_lightning) | {"verified": True}
     with pytest.raises(FileNotFoundError, match="resume is 'must'"):
         with_lightning(with_snapshots(job(), resume="must"))
 

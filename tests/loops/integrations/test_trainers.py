@@ -3,7 +3,6 @@
 import importlib
 import inspect
 import json
-import subprocess
 import sys
 import warnings
 
@@ -13,7 +12,7 @@ from typer.testing import CliRunner
 import loops
 import tensorstore_fmt as tsf
 from tensorstore_fmt.cli.app import app
-from tools.drills import trainer_jobs
+from tools.drills import trainer_jobs, trainers
 from tools.drills.trainer_jobs import SCRIPTS
 from tools.starts import seed_as_a_new_process
 
@@ -32,17 +31,18 @@ pytestmark = pytest.mark.filterwarnings("error::loops.Notice")
     ],
     ids=list(SCRIPTS),
 )
-def test_real_kills_on_one_rank_and_on_several(only, count):
-    command = [sys.executable, "-m", "tools.drills.trainers", "--rounds", "1", "--only", only]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert done.stdout.count("ends on the unbroken run's bits") == count
+def test_real_kills_on_one_rank_and_on_several(only, count, tmp_path, monkeypatch, capsys):
+    monkeypatch.undo()  # The drill has the product's own rule for copies.
+    trainers.drill(tmp_path.resolve(), rounds=1, seed=0, only=only)
+    assert capsys.readouterr().out.count("ends on the unbroken run's bits") == count
 
 
 @each
-def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(script, job, monkeypatch):
+def test_a_script_that_sets_no_seed_goes_on_in_the_same_order(
+    script, job, monkeypatch, unbroken_end
+):
     warnings.filterwarnings("ignore", "This start counts as the run")
-    unbroken = script(job())
+    unbroken = unbroken_end(script)
     crash(script, broken := job(), 5)
     monkeypatch.setattr(trainer_jobs.loops, "seed_everything", lambda _: seed_as_a_new_process(99))
     assert same(script(broken), unbroken)

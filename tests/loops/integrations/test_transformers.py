@@ -13,6 +13,7 @@ import trl
 from accelerate import DistributedType
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader
+from transformers.trainer_jit_checkpoint import CheckpointManager
 
 import loops
 import tensorstore_fmt as tsf
@@ -189,10 +190,12 @@ def test_a_directory_for_each_node_is_refused(job):
         train(job(options={"save_on_each_node": True}))
 
 
-def test_a_just_in_time_checkpoint_is_a_folder(job):
+def test_a_just_in_time_checkpoint_is_a_folder(job, monkeypatch):
     def start(job):
         return Start([lambda rank: with_transformers(job)])
 
+    # The process cannot end before Transformers' own timer has, which takes three seconds.
+    monkeypatch.setattr(CheckpointManager.__init__, "__defaults__", (0.2,))
     broken = job(options={"enable_jit_checkpoint": True})
     with start(signalled(broken, 5)) as stopped:
         assert stopped.join() == [143]

@@ -93,13 +93,13 @@ def test_the_stock_class_goes_on_from_ours_and_ours_from_it(job):
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt"])
 @pytest.mark.parametrize("harm", [flip, os.remove], ids=["flipped", "missing"])
-def test_damage_in_any_file_is_named_and_the_run_falls_back(job, name, harm):
+def test_damage_in_any_file_is_named_and_the_run_falls_back(job, name, harm, unbroken_end):
     crash(with_transformers, broken := job(), 11)
     harm(Path(broken.directory, "checkpoint-9", name))
     shown = CliRunner().invoke(app, ["verify", broken.directory])
     assert shown.exit_code == 1 and name in shown.output.replace("\n", "")
     with pytest.warns(UserWarning, match=f"{name}.*Using step 6"):
-        assert same(with_transformers(broken), with_transformers(job()))
+        assert same(with_transformers(broken), unbroken_end(with_transformers))
 
 
 def test_a_finished_run_may_be_tidied(job):
@@ -176,7 +176,7 @@ def test_what_get_last_checkpoint_gives_goes_on_from_a_later_signal(job, capsys)
     assert "at step 5" in capsys.readouterr().err
 
 
-def test_a_callback_finds_the_folder_whole_and_may_change_it(job):
+def test_a_callback_finds_the_folder_whole_and_may_change_it(job, unbroken_end):
     class Upload(transformers.TrainerCallback):
         def on_save(self, args, state, control, **options):
             folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
@@ -188,7 +188,7 @@ def test_a_callback_finds_the_folder_whole_and_may_change_it(job):
     seen, broken = [], job(callbacks=[Upload()])
     for step in (5, 8):
         crash(with_transformers, broken, step)
-    assert same(with_transformers(broken), with_transformers(job()))
+    assert same(with_transformers(broken), unbroken_end(with_transformers))
     assert all(
         names >= {"model.safetensors", "optimizer.pt", "trainer_state.json"} for names in seen
     )
@@ -269,10 +269,10 @@ def test_optimizer_state_keeps_a_dtype_that_its_parameters_lack(tmp_path):
     assert digest(resumed.optimizer.state_dict()) == digest(unbroken.optimizer.state_dict())
 
 
-def test_save_only_model_keeps_one_snapshot_to_resume_from(job):
+def test_save_only_model_keeps_one_snapshot_to_resume_from(job, unbroken_end):
     options = {"options": {"save_only_model": True}}
     crash(with_transformers, broken := job(**options), 11)
-    assert same(with_transformers(broken), with_transformers(job()))
+    assert same(with_transformers(broken), unbroken_end(with_transformers))
     assert len(folders_in(broken)) == 7 and steps_in(broken) == [21]
     assert not list(Path(broken.directory).rglob("optimizer.pt"))
 
