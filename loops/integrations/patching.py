@@ -1,19 +1,8 @@
 """What it takes to hook into another library's private parts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import metadata
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-
-
-def require_version(library: str, oldest: str) -> None:
-    """An older version has other private methods, and would pass our overrides by in silence."""
-    found = metadata.version(library)
-    # Each of the libraries depends on this one.
-    from packaging.version import Version
-
-    if Version(found).release < Version(oldest).release:
-        raise ImportError(f"{library} is at {found}, and must be at {oldest} or later.")
 
 
 @contextmanager
@@ -28,3 +17,32 @@ def replaced(holder: object, **values: Any) -> Iterator[None]:
         for name in values:
             del own[name]
         own.update(before)
+
+
+def wrapped(holder: Any, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
+    """In a block, calls of a method go to `around`, with the method before their arguments."""
+    return replaced(holder, **{name: _Wrapped(getattr(holder, name), around)})
+
+
+class _Wrapped:
+    def __init__(self, method: Callable[..., Any], around: Callable[..., Any]) -> None:
+        self._method, self._around = method, around
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._around(self._method, *arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied_as(self._method)
+
+
+def copied_as(value: Any) -> tuple[Any, ...]:
+    """What `__reduce__` gives for an object whose copy is to be that of another.
+
+    A data module and a progress bar hold Lightning's trainer, so a spawned worker or `deepcopy`
+    takes that along. What a run has put into it must stay behind.
+    """
+    return _itself, (value,)
+
+
+def _itself(value: Any) -> Any:
+    return value

@@ -4,43 +4,16 @@ Their own code still moves, divides and marks the batches. It reads them from a 
 ahead to find the last one, so the position is noted before each further read.
 """
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, SeedableRandomSampler
 from accelerate.utils import send_to_device, synchronize_rng_states
 
 from loops.data.passes import Passes
 from loops.data.source import can_be_rebuilt, samplers_of
 from loops.integrations import stateful
-
-_SUPPORTED = "One device, DDP and FSDP2 are supported."
-
-
-def refuse_unsupported(accelerator: Accelerator) -> None:
-    kind, config = accelerator.distributed_type.value, accelerator.parallelism_config
-    problem = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "XLA": "XLA"}.get(kind)
-    if kind == "FSDP" and not accelerator.is_fsdp2:
-        problem = "FSDP1"
-    if config is not None and config.non_data_parallel_size > 1:
-        problem = "tensor, context or sequence parallelism"
-    if problem:
-        raise NotImplementedError(
-            f"Exact resume does not support {problem}. {_SUPPORTED} For this run, use the "
-            "library's own class."
-        )
-
-
-def require_local(path: object, name: str, advice: str) -> None:
-    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+://", str(path)):
-        scheme = str(path).partition("://")[0]
-        raise ValueError(
-            f"{name} is a URL, and the library would write its files to a local folder named "
-            f"'{scheme}:'. {advice}"
-        )
 
 
 class _ReadAhead(Passes):
@@ -71,7 +44,7 @@ class PreparedLoader:
 
     stock: Any
     passes: _ReadAhead
-    watcher: Any = None
+    watcher: Any
     """Its `batches` takes the loader and each of its passes, and gives what the script gets."""
     given: int
     """How many batches of this pass it has given."""
@@ -79,7 +52,7 @@ class PreparedLoader:
     _first: Any
     _cut_first: bool
     dataset: Any
-    on_guess: Callable[[], object] | None = None
+    _on_guess: Callable[[], object] | None = None
     """Set while it was restored to the end of a pass, and the script has not said which is next."""
     end_of_dataloader: bool
     rng_types: Any
@@ -91,7 +64,7 @@ class PreparedLoader:
     @property
     def iteration(self) -> int:
         """A script that reads this goes on in that epoch, even if no batch of it is left."""
-        self.on_guess = None
+        self._on_guess = None
         return int(vars(self)["iteration"])
 
     @iteration.setter
@@ -108,7 +81,7 @@ class PreparedLoader:
         passes = self.passes
         if read := stateful.take_loaded_position(passes.data):
             self.skip(read // passes.reads)
-        if (on_guess := self.on_guess) is not None:
+        if (on_guess := self._on_guess) is not None:
             self.end_pass()  # The pass is a full one, as with Accelerate's own loader.
             on_guess()
         if not passes.goes_on:
@@ -127,9 +100,13 @@ class PreparedLoader:
                 yield batch
         self.end_pass()
 
+    def tell_of_a_guess(self, tell: Callable[[], object]) -> None:
+        """Have `tell` called if the next pass begins before the script has said which it is."""
+        self._on_guess = tell
+
     def end_pass(self) -> None:
         self.passes.end_pass()
-        self.on_guess = None
+        self._on_guess = None
         self.given, self._position, self._first = 0, None, None
         self.iteration = self.passes.epoch
         self._tell_stock()
@@ -148,7 +125,7 @@ class PreparedLoader:
         self.stock.dl_state_dict = stateful.with_stream(state, position and position["loader"])
 
     def set_epoch(self, epoch: int) -> None:
-        self.on_guess = None
+        self._on_guess = None
         if epoch != self.passes.next_epoch:
             self.end_pass()
             self.passes.set_epoch(epoch)
@@ -170,7 +147,7 @@ class PreparedLoader:
 
     def skip(self, batches: int) -> None:
         """Make the next iterator begin after this many batches, unless it does already."""
-        self.on_guess = None
+        self._on_guess = None
         if self.passes.goes_on and batches == self.given:
             return
         if not self.passes.goes_on or (self.end_of_dataloader and not batches):
@@ -225,7 +202,7 @@ class _Dispatcher(PreparedLoader, DataLoaderDispatcher):  # type: ignore[misc]
         return send_to_device(self._first, self.state.device)
 
 
-def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedLoader:
+def resumable(stock: Any, seed: int | None, number: int = 0, watcher: Any = None) -> PreparedLoader:
     """A twin of a prepared loader, which is left as it is."""
     dispatches = isinstance(stock, DataLoaderDispatcher)
     reads = stock.state.num_processes if dispatches and not stock.split_batches else 1
@@ -233,7 +210,7 @@ def resumable(stock: Any, seed: int | None = None, number: int = 0) -> PreparedL
     passes = _ReadAhead(stock.base_dataloader, seed, number, reads)
     own = {"stock": stock, "passes": passes, "base_dataloader": passes, "rng_types": None}
     vars(twin).update({name: value for name, value in vars(stock).items() if name != "slice_fn"})
-    vars(twin).update(own)
+    vars(twin).update(own, watcher=watcher)
     twin.end_pass()
     return twin
 

@@ -1,29 +1,23 @@
 """Accelerate's `Accelerator` with exact resume, through `save_state` and `load_state`."""
 
-import re
-import shutil
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tensorstore_fmt as tsf
 from loops.errors import notify
-from loops.integrations.patching import replaced, require_version
+from loops.integrations.patching import replaced
+from loops.integrations.support import refuse_unsupported, require_local, require_version
 from tensorstore_fmt.internal import RunDirectory, missing_extra
 
 try:
     require_version("accelerate", "1.16")
     import accelerate
 
+    from loops.integrations.accelerate import folders
     from loops.integrations.accelerate.host import AccelerateHost
-    from loops.integrations.prepared import (
-        PreparedLoader,
-        is_prepared,
-        refuse_unsupported,
-        require_local,
-        resumable,
-    )
+    from loops.integrations.accelerate.stock import stock_loaders
+    from loops.integrations.prepared import PreparedLoader, is_prepared, resumable
 except ImportError as error:
     raise missing_extra("This Accelerator", "'tensorstore-fmt[accelerate]'") from error
 
@@ -67,8 +61,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if isinstance(prepared, PreparedLoader) or not is_prepared(prepared):
             return prepared
         index = next(n for n, one in enumerate(self._dataloaders) if one is prepared)
-        self._dataloaders[index] = loader = resumable(prepared, number=index)
-        loader.watcher = self._run.passes
+        self._dataloaders[index] = loader = resumable(prepared, None, index, self._run.passes)
         return loader
 
     def prepare_model(self, model: Any, *arguments: Any, **options: Any) -> Any:
@@ -117,24 +110,22 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         require_local(output_dir, "save_state's folder", _NO_URL)
         ranks = self._run.meet("save_state")
         if config.automatic_checkpoint_naming:
-            earlier = ranks.broadcast(_numbered_folders(Path(self.project_dir, "checkpoints")))
+            earlier = ranks.broadcast(folders.numbered(Path(self.project_dir, "checkpoints")))
             folder = Path(self.project_dir, "checkpoints", f"checkpoint_{config.iteration}")
-            if folder in earlier and ranks.broadcast(_holds_checkpoint(folder)):
+            if folder in earlier and ranks.broadcast(folders.holds_checkpoint(folder)):
                 raise ValueError(
                     f"Checkpoint directory {folder} already exists. Call load_state() to go "
                     "on with that run, or use another project_dir."
                 )
             if config.total_limit is not None and ranks.rank == 0:
                 others = [one for one in earlier if one != folder]
-                whole = [one for one in others if _holds_checkpoint(one)]
-                kept = whole[::-1][: max(config.total_limit - 1, 0)]
-                expired = [one for one in others if one not in kept]
+                expired = folders.expired(others, config.total_limit)
         elif output_dir is None:
             raise ValueError("No output_dir provided and automatic checkpoint naming is off.")
         else:
             folder = Path(output_dir).expanduser()
         stock = partial(super().save_state, str(folder), safe_serialization, **options)
-        remove = partial(_remove, expired, folder.parent)
+        remove = partial(folders.remove, expired, folder.parent)
         # Accelerate would delete the old folders first.
         with replaced(config, automatic_checkpoint_naming=False, iteration=config.iteration):
             self._run.save(folder, ranks, stock, remove, background=background)
@@ -166,12 +157,16 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if input_dir is None and not automatic:
             raise ValueError("No input_dir provided and automatic checkpoint naming is disabled.")
         parent = Path(self.project_dir, "checkpoints") if automatic else None
-        numbered = ranks.broadcast(_numbered_folders(parent) if parent else [])
-        named = [_folder_or_file(input_dir)] if input_dir else []
+        numbered = ranks.broadcast(folders.numbered(parent) if parent else [])
+        named = [folders.locate(input_dir)] if input_dir else []
         was_saving = not ranks.rank and any(map(RunDirectory.is_saving, named))
-        whole = () if ranks.rank else filter(_holds_checkpoint, map(_settled, named or numbered))
+        whole = (
+            ()
+            if ranks.rank
+            else filter(folders.holds_checkpoint, map(folders.settled, named or numbered))
+        )
         found = ranks.broadcast(list(whole))
-        if not found and ranks.broadcast(was_saving and _set_aside(named[0])):
+        if not found and ranks.broadcast(was_saving and folders.set_aside(named[0])):
             raise _NoCheckpoint(
                 f"The save to {input_dir} was cut off, so that folder has been set aside. Start "
                 "the script again, and it finds the checkpoint before it as the latest."
@@ -183,9 +178,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             )
         for folder in reversed(found):
             try:
-                if ranks.broadcast(
-                    not ranks.rank and (_is_stock(folder) or _is_overwritten(folder))
-                ):
+                if ranks.broadcast(not ranks.rank and folders.is_for_the_stock_code(folder)):
                     self._load_stock_state(folder, load_kwargs, options)
                 else:
                     self._run.load(folder, ranks, strict=options.get("strict", True))
@@ -195,9 +188,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     raise
                 notify(f"{folder} is damaged, so the checkpoint before it is used. {error}")
         # A save that was cut off is made again under its number.
-        saved = () if ranks.rank else filter(_holds_checkpoint, reversed(numbered))
+        saved = () if ranks.rank else filter(folders.holds_checkpoint, reversed(numbered))
         if (newest := ranks.broadcast(next(iter(saved), None))) is not None:
-            config.iteration = _number(newest) + 1
+            config.iteration = folders.number_of(newest) + 1
 
     def wait_for_everyone(self) -> None:
         """As Accelerate does, and also until the latest `save_state` is on disk."""
@@ -217,89 +210,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         super().end_training()
 
     def _load_stock_state(self, folder: Path, load_kwargs: Any, options: dict[str, Any]) -> None:
-        loaders = self._dataloaders
-        self._dataloaders = [getattr(one, "stock", one) for one in loaders]
-        try:
+        with stock_loaders(self):
             super().load_state(str(folder), load_kwargs, **options)
-        finally:
-            self._dataloaders = loaders
         self._run.count_on()
         notify(
             f"{folder} is a stock checkpoint, which holds no loader's position. Use "
             "skip_first_batches to go on inside an epoch."
         )
-
-
-def _numbered_folders(parent: Path) -> list[Path]:
-    return sorted((one for one in parent.glob("checkpoint_*") if _number(one) >= 0), key=_number)
-
-
-def _remove(expired: list[Path], parent: Path) -> None:
-    """The folder with the last finite state stays, whatever the limit."""
-    folders = reversed(_numbered_folders(parent) if expired else [])
-    for folder in set(expired) - {next(filter(_is_finite, folders), None)}:
-        # A kill must leave no part of it under its name.
-        shutil.rmtree(removed := parent.with_name(f".{parent.name}.removed"), ignore_errors=True)
-        shutil.rmtree(folder.rename(removed))
-
-
-def _is_finite(folder: Path) -> bool:
-    if not _has_snapshots(folder):
-        return _is_stock(folder)
-    return RunDirectory(folder, readonly=True).last_finite() is not None
-
-
-def _folder_or_file(location: str) -> Path:
-    """A folder stays as it is, and `RUN@STEP` stands for a file."""
-    path = Path(location).expanduser()
-    if not path.exists():
-        with suppress(FileNotFoundError), tsf.open(path) as file:
-            return Path(file.path)
-    return path
-
-
-def _number(folder: Path) -> int:
-    found = re.fullmatch(r"checkpoint_([0-9]+)", folder.name)
-    return int(found[1]) if found else -1
-
-
-def _has_snapshots(folder: Path) -> bool:
-    return folder.is_dir() and bool(tsf.Checkpoints(folder, readonly=True).steps())
-
-
-def _is_stock(folder: Path) -> bool:
-    is_whole = (folder / "random_states_0.pkl").exists() and not RunDirectory.is_saving(folder)
-    return is_whole and not _has_snapshots(folder)
-
-
-def _is_overwritten(path: Path) -> bool:
-    if not path.is_dir() or RunDirectory.is_saving(path):
-        return False
-    with suppress(tsf.Error), tsf.open(path) as file:  # All ranks meet that error as they load.
-        return RunDirectory.is_overwritten(file)
-    return False
-
-
-def _set_aside(folder: Path) -> bool:
-    """Scripts resume from the folder with the highest number, which must not stay a torn one."""
-    stem = folder.name.rstrip("0123456789")
-    others = (one for one in folder.parent.iterdir() if one.name.rstrip("0123456789") == stem)
-    if stem == folder.name or RunDirectory.is_saving(folder):
-        return False
-    if not any(map(_holds_checkpoint, others)):
-        return False
-    shutil.rmtree(torn := folder.with_name(f".{folder.name}.torn"), ignore_errors=True)
-    folder.rename(torn)
-    return True
-
-
-def _settled(path: Path) -> Path:
-    """Put back what a save that was killed had set aside. A live one is left alone."""
-    if RunDirectory.is_saving(path):
-        with suppress(tsf.Locked, OSError):
-            RunDirectory(path).close()
-    return path
-
-
-def _holds_checkpoint(path: Path) -> bool:
-    return path.is_file() or _has_snapshots(path) or _is_stock(path)

@@ -4,7 +4,7 @@ import multiprocessing.util
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,8 @@ from loops.errors import notify
 from loops.integrations.accelerate.meeting import all_come
 from loops.integrations.accelerate.passes import PassWatcher
 from loops.integrations.accelerate.starts import Starts
+from loops.integrations.accelerate.stock import run_save
+from loops.integrations.accelerate.unregistered import report_unregistered
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import PreparedLoader
 from loops.integrations.stock_files import StockFiles
@@ -30,7 +32,6 @@ from loops.snapshots.settings import trainer_notices, trainer_settings
 from loops.snapshots.snapshotter import Snapshotter
 from loops.state import parts
 from loops.state.found import FoundState
-from loops.state.model import bare_state
 from loops.state.objects import UserObjects
 from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Stored, Total
 from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
@@ -54,10 +55,6 @@ def wait_for_saves() -> None:
     """Any accelerator may use a folder next. An error is left for the one that saved."""
     for directory in list(_directories):
         directory.join()
-
-
-class _NoStockFiles(Exception):
-    """Ends Accelerate's save after the script's hooks."""
 
 
 class AccelerateHost:
@@ -90,7 +87,7 @@ class AccelerateHost:
         self._in_use, self._is_saving, self._strict = self.snapshotter, False, True
         self._orders: dict[int, list[int]] = {}
         self._updates, self._starts = 0, Starts(wait_for_saves)
-        self._accumulating = self._warned = False
+        self._accumulating = self._warned = self._has_searched = False
         self._watched: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __reduce__(self) -> Any:
@@ -213,8 +210,11 @@ class AccelerateHost:
         """Run Accelerate's own save, and commit it with a snapshot."""
         accelerator = self._accelerator
         if accelerator.process_index != ranks.rank:  # The main process has gone on without it.
-            self._run_stock(stock, None)
+            run_save(accelerator, stock, None)
             return
+        if self._updates and not (self._has_searched or ranks.rank):
+            self._has_searched = True
+            report_unregistered(accelerator)
         snapshotter = self._open(folder, ranks, readonly=False)
         has_begun = snapshotter.found.is_watching
         try:
@@ -223,7 +223,7 @@ class AccelerateHost:
             files = StockFiles(begun, ranks, is_undisturbed=is_undisturbed)
             # Accelerate cannot save a model that the script has sharded itself.
             can_save = accelerator.is_fsdp2 or not self._is_sharded()
-            weights = self._run_stock(stock, files if can_save else None)
+            weights = run_save(accelerator, stock, files if can_save else None)
             # A hook takes out the models that it saves itself, often on the main process alone.
             del weights[ranks.broadcast(len(weights)) :]
             for loader in filter(self.passes.is_left_for_good, self._loaders()):
@@ -251,31 +251,6 @@ class AccelerateHost:
             # Such a process ends without Python's exit handlers.
             multiprocessing.util.Finalize(None, self.wait, exitpriority=0)
 
-    def _run_stock(self, stock: Callable[[], object], files: StockFiles | None) -> list[Any]:
-        """Gives the state of each model that the script's hooks have left to us."""
-        accelerator = self._accelerator
-        hooks, left = list(accelerator._save_model_state_pre_hook.values()), list[Any]()
-
-        def run_hooks(models: list[Any], weights: list[Any], folder: str) -> None:
-            given = [(one, list(one), model) for one, model in zip(weights, models, strict=False)]
-            for hook in hooks:
-                hook(models, weights, folder)
-            for one in weights:
-                same = (model for dict_, names, model in given if dict_ is one and [*one] == names)
-                left.append(next(map(bare_state, same), dict(one)))
-            if files is None:
-                raise _NoStockFiles
-            if not accelerator.is_fsdp2:
-                stack.enter_context(files.watching())
-
-        loaders = [getattr(one, "stock", one) for one in accelerator._dataloaders]
-        ours = {"_dataloaders": loaders, "_save_model_state_pre_hook": {None: run_hooks}}
-        with ExitStack() as stack, replaced(accelerator, **ours), suppress(_NoStockFiles):
-            if accelerator.is_fsdp2 and files is not None:
-                stack.enter_context(files.watching())
-            stock()
-        return list(map(bare_state, accelerator._models)) if accelerator.is_fsdp2 else left
-
     def load(self, path: Path, ranks: RankGroup, *, strict: bool) -> None:
         snapshotter = self._open(path.parent if path.is_file() else path, ranks, readonly=True)
         with closing(snapshotter), replaced(self, _strict=strict, _models=()):
@@ -290,7 +265,7 @@ class AccelerateHost:
         for loader in self._loaders():
             is_at_end = loader.passes.goes_on and loader.end_of_dataloader
             if is_at_end and loader.passes.epoch not in epochs:
-                loader.on_guess = partial(snapshotter.check.withhold, _UNKNOWN_EPOCH)
+                loader.tell_of_a_guess(partial(snapshotter.check.withhold, _UNKNOWN_EPOCH))
 
     def count_on(self) -> None:
         """A stock checkpoint has no count of updates, but most optimizers do."""

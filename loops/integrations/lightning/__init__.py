@@ -11,7 +11,8 @@ from dataclasses import replace
 from typing import Any
 
 import tensorstore_fmt as tsf
-from loops.integrations.patching import replaced, require_version
+from loops.integrations.patching import replaced, wrapped
+from loops.integrations.support import require_version
 from loops.runtime import rng
 from loops.runtime.signals import Interrupted
 from loops.snapshots.options import Snapshots, as_options
@@ -30,8 +31,6 @@ try:
     from loops.integrations.lightning.callbacks import is_tuning
     from loops.integrations.lightning.files import RunFiles
     from loops.integrations.lightning.host import LightningHost
-    from loops.integrations.lightning.logged import validated_in
-    from loops.integrations.lightning.wrapping import wrapped
     from tensorstore_fmt.lightning import LIGHTNING, TsfCheckpointIO
 except ImportError as error:
     raise missing_extra("This Trainer", "'lightning>=2.6,<2.7'") from error
@@ -127,7 +126,7 @@ class Trainer(pl.Trainer):
         setting_up = wrapped(self.strategy, "setup_environment", set_up)
         with closing(run), replaced(self, _start=run), setting_up:
             result = super()._run(model, ckpt_path, weights_only)
-        self._curve = run.curve if run.has_stepped else curve
+        self._curve = run.curve.rows if run.has_stepped else curve
         return result
 
     def _is_at_its_limit(self) -> bool:
@@ -304,7 +303,8 @@ class _ResumableEpochLoop(_TrainingEpochLoop):
         # A run that is paused gets a validation that an unbroken one does not have.
         with rng.preserved() if was_stopping and not is_planned else nullcontext():
             super().on_advance_end(data_fetcher)
-        run.stopped_early |= trainer.should_stop and not was_asked
+        if trainer.should_stop and not was_asked:
+            run.note_early_stop()
         is_best = validates and run.after_validation()
         is_between_steps = self.done or not self._should_accumulate()
         if not self._num_ready_batches_reached() and (is_between_steps or is_best):
@@ -322,9 +322,9 @@ class _ResumableValidationLoop(_EvaluationLoop):
             return super().on_run_end()
         # Lightning keeps each logged value for good, so only those that it replaces are new.
         metrics = self.trainer._logger_connector._callback_metrics
-        run.before_hooks()
+        run.curve.before_hooks()
         before, outputs = dict(metrics), super().on_run_end()
-        run.validated = validated_in({k: v for k, v in metrics.items() if v is not before.get(k)})
+        run.curve.note_scores({k: v for k, v in metrics.items() if v is not before.get(k)})
         return outputs
 
     def _evaluation_step(

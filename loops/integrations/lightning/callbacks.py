@@ -12,8 +12,7 @@ from lightning.pytorch.utilities.parsing import lightning_getattr, lightning_set
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils import prune
 
-from loops.integrations.lightning.wrapping import wrapped
-from loops.integrations.patching import replaced
+from loops.integrations.patching import replaced, wrapped
 from loops.state.parts import by_class
 
 _FINDERS = (callbacks.LearningRateFinder, callbacks.BatchSizeFinder)

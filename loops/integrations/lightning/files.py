@@ -17,7 +17,7 @@ from lightning.pytorch.loggers.csv_logs import ExperimentWriter
 from lightning.pytorch.utilities import rank_zero_only
 
 import tensorstore_fmt as tsf
-from loops.integrations.lightning.wrapping import wrapped
+from loops.integrations.patching import wrapped
 from loops.runtime.secrets import masked_text
 
 RECORD = "lightning-files"

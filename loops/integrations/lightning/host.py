@@ -1,11 +1,9 @@
 """A Lightning trainer as a host: its place in the loops, its parts and its boundaries."""
 
-import math
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -15,37 +13,33 @@ from lightning.pytorch.callbacks import ProgressBar
 
 import tensorstore_fmt as tsf
 from loops.data.passes import difference_in
-from loops.errors import SettingsChanged
-from loops.integrations.lightning import start
 from loops.integrations.lightning.callbacks import BuiltIns, has_save_hooks, with_keys_as_text
+from loops.integrations.lightning.curve import Curve
 from loops.integrations.lightning.files import RunFiles
+from loops.integrations.lightning.identity import Identity, code_of
 from loops.integrations.lightning.loaders import Loaders
-from loops.integrations.lightning.logged import logged_totals, marks_of, restore_logged_totals
-from loops.integrations.lightning.wrapping import copied_as, wrapped
-from loops.integrations.patching import replaced
-from loops.machine.transitions import best_of
+from loops.integrations.lightning.logged import logged_totals, restore_logged_totals
+from loops.integrations.patching import copied_as, replaced, wrapped
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.libraries import package_of
 from loops.runtime.modes import Modes, Switches
 from loops.runtime.ranks import all_ranks
 from loops.runtime.secrets import masked
 from loops.snapshots.checkpointer import Checkpointer
-from loops.snapshots.descriptions import Settings
-from loops.snapshots.fingerprints import samples_of, weights_of
 from loops.snapshots.host import Host, loop_part, trainer_record
-from loops.snapshots.identity import Earlier, changes, decide
 from loops.snapshots.options import Snapshots
 from loops.snapshots.policy import Boundary
-from loops.snapshots.settings import note_end, trainer_notices
+from loops.snapshots.settings import note_end
 from loops.snapshots.snapshotter import Resumed, Snapshotter
 from loops.snapshots.starts import Start, choose_run
 from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects, has_state
 from loops.state.parts import RANDOM, OfEachRank, Part, Parts, Stored
 from loops.state.replicas import Buckets, ShardedGradients, pending_gradients, set_gradients
-from tensorstore_fmt.internal import RankedStep, Row, items_of, load_with_classes, require_loop
+from tensorstore_fmt.internal import Row, items_of, load_with_classes, require_loop
 from tensorstore_fmt.lightning import LIGHTNING, UNSTORED, key_of_model, storable
 
+_HOW_TO_START_AFRESH = "To train afresh, give snapshots= another directory."
 _METRICS = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics")
 
 
@@ -53,9 +47,9 @@ class LightningHost:
     """One call of `fit`: its parts, and its place in Lightning's loops."""
 
     def __init__(
-        self, trainer: Any, options: Snapshots, files: RunFiles, curve: list[Row] | None
+        self, trainer: Any, options: Snapshots, files: RunFiles, rows: list[Row] | None
     ) -> None:
-        """With the `curve` of an earlier `fit`, the trainer goes on from its live state."""
+        """With the `rows` of an earlier `fit`'s curve, the trainer goes on from its live state."""
         self._trainer: Any = trainer
         self._options, self._files, self.loaders = options, files, Loaders(trainer)
         host = Host(
@@ -68,22 +62,15 @@ class LightningHost:
         )
         self.snapshotter = Snapshotter(host)
         self._is_sharded = isinstance(trainer.strategy, strategies.ModelParallelStrategy)
-        self.is_training = self.resumes_mid_epoch = self.stopped_early = False
-        self._is_live, self.curve = curve is not None, curve or []
+        self.is_training = self.resumes_mid_epoch = self._stopped_early = False
+        self._is_live, self.curve = rows is not None, Curve(trainer, self.snapshotter, rows or [])
         self.has_stepped = self._is_out_of_time = False
         self._wants_snapshot = False
-        self.validated: dict[str, float] = {}
-        """What the validation that has just ended has logged on this rank."""
-        self._marks: list[Any] = []
         self._stack, self._start_up = ExitStack(), ExitStack()
         self._resumed: Resumed | None = None
         self._saved: dict[str, Any] = {}
         """This rank's state in the snapshot, until the loop has come to its place."""
         self._checkpoint: dict[str, Any] | None = None
-        self._stored: Settings = {}
-        self._losses: list[Any] = [0.0, 0]
-        self._losses_before = self._step = 0
-        self._best: tuple[RankedStep, ...] = ()
         self._mid_epoch, self._is_cut = True, False
         self._validates: bool | None = None
         """Between a batch and its validation: whether an unbroken run has that validation too."""
@@ -102,7 +89,7 @@ class LightningHost:
     def _objects(self) -> UserObjects:
         trainer, data = self._trainer, [one.data for one in self.loaders.passes]
         stock = [one for one in trainer.callbacks if package_of(type(one)) == "lightning"]
-        own = start.code_of(trainer)
+        own = code_of(trainer)
         schedulers = [one.scheduler for one in trainer.lr_scheduler_configs]
         return UserObjects(
             {"model": trainer.lightning_module},
@@ -131,14 +118,11 @@ class LightningHost:
         is_own = ckpt_path and self._files.wrote_last(ckpt_path)
         is_own = is_own or (options.start_from and snapshotter.directory.holds(options.start_from))
         is_asked = ranks.broadcast(bool(is_own or (names_last and not self._is_live)))
-        self._has_source = source is not None
-        settings = start.settings_of(trainer, ranks, has_source=self._has_source)
-        self._settings = ranks.broadcast(settings)
-        self._early_weights = set(self._settings["weights"])
-        how = "ckpt_path", start.HOW_TO_START_AFRESH
+        self._identity = Identity(trainer, snapshotter, has_source=source is not None)
+        how = "ckpt_path", _HOW_TO_START_AFRESH
         elsewhere = None if is_asked or source is None else os.fspath(source)
         asked = Start("resume" if is_asked else "auto", *how, elsewhere)
-        choose_run(snapshotter, self._settings, asked)
+        choose_run(snapshotter, self._identity.settings, asked)
         has_snapshots = ranks.broadcast(bool(snapshotter.directory.steps()))
         self._is_live &= not has_snapshots
         self.ckpt_path = self._files.rejoin(ckpt_path, has_snapshots)
@@ -147,16 +131,13 @@ class LightningHost:
         """The newest snapshot as one of Lightning's checkpoints, if there is one."""
         trainer, module, ranks = self._trainer, self._trainer.lightning_module, self._ranks
         self._refuse_unsupported()
-        if start.is_built_late(module) and not self._has_source:
-            early = {k: v for k, v in self._settings["weights"].items() if k in self._early_weights}
-            late = ranks.broadcast(weights_of({"model": module}, ranks.size))
-            self._settings["weights"] = late | early
+        self._identity.note_weights()
         self._switches = Switches({"model": module}, Modes(module))
         state = bare_state(module) if self._options.skip_frozen else {}
         names = {name for name, one in state.items() if not getattr(one, "requires_grad", True)}
         self._frozen = FrozenParameters(module, names, ranks, leaves_out=True)
         self._built_ins = BuiltIns(trainer)
-        with self._giving_way():
+        with self._identity.giving_way():
             self._resumed = self.snapshotter.resume()
         checkpoint, self._checkpoint = self._checkpoint, None
         if checkpoint is not None:
@@ -171,43 +152,8 @@ class LightningHost:
         return checkpoint
 
     def note_optimizers(self) -> None:
-        """They are made only after the weights are loaded, so a difference can only be refused."""
-        trainer = self._trainer
-        if not (self._built_ins.has_finder or trainer._tuned or self._is_live):
-            self._complete("optimizer", start.optimizer_settings(trainer))
-
-    def _note_loaders(self) -> None:
-        """The same holds for the data that a hook makes."""
-        trainer = self._trainer
-        if (
-            trainer.fit_loop._data_source.is_module()
-            and not trainer.reload_dataloaders_every_n_epochs
-        ):
-            loaders = {str(number): one.data for number, one in enumerate(self.loaders.passes)}
-            self._complete("samples", samples_of({"training data": loaders}, self._ranks))
-
-    def _complete(self, group: str, own: dict[str, str]) -> None:
-        own, before = self._ranks.broadcast(own), self._stored.get(group, {})
-        self._settings[group] = self._settings.get(group, {}) | own
-        if self._resumed is None or (group == "samples" and self.snapshotter.is_new_branch):
-            return
-        run = Earlier(1, self._resumed.path, changes({group: before}, {group: own}, of_fit=False))
-        choice = decide("resume", [run], allowed=self._options.allow_changes)
-        if choice.action == "refuse":
-            with self._giving_way():
-                raise SettingsChanged(choice.line)
-
-    @contextmanager
-    def _giving_way(self) -> Iterator[None]:
-        """A finished run that turns out to be another one must not stop the next start too."""
-        try:
-            yield
-        except SettingsChanged as error:
-            choice, runs = self.snapshotter.choice, self.snapshotter.directory.runs
-            if choice is not None and choice.action == "result" and choice.line and runs:
-                runs.forget_script()
-                error.add_note("That run has finished, so the next start trains afresh.")
-            raise
+        if not (self._built_ins.has_finder or self._trainer._tuned or self._is_live):
+            self._identity.note_optimizers(self._resumed)
 
     def _refuse_unsupported(self) -> None:
         trainer, judge = self._trainer, self._trainer.checkpoint_callback
@@ -223,9 +169,7 @@ class LightningHost:
             )
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
-        ranks, allowed = self._ranks, self._options.allow_changes
-        notices = trainer_notices(file, self._settings, allowed, is_new_branch=is_new_branch)
-        self._stored = file.load("trainer", "settings")
+        ranks, notices = self._ranks, self._identity.compare(file, is_new_branch)
         self._frozen.check(file.load("trainer", "frozen"), str(file.path))
         same_ranks = len(file.keys("trainer", "ranks")) == ranks.size
         saved = Stored(file, ("trainer", "ranks", ranks.rank * same_ranks)).load()
@@ -251,7 +195,7 @@ class LightningHost:
         if ranks.rank and not same_ranks:
             saved["torchmetrics"] = {}
         self._saved, self._checkpoint = saved, checkpoint
-        self.curve = require_loop(file.lazy(), file.path, with_curves=True).progress.curve
+        self.curve.rows = require_loop(file.lazy(), file.path, with_curves=True).progress.curve
         return notices
 
     def modules_restored(self) -> None:
@@ -274,10 +218,12 @@ class LightningHost:
         self._follow(stack, trainer._logger_connector, "on_batch_start", self._before_batch)
         self._follow(stack, trainer.strategy, "pre_backward", self._before_backward)
         for one in optimizations:
-            self._follow(stack, one, "run", self._after_training_step)
+            self._follow(
+                stack, one, "run", lambda _, result: self.curve.after_training_step(result)
+            )
         if self._options.keep_best:
             stack.enter_context(
-                wrapped(trainer.checkpoint_callback, "check_monitor_top_k", self._rank)
+                wrapped(trainer.checkpoint_callback, "check_monitor_top_k", self.curve.rank)
             )
         self._runs_hooks = bool(self._ranks.max(has_save_hooks(trainer))[0])
         self._metrics = RunningStates({"model": trainer.lightning_module})
@@ -285,7 +231,7 @@ class LightningHost:
         self._frozen.note()  # They may have been moved to a device, or cast.
         total = trainer.max_steps if trainer.max_steps >= 0 else None
         self._checkpointer.start(trainer.global_step, total_steps=total)
-        stack.callback(lambda: note_end(self._settings, self._objects(), self._ranks))
+        stack.callback(lambda: note_end(self._identity.settings, self._objects(), self._ranks))
         if self._resumed is None:
             if self.ckpt_path:
                 self.snapshotter.directory.add_origin(self.ckpt_path, trainer.global_step)
@@ -300,12 +246,11 @@ class LightningHost:
         for one in (loop, epochs, epochs.val_loop, *optimizations):
             one.on_iteration_done()  # This turns off Lightning's own rules for a restart.
         stack.enter_context(replaced(trainer, num_sanity_val_steps=0))
-        self.resumes_mid_epoch, self.stopped_early = saved["mid_epoch"], saved["stopped_early"]
+        self.resumes_mid_epoch, self._stopped_early = saved["mid_epoch"], saved["stopped_early"]
         self._is_out_of_time = trainer.should_stop and self._built_ins.is_out_of_time
-        trainer.should_stop |= self.stopped_early or saved.get("stop_is_pending", False)
-        self._losses, self._validates = saved["losses"], saved.get("validates")
-        alone = [] if saved["best"] is None else [(-1, saved["best"])]
-        self._best = tuple(RankedStep(*one) for one in saved.get("best_steps", alone))
+        trainer.should_stop |= self._stopped_early or saved.get("stop_is_pending", False)
+        self._validates = saved.get("validates")
+        self.curve.load_state_dict(saved)
         for name in _METRICS:
             getattr(trainer._logger_connector, name).update(saved[name])
         self._buckets.regroup(saved["buckets"])
@@ -316,14 +261,14 @@ class LightningHost:
     def end_restore(self) -> None:
         """Set what `on_train_start` or the making of the loaders may have changed."""
         trainer, saved = self._trainer, self._saved
-        self._note_loaders()
+        self._identity.note_loaders(self.loaders.passes, self._resumed)
         self.snapshotter.watch()
         if not saved:
             return
         loop, module, self._saved = trainer.fit_loop, trainer.lightning_module, {}
         assert self._resumed is not None
         if self.resumes_mid_epoch:
-            start.set_again(trainer, self._resumed.unsaved)
+            _set_again(trainer, self._resumed.unsaved)
         self.loaders.load_state_dict(saved)
         self._built_ins.load_state_dict(saved, early=False)
         # After a start from a .ckpt or a finder, Lightning skips that epoch's plateau schedulers.
@@ -366,29 +311,12 @@ class LightningHost:
         stack.enter_context(wrapped(holder, name, followed))
 
     def _before_batch(self, batch: Any, _: None) -> None:
-        self._losses_before, self._step = self._losses[1], self._trainer.global_step + 1
-        # A module without an optimizer gets a stand-in, which has no groups.
-        for group in [group for one in self._trainer.optimizers for group in one.param_groups][:1]:
-            self.snapshotter.host.curve.add(self._step, {"learning_rate": group.get("lr")})
+        self.curve.before_batch()
         self.snapshotter.check.before_batch(batch)
 
     def _before_backward(self, loss: torch.Tensor, _: None) -> None:
         self.snapshotter.after_forward(loss)
-        self._add_loss(loss)
-
-    def _after_training_step(self, _: Any, outputs: Any) -> None:
-        """A batch may have no backward pass that Lightning knows of, as in SWA's last epoch."""
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else None
-        if self._losses[1] == self._losses_before and isinstance(loss, torch.Tensor):
-            self._add_loss(loss)
-
-    def _add_loss(self, loss: torch.Tensor) -> None:
-        trainer = self._trainer
-        is_divided = trainer.lightning_module.automatic_optimization
-        scale = trainer.accumulate_grad_batches if is_divided else 1
-        loss = loss.detach().float().mean() * scale
-        self._losses = [self._losses[0] + loss, self._losses[1] + 1]
-        self.snapshotter.host.curve.add(self._step, {"loss": loss})
+        self.curve.add_loss(loss)
 
     def after_batch(self, steps: int) -> None:
         self.has_stepped = True
@@ -413,43 +341,26 @@ class LightningHost:
     def after_validation_batch(self) -> None:
         self._checkpointer.poll()
 
-    def before_hooks(self) -> None:
-        """A score is no longer that of the weights if the hooks that follow change them."""
-        self._marks = marks_of(self._trainer.lightning_module)
-
-    def _has_other_weights(self) -> bool:
-        return self._marks != marks_of(self._trainer.lightning_module)
-
     def after_validation(self) -> bool:
         """Enter the score. Gives whether these weights are among the best that are to be kept."""
-        trainer, (values, self.validated) = self._trainer, (self.validated, {})
-        values, is_stale = self._ranks.broadcast((values, self._has_other_weights()))
-        if values:
-            row = Row(trainer.current_epoch, None, step=trainer.global_step, ends_epoch=False)
-            loss = values.pop("loss", None)
-            scored = replace(row, validation_loss=loss, validation_metrics=values)
-            self.curve = [*self.curve, scored, *[row] * is_stale]
-        return any(one.step == trainer.global_step for one in self._best)
+        self.curve.after_validation()
+        return self._trainer.global_step in self.curve.best_steps
+
+    def note_early_stop(self) -> None:
+        """A stop that is asked for during a validation finishes the run. Any other is a pause."""
+        self._stopped_early = True
 
     def before_epoch_hooks(self) -> None:
         self._boundary(True, next="hooks", provisional=True)
-        self.before_hooks()
+        self.curve.before_hooks()
 
     def after_epoch(self) -> None:
-        trainer, (total, count) = self._trainer, self._losses
-        self.stopped_early |= trainer.should_stop and self._built_ins.has_stopped_early
+        trainer = self._trainer
+        self._stopped_early |= trainer.should_stop and self._built_ins.has_stopped_early
         if self._is_cut:
             return  # With a higher limit, the run goes on from the snapshot inside this epoch.
         epoch = trainer.current_epoch - 1
-        is_stale = self._has_other_weights() or self._built_ins.has_averaged_after(epoch)
-        total, count, stale = self._ranks.sum(float(total), count, is_stale)
-        if count:
-            rows, row = self.curve, Row(epoch, None, step=trainer.global_step)
-            is_scored = bool(rows) and (rows[-1].epoch, rows[-1].step) == (row.epoch, row.step)
-            if is_scored and not stale:
-                *rows, row = rows
-            self.curve = [*rows, replace(row, training_loss=total / count, ends_epoch=True)]
-        self._losses = [0.0, 0]
+        self.curve.after_epoch(epoch, has_averaged=self._built_ins.has_averaged_after(epoch))
         self.loaders.end_epoch()
         stops = trainer.should_stop and trainer.fit_loop._can_stop_early
         self.between_steps(mid_epoch=False, last=self._stop_reason(False) is not None or stops)
@@ -462,22 +373,13 @@ class LightningHost:
         self._boundary(mid_epoch, ends=last, requested=requested)
 
     def _boundary(self, mid_epoch: bool, **more: Any) -> None:
-        step, best = self._trainer.global_step, [one.step for one in self._best]
+        step, best = self._trainer.global_step, self.curve.best_steps
         self._mid_epoch = mid_epoch
         self._checkpointer.between_steps(
             Boundary(
                 step, is_best=step in best, best_steps=best, runs_hooks=self._runs_hooks, **more
             )
         )
-
-    def _rank(self, judge: Any, trainer: Any, current: Any = None) -> Any:
-        """Note each value that the checkpoint callback judges, as rank 0 has it."""
-        value = self._ranks.broadcast(math.nan if current is None else float(current))
-        if math.isfinite(value):
-            sign = 1 if trainer.checkpoint_callback.mode == "min" else -1
-            steps = (*self._best, RankedStep(trainer.global_step, value))
-            self._best = best_of(steps, sign, self._options.keep_best)
-        return judge(trainer, current)
 
     def finish(self) -> None:
         self._saved = {}
@@ -491,7 +393,9 @@ class LightningHost:
             return "epochs"
         if not trainer.fit_loop._can_stop_early:
             return None
-        return "patience" if self.stopped_early else "max_seconds" if self._is_out_of_time else None
+        return (
+            "patience" if self._stopped_early else "max_seconds" if self._is_out_of_time else None
+        )
 
     # The parts of a snapshot
 
@@ -538,9 +442,9 @@ class LightningHost:
                 step,
                 epoch,
                 stop_reason=reason,
-                curve=self.curve,
+                curve=self.curve.rows,
                 left_out=frozen,
-                best_steps=[one.step for one in self._best if one.step >= 0][:1],
+                best_steps=[one for one in self.curve.best_steps if one >= 0][:1],
                 validates_average=is_averaged,
                 ends_with="average" if final else "last",
             ),
@@ -549,7 +453,7 @@ class LightningHost:
             **{name: Part(partial(averages.get, name)) for name in averages},
             "final": Part(lambda: reason and final),
             "trainer": {
-                **trainer_record(LIGHTNING, self._settings),
+                **trainer_record(LIGHTNING, self._identity.settings),
                 "frozen": Part(lambda: frozen),
                 "checkpoint": Part(lambda: checkpoint),
                 "gradients": Part(lambda: gradients),
@@ -562,7 +466,7 @@ class LightningHost:
         trainer, loop = self._trainer, self._trainer.fit_loop
         return {
             "mid_epoch": self._mid_epoch,
-            "stopped_early": self.stopped_early,
+            "stopped_early": self._stopped_early,
             "stop_is_pending": trainer.should_stop and not loop._can_stop_early,
             "restarting": loop.restarting and self._mid_epoch,
             "validated": dict(loop.epoch_loop.val_loop._seen_batches_per_dataloader),
@@ -575,9 +479,7 @@ class LightningHost:
             "syncs": self._buckets.syncs.state_dict(),
             "logged": logged_totals(loop.epoch_loop._results),
             "torchmetrics": self._metrics.state_dict(),
-            "losses": self._losses,
-            "best": self._best[0].value if self._best else None,
-            **({"best_steps": [(one.step, one.value) for one in self._best]} if self._best else {}),
+            **self.curve.state_dict(),
             **({} if self._validates is None else {"validates": self._validates}),
             **{name: dict(getattr(trainer._logger_connector, name)) for name in _METRICS},
         }
@@ -595,3 +497,13 @@ def _without_secrets(checkpoint: dict[str, Any]) -> dict[str, Any]:
             checkpoint[key] = {name: one for name, one in hidden.items() if name not in texts}
             unstored[key] = unstored.get(key, {}) | texts
     return checkpoint | {UNSTORED: unstored} if unstored else checkpoint
+
+
+def _set_again(trainer: Any, unsaved: Sequence[str]) -> None:
+    """Call each `on_train_epoch_start` that sets what no snapshot can hold, such as a file."""
+    module = trainer.lightning_module
+    for role, owner in (code_of(trainer) | {"model": module}).items():
+        hook = getattr(owner, "on_train_epoch_start", None)
+        names = getattr(getattr(hook, "__code__", None), "co_names", ())
+        if hook is not None and any(f"{role}.{name}" in unsaved for name in names):
+            hook(*() if owner is module else (trainer, module))

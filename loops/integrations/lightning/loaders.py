@@ -12,8 +12,7 @@ from loops.data.epochs import EpochSetter
 from loops.data.passes import Passes, PlainPasses, has_started_workers, start_workers
 from loops.data.seeding import DataSeeds
 from loops.data.source import samplers_of
-from loops.integrations.lightning.wrapping import copied_as
-from loops.integrations.patching import replaced
+from loops.integrations.patching import copied_as, replaced
 from loops.runtime import rng
 
 

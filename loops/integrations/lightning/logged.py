@@ -1,6 +1,5 @@
-"""What `self.log` was given: a validation's scores, and the running totals of an epoch."""
+"""The running totals that `self.log` keeps during an epoch."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
@@ -8,21 +7,6 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _ResultMetric,
     _Sync,
 )
-
-from loops.snapshots.scores import scores_in
-
-
-def validated_in(logged: Mapping[str, Any]) -> dict[str, float]:
-    """A validation's scores, without the twins of `on_step=True`."""
-    twins = {f"{name}_{kind}" for name in logged for kind in ("step", "epoch")}
-    return scores_in({n: float(v) for n, v in logged.items() if n not in twins and v.numel() == 1})
-
-
-def marks_of(module: Any) -> list[Any]:
-    """What changes when a hook writes to a parameter or replaces a tensor, as pruning does."""
-    written = [(id(one), one._version) for one in module.parameters()]
-    # A buffer that is written in place is mostly a counter.
-    return [*written, *map(id, module.buffers())]
 
 
 class _RestoredSync(_Sync):

@@ -2,14 +2,14 @@
 
 import os
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import tensorstore_fmt as tsf
-from loops.integrations.patching import replaced, require_version
+from loops.integrations.patching import replaced
+from loops.integrations.support import refuse_unsupported, require_local, require_version
 from loops.snapshots.options import Snapshots, as_options
 from loops.state.parts import Stored
 from tensorstore_fmt.internal import missing_extra
@@ -19,7 +19,6 @@ try:
     require_version("accelerate", "1.16")
     import transformers
 
-    from loops.integrations.prepared import refuse_unsupported, require_local
     from loops.integrations.transformers import start
     from loops.integrations.transformers.host import SHARDED_AT_LOAD_TIME, TransformersHost
 except ImportError as error:
@@ -141,7 +140,8 @@ class ExactResume(transformers.Trainer):
             if stock is not None and not self.is_fsdp_enabled:
                 self._load_from_checkpoint(stock)
             if args.auto_find_batch_size and batch_size is not None:
-                batch_size = min(batch_size, run.saved_batch_size() or batch_size)
+                found = start.saved_batch_size(run.start, run.snapshotter.directory)
+                batch_size = min(batch_size, found or batch_size)
             return super()._inner_training_loop(
                 batch_size, args, stock, trial, ignore_keys_for_eval
             )
@@ -156,11 +156,11 @@ class ExactResume(transformers.Trainer):
     ) -> tuple[int, int]:
         """The restore needs the optimizer and decides the first epoch, so all is prepared here."""
         run, stock = self._running(), resume_from_checkpoint
-        start = super()._init_training_state(
+        first = super()._init_training_state(
             max_steps, num_update_steps_per_epoch, num_train_epochs, stock, trial
         )
         run.prepare(*super()._prepare_for_training(max_steps, run.stock_loader, stock))
-        return run.restore() or start
+        return run.restore() or first
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
@@ -182,25 +182,13 @@ class ExactResume(transformers.Trainer):
         run = self._running()
         if run.is_restoring:
             return {}  # The first attempt did what eval_on_start asks for.
-        run.before_evaluation()
-        was_stopping = self.control.should_training_stop
-        metrics = super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
-        run.stopped_early |= self.control.should_training_stop and not was_stopping
-        return metrics
+        with run.evaluating():
+            return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **options: Any) -> None:
-        """The snapshot comes after `on_save`, so that it holds what callbacks do there."""
-        run = self._running()
-        run.note_norm(arguments[1] if len(arguments) > 1 else options.get("grad_norm"))
-        try:
-            # A subclass's own code may come before or after ours, so this goes around all of it.
-            with replaced(self, _save_checkpoint=partial(run.save, self._save_checkpoint)):
-                super()._maybe_log_save_evaluate(*arguments, **options)
-        except BaseException:
-            if run.wants_snapshot:
-                run.between_steps()
-            raise
-        run.between_steps()
+        norm = arguments[1] if len(arguments) > 1 else options.get("grad_norm")
+        with self._running().after_step(norm):
+            super()._maybe_log_save_evaluate(*arguments, **options)
 
     def _finalize_training(self, trial: Any, num_train_samples: int, start_time: float) -> Any:
         run = self._running()

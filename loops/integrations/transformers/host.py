@@ -3,13 +3,12 @@
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import transformers
-from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import compare_trainer_and_checkpoint_args
 
 import tensorstore_fmt as tsf
@@ -17,7 +16,7 @@ from loops.data.passes import Passes, has_started_workers, start_workers
 from loops.errors import notify
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import is_prepared, resumable
-from loops.integrations.transformers import folders, settings, start
+from loops.integrations.transformers import callbacks, folders, settings, start
 from loops.metrics.accumulators import RunningStates
 from loops.runtime.device import device_at
 from loops.runtime.modes import Modes, Switches
@@ -30,16 +29,11 @@ from loops.snapshots.snapshotter import Resumed, Snapshotter
 from loops.state import parts
 from loops.state.model import FrozenParameters, bare_state
 from loops.state.objects import UserObjects
-from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Total, by_class
+from loops.state.parts import RANDOM, InPlace, OfEachRank, Part, Parts, Total
 from loops.state.replicas import Buckets
 from tensorstore_fmt.internal import model_settings
 
 _NAME = "Transformers"
-# These entries of `TrainerState` follow from this start's arguments and processes.
-_OF_THIS_START = frozenset(
-    {"max_steps", "num_train_epochs", "logging_steps", "eval_steps", "save_steps"}
-    | {"train_batch_size", "is_local_process_zero", "is_world_process_zero", "stateful_callbacks"}
-)
 SHARDED_AT_LOAD_TIME = "is_distributed_loading_by_transformers"
 _RUNNING = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 
@@ -79,8 +73,8 @@ class TransformersHost(transformers.TrainerCallback):
             own.free()  # Deleting a folder is how users of Transformers go back, or start afresh.
         self._checkpointer = stack.enter_context(Checkpointer(self.snapshotter, self._ranks))
         self.epoch, self.seconds, self._began = 0, 0.0, time.time()
-        self.stopped_early = self.wants_snapshot = self.has_no_steps_left = False
-        self.start = start.Start()
+        self._stopped_early = self._wants_snapshot = self.has_no_steps_left = False
+        self.start = start.Point()
         self._loss: Any = 0.0
         self._saved_step: int | None = None
         self._resumed: Resumed | None = None
@@ -94,49 +88,15 @@ class TransformersHost(transformers.TrainerCallback):
         """Gives the folder that Transformers' own code is to load, if there is one."""
         trainer, ranks = self._trainer, self._ranks
         self._settings = ranks.broadcast(settings.settings_of(trainer, trial, ranks))
-        given = resume, names_newest, self._directory, self.snapshotter, self._settings
-        chosen = self.start = start.choose(*given)
+        chosen = self.start = start.choose(
+            resume, names_newest, self._directory, self.snapshotter, self._settings
+        )
         if self._has_folders and (own := self.snapshotter.directory.folders) is not None:
             own.spares = not trainer.args.save_only_model
         if chosen.taken_over or not self._has_own_loading:
             return chosen.taken_over
-        # The snapshot has all that we know of, but a subclass may have put more in the folder.
-        directory = self.snapshotter.directory
-        for step in [None] if chosen != start.Start() else reversed(directory.steps()):
-            if step is not None:
-                directory.rewind(step)
-            if (folder := self._read(self._folder_of)) is not None:
-                return str(folder)
-        if steps := tsf.Checkpoints(directory.name, readonly=True).steps():
-            directory.rewind(steps[-1])
-        if steps or chosen.elsewhere:
-            notify("The snapshot has no checkpoint folder, so the subclass's loading does not run.")
-        return None
-
-    def _folder_of(self, file: tsf.File) -> str | None:
-        if (folder := self.snapshotter.directory.folder_of(file)) or self._has_folders:
-            return folder
-        folder = os.path.join(self._directory, f"checkpoint-{file.load('loop', 'step')}")
-        return folder if os.path.isdir(folder) else None
-
-    def _read(self, function: Callable[[tsf.File], Any]) -> Any:
-        """Look at the snapshot that the run will go on from."""
-        directory = self.snapshotter.directory
-        if self.start.elsewhere is not None:
-            with tsf.open(self.start.elsewhere) as file:
-                return function(file)
-        if self.start.back_to is not None:
-            directory.rewind(self.start.back_to)
-        return directory.read(function)
-
-    def saved_batch_size(self) -> int | None:
-        """What `auto_find_batch_size` had found."""
-        if (stock := self.start.taken_over) is not None:
-            path = os.path.join(stock, "trainer_state.json")
-            size = transformers.TrainerState.load_from_json(path).train_batch_size
-        else:
-            size = self._read(lambda file: file.lazy().get("trainer", {}).get("batch_size"))
-        return int(size) if size else None
+        folders_in = None if self._has_folders else self._directory
+        return start.folder_for_a_subclass(chosen, self.snapshotter.directory, folders_in)
 
     def prepare(self, model: Any, loader: Any) -> None:
         trainer, args, ranks = self._trainer, self._trainer.args, self._ranks
@@ -171,7 +131,7 @@ class TransformersHost(transformers.TrainerCallback):
             "an attribute of the model, the trainer or a callback",
             half_precision=args.bf16 or args.fp16,
             ignored=[self, trainer.accelerator, trainer.state, trainer.control, args],
-            saved=[trainer.lr_scheduler, *self._stateful_callbacks().values()],
+            saved=[trainer.lr_scheduler, *callbacks.with_state(trainer).values()],
             loaders=[self._passes],
             is_pausing=trainer.control.should_training_stop and self._stop_reason() is None,
         )
@@ -270,19 +230,14 @@ class TransformersHost(transformers.TrainerCallback):
         trainer, saved, resumed = self._trainer, self._saved, self._resumed
         assert resumed is not None
         self._saved, self._resumed = {}, None
-        for name, callback in self._stateful_callbacks().items():
-            if name in saved["callbacks"] and isinstance(callback, ExportableState):
-                for attribute, value in saved["callbacks"][name].get("attributes", {}).items():
-                    setattr(callback, attribute, value)
-            elif name in saved["callbacks"]:
-                callback.load_state_dict(saved["callbacks"][name])
+        callbacks.set_states(trainer, saved["callbacks"])
         running = saved["running"]
         trainer._tr_loss.copy_(running.pop("_tr_loss"))
         vars(trainer).update(running)
         self._switches.load_state_dict(saved["switches"])
         resumed.finish()
         place: dict[str, Any] = saved["place"]
-        self.stopped_early, self.seconds = place["stopped_early"], place["seconds"]
+        self._stopped_early, self.seconds = place["stopped_early"], place["seconds"]
         return place
 
     def _repeat_evaluation(self, place: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -316,23 +271,43 @@ class TransformersHost(transformers.TrainerCallback):
         self.snapshotter.after_forward(share)
         self._loss = self._loss + share.detach().float()
 
-    def note_norm(self, norm: Any) -> None:
-        self.snapshotter.host.curve.add(self._trainer.state.global_step, {"gradient_norm": norm})
-
     def on_epoch_end(self, *arguments: Any, **options: Any) -> None:
         self._checkpointer.between_steps(self._boundary(next="hooks", provisional=True))
         self._epoch_ended = True
 
-    def before_evaluation(self) -> None:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A stop that is asked for in this block finishes the run. Any other is a pause."""
         has_workers = self._trainer.args.dataloader_num_workers > 0
         at = self._boundary(next="evaluation", provisional=True, has_workers=has_workers)
         with replaced(self, _evaluates=True):
             self._checkpointer.between_steps(at)
+        was_stopping = self._trainer.control.should_training_stop
+        yield
+        self._stopped_early |= self._trainer.control.should_training_stop and not was_stopping
 
     def on_prediction_step(self, *arguments: Any, **options: Any) -> None:
         self._checkpointer.poll()
 
-    def save(self, stock: Callable[..., object], *arguments: Any, **options: Any) -> None:
+    @contextmanager
+    def after_step(self, norm: Any) -> Iterator[None]:
+        """Transformers logs, evaluates and saves in this block, and a boundary follows it.
+
+        The snapshot comes after `on_save`, so that it holds what callbacks do there.
+        """
+        trainer = self._trainer
+        self.snapshotter.host.curve.add(trainer.state.global_step, {"gradient_norm": norm})
+        try:
+            # A subclass's own code may come before or after ours, so this goes around all of it.
+            with replaced(trainer, _save_checkpoint=partial(self._save, trainer._save_checkpoint)):
+                yield
+        except BaseException:
+            if self._wants_snapshot:
+                self._between_steps()
+            raise
+        self._between_steps()
+
+    def _save(self, stock: Callable[..., object], *arguments: Any, **options: Any) -> None:
         """Transformers' strategy asks for a checkpoint."""
         trainer, state = self._trainer, self._trainer.state
         if self._has_folders:
@@ -349,7 +324,7 @@ class TransformersHost(transformers.TrainerCallback):
                 state.best_model_checkpoint = (
                     f"{self.snapshotter.directory.name}@{state.global_step}"
                 )
-        self.wants_snapshot = True
+        self._wants_snapshot = True
 
     def _before_save(self, reason: str | None) -> None:
         """What a subclass loads by itself must be saved by it, also on a signal."""
@@ -361,8 +336,8 @@ class TransformersHost(transformers.TrainerCallback):
         if reason is not None:
             self._saved_step = self._trainer.state.global_step
 
-    def between_steps(self) -> None:
-        trainer, requested, self.wants_snapshot = self._trainer, self.wants_snapshot, False
+    def _between_steps(self) -> None:
+        trainer, requested, self._wants_snapshot = self._trainer, self._wants_snapshot, False
         is_unsaved = (
             trainer._snapshots is not None and self._saved_step != trainer.state.global_step
         )
@@ -405,7 +380,7 @@ class TransformersHost(transformers.TrainerCallback):
         state = self._trainer.state
         if state.global_step >= state.max_steps:
             return "steps"
-        return "patience" if self.stopped_early else None
+        return "patience" if self._stopped_early else None
 
     # The parts of a snapshot
 
@@ -445,7 +420,10 @@ class TransformersHost(transformers.TrainerCallback):
                 **trainer_record(_NAME, self._settings),
                 "frozen": Part(frozen.left_out),
                 "batch_size": Part(lambda: trainer._train_batch_size),
-                "state": Part(self._trainer_state, self._set_trainer_state),
+                "state": Part(
+                    partial(callbacks.trainer_state, trainer, self._ranks),
+                    partial(callbacks.set_trainer_state, trainer),
+                ),
                 "scheduler": trainer.lr_scheduler,
                 **({} if scaler is None else {"scaler": scaler}),
                 "switches": later("switches", self._switches.state_dict),
@@ -457,31 +435,12 @@ class TransformersHost(transformers.TrainerCallback):
                         "data": Part(self.loader.state_dict, self.loader.load_state_dict),
                         "random": RANDOM,
                         "running": later("running", self._running_values),
-                        "callbacks": later("callbacks", self._callback_states),
+                        "callbacks": later("callbacks", partial(callbacks.states, trainer)),
                         "torchmetrics": Total(self._metrics.state_dict, self._metrics.load_sum),
                     }
                 ),
             },
         }
-
-    def _trainer_state(self) -> dict[str, Any]:
-        """Rank 0's, since the logs hold times."""
-        trainer = self._trainer
-        state = {
-            name: value for name, value in vars(trainer.state).items() if name not in _OF_THIS_START
-        }
-        callbacks = [*trainer.callback_handler.callbacks, trainer.control]
-        exportable: Any = [one for one in callbacks if isinstance(one, ExportableState)]
-        exported = transformers.TrainerState(stateful_callbacks=exportable)
-        state["stateful_callbacks"] = exported.stateful_callbacks
-        shared: dict[str, Any] = self._ranks.broadcast(state)
-        return shared
-
-    def _set_trainer_state(self, saved: dict[str, Any]) -> None:
-        """Transformers' save needs an entry for each callback, also for one that is new."""
-        state = self._trainer.state
-        callbacks = state.stateful_callbacks | saved["stateful_callbacks"]
-        vars(state).update(saved, stateful_callbacks=callbacks)
 
     def _place(self) -> dict[str, Any]:
         control = self._trainer.control
@@ -491,7 +450,7 @@ class TransformersHost(transformers.TrainerCallback):
             "epoch_ended": self._epoch_ended,
             "epoch_stops": bool(control.should_epoch_stop),
             "training_stops": bool(control.should_training_stop),
-            "stopped_early": bool(self.stopped_early),
+            "stopped_early": bool(self._stopped_early),
             "seconds": self.seconds + time.time() - self._began,
             **({"evaluates": {"then_saves": bool(control.should_save)}} if self._evaluates else {}),
         }
@@ -502,19 +461,6 @@ class TransformersHost(transformers.TrainerCallback):
     def _started_workers(self) -> list[str]:
         loaders = getattr(self._trainer, "_eval_dataloaders", {})
         return [name for name, loader in loaders.items() if has_started_workers(loader)]
-
-    def _stateful_callbacks(self) -> dict[str, Any]:
-        return by_class(
-            one
-            for one in self._trainer.callback_handler.callbacks
-            if isinstance(one, ExportableState) or hasattr(one, "load_state_dict")
-        )
-
-    def _callback_states(self) -> dict[str, Any]:
-        return {
-            name: one.state() if isinstance(one, ExportableState) else one.state_dict()
-            for name, one in self._stateful_callbacks().items()
-        }
 
 
 def _step_in(checkpoint: str | None) -> int | None:

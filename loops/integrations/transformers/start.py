@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from loops.runtime.secrets import masked_text
 from loops.snapshots import starts
 from loops.snapshots.descriptions import Settings
 from loops.snapshots.snapshotter import Snapshotter
+from tensorstore_fmt.internal import RunDirectory
 
 _STOCK_NAME = re.compile(r"checkpoint-([0-9]+)")
 _STATE = "trainer_state.json"
@@ -23,8 +25,8 @@ _HOW_TO_START_AFRESH = "To train afresh, give resume_from_checkpoint=False."
 
 
 @dataclass
-class Start:
-    """With nothing set, the run goes on from its newest snapshot, if it has one."""
+class Point:
+    """Where to start. With nothing set, the run goes on from its newest snapshot, if it has one."""
 
     taken_over: str | None = None
     """A checkpoint that the stock class wrote."""
@@ -48,7 +50,7 @@ def choose(
     output_dir: str,
     snapshotter: Snapshotter,
     settings: Settings,
-) -> Start:
+) -> Point:
     """Find the run that this start belongs to, and its place in that run."""
     ranks, directory, options = snapshotter.ranks, snapshotter.directory, snapshotter.options
     steps = ranks.broadcast(directory.steps())
@@ -58,7 +60,7 @@ def choose(
     if resume is True and not (steps or stock):
         raise ValueError(f"No valid checkpoint found in output directory ({output_dir})")
     source = None if options.start_from is None else os.fspath(options.start_from)
-    found, request = Start(taken_over=stock), "afresh" if resume is False else "auto"
+    found, request = Point(taken_over=stock), "afresh" if resume is False else "auto"
     if isinstance(resume, str) and _is_inside(resume, output_dir):
         # A command that names a folder which was then the newest must not go back to it later.
         settings["request"] = {"checkpoint": os.path.basename(resume.rstrip("/"))}
@@ -85,11 +87,11 @@ def choose(
     except FileNotFoundError:
         raise ValueError(f"Can't find a valid checkpoint at {masked_text(str(source))}") from None
     if found.given is None:
-        return found if request == "resume" else Start()
+        return found if request == "resume" else Point()
     # A finished run goes back again, as with the stock class, unless that was this script's doing.
     is_done = choice.action == "result" and not choice.was_cut_short and request == "resume"
     if choice.action != "new" and (source is not None or is_applied) and not is_done:
-        return Start()
+        return Point()
     if choice.moved_to and found.taken_over and _is_inside(found.taken_over, output_dir):
         name = os.path.basename(found.taken_over.rstrip("/"))
         found.taken_over = os.path.join(output_dir, choice.moved_to, name)
@@ -98,7 +100,52 @@ def choose(
     return found
 
 
-def _named(resume: str, output_dir: str, snapshotter: Snapshotter) -> Start:
+def folder_for_a_subclass(point: Point, directory: RunDirectory, beside: str | None) -> str | None:
+    """The snapshot has all that we know of, but a subclass may have put more in its folder.
+
+    A run that simply goes on is taken back to its newest snapshot that has a folder. `beside` is
+    where the folders are, if no snapshot commits them.
+    """
+
+    def folder_of(file: tsf.File) -> str | None:
+        if (folder := directory.folder_of(file)) or beside is None:
+            return folder
+        folder = os.path.join(beside, f"checkpoint-{file.load('loop', 'step')}")
+        return folder if os.path.isdir(folder) else None
+
+    for step in [None] if point != Point() else reversed(directory.steps()):
+        if step is not None:
+            directory.rewind(step)
+        if (folder := _read(point, directory, folder_of)) is not None:
+            return str(folder)
+    if steps := tsf.Checkpoints(directory.name, readonly=True).steps():
+        directory.rewind(steps[-1])
+    if steps or point.elsewhere:
+        notify("The snapshot has no checkpoint folder, so the subclass's loading does not run.")
+    return None
+
+
+def saved_batch_size(point: Point, directory: RunDirectory) -> int | None:
+    """What `auto_find_batch_size` had found."""
+    if point.taken_over is not None:
+        path = os.path.join(point.taken_over, _STATE)
+        size = transformers.TrainerState.load_from_json(path).train_batch_size
+    else:
+        size = _read(point, directory, lambda one: one.lazy().get("trainer", {}).get("batch_size"))
+    return int(size) if size else None
+
+
+def _read(point: Point, directory: RunDirectory, function: Callable[[tsf.File], Any]) -> Any:
+    """Look at the snapshot that the run will go on from."""
+    if point.elsewhere is not None:
+        with tsf.open(point.elsewhere) as file:
+            return function(file)
+    if point.back_to is not None:
+        directory.rewind(point.back_to)
+    return directory.read(function)
+
+
+def _named(resume: str, output_dir: str, snapshotter: Snapshotter) -> Point:
     own, location = snapshotter.directory.name, _as_step(resume)
     if _is_inside(resume, output_dir) and _step_of(resume) in snapshotter.directory.steps():
         location = f"{os.fspath(snapshotter.options.directory)}@{_step_of(resume)}"
@@ -106,10 +153,10 @@ def _named(resume: str, output_dir: str, snapshotter: Snapshotter) -> Start:
     shards = Path(resume, "model.safetensors.index.json")
     with suppress(tsf.CorruptFile) if shards.exists() else nullcontext():
         if _is_own(file := _snapshot_at(location), own):
-            return Start(back_to=os.path.basename(file or ""), given=location)
+            return Point(back_to=os.path.basename(file or ""), given=location)
         if file is not None:
-            return Start(elsewhere=location, given=location)
-    return Start(taken_over=resume, given=resume)
+            return Point(elsewhere=location, given=location)
+    return Point(taken_over=resume, given=resume)
 
 
 def _is_own(file: str | None, directory: str) -> bool:

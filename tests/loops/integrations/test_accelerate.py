@@ -211,6 +211,22 @@ def test_the_snapshot_holds_the_weights_of_its_call_whatever_follows(tmp_path):
     assert [int(one["step"]) for one in resumed.optimizer.state.values()] == [3, 3]
 
 
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_scheduler_or_an_average_that_no_checkpoint_holds_is_named_once(tmp_path, is_registered):
+    script, schedulers = Script(), torch.optim.lr_scheduler
+    warm_up = schedulers.LinearLR(script.optimizer)
+    chained = schedulers.ChainedScheduler([warm_up])
+    shadow, ema = torch.optim.swa_utils.AveragedModel(script.model), copy.deepcopy(script.model)
+    schema = nn.Linear(1, 1)  # noqa: F841 (a frozen helper, whose name only looks alike)
+    script.train(2)
+    if is_registered:
+        script.accelerator.register_for_checkpointing(chained, shadow, ema)
+    else:
+        with pytest.warns(loops.Notice, match="script: chained, ema, shadow, warm_up\\. "):
+            script.accelerator.save_state(tmp_path)
+    script.accelerator.save_state(tmp_path)
+
+
 SAVES_AND_ENDS = """
 import resource, signal, sys, torch
 from loops.integrations.accelerate import Accelerator
