@@ -82,6 +82,10 @@ class CSV(LogFile):
     When a run goes back to a snapshot, the rows of later steps are taken out, so that the file has
     each step once. Another run's log at the path is renamed, as from log.csv to log.run-1.csv.
 
+    A spreadsheet may save the file, even during the run, with commas, semicolons or tabs, in any
+    order and with further columns. It needs UTF-8, one header line and decimal points. A name that
+    a spreadsheet would take for a formula gets a `'` in front.
+
     Args:
         path: A local file. One that is not such a log is a `ValueError` when the run starts.
         every_steps: The steps between rows. On a GPU, each row waits for the device.

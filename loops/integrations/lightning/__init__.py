@@ -48,7 +48,9 @@ _UNSUPPORTED = {
 class Trainer(pl.Trainer):
     """`lightning.Trainer`, whose `fit` goes on with the same run if that is unfinished, exactly.
 
-    On a stop signal, `fit` saves after the step and raises `loops.Interrupted`.
+    On a stop signal, `fit` saves after the step and raises `loops.Interrupted`. As in Lightning, a
+    resume in mid-epoch does not call `on_train_epoch_start` again, unless that hook sets something
+    that no snapshot can hold, such as an open file.
 
     Args:
         snapshots: A directory, or `loops.Snapshots`. Without it, this is Lightning's own trainer.
