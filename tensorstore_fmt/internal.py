@@ -25,9 +25,9 @@ from .format.loop_record import (
     Score,
     Stage,
     require_loop,
-    select_weights,
     trainer_of,
 )
+from .format.weights import select_weights
 from .frameworks import (
     CHECKPOINTED,
     COMPILED,

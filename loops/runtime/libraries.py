@@ -45,14 +45,13 @@ def methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
                 yield name, function
 
 
-def globals_in(code: types.CodeType) -> Iterator[str]:
+@lru_cache(maxsize=4096)
+def globals_in(code: types.CodeType) -> tuple[str, ...]:
     """The names of the module's variables that a function reads or sets."""
-    for one in dis.get_instructions(code):
-        if one.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"):
-            yield one.argval
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from globals_in(inner)
+    kinds = ("LOAD_GLOBAL", "STORE_GLOBAL")
+    uses = (one for one in dis.get_instructions(code) if one.opname in kinds)
+    inner = (one for one in code.co_consts if isinstance(one, types.CodeType))
+    return (*(one.argval for one in uses), *(name for one in inner for name in globals_in(one)))
 
 
 def closure_of(function: types.FunctionType) -> dict[str, Any]:

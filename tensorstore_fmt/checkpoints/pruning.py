@@ -17,16 +17,9 @@ from ..errors import Locked, Mismatch
 from ..file import File, folder_files
 from ..format.encoding import encode_tree
 from ..format.folders import Folder
-from ..format.loop_record import (
-    Progress,
-    Stage,
-    pruned_from,
-    require_loop,
-    select_weights,
-    step_with,
-    trainer_of,
-)
+from ..format.loop_record import Progress, Stage, pruned_from, require_loop, trainer_of
 from ..format.tree import total_bytes
+from ..format.weights import select_weights, step_with
 from . import history, kept
 from .directory import Directory
 from .folders import Folders

@@ -10,16 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from .. import storage
 from ..errors import CorruptFile, Mismatch, warn
 from ..file import File, open_file, show_only
-from ..format.loop_record import (
-    pruned_from,
-    read_loop,
-    refuse_if_pruned,
-    require_loop,
-    select_weights,
-    step_with,
-    trainer_of,
-    why_absent,
-)
+from ..format.loop_record import pruned_from, read_loop, refuse_if_pruned, require_loop, trainer_of
+from ..format.weights import select_weights, step_with, why_absent
 from ..restore.matching import PARTLY_FILLED
 from ..storage import Location, Store
 from . import history

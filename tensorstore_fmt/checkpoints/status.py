@@ -11,15 +11,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..errors import Error
-from ..format.loop_record import (
-    FinalWeights,
-    Progress,
-    Score,
-    Stage,
-    read_loop,
-    step_with,
-    trainer_of,
-)
+from ..format.loop_record import FinalWeights, Progress, Score, Stage, read_loop, trainer_of
+from ..format.weights import step_with
 from ..runtime.threads import map_on_threads
 from ..storage import Location, Store
 from ..storage.local import LocalStore

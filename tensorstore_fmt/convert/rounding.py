@@ -8,8 +8,8 @@ from typing import Any
 from ..errors import UnsupportedValue, some
 from ..foreign import model_files
 from ..foreign.document import is_tensor, notify
+from ..format.casting import cast
 from ..format.descriptors import FLOATS, ScalarType, numpy_dtype
-from ..format.loop_record import cast
 from ..format.tensors import LazyTensor, blocks
 from ..format.tree import map_tensors, name_of, show, walk
 

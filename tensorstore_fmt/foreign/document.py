@@ -12,7 +12,6 @@ from ..checkpoints.resolve import Resolved
 from ..errors import Mismatch, UnsupportedValue, some, warn
 from ..file import File
 from ..format.descriptors import Compress, ScalarType
-from ..format.loop_record import select_weights
 from ..format.manifest import FormatViolation, Replicas, is_location
 from ..format.tensors import LazyTensor, Source, blocks
 from ..format.tree import (
@@ -26,6 +25,7 @@ from ..format.tree import (
     total_bytes,
     walk,
 )
+from ..format.weights import select_weights
 from ..pipeline.bases import ABSENT, BaseOpener, refuse_if_base
 from ..runtime.threads import check_cancelled, shielded
 from ..storage import Location, OutputStream, Reader, Store, WriteOptions

@@ -8,14 +8,8 @@ from typing import Any
 
 from ..errors import Mismatch, warn
 from ..file import folder_files
-from ..format.loop_record import (
-    Stage,
-    has_only_weights,
-    is_snapshot,
-    read_loop,
-    select_weights,
-    trainer_of,
-)
+from ..format.loop_record import Stage, has_only_weights, is_snapshot, read_loop, trainer_of
+from ..format.weights import select_weights
 from ..pipeline.folder_files import FolderFiles
 from ..storage import Location
 from .document import Document, Input, pick_weights

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 from ..errors import CorruptFile
 from ..format import header, manifest
-from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType
+from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType, aligned
 from ..format.tensors import Contiguous
 from ..runtime import core
 from ..runtime.memory import Scratch
@@ -21,6 +21,8 @@ from ..storage.readers import BufferReader, LocalReader
 
 # Where short reads jump about, a chunk that they have met is next read by blocks of this size.
 _BLOCK_BYTES = 32 << 10
+# A chunk of more tensors than this is quicker to read whole, and then to copy from.
+_MOST_PARTS = 64
 
 
 class Sink(Protocol):
@@ -123,7 +125,7 @@ class ChunkReader:
         # From a disk, little enough at a time to stay in the processor's cache for its checksum.
         size = CHUNK_BYTES if self.reader.requests == 1 else self.reader.window
         for chunks in self._neighbours(window.chunks, size):
-            if len(chunks) == 1 and self._read_in_place(chunks.start, window, verify):
+            if len(chunks) == 1 and self._read_in_place(chunks.start, window, verify, streaming):
                 continue
             base = self._offsets[chunks.start]
             reader = self.reader if window.mapped is None else BufferReader(window.mapped)
@@ -132,17 +134,19 @@ class ChunkReader:
                     stored = data[self._offsets[chunk] - base : self._offsets[chunk + 1] - base]
                     self._deliver(chunk, stored, window.pieces[chunk], verify, streaming, scratch)
 
-    def _read_in_place(self, chunk: int, window: "Window", verify: bool) -> bool:
-        """Read a raw chunk of a local file straight into its tensor, which spares a copy."""
-        length, _, codec, checksum, _ = self.manifest.chunks[chunk]
-        whole = _memory_for(window.pieces[chunk], length)
-        if codec != RAW or whole is None or type(self.reader) is not LocalReader:
+    def _read_in_place(self, chunk: int, window: "Window", verify: bool, is_large: bool) -> bool:
+        """Read a raw chunk of a local file straight into its tensors, which spares a copy."""
+        (length, _, codec, checksum, _), pieces = self.manifest.chunks[chunk], window.pieces[chunk]
+        if codec != RAW or type(self.reader) is not LocalReader:
             return False
-        self.reader.fill(self._offsets[chunk], whole)
-        if verify and core.checksum(whole) != checksum:
-            whole[:] = bytes(length)  # No damaged byte may stay in a tensor.
-            raise self._damaged(chunk, "fails its checksum")
-        return True
+        if (parts := _memory_for_all(pieces, length, _MOST_PARTS if is_large else 1)) is None:
+            return False
+        self.reader.fill(self._offsets[chunk], *parts)
+        if not verify or core.checksum(*parts) == checksum:
+            return True
+        for part in parts:
+            part[:] = bytes(len(part))  # No damaged byte may stay in a tensor.
+        return False  # Only a private copy tells damage from targets that overlap.
 
     def read_part(self, extent: Extent, cache: ChunkCache) -> bool:
         """Serve a lone, short read, which is likely one of many. False if it is not short."""
@@ -302,6 +306,19 @@ def _memory_for(pieces: list[_Piece], length: int) -> memoryview | None:
     if len(pieces) == 1 and count == length >= core.SHORTEST and type(sink) is Contiguous:
         return sink.memory[at : at + length]
     return None
+
+
+def _memory_for_all(pieces: list[_Piece], length: int, most: int) -> list[memoryview] | None:
+    """The parts of up to so many tensors, and their padding, that make up a whole chunk."""
+    parts: list[memoryview] = []
+    end = 0
+    for start, count, sink, at in pieces if len(pieces) <= most else ():
+        if start != end or type(sink) is not Contiguous:
+            return None
+        parts.append(sink.memory[at : at + count])
+        if (end := start + aligned(count)) > start + count:
+            parts.append(memoryview(bytearray(end - start - count)))
+    return parts if end == length >= core.SHORTEST and (most > 1 or len(parts) == 1) else None
 
 
 def _scatter(data: memoryview, pieces: list[_Piece]) -> None:

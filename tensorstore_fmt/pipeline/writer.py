@@ -51,7 +51,7 @@ def write_file(
     before_commit: Callable[[], object] = lambda: None,
     base: BaseAt | None = None,
 ) -> Written:
-    """Commit a `.tsf` file. Every save, pack, conversion and shard is written by this function."""
+    """Commit what `write_stream` gives to a path."""
     size = sum(source.nbytes for source in encoded.sources if type(source) is not Reference)
     options = WriteOptions(durable, exclusive, size)
 
@@ -85,7 +85,7 @@ def write_stream(
     clock: tuple[float, float] | None = None,
     base: Base | None = None,
 ) -> Written:
-    """The bytes of `write_file`, to an output that the caller owns."""
+    """Encode a `.tsf` file to an output that the caller owns. Nothing else encodes one."""
     lists, numbers, copies = _lay_out(encoded.sources, encoded.groups)
     own = [source for source in encoded.sources if not isinstance(source, Reference)]
     compress = checked_compress(compress) or base is not None

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
+from ..format.casting import cast
 from ..format.descriptors import FLOATS, ScalarType
-from ..format.loop_record import cast
 from ..format.tensors import LazyTensor, same_bytes
 from ..format.tree import (
     MAPPINGS,

@@ -8,7 +8,7 @@ import os
 import threading
 from typing import Protocol
 
-from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_intdigest
 
 from ..errors import Error, warn
 from . import memory
@@ -151,8 +151,13 @@ def in_use() -> Core:
     return _in_use[0]
 
 
-def checksum(data: memoryview) -> int:
-    """XXH3-64."""
+def checksum(data: memoryview, *more: memoryview) -> int:
+    """XXH3-64 of these bytes, one part after another."""
+    if more:
+        running = xxh3_64(data)
+        for part in more:
+            running.update(part)
+        return running.intdigest()
     return xxh3_64_intdigest(data) if len(data) < SHORTEST else checksum_of(in_use().digest(data))
 
 

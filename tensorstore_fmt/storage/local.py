@@ -107,7 +107,7 @@ class LocalStore:
         sync_directory(directory)
 
     def lock(self, directory: str) -> Callable[[], None]:
-        release = locks.hold_directory(directory)
+        release = locks.LocalOwner(directory)
         try:
             _try_a_commit(directory)
         except BaseException:

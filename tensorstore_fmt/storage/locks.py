@@ -115,7 +115,8 @@ class Owner(ABC):
 class LocalOwner(Owner):
     """The owner of a directory on a file system. Calling it frees the directory.
 
-    Its lock ends with its process. Some file systems have none, and some have one for each node.
+    Making one raises `Locked` if another has the lock, which ends with its process. Some file
+    systems have none, and some have one for each node.
     """
 
     def __init__(self, directory: str) -> None:
@@ -222,11 +223,6 @@ class LocalOwner(Owner):
         with suppress(PermissionError):
             return self._is_linked() and self._owner()[2] not in ("", str(self._inode))
         return False
-
-
-def hold_directory(directory: str) -> LocalOwner:
-    """Become the directory's one writer, or raise `Locked`. Returns what releases it."""
-    return LocalOwner(directory)
 
 
 def _may_be_dead(owner: str, descriptor: int) -> bool:

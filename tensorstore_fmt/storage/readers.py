@@ -59,14 +59,14 @@ class LocalReader:
         """The bytes may have no checksum, so a file that has been written to is refused."""
 
         def read(file: io.FileIO) -> None:
-            self._fill(file, offset, out)
+            self._fill(file, offset, [out])
             self._require_same(os.fstat(file.fileno()))
 
         self._use(read)
 
-    def fill(self, offset: int, out: memoryview) -> None:
+    def fill(self, offset: int, *parts: memoryview) -> None:
         """For bytes that have a checksum, which a `touch` of the file must not make unreadable."""
-        self._use(lambda file: self._fill(file, offset, out))
+        self._use(lambda file: self._fill(file, offset, list(parts)))
 
     @contextmanager
     def view(self, offset: int, length: int, scratch: memory.Scratch) -> Iterator[memoryview]:
@@ -122,32 +122,35 @@ class LocalReader:
         if _stamp(status) != self._stamp:
             raise OSError(errno.ESTALE, "It was changed while it was being read. Open it again")
 
-    def _fill(self, file: io.FileIO, offset: int, out: memoryview) -> None:
-        if len(out) < _SMALL or sys.platform != "linux":
-            self._read(file, offset, out)
+    def _fill(self, file: io.FileIO, offset: int, parts: list[memoryview]) -> None:
+        end = offset + sum(map(len, parts))
+        if end - offset < _SMALL or sys.platform != "linux":
+            self._read(file, offset, end, parts)
             return
         # For a file that is cached, reading ahead would take a quarter of the time.
         blocks, reads_ahead = _blocks_from_disk(), self._is_on_disk or not self._read_ahead
-        for start in range(offset - offset % _READ_AHEAD, offset + len(out), _READ_AHEAD):
+        for start in range(offset - offset % _READ_AHEAD, end, _READ_AHEAD):
             if reads_ahead and start not in self._read_ahead:
                 _read_ahead(file, start, min(_READ_AHEAD, self.size - start))
                 self._read_ahead.add(start)
-        self._read(file, offset, out)
+        self._read(file, offset, end, parts)
         if _blocks_from_disk() != blocks:
             self._is_on_disk = True
 
-    def _read(self, file: io.FileIO, offset: int, out: memoryview) -> None:
-        while out:
+    def _read(self, file: io.FileIO, offset: int, end: int, parts: list[memoryview]) -> None:
+        while offset < end:
             if hasattr(os, "preadv"):
-                count = os.preadv(file.fileno(), [out], offset)
+                count = os.preadv(file.fileno(), parts, offset)
             else:
                 with self._lock:
                     file.seek(offset)
-                    count = file.readinto(out) or 0
+                    count = file.readinto(parts[0]) or 0
             if not count:
                 raise self._cut_short()
-            offset += count
-            out = out[count:]
+            if (offset := offset + count) < end:
+                while count >= len(parts[0]):
+                    count -= len(parts.pop(0))
+                parts[0] = parts[0][count:]
 
     def _cut_short(self) -> CorruptFile:
         return CorruptFile(f"{self.name} was cut short while it was being read.")

@@ -212,7 +212,7 @@ class Ownership(locks.Owner):
         if token and _lives_here(token):
             raise locks.in_use(directory, owner)
         os.mkdir(_liveness_lock(self._token))
-        self._unlock = locks.hold_directory(_liveness_lock(self._token))
+        self._unlock = locks.LocalOwner(_liveness_lock(self._token))
         try:
             store.put(self._path, self._new_record)
         except BaseException:

@@ -19,7 +19,7 @@ from loops.integrations.accelerate.meeting import all_come
 from loops.integrations.accelerate.passes import PassWatcher
 from loops.integrations.accelerate.starts import Starts
 from loops.integrations.accelerate.stock import run_save
-from loops.integrations.accelerate.unregistered import report_unregistered
+from loops.integrations.accelerate.unregistered import report_unregistered, why_steps_prove_nothing
 from loops.integrations.patching import replaced
 from loops.integrations.prepared import PreparedLoader
 from loops.integrations.stock_files import StockFiles
@@ -261,6 +261,10 @@ class AccelerateHost:
         resumed.finish()
         snapshotter.note_start()
         snapshotter.announce(resumed)
+        if why := ranks.broadcast(
+            None if ranks.rank else why_steps_prove_nothing(self._accelerator)
+        ):
+            snapshotter.check.withhold(why)
         epochs = set(_epochs_in([one.state_dict() for one in self._accelerator._custom_objects]))
         for loader in self._loaders():
             is_at_end = loader.passes.goes_on and loader.end_of_dataloader

@@ -27,16 +27,29 @@ _DEPTH = 3
 
 
 def report_unregistered(accelerator: Any) -> None:
-    """Look at the variables of the script's functions that are running."""
-    found = {
-        id(one): name for name, one in _variables() if _follows_training(accelerator, name, one)
-    }
-    held = _held_by(accelerator) if found else ()
-    if names := sorted(name for address, name in found.items() if address not in held):
+    if names := sorted(_unregistered(accelerator)):
         notify(
             f"No checkpoint holds these variables of the script: {some(names)}. Unless it restores "
             "them by itself, a resume is not exact. Give them to register_for_checkpointing."
         )
+
+
+def why_steps_prove_nothing(accelerator: Any) -> str | None:
+    """A lost scheduler shows in the next steps' bits, but a lost average never does."""
+    found = _unregistered(accelerator).items()
+    names = sorted(name for name, one in found if not isinstance(one, LRScheduler))
+    return f"no checkpoint holds the script's {some(names)}." if names else None
+
+
+def _unregistered(accelerator: Any) -> dict[str, Any]:
+    """Those among the variables of the script's functions that are running, by name."""
+    found = {
+        id(one): (name, one)
+        for name, one in _variables()
+        if _follows_training(accelerator, name, one)
+    }
+    held = _held_by(accelerator) if found else ()
+    return dict(pair for address, pair in found.items() if address not in held)
 
 
 def _follows_training(accelerator: Any, name: str, value: Any) -> bool:

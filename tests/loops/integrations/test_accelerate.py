@@ -227,6 +227,27 @@ def test_a_scheduler_or_an_average_that_no_checkpoint_holds_is_named_once(tmp_pa
     script.accelerator.save_state(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:No checkpoint holds")
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_a_resume_that_may_have_lost_an_average_is_not_verified(tmp_path, is_registered):
+    def start(resumes):
+        script = Script()
+        ema = copy.deepcopy(script.model)
+        if is_registered:
+            script.accelerator.register_for_checkpointing(ema)
+        if resumes:
+            script.accelerator.load_state(tmp_path)
+        for step, batch in enumerate(script.loader):
+            script.train(loader=[batch])
+            if step == 1 and not resumes:
+                script.accelerator.save_state(tmp_path)
+        script.accelerator.end_training()
+        return script.accelerator.resume_verified
+
+    start(resumes=False)
+    assert start(resumes=True) is (is_registered or None)
+
+
 SAVES_AND_ENDS = """
 import resource, signal, sys, torch
 from loops.integrations.accelerate import Accelerator

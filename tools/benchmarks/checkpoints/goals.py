@@ -42,9 +42,9 @@ def _peak_memory(table: Table) -> float:
 def goals(on_gpu: bool) -> Iterator[Goal]:
     for state, size in (("float32", 0.84), ("bfloat16", 0.675)):
         for measure, plain, compressed in (
-            ("save", 1.2, 1.7),
-            ("restore from disk", 1.15, 1.4),
-            ("restore again", 1, 0.9),
+            ("save", 2.2, 2.8),
+            ("restore from disk", 2, 2),
+            ("restore again", 1.1, 0.9),
         ):
             measure = f"{state}: {measure}"
             yield Goal(
@@ -53,7 +53,7 @@ def goals(on_gpu: bool) -> Iterator[Goal]:
             figure = _speed(measure, OURS_COMPRESSED, PEERS)
             yield Goal(f"{measure}, compressed, speed over the fastest peer", figure, compressed)
         figure = _speed(f"{state}: save", OURS_COMPRESSED, (OURS,))
-        yield Goal(f"{state}: save, compressed, speed over our plain save", figure, 1)
+        yield Goal(f"{state}: save, compressed, speed over our plain save", figure, 1.25)
         for measure in (f"{state}: encode", f"{state}: decode"):
             figure = _speed(measure, OURS_COMPRESSED, ("ZipNN",))
             yield Goal(f"{measure}, speed over ZipNN", figure, 5)
