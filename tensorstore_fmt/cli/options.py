@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 import typer
 
 from ..foreign import formats
-from ..format import loop_record
+from ..format.weights import CHOICES
 
 
 def _choices(name: str, values: Iterable[str]) -> Any:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     Format: TypeAlias = str
     Which: TypeAlias = str
 else:
-    Format, Which = _choices("Format", formats.TARGETS), _choices("Which", loop_record.CHOICES)
+    Format, Which = _choices("Format", formats.TARGETS), _choices("Which", CHOICES)
 
 
 def path(metavar: str, text: str) -> Any:

@@ -34,7 +34,7 @@ def compress_chunk(
         if len(changes) < _WORTH_A_BASE * sum(map(len, parts)):
             codec, parts = DIFFERENCES, [changes]
     end = 0
-    for part in map(memoryview, parts):
+    for part in [memoryview(one) for one in parts]:
         if codec != EXPONENTS or part.obj is not out.obj:
             memory.copy(out[end : end + len(part)], part)
         end += len(part)

@@ -261,9 +261,8 @@ class AccelerateHost:
         resumed.finish()
         snapshotter.note_start()
         snapshotter.announce(resumed)
-        if why := ranks.broadcast(
-            None if ranks.rank else why_steps_prove_nothing(self._accelerator)
-        ):
+        why = None if ranks.rank else why_steps_prove_nothing(self._accelerator)
+        if why := ranks.broadcast(why):
             snapshotter.check.withhold(why)
         epochs = set(_epochs_in([one.state_dict() for one in self._accelerator._custom_objects]))
         for loader in self._loaders():
