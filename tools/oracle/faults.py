@@ -7,10 +7,10 @@ from functools import partial
 from unittest import mock
 
 import loops
-from loops.data import repeats
 from loops.data.comparison import Comparison
 from loops.data.epochs import EpochSetter
 from loops.data.order import Order
+from loops.data.stream import Loaded
 from loops.engine import criteria, listeners
 from loops.machine.transitions import Rules
 from loops.runtime import ranks
@@ -76,7 +76,7 @@ FAULTS = {
     "a sampler is drawn ahead": partial(mock.patch.object, Order, "is_fixed", _FIXED, create=True),
     "set_epoch is always called": _patches((EpochSetter, "__call__", _always_set)),
     "a resumed stream repeats its first epoch": _patches(
-        (repeats.Loaded, "is_repeated", lambda self, now: True)
+        (Loaded, "is_repeated", lambda self, now: True)
     ),
     "a pass goes on after a break": _patches(
         (loops.ResumableLoader, "_can_be_left", lambda self: False)

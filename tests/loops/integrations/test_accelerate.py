@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import accelerate
@@ -227,7 +228,6 @@ def test_a_scheduler_or_an_average_that_no_checkpoint_holds_is_named_once(tmp_pa
     script.accelerator.save_state(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:No checkpoint holds")
 @pytest.mark.parametrize("is_registered", [False, True])
 def test_a_resume_that_may_have_lost_an_average_is_not_verified(tmp_path, is_registered):
     def start(resumes):
@@ -244,6 +244,7 @@ def test_a_resume_that_may_have_lost_an_average_is_not_verified(tmp_path, is_reg
         script.accelerator.end_training()
         return script.accelerator.resume_verified
 
+    warnings.filterwarnings("ignore", "No checkpoint holds")
     start(resumes=False)
     assert start(resumes=True) is (is_registered or None)
 
