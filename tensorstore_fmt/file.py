@@ -24,21 +24,40 @@ from .storage import Store
 
 
 class Slice:
-    """Index it as a tensor, with integers, slices and `...`, to read just those elements."""
+    """Index it as a tensor, to read just those elements.
+
+    It takes integers, slices and `...`, and for the first dimension also a list, an array or a
+    tensor of rows.
+    """
 
     def __init__(self, tensor: LazyTensor, begin: Callable[[], ReadPlan]) -> None:
-        self.dims = tensor.dims
+        self.dims = self.shape = tensor.dims
         self.data_type = tensor.data_type
         self._tensor = tensor
         self._begin = begin
 
     def __getitem__(self, index: Any) -> Any:
-        selection, kept = _select(self.dims, index if isinstance(index, tuple) else (index,))
+        index = index if isinstance(index, tuple) else (index,)
+        if index and (type(first := index[0]) is list or getattr(first, "ndim", 0) == 1):
+            return self._rows(first if type(first) is list else first.tolist(), index[1:])
+        selection, kept = _select(self.dims, index)
         reads = self._begin()
         reads.reserve(prod(boxes.shape(selection)) * self.data_type.itemsize)
         result = reads.new(self._tensor, selection)
         reads.run()
         return result.reshape(kept) if len(kept) < len(selection) else result
+
+    def _rows(self, rows: list[Any], rest: tuple[Any, ...]) -> Any:
+        if any(type(row) is not int and not hasattr(row, "__index__") for row in rows):
+            raise IndexError("A list of rows must hold integers.")
+        shape = len(rows), *_select(self.dims, (slice(0), *rest))[1][1:]
+        reads = self._begin()
+        reads.reserve(prod(shape) * self.data_type.itemsize)
+        result = reads.empty(self._tensor, shape)
+        # In the file's order, neighbouring rows are read from a chunk that was checked once.
+        for position in sorted(range(len(rows)), key=rows.__getitem__):
+            result[position] = self[(rows[position], *rest)]
+        return result
 
 
 def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, list[int]]:
@@ -55,8 +74,13 @@ def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, l
             if axis.step < 0:
                 raise IndexError("A slice's step must be positive. Read it, and then flip it.")
             kept.append(len(axis))
-        elif isinstance(item, bool) or not hasattr(item, "__index__"):
-            raise IndexError(f"Index with integers, slices and `...`, not {type(item).__name__}.")
+        elif (
+            isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", None)
+        ):
+            raise IndexError(
+                "Index with integers, slices and `...`, or with rows in the first dimension, not "
+                f"with this {type(item).__name__}."
+            )
         elif -size <= (position := operator.index(item)) < size:
             axis = range(position % size, position % size + 1)
         else:
@@ -101,6 +125,10 @@ class File:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __contains__(self, key: Any) -> bool:
+        root = tree.unwrapped(self._tree)
+        return isinstance(root, dict) and key in root
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """A notebook shows what `tsf inspect` would."""
@@ -197,7 +225,8 @@ class File:
             device, framework: As for `tsf.load`.
 
         Returns:
-            An object to index with integers, slices and `...`, which reads just those elements.
+            An object with a `shape`. Indexing it with integers, slices and `...`, or with a list
+            of rows, reads just those elements.
         """
         tensor = self._of_rank(keys)
         if not isinstance(tensor, LazyTensor):
@@ -206,7 +235,7 @@ class File:
 
     def verify(self) -> None:
         """Check every byte of this file and of the files that it refers to."""
-        self._files.read(dict.fromkeys(("", *self._files.locations)))
+        self._files.verify()
         if self._files.folder is not None:
             self._files.folder.verify()
         sparse = (found for found in tree.walk(self._tree) if type(found[1]) is Sparse)

@@ -17,7 +17,8 @@ from ..errors import Error
 from ..file import File
 from ..foreign.document import byte_counter
 from ..foreign.files import as_file
-from ..foreign.formats import DCP_METADATA, MAIN_FILES, opener_of, read_at
+from ..foreign.formats import MAIN_FILES, opener_of, read_at
+from ..format import header
 from ..pipeline.stored import FileSet
 from ..runtime.memory import Scratch
 from ..storage import Reader, Store
@@ -97,11 +98,12 @@ def _files(location: str) -> tuple[list[str], bool]:
 
 
 def _verify(store: Store, path: str, base: str | None) -> None:
-    if path.endswith(DCP_METADATA):
+    reader = store.open_reader(path)
+    if header.other_format(reader.read(0, min(reader.size, header.HEADER_BYTES))):
+        reader.close()
         with ExitStack() as opened, as_file(read_at(opened, Resolved(store, path)), opened) as file:
             file.verify()
         return
-    reader = store.open_reader(path)
     with terminal.progress("Checking") as show:
         sizes = [reader.size]
         advance = byte_counter(lambda done: show(done, sum(sizes)))

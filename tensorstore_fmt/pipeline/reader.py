@@ -6,7 +6,7 @@ from array import array
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple, Protocol
 
 from ..errors import CorruptFile
@@ -15,7 +15,7 @@ from ..format.descriptors import CHUNK_BYTES, RAW, BaseRanges, ScalarType, align
 from ..format.tensors import Contiguous
 from ..runtime import core
 from ..runtime.memory import Scratch
-from ..runtime.threads import OrderedPool, cores
+from ..runtime.threads import OrderedPool, cores, map_on_threads
 from ..storage import Reader
 from ..storage.readers import BufferReader, LocalReader
 
@@ -47,7 +47,7 @@ class ChunkCache(threading.local):
 
     def __init__(self) -> None:
         self.scratch = Scratch()
-        self.key: tuple[int, bytes, int] | None = None
+        self.key: tuple[int, bytes, int, bool] | None = None
 
 
 class DamagedChunk(CorruptFile):
@@ -95,6 +95,20 @@ class ChunkReader:
         _version(self.reader)
         return [(header.HEADER_BYTES, self.end - header.HEADER_BYTES, None, 0)]
 
+    def damaged_chunks(self) -> list[DamagedChunk]:
+        """An error for each chunk that cannot be read."""
+
+        def problems(chunk: int) -> list[DamagedChunk]:
+            window = Window(self, range(chunk, chunk + 1), {chunk: [(0, 0, None, 0)]})
+            try:
+                self.read(window, True, False, Scratch())
+            except DamagedChunk as error:
+                return [error.with_traceback(None)]
+            return []
+
+        chunks = range(len(self.manifest.chunks))
+        return list(chain(*map_on_threads(problems, chunks, self.reader.threads)))
+
     def windows(
         self, extents: Iterable[Extent], mapped: memoryview | None = None
     ) -> list["Window"]:
@@ -106,7 +120,7 @@ class ChunkReader:
     def stream(self, extents: Iterable[Extent], cache: ChunkCache) -> None:
         """Read on the calling thread alone, which keeps the last chunk."""
         for chunk, wanted in self._cut(extents).items():
-            _scatter(self._cached(chunk, cache), wanted)
+            _scatter(self._cached(chunk, True, cache), wanted)
 
     def gather(self, ranges: BaseRanges, length: int, verify: bool, scratch: Scratch) -> memoryview:
         """As a base: these ranges of its data with zeros between them, read on this thread."""
@@ -148,18 +162,23 @@ class ChunkReader:
             part[:] = bytes(len(part))  # No damaged byte may stay in a tensor.
         return False  # Only a private copy tells damage from targets that overlap.
 
-    def read_part(self, extent: Extent, cache: ChunkCache) -> bool:
+    def read_part(self, extent: Extent, verify: bool, cache: ChunkCache) -> bool:
         """Serve a lone, short read, which is likely one of many. False if it is not short."""
         address, count, sink, at = extent
         chunk = bisect_right(self._addresses, address) - 1
-        start, length = address - self._addresses[chunk], self.manifest.chunks[chunk].length
+        length, _, codec, _, _ = self.manifest.chunks[chunk]
+        start = address - self._addresses[chunk]
         if sink is None or start + count > length or count == length or count > CHUNK_BYTES // 2:
             return False
         last = cache.key[2] if cache.key and cache.key[1] == self.digest else None
-        if last == chunk or (data := self._from_blocks(chunk, start, count, cache.scratch)) is None:
-            whole = self._cached(chunk, cache)
+        if codec == RAW and not verify and self.reader.requests == 1:
+            data = self._raw(chunk, start, start + count, cache.scratch)
+        elif last != chunk and (checked := self._from_blocks(chunk, start, count, cache.scratch)):
+            data = checked
+        else:
+            whole = self._cached(chunk, verify, cache)
             data = whole[start : start + count]
-            if last not in (None, chunk - 1, chunk) and self.manifest.chunks[chunk].codec == RAW:
+            if verify and codec == RAW and last not in (None, chunk - 1, chunk):
                 self._blocks[chunk] = _checksums_of_blocks(whole)
         sink.write(at, data)
         return True
@@ -173,19 +192,28 @@ class ChunkReader:
         first, stop = start // _BLOCK_BYTES, -(-(start + count) // _BLOCK_BYTES)
         skipped = first * _BLOCK_BYTES
         end = min(stop * _BLOCK_BYTES, self.manifest.chunks[chunk].length)
-        read = self.reader.fill if type(self.reader) is LocalReader else self.reader.read_into
-        read(self._offsets[chunk] + skipped, data := scratch.get("blocks", end - skipped))
+        data = self._raw(chunk, skipped, end, scratch)
         is_intact = _checksums_of_blocks(data) == checksums[first:stop]
         return data[start - skipped : start - skipped + count] if is_intact else None
 
-    def _cached(self, chunk: int, cache: ChunkCache) -> memoryview:
-        """A chunk's verified bytes, which last until this thread asks for another."""
+    def _raw(self, chunk: int, start: int, end: int, scratch: Scratch) -> memoryview:
+        """A range of a raw chunk, unchecked."""
+        read = self.reader.fill if type(self.reader) is LocalReader else self.reader.read_into
+        read(self._offsets[chunk] + start, data := scratch.get("part", end - start))
+        return data
+
+    def _cached(self, chunk: int, verify: bool, cache: ChunkCache) -> memoryview:
+        """A chunk's bytes, which last until this thread asks for another."""
         out = cache.scratch.get("chunk", length := self.manifest.chunks[chunk].length)
-        if cache.key != (key := (os.getpid(), self.digest, chunk)):
+        if cache.key != (key := (os.getpid(), self.digest, chunk, verify)):
             cache.key = None
-            pieces: dict[int, list[_Piece]]
-            pieces = {chunk: [(0, length, Contiguous((length,), ScalarType.uint8, out), 0)]}
-            self.read(Window(self, range(chunk, chunk + 1), pieces), True, False, cache.scratch)
+            piece: _Piece = (0, length, Contiguous((length,), ScalarType.uint8, out), 0)
+            self.read(
+                Window(self, range(chunk, chunk + 1), {chunk: [piece]}),
+                verify,
+                False,
+                cache.scratch,
+            )
             cache.key = key
         return out
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property, partial
@@ -167,14 +168,26 @@ class FileSet:
 
         locations, requests = list(extents), self.root.reader.requests
         try:
-            only = extents[locations[0]] or [] if verify and len(locations) == 1 else []
-            if len(only) == 1 and self.get(locations[0]).read_part(only[0], self._cache):
+            only = extents[locations[0]] or [] if len(locations) == 1 else []
+            if len(only) == 1 and self.get(locations[0]).read_part(only[0], verify, self._cache):
                 return
             for first in range(0, len(locations), self._most_open):
                 batch = locations[first : first + self._most_open]
                 read_windows(list(chain(*map_on_threads(windows_of, batch, requests))), verify)
         except DamagedChunk as error:
-            raise self._with_names(error) from None
+            raise self._with_names([error]) from None
+
+    def verify(self) -> None:
+        """Check all the data of all the files. An error names the tensors of every bad chunk."""
+        locations = ["", *self._files]
+        try:
+            self.read(dict.fromkeys(locations))
+        except CorruptFile as first:
+            if type(first) is CorruptFile and (
+                errors := [one for at in locations for one in self.get(at).damaged_chunks()]
+            ):
+                raise self._with_names(errors) from None
+            raise
 
     def stream(self, extents: Mapping[str, list[Extent]]) -> None:
         """For many small reads in a row, which keep their last chunk."""
@@ -182,7 +195,7 @@ class FileSet:
             for location, wanted in extents.items():
                 self.get(location).stream(wanted, self._cache)
         except DamagedChunk as error:
-            raise self._with_names(error) from None
+            raise self._with_names([error]) from None
 
     def close(self) -> None:
         self._closed = True
@@ -200,21 +213,27 @@ class FileSet:
                 self._base = bases.open_for_reading(self.root, self._open_beside, self._open_base)
             return self._base
 
-    def _with_names(self, error: DamagedChunk) -> CorruptFile:
-        names = self._tensors_at(error.location, error.addresses)
-        held = f" ({some(names, 4)})" if names else ""
-        return CorruptFile(f"{error}{held}. Tensors in other chunks can be read.")
+    def _with_names(self, errors: list[DamagedChunk]) -> CorruptFile:
+        """The errors of one file are in the order of their chunks."""
+        damaged: defaultdict[str, list[range]] = defaultdict(list)
+        for error in errors:
+            damaged[error.location].append(error.addresses)
 
-    def _tensors_at(self, location: str, addresses: range) -> list[str]:
-        return [
+        def is_hit(place: Place) -> bool:
+            ranges = damaged[place.location]
+            at = bisect_right(ranges, place.start, key=lambda one: one.stop)
+            end = place.start + place.descriptor.byte_length
+            return at < len(ranges) and max(ranges[at].start, place.start) < end
+
+        names = [
             show(path)
             for path, tensor in tensors(self.tree)
             if isinstance(tensor, StoredTensor)
-            for _, place in tensor.shards_in(None)
-            if place.location == location
-            and max(place.start, addresses.start)
-            < min(place.start + place.descriptor.byte_length, addresses.stop)
+            and any(is_hit(place) for _, place in tensor.shards_in(None))
         ]
+        more = f", and {len(errors) - 1:,} more cannot be read" * (len(errors) > 1)
+        held = f" ({some(names, 4)})" if names else ""
+        return CorruptFile(f"{errors[0]}{more}{held}. Tensors in intact chunks can be read.")
 
     def _open_referred(self, location: str) -> ChunkReader:
         name = self.name

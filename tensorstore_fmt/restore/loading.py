@@ -129,12 +129,23 @@ class ReadPlan:
         _require_first_files([tensor], selection)
         return self._new(tensor, selection, self._device)
 
+    def empty(self, like: LazyTensor, dims: tuple[int, ...]) -> Any:
+        """A new tensor for the caller to fill."""
+        _require_first_files([like], None)
+        return self._allocate(like, dims, None, self._device).owner
+
     def _new(self, tensor: LazyTensor, selection: boxes.Box | None, device: Any) -> Any:
         dims = tensor.dims if selection is None else boxes.shape(selection)
         order = tensor.options.order if selection is None else None
+        self.fill(tensor, array := self._allocate(tensor, dims, order, device), selection)
+        return array.owner
+
+    def _allocate(
+        self, tensor: LazyTensor, dims: tuple[int, ...], order: tuple[int, ...] | None, device: Any
+    ) -> LiveTensor:
         framework = frameworks.named(self._framework_of(tensor.options))
         try:
-            array = framework.allocate(dims, tensor.data_type, order, device)
+            return framework.allocate(dims, tensor.data_type, order, device)
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
                 raise
@@ -143,8 +154,6 @@ class ReadPlan:
                 f"There is no memory left for a tensor of {size:,} bytes in {self._name}. "
                 "Load a subtree, or use mmap=True."
             ) from None
-        self.fill(tensor, array, selection)
-        return array.owner
 
     def fill(self, tensor: LazyTensor, target: LiveTensor, selection: boxes.Box | None) -> None:
         """Have `run` fill a live tensor with the selection, or with all of the lazy one."""

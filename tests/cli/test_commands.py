@@ -33,6 +33,21 @@ def test_verify_reports_each_file_and_names_the_damaged_tensor(cli):
     assert "FAILED bad.tsf is damaged" in cli("verify", "bad.tsf").words
 
 
+def test_verify_names_the_tensors_of_every_damaged_chunk(cli):
+    tsf.save({name: torch.ones(1 << 18) for name in "abcdefghijklm"}, "bad.tsf")
+    for chunk in (1, 2, 11):
+        flip("bad.tsf", 100 + (chunk << 20))
+    (found,) = cli("verify", "bad.tsf", "--json").json
+    assert "chunk 1 fails its checksum, and 2 more cannot be read (b, c, l)." in found["error"]
+
+
+def test_verify_checks_the_crcs_of_a_torch_file(cli):
+    torch.save(torch.ones(10_000), "a.pt")
+    assert cli("verify", "a.pt").status == 0
+    flip("a.pt", 20_000)
+    assert cli("verify", "a.pt").status == 1
+
+
 def test_verify_checks_every_snapshot_of_a_run_and_the_data_that_it_refers_to(cli, finished_run):
     shutil.copytree(finished_run[0], "run")
     checked = cli("verify", "run", "--json")

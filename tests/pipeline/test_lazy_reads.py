@@ -80,7 +80,32 @@ def test_a_sharded_tensor_loads_fills_and_packs_as_one(cube, path):
         file.load(1, mmap=True)
 
 
-@pytest.mark.parametrize("index", [9, (0, 0, 0, 0), slice(None, None, -1), [1], None, (..., ...)])
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+@pytest.mark.parametrize("options", [{}, {"compress": True}])
+def test_a_list_of_rows_gives_what_indexing_the_tensor_does(path, kind, options):
+    tsf.save({"rows": (matrix := torch.randn(3000, 300))}, path, **options)
+    for verify in (True, False):
+        with tsf.open(path, verify=verify) as file:
+            rows, chosen = file.slice("rows"), [2999, 3, -2, 3, 1500]
+            assert rows.shape == matrix.shape and "rows" in file and "row" not in file
+            assert_same(rows[kind(chosen)], matrix[chosen])
+            assert_same(rows[kind(chosen), 7], matrix[chosen, 7])
+            assert_same(rows[[], :2], matrix[[], :2])
+
+
+def test_an_unverified_row_takes_only_its_own_bytes(path, bytes_read):
+    tsf.save(matrix := torch.randn(3000, 300), path)
+    with tsf.open(path, verify=False) as file:
+        assert_same(file.slice()[2000], matrix[2000])
+    assert sum(bytes_read) == 1200
+
+
+BAD_ROWS = [[9], [True], [0.5], (0, np.arange(2))]
+
+
+@pytest.mark.parametrize(
+    "index", [9, (0, 0, 0, 0), slice(None, None, -1), None, (..., ...), *BAD_ROWS]
+)
 def test_a_bad_index_is_an_index_error(cube, index):
     with pytest.raises(IndexError):
         cube[0].slice(0)[index]
