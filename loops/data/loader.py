@@ -1,6 +1,9 @@
 """A loader with a position that can be saved."""
 
+import gc
 import operator
+import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
@@ -254,6 +257,26 @@ class ResumableLoader(Generic[B]):
             self._move(own.stood_at)
             self._leaves_at = own.stood_at = None
         self._pass = own
+
+    def _go_on_in_the_script(self) -> None:
+        """After a load in the midst of a script, which has made its iterators again by then.
+
+        Those stand for the saved one. So the next begins a new pass if the script drops them
+        unread, or had dropped that one.
+        """
+        place, was_left, self._was_left = self._position[:2], self._was_left, False
+        if not self._can_be_left():
+            return
+
+        def leave() -> None:
+            is_unread = self._pass is None and self._position[:2] == place
+            if is_unread and not any(one.alive for one in waiting):
+                self._pass = _Pass(evaluates=False, is_left=True)
+
+        holders = () if was_left else gc.get_referrers(self)
+        waiting = [weakref.finalize(v, leave) for v in holders if type(v) is types.GeneratorType]
+        if was_left:
+            leave()
 
     def _advance(self) -> Any:
         """The next batch, or `_END` once the position has moved on to the next epoch."""

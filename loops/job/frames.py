@@ -16,12 +16,16 @@ _MOST_BYTES, _MOST_ITEMS = 1 << 20, 256
 
 
 def values_in(frame: types.FrameType, passing: Collection[str] = ()) -> dict[str, Any]:
-    """Before Python 3.13, a function's frame would keep the `passing` values alive in a dict."""
+    """Before Python 3.13, a function's frame would keep values alive in a dict.
+
+    So that drops the `passing` ones, and generators, whose end may mean that a pass is left.
+    """
     own, code = frame.f_locals, frame.f_code
     hidden = {*code.co_varnames, *code.co_cellvars} if code.co_flags & inspect.CO_OPTIMIZED else ()
     found = {name: one for name, one in frame.f_globals.items() if name not in hidden} | dict(own)
-    for name in passing if hidden and type(own) is dict else ():
-        own.pop(name, None)
+    for name, one in list(own.items()) if hidden and type(own) is dict else ():
+        if name in passing or type(one) is types.GeneratorType:
+            del own[name]
     return found
 
 
@@ -34,6 +38,7 @@ def assign_in(frame: types.FrameType, values: Mapping[str, Any]) -> None:
         (own if is_own or not is_function else frame.f_globals)[name] = value
     if is_function and sys.version_info < (3, 13):  # There, `f_locals` is only a copy.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        values_in(frame)
 
 
 def is_number(value: Any) -> bool:

@@ -91,10 +91,12 @@ class JobHost:
         ranks: RankGroup,
     ) -> None:
         self._attributes, self._place, self._ranks = attributes, place, ranks
+        if self._of_kind(ResumableLoader):  # The script's iterators go on from its position.
+            around.objects = {
+                k: v for k, v in around.objects.items() if not isinstance(v, Iterator)
+            }
         self._around, variables = around, around.objects
         self._options, self._config, self.variables = options, config, dict(variables)
-        if self._of_kind(ResumableLoader):  # The script's iterators go on from its position.
-            self.variables = {k: v for k, v in variables.items() if not isinstance(v, Iterator)}
         self._own_listeners = [one for one in listeners if not is_built_in(one)]
         self.current: Pass | None = None
         """The latest pass of this process."""
@@ -211,6 +213,8 @@ class JobHost:
         resumed.finish()
         for schedule in self._schedules.values():
             schedule.apply()
+        for loader in self._of_kind(ResumableLoader).values():
+            loader._go_on_in_the_script()
 
     def _load(self, file: tsf.File, is_new_branch: bool) -> list[str]:
         notices = [] if self.current is not None else self._compare(file, is_new_branch)
@@ -307,7 +311,7 @@ class JobHost:
                 "buckets": Part(lambda: orders or {}, self._orders.update),
                 "ranks": OfEachRank(
                     {
-                        "objects": {k: _in_place(v) for k, v in rest.items() if k not in shared},
+                        "objects": {k: self._own(v) for k, v in rest.items() if k not in shared},
                         "values": InPlace(self._values, self._load_values),
                         "variables": Part(self._around.state_dict, self._around.load_state_dict),
                         "results": InPlace(
@@ -329,6 +333,11 @@ class JobHost:
                 ),
             },
         }
+
+    def _own(self, value: Any) -> Part:
+        if isinstance(value, ResumableLoader) and self._around.is_done_with(value):
+            return Part(lambda: value.state_dict() | {"left": True}, value.load_state_dict)
+        return _in_place(value)
 
     def _place_as_plain(self) -> Record:
         return {name: one for name, one in vars(self._place).items() if name != "count"}

@@ -7,7 +7,9 @@ It holds the values themselves where setting them again is sure to be right: a p
 totals, and the results that only the code after a loop reads, such as the last loss.
 """
 
+import gc
 import inspect
+import itertools
 import types
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -29,7 +31,7 @@ from loops.runtime.readback import Request
 from loops.runtime.secrets import masked
 from loops.runtime.watch import CONTAINERS, SCALARS, Contents, is_array, is_unchanged
 from loops.state.search import OF_THE_SCRIPT
-from loops.verdict.restored import remedy_for
+from loops.verdict.restored import ITERATOR_REMEDY, remedy_for
 from tensorstore_fmt.internal import some
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
@@ -104,7 +106,7 @@ class Variables:
                 (self._frame, loop.carried, loop.assigned, ""),
                 (frame, own, own, f" in {frame.f_code.co_name}"),
             ]
-        # The script's iterators go on from the position of such a loader.
+        # The script's iterators go on from such a loader's position, unless they keep its batches.
         has_place = any(isinstance(v, ResumableLoader) for v in self._attributes.loaded.values())
         for frame, live, assigned, where in scopes:
             now = values_in(frame, assigned) if live else {}
@@ -112,7 +114,8 @@ class Variables:
                 if self._is_no_loss(name, value := now[name]):
                     continue
                 if _has_a_position(value):
-                    if not has_place and (where or name in loop.named):
+                    goes_on = has_place and type(value) is not itertools.cycle
+                    if not goes_on and (where or name in loop.named):
                         yield name + where, None, True
                 elif name in assigned:
                     yield name + where, _contents_of(value), True
@@ -131,6 +134,16 @@ class Variables:
             return clock_of(name.rstrip("0123456789"), value) is not None
         saved = (*attributes.values.values(), *attributes.loaded.values(), *self._data)
         return id(value) in attributes.held or any(value is one for one in saved)
+
+    def is_done_with(self, loader: ResumableLoader[Any]) -> bool:
+        """Whether a round has ended whose iterator over a loader no later round reads."""
+        loop = self.statement
+        holders = {
+            name
+            for name, one in ({} if self._pass else values_in(self._frame, loop.assigned)).items()
+            if type(one) is types.GeneratorType and id(loader) in map(id, gc.get_referents(one))
+        }
+        return bool(holders) and holders <= loop.assigned - loop.carried
 
     def request(self) -> Request:
         """What `state_dict` reads from devices."""
@@ -206,6 +219,7 @@ class Variables:
             if name in now and (one == _AN_ITERATOR or one != now[name])
         ]
         self._lost = [name for _, name in found]
+        self._told.update(name for kind, name in found if kind == "iterator")
         return found
 
     # Telling the user
@@ -218,9 +232,12 @@ class Variables:
         saved = {name for name in self.results() if not self._outlasts_a_round(name)}
         for name, held, _ in self._watched() if self._first is not None else ():
             bare = name.partition(" ")[0]
-            if held is None or name in self._told or bare in (*self._attributes.values, *saved):
+            if name in self._told or bare in (*self._attributes.values, *saved):
                 continue
-            if name in first and name in self.statement.carried:
+            if held is None:
+                self._told.add(name)
+                notify(f"A resume would begin the iterator {name} again. {ITERATOR_REMEDY}")
+            elif name in first and name in self.statement.carried:
                 names += [name] * (first[name] != _digest_of(held))
             elif bare in self._at_pass and bare in now:
                 outline = _outline_of(now[bare])
@@ -255,6 +272,7 @@ class Variables:
         names = sorted(loop.read_after & {*loop.assigned, *(() if self._pass else self._lost)})
         names = [one for one in names if one not in self._results]
         names = [one for one in names if one not in now or not self._is_no_loss(one, now[one])]
+        names = [one for one in names if not _has_a_position(now.get(one))]
         if names:
             tell: Callable[[str], None] = notify if loop.used_after & now.keys() & {*names} else say
             tell(

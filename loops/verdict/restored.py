@@ -63,6 +63,12 @@ def of_state(objects: UserObjects, *, whole: bool, generators: bool = True) -> D
     return {key: quick[key] if key in quick else next(rest) for key in found}
 
 
+ITERATOR_REMEDY = (
+    "Take the data through job.batches, or give the job a loops.ResumableLoader and iterate over "
+    "that, without itertools.cycle."
+)
+
+
 def remedy_for(variable: str) -> str:
     """How a hand-written loop has a variable saved. Its name may be followed by its function's."""
     name = variable.partition(" ")[0]
@@ -100,7 +106,6 @@ class Restored:
             "recasts it.",
             "attribute": f"No snapshot holds it. Put it in {where_to_save}.",
             "variable": f"No snapshot holds a plain variable, so {remedy_for(names[0])}",
-            "iterator": "It has started over. Take the data through job.batches, or give the job "
-            "a loops.ResumableLoader and iterate over that.",
+            "iterator": f"It has started over. {ITERATOR_REMEDY}",
         }.get(part, "A hook that runs at each start probably sets it.")
         return f"So do {some(names[1:], 3)}. {advice}" if names[1:] else advice

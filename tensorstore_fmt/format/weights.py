@@ -20,6 +20,8 @@ _WHY_NO_BEST = {
     "Lightning": "its snapshots have one only with Snapshots(keep_best=True) and a ModelCheckpoint "
     "with monitor=. That callback's own best file is the .ckpt at its best_model_path",
     "Accelerate": "under Accelerate, only the script knows which checkpoint is the best",
+    "Job": "only the script knows which model is the best. One that it has assigned to the job, as "
+    "job.NAME, is the entry trainer/ranks/0/values/value/NAME",
 }
 
 

@@ -176,10 +176,12 @@ def test_an_iterator_of_the_scripts_own_fails_the_verdict_if_it_has_a_position(t
                 update(model, optimizer, next(batches) + sum(map(next, splits.values())))
         return weights(model)
 
-    terminate(script, tmp_path, 2)
     if make is None:
+        terminate(script, tmp_path, 2)
         assert start(script, tmp_path) == plain(script)
     else:
+        with pytest.warns(loops.Notice, match="A resume would begin the iterator"):
+            terminate(script, tmp_path, 2)
         with pytest.warns(
             loops.Notice, match="not exact: the iterator batches .* job.batches"
         ) as told:
