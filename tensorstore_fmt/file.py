@@ -69,14 +69,13 @@ def _select(dims: tuple[int, ...], index: tuple[Any, ...]) -> tuple[boxes.Box, l
     given[gap:gap] = [slice(None)] * (len(dims) - len(given))
     selection, kept = [], []
     for size, item in zip(dims, given, strict=True):
+        has_dimensions = getattr(item, "ndim", 0) > 0
         if isinstance(item, slice):
             axis = range(size)[item]
             if axis.step < 0:
                 raise IndexError("A slice's step must be positive. Read it, and then flip it.")
             kept.append(len(axis))
-        elif (
-            isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", None)
-        ):
+        elif isinstance(item, bool) or not hasattr(item, "__index__") or has_dimensions:
             raise IndexError(
                 "Index with integers, slices and `...`, or with rows in the first dimension, not "
                 f"with this {type(item).__name__}."

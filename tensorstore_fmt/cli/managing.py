@@ -19,7 +19,7 @@ from . import options
 Places = Annotated[list[str], options.path("RUN...", "Runs' directories, or folders of runs.")]
 
 _STYLES = {"running": "cyan", "finished": "green", "stopped": "yellow", "paused": "yellow"}
-_HEADS = ("state", "step", "weights", "saved", "restarts", "skipped", "size")
+_HEADS = ("state", "step", "weights", "saved", "restarts", "last resume", "skipped", "size")
 _WIDEST_SETTING = 32
 _OF_A_LAYER = re.compile(r"[A-Z]\w*\.\w*(features|channels|size|dim|shape|embeddings)")
 _UNITS = {"d": 86400, "h": 3600, "min": 60}
@@ -65,7 +65,8 @@ def _numbers(runs: Sequence[Status]) -> dict[str, list[Cell]]:
             **{f"val {head}": run.validation_metrics.get(name) for head, name in heads.items()},
             "weights": run.weights,
             "saved": None if run.snapshot_age is None else _ago(run.snapshot_age),
-            "restarts": f"{run.restarts} {run.verdict or ''}".strip() if run.restarts else None,
+            "restarts": run.restarts or None,
+            "last resume": run.verdict if run.restarts else None,
             "skipped": run.skipped_steps or None,
             "size": size(run.size),
         }

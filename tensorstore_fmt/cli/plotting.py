@@ -332,10 +332,10 @@ def _mark_best(panel: Any, loop: Progress, unit: str) -> None:
     rows = [row for row in phase.curve if row.epoch == phase.best_epoch]
     row = next((r for r in rows if r.step == phase.best_step), rows[-1] if rows else None)
     if row is not None:
-        loss = row.training_loss if phase.min_validation_loss is None else phase.min_validation_loss
+        # A trainer's best model may be ranked by another value than the lowest loss.
+        loss = row.training_loss if row.validation_loss is None else row.validation_loss
         value = f"{loss:.4g}"
         if phase.best_by and row.validation_loss is not None:
-            loss = row.validation_loss
             value = f"{terminal.visible(phase.best_by[4:])} {phase.best_loss or 0:.4g}"
         label = f"best: {value} in epoch {row.epoch + 1}"
         panel.plot(_x(row, unit), loss, "*", color="black", markersize=11, gid=label)
@@ -344,6 +344,8 @@ def _mark_best(panel: Any, loop: Progress, unit: str) -> None:
 def _mark_phases(panels: Sequence[Any], loop: Progress, unit: str) -> None:
     left, right = panels[0].get_xlim()
     phases = [phase for phase in loop.phases if phase.curve]
+    if [phase.kind for phase in phases] == ["simple"]:
+        return
     ends = [_x(phase.curve[-1], unit) + (0.5 if unit == "epoch" else 0) for phase in phases]
     edges = [left, *ends[:-1], right]
     for phase, start, end in zip(phases, edges, edges[1:], strict=False):

@@ -201,7 +201,9 @@ def target_at(
         problem = (
             f"There is no format {to!r}" if to else f"{store.public(path)} has no known suffix"
         )
-        raise ValueError(f"{problem}. Give one of these as --to: {', '.join(formats.TARGETS)}.")
+        folder = "" if to else " For a Hugging Face folder, end the name with a slash."
+        choices = ", ".join(formats.TARGETS)
+        raise ValueError(f"{problem}. Give one of these as --to: {choices}.{folder}")
     if is_directory and to != "huggingface":
         raise ValueError(f"{store.public(path)} is a directory. Name a file in it.")
     if to != "huggingface":

@@ -27,6 +27,7 @@ _NOT_OF_TRAINING = re.compile(
     r"|restore_callback_states_from_checkpoint|enable_jit_checkpoint|batch_eval_metrics"
     r"|prediction_loss_only|activation_offloading|per_device_train_batch_size"
     r"|gradient_accumulation_steps|max_steps|num_train_epochs"
+    r"|predict_with_generate|generation_(max_length|num_beams|config)"
 )
 """Arguments that say how a run is logged, evaluated, saved or spread over its hardware."""
 _OF_LOADING = (

@@ -310,6 +310,26 @@ def test_real_models_and_subclasses_resume_to_the_stock_bits(tmp_path, make, sto
     assert digest(ours.model.state_dict()) == digest(theirs.model.state_dict())
 
 
+def test_other_generation_settings_resume_a_sequence_to_sequence_run(tmp_path):
+    class Seq2Seq(ExactResume, transformers.Seq2SeqTrainer):
+        pass
+
+    def train(steps, resume, **options):
+        torch.manual_seed(0)
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 1}
+        config = transformers.T5Config(vocab_size=16, decoder_start_token_id=0, **sizes)
+        data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(16, (16, 4))]
+        arguments = transformers.Seq2SeqTrainingArguments(
+            tmp_path, max_steps=steps, lr_scheduler_type="constant", use_cpu=True, **options
+        )
+        model = transformers.T5ForConditionalGeneration(config)
+        return Seq2Seq(model, arguments, train_dataset=data).train(resume).global_step
+
+    train(2, None)
+    with pytest.warns(loops.Notice, match="max_steps was 2"):
+        assert train(3, True, predict_with_generate=True, generation_num_beams=3) == 3
+
+
 def test_a_peft_run_leaves_its_base_out_and_notices_another(tmp_path):
     (trainer := lora_with_trl(tmp_path)).train()
     assert all("lora_" in name for name in tsf.load(tmp_path)["model"])
