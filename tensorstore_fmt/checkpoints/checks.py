@@ -22,12 +22,18 @@ CHECKS = "checks"
 VERDICTS = "resumes.tsf"
 VERDICT_WORDS = ("verified", "restored", "not exact", "not compared")
 _VERDICTS_KEPT = 1000
-START_FILE = re.compile(r"start-([0-9]{1,9})\.tsf")
+_START_FILE = re.compile(r"start-([0-9]{1,9})\.tsf")
 _STEPS_FILE = re.compile(r"\.?step-([0-9]+)-[\w-]+\.tsf(\.[0-9a-f]{16}\.tsf-partial)?")
 
 
 def _steps_file(step: int, label: str, rank: int) -> str:
     return f"step-{step}-{label}-rank-{rank}.tsf"
+
+
+def prove_a_snapshot(names: list[str]) -> bool:
+    """Whether these files show that one was committed. Steps are recorded while it is in flight."""
+    steps = {found[1] for name in names if (found := _STEPS_FILE.fullmatch(name))}
+    return len(steps) > 1 or VERDICTS in names
 
 
 def verdict_of(resume: dict[str, Any]) -> str:
@@ -90,7 +96,7 @@ class CheckFiles:
     def last_start(self) -> int:
         """The number of the run's latest start, from 1, or else 0."""
         with suppress(OSError, Error):
-            found = map(START_FILE.fullmatch, self._store.names(self._folder))
+            found = map(_START_FILE.fullmatch, self._store.names(self._folder))
             return max((int(one[1]) for one in found if one), default=0)
         return 0
 

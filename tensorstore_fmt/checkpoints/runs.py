@@ -19,7 +19,7 @@ from ..pipeline.bases import IN_USE, before_replacing
 from ..storage import Store
 from ..storage.local import LocalStore
 from . import history, origins
-from .checks import CHECKS, START_FILE
+from .checks import CHECKS, prove_a_snapshot
 from .directory import Directory
 from .kept import WEIGHTS
 from .resolve import STOCK_FOLDER
@@ -180,8 +180,7 @@ def signs_of_a_run(directory: Directory) -> list[str]:
     store, root = directory.store, directory.root
     found = [f"{history.DATA}/"] * bool(directory.listing().data)
     with suppress(NotADirectoryError):
-        checks = store.names(store.join(root, CHECKS))
-        found += [f"{CHECKS}/"] * any(not START_FILE.search(name) for name in checks)
+        found += [f"{CHECKS}/"] * prove_a_snapshot(store.names(store.join(root, CHECKS)))
     suffixes = (".ckpt", ".pt", ".pth", ".safetensors", ".tsf", history.DAMAGED)
     others = (n for n in store.names(root) if n.endswith(suffixes) or STOCK_FOLDER.fullmatch(n))
     return found + sorted(others)

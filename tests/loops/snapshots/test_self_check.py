@@ -228,6 +228,16 @@ def test_records_go_with_their_snapshots(tmp_path):
     assert {one.name.split("-")[1] for one in tmp_path.glob("checks/step-*")} == {"30", "35"}
 
 
+@pytest.mark.parametrize("step", [12, 22])
+def test_records_show_lost_snapshots_unless_the_first_may_not_have_been_committed(tmp_path, step):
+    crash(saving(tmp_path), step)
+    for path in tmp_path.glob("*.tsf"):
+        path.unlink()
+    with warnings.catch_warnings(record=True, action="always", category=loops.Notice) as told:
+        loops.fit(**saving(tmp_path))
+    assert ["It does hold checks/" in str(one.message) for one in told] == [True] * (step > 20)
+
+
 def test_the_record_of_an_abandoned_snapshot_is_never_taken_for_a_new_one(tmp_path):
     crash(saving(tmp_path), 24)
     first, _ = sorted(tmp_path.glob("*.tsf"))
