@@ -135,7 +135,8 @@ def compare(s, fault=nullcontext):
         for whole, rest in zip(part(ours, "logs"), part(resumed, "logs"), strict=True):
             require_same("the logs after a kill", whole[len(whole) - len(rest) :], rest)
         require_same("the weights after a kill", part(ours, "weights"), part(resumed, "weights"))
-        found = runs.files("killed")
+        # The script's own files stay, of a folder whose background save the kill has cut off.
+        found = {name: one for name, one in runs.files("killed").items() if ".torn" not in name}
         require_same("the files after a kill", with_places(files), with_places(found))
         if s.changes_class:
             runs.require_both_ways(s.kill, stock, with_places)

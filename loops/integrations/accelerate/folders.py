@@ -82,6 +82,8 @@ def set_aside(folder: Path) -> bool:
         return False
     shutil.rmtree(torn := folder.with_name(f".{folder.name}.torn"), ignore_errors=True)
     folder.rename(torn)
+    with suppress(OSError):  # It stays only for what the script has put there itself.
+        torn.rmdir()
     return True
 
 
