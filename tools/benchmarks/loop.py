@@ -30,6 +30,7 @@ FEATURES = 64
 TURN = 10
 """Steps that a loop takes before the other has its turn."""
 TURNS = 8
+NO_STATE = ["loss.__self__.times", "loss.__self__.rival"]
 
 
 class Samples(Dataset):
@@ -168,7 +169,9 @@ def self_check(every=200, snapshots=3):
     with tempfile.TemporaryDirectory() as directory:
         options = {
             "plan": loops.Simple(1),
-            "snapshots": loops.Snapshots(directory, every_steps=every, background=False),
+            "snapshots": loops.Snapshots(
+                directory, every_steps=every, background=False, leave_out=NO_STATE
+            ),
         }
         loops.fit(job.model, job.optimizer, job.loader, loss=job.loss, listeners=[note], **options)
     gaps = [loss - update for update, loss in zip(updated, job.times[1:], strict=False)][
@@ -189,7 +192,8 @@ def resume_late(samples=1_000_000):
     def start(directory):
         job = Job(16, samples // BATCH_SIZE)
         listener = lambda e: isinstance(e, events.RunStarted) and loaded.append(time.perf_counter())  # noqa: E731
-        options = {"plan": loops.Simple(epochs=1), "snapshots": directory, "listeners": [listener]}
+        snapshots = loops.Snapshots(directory, leave_out=NO_STATE)
+        options = {"plan": loops.Simple(epochs=1), "snapshots": snapshots, "listeners": [listener]}
         return job, loops.Run(job.model, job.optimizer, job.loader, loss=job.loss, **options)
 
     def until(run, step):
